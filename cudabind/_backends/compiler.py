@@ -1,0 +1,93 @@
+"""Compiles kernels to cubins with NVRTC, and caches them on disk. Needs no GPU."""
+
+import hashlib
+import os
+import re
+import uuid
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from cudabind._backends.protocol import Program
+from cudabind._native.libraries import locate
+from cudabind.errors import CompileError, CudaError
+
+_USER_HEADERS = re.compile(r'#\s*include\s*["<]\s*/|#\s*include\s*"|(^|\s)(-I|--?include|--pre-include)')
+
+
+class Cubin(NamedTuple):
+    symbol: bytes  # the kernel's mangled name
+    image: bytes
+
+
+def compile_cubin(program: Program, arch: str) -> Cubin:
+    locate("nvrtc")
+    options = [f"--gpu-architecture={arch}", *program.options]
+    # The key cannot see into the user's own headers, so an entry could go stale.
+    if _USER_HEADERS.search(" ".join([program.source, *options])):
+        return _compile(program, options)
+    key = repr((program.source, program.name, options, _call("nvrtcVersion")))
+    path = _cache_folder() / hashlib.sha256(key.encode()).hexdigest()
+    cubin = _read(path)
+    if cubin is None:
+        cubin = _compile(program, options)
+        _write(path, cubin)
+    return cubin
+
+
+def _call(function: str, *args: object) -> list[Any]:
+    from cuda.bindings import nvrtc
+
+    code, *outputs = getattr(nvrtc, function)(*args)
+    if code:
+        raise CudaError(function, int(code), code.name)
+    return outputs
+
+
+def _fetch(what: str, handle: object) -> bytes:
+    data = bytearray(*_call(f"nvrtcGet{what}Size", handle))
+    _call(f"nvrtcGet{what}", handle, data)
+    return bytes(data)
+
+
+def _compile(program: Program, options: list[str]) -> Cubin:
+    from cuda import pathfinder
+
+    if "include" in program.source and (headers := pathfinder.find_nvidia_header_directory("cudart")):
+        options = [*options, f"-I{headers}"]
+    name = program.name.encode()
+    (handle,) = _call("nvrtcCreateProgram", program.source.encode(), name + b".cu", 0, [], [])
+    try:
+        _call("nvrtcAddNameExpression", handle, name)
+        try:
+            _call("nvrtcCompileProgram", handle, len(options), [option.encode() for option in options])
+        except CudaError as error:
+            log = _fetch("ProgramLog", handle).rstrip(b"\0").decode(errors="replace")
+            raise CompileError(f"kernel {program.name} does not compile ({error.name}):\n{log}") from None
+        return Cubin(_call("nvrtcGetLoweredName", handle, name)[0], _fetch("CUBIN", handle))
+    finally:
+        _call("nvrtcDestroyProgram", handle)
+
+
+def _cache_folder() -> Path:
+    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(os.environ.get("CUDABIND_CACHE_DIR") or Path(caches, "cudabind"))
+
+
+# An entry is a SHA-256 digest of the rest, the symbol, a NUL and the image. The driver trusts a
+# cubin's own lengths, so a damaged one must never reach it.
+def _read(path: Path) -> Cubin | None:
+    with suppress(OSError):
+        entry = path.read_bytes()
+        if hashlib.sha256(entry[32:]).digest() == entry[:32]:
+            return Cubin(*entry[32:].split(b"\0", 1))
+    return None
+
+
+def _write(path: Path, cubin: Cubin) -> None:
+    body = b"\0".join(cubin)
+    with suppress(OSError):  # without a writable cache, the next process compiles again
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial = path.with_name(uuid.uuid4().hex)
+        partial.write_bytes(hashlib.sha256(body).digest() + body)
+        partial.replace(path)

@@ -1,0 +1,152 @@
+"""The host back end. As a GPU does, it works on bare addresses and keeps no buffer alive."""
+
+import ctypes
+import itertools
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from cudabind._backends.host_memory import HostMemory, array_at, poison
+from cudabind._backends.host_stream import Capture, CapturedPoint, HostStream, Point, Work, running
+from cudabind._backends.protocol import Geometry, Parameter, Program
+from cudabind.errors import Unavailable
+
+# Shared by all host devices, since a stream may wait for another device's event.
+_handles = itertools.count(1)
+_streams: dict[int, HostStream] = {}
+_events: dict[int, Point | CapturedPoint | None] = {}
+_graphs: dict[int, list[Work]] = {}
+
+
+def _twin_argument(parameter: Parameter, value: Any) -> Any:
+    if not parameter.pointer:
+        assert parameter.dtype is not None
+        return parameter.dtype.type(value).item()
+    if value is None:
+        return None
+    array = array_at(value.ptr, value.shape, value.dtype, value.nbytes)
+    array.flags.writeable = not parameter.const
+    return array
+
+
+def _run_all(work: list[Work]) -> None:
+    for item in work:
+        item()
+
+
+class HostBackend:
+    def __init__(self, index: int) -> None:
+        self._name = f"host:{index}"
+        self._memory = HostMemory()
+
+    def current(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def allocate(self, nbytes: int, stream: int | None) -> int:
+        return self._memory.allocate(nbytes)
+
+    def free(self, address: int) -> None:
+        self._memory.free(address)
+
+    def allocate_pinned(self, nbytes: int) -> int:
+        return self._memory.allocate(nbytes)
+
+    def free_pinned(self, address: int) -> None:
+        self._memory.free(address)
+
+    def poison(self, address: int, nbytes: int) -> None:
+        poison(address, nbytes)
+
+    def cached_bytes(self) -> int:
+        return self._memory.quarantined_bytes
+
+    def trim(self) -> None:
+        self._memory.trim()
+
+    def create_stream(self, priority: int) -> int:
+        handle = next(_handles)
+        _streams[handle] = HostStream(self._name)
+        return handle
+
+    def destroy_stream(self, stream: int) -> None:
+        _streams.pop(stream).stop()
+
+    def poll_stream(self, stream: int, seconds: float) -> bool:
+        return _streams[stream].poll(seconds)
+
+    def inside_stream(self) -> bool:
+        return hasattr(running, "stream")
+
+    def create_event(self, timing: bool) -> int:
+        handle = next(_handles)
+        _events[handle] = None
+        return handle
+
+    def destroy_event(self, event: int) -> None:
+        del _events[event]
+
+    def poll_event(self, event: int, seconds: float, spin: bool) -> bool:
+        point = _events[event]
+        return not isinstance(point, Point) or point.stream.poll(seconds, point.position)
+
+    def seconds_between(self, start: int, end: int) -> float:
+        first, last = _events[start], _events[end]
+        assert isinstance(first, Point)
+        assert isinstance(last, Point)
+        return last.time - first.time
+
+    def record(self, stream: int, event: int) -> None:
+        _events[event] = _streams[stream].record()
+
+    def wait(self, stream: int, event: int) -> None:
+        if (point := _events[event]) is not None:
+            _streams[stream].wait(point)
+
+    def copy(self, stream: int, dst: int, src: int, nbytes: int) -> None:
+        self.submit(stream, partial(ctypes.memmove, dst, src, nbytes))
+
+    def copy_between(
+        self, stream: int, dst: int, dst_device: Any, src: int, src_device: Any, nbytes: int
+    ) -> None:
+        self.copy(stream, dst, src, nbytes)
+
+    def fill(self, stream: int, dst: int, pattern: bytes, count: int) -> None:
+        width = len(pattern)
+        dtype = np.dtype(f"u{width}" if width <= 8 else f"V{width}")
+        target = array_at(dst, (count,), dtype, count * width)
+        self.submit(stream, partial(np.copyto, target, np.frombuffer(pattern, dtype)))
+
+    def load(self, program: Program) -> Program:
+        if program.twin is None:
+            raise Unavailable(f"kernel {program.name} cannot run on {self._name}: give it a NumPy twin=")
+        return program
+
+    def launch(
+        self, stream: int, function: Program, geometry: Geometry, packed: bytes, arguments: Sequence[Any]
+    ) -> None:
+        assert function.twin is not None
+        self.submit(stream, partial(function.twin, *map(_twin_argument, function.parameters, arguments)))
+
+    def submit(self, stream: int, work: Callable[[], object]) -> None:
+        _streams[stream].enqueue(work)
+
+    def begin_capture(self, stream: int) -> None:
+        _streams[stream].capture = Capture(_streams[stream])
+
+    def is_capturing(self, stream: int) -> bool:
+        return _streams[stream].capture is not None
+
+    def end_capture(self, stream: int) -> int:
+        work = _streams[stream].end_capture()
+        handle = next(_handles)
+        _graphs[handle] = work
+        return handle
+
+    def destroy_graph(self, graph: int) -> None:
+        del _graphs[graph]
+
+    def replay(self, stream: int, graph: int) -> None:
+        self.submit(stream, partial(_run_all, _graphs[graph]))

@@ -1,0 +1,119 @@
+"""A host stream: a thread that drains a queue, with CUDA's rules for events and capture."""
+
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+from queue import SimpleQueue
+
+from cudabind._backends.protocol import WorkFailed
+from cudabind.errors import CaptureError
+
+Work = Callable[[], object]
+
+running = threading.local()
+
+
+class Point:
+    """One recording of an event: a position in a stream's queue."""
+
+    def __init__(self, stream: "HostStream") -> None:
+        self.stream = stream
+        self.position = 0
+        self.time = 0.0
+
+
+class Capture:
+    """Work in the order it was enqueued, which satisfies every wait among the capturing streams."""
+
+    def __init__(self, origin: "HostStream") -> None:
+        self.work: list[Work] = []
+        # For each stream in the capture, the indices of the work that it is ordered after.
+        self.follows: dict[HostStream, set[int]] = {origin: set()}
+
+
+class CapturedPoint:
+    def __init__(self, capture: Capture, follows: set[int]) -> None:
+        self.capture = capture
+        self.follows = follows
+
+
+class HostStream:
+    def __init__(self, name: str) -> None:
+        self.capture: Capture | None = None
+        self._name = name
+        self._queue: SimpleQueue[Work | None] = SimpleQueue()
+        # Entered directly: Ctrl-C inside Condition.__enter__ would leave it locked.
+        self._lock = threading.RLock()
+        self._progress = threading.Condition(self._lock)
+        self._enqueued = 0
+        self._finished = 0
+        # The first failure and its position. It is sticky: later work is skipped.
+        self._failure: tuple[int, BaseException] | None = None
+        self._thread = threading.Thread(target=self._drain, name=f"cudabind {name} stream", daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._queue.put(None)
+        self._thread.join()
+
+    def _drain(self) -> None:
+        running.stream = self
+        while (work := self._queue.get()) is not None:
+            if self._failure is None:
+                try:
+                    work()
+                except BaseException as error:
+                    self._failure = (self._finished + 1, error)
+            del work  # whoever sees this work finished must also see its references gone
+            with self._lock:
+                self._finished += 1
+                self._progress.notify_all()
+
+    def enqueue(self, work: Work) -> int:
+        """Return the position that the stream will have reached once `work` is done."""
+        if (capture := self.capture) is not None:
+            capture.follows[self].add(len(capture.work))
+            capture.work.append(work)
+            return 0
+        with self._lock:
+            # No call comes between these lines, so Ctrl-C cannot leave the count wrong.
+            self._enqueued += 1
+            self._queue.put(work)
+            return self._enqueued
+
+    def poll(self, seconds: float | None, position: int | None = None) -> bool:
+        """Wait for `position`, or else for all that is enqueued now."""
+        with self._lock:
+            target = self._enqueued if position is None else position
+            if not self._progress.wait_for(lambda: self._finished >= target, seconds):
+                return False
+        if self._failure is not None and self._failure[0] <= target:
+            cause = self._failure[1]
+            if isinstance(cause, WorkFailed):  # of a stream that this one waited for
+                raise WorkFailed(*cause.args) from cause.__cause__
+            raise WorkFailed(f"work on a {self._name} stream failed: {cause!r}") from cause
+        return True
+
+    def record(self) -> Point | CapturedPoint:
+        if (capture := self.capture) is not None:
+            return CapturedPoint(capture, set(capture.follows[self]))
+        point = Point(self)
+        point.position = self.enqueue(lambda: setattr(point, "time", time.perf_counter()))
+        return point
+
+    def wait(self, point: Point | CapturedPoint) -> None:
+        if isinstance(point, Point):
+            self.enqueue(partial(point.stream.poll, None, point.position))
+        else:
+            self.capture = point.capture
+            point.capture.follows.setdefault(self, set()).update(point.follows)
+
+    def end_capture(self) -> list[Work]:
+        capture = self.capture
+        assert capture is not None
+        for stream in capture.follows:
+            stream.capture = None
+        if len(capture.follows[self]) < len(capture.work):
+            raise CaptureError("the capture has unjoined work: wait for every stream that it forked to")
+        return capture.work

@@ -1,0 +1,118 @@
+"""What `core` needs from a back end. Back ends check no arguments and keep nothing alive."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from cudabind.errors import Error
+
+# Grid x, y and z; block x, y and z; bytes of dynamic shared memory.
+Geometry = tuple[int, int, int, int, int, int, int]
+
+
+class WorkFailed(Error):
+    """A poll reached its point on the stream, but work before that point had failed."""
+
+
+class Parameter(NamedTuple):
+    name: str
+    c_type: str
+    dtype: np.dtype[Any] | None  # None for a pointer that takes any buffer
+    pointer: bool
+    const: bool
+
+
+@dataclass(frozen=True)
+class Program:
+    """A kernel, in the form that either back end can load."""
+
+    source: str
+    name: str
+    options: tuple[str, ...]
+    parameters: tuple[Parameter, ...]
+    twin: Callable[..., object] | None
+
+
+class Backend(Protocol):
+    """One device. No method waits for a stream, unless it says so."""
+
+    def current(self) -> AbstractContextManager[None]:
+        """Make the device current on this thread, for calls into NVIDIA's libraries."""
+
+    def allocate(self, nbytes: int, stream: int | None) -> int:
+        """Return memory that is ready on `stream`, or on every stream. Raises MemoryError."""
+
+    def free(self, address: int) -> None: ...
+
+    def allocate_pinned(self, nbytes: int) -> int:
+        """Raises MemoryError."""
+
+    def free_pinned(self, address: int) -> None:
+        """May wait for the whole device."""
+
+    def poison(self, address: int, nbytes: int) -> None:
+        """Spoil pinned memory that is going into a cache, on a back end that checks for misuse."""
+
+    def cached_bytes(self) -> int:
+        """Device memory that has been freed, but not yet given back to the system."""
+
+    def trim(self) -> None: ...
+
+    def create_stream(self, priority: int) -> int: ...
+
+    def destroy_stream(self, stream: int) -> None:
+        """The stream must be idle."""
+
+    def poll_stream(self, stream: int, seconds: float) -> bool:
+        """Wait at most `seconds` for the stream to be idle, and say whether it is."""
+
+    def inside_stream(self) -> bool:
+        """Whether the caller is itself running as a stream's work."""
+
+    def create_event(self, timing: bool) -> int: ...
+
+    def destroy_event(self, event: int) -> None: ...
+
+    def poll_event(self, event: int, seconds: float, spin: bool) -> bool: ...
+
+    def seconds_between(self, start: int, end: int) -> float: ...
+
+    def record(self, stream: int, event: int) -> None: ...
+
+    def wait(self, stream: int, event: int) -> None: ...
+
+    def copy(self, stream: int, dst: int, src: int, nbytes: int) -> None:
+        """At least one side must be device memory."""
+
+    def copy_between(
+        self, stream: int, dst: int, dst_device: Any, src: int, src_device: Any, nbytes: int
+    ) -> None:
+        """Copy between the memories of any two back ends of this kind."""
+
+    def fill(self, stream: int, dst: int, pattern: bytes, count: int) -> None:
+        """Write `count` copies of a pattern of 1, 2, or a multiple of 4 bytes."""
+
+    def load(self, program: Program) -> Any:
+        """Return the function for `launch`. The first load of a program may wait for the whole device."""
+
+    def launch(
+        self, stream: int, function: Any, geometry: Geometry, packed: bytes, arguments: Sequence[Any]
+    ) -> None:
+        """`packed` holds `arguments` as a C struct."""
+
+    def submit(self, stream: int, work: Callable[[], object]) -> None: ...
+
+    def begin_capture(self, stream: int) -> None: ...
+
+    def is_capturing(self, stream: int) -> bool: ...
+
+    def end_capture(self, stream: int) -> int:
+        """Return a graph. Whether or not this raises, no stream is left in the capture."""
+
+    def destroy_graph(self, graph: int) -> None:
+        """Replays that are in flight still finish."""
+
+    def replay(self, stream: int, graph: int) -> None: ...

@@ -1,0 +1,40 @@
+/* The part of the CUDA driver API that driver.c calls. The toolchain tests hold it against cuda.h. */
+
+#include <stddef.h>
+
+#ifndef CUDA_VERSION
+typedef int CUresult;
+typedef int CUstreamCaptureMode;
+typedef unsigned long long CUdeviceptr;
+typedef struct CUctx_st *CUcontext;
+typedef struct CUstream_st *CUstream;
+typedef struct CUevent_st *CUevent;
+typedef struct CUfunc_st *CUfunction;
+typedef struct CUgraphExec_st *CUgraphExec;
+#endif
+
+#define CB_CONSTANTS(X)                     \
+    X(CUDA_ERROR_NOT_READY, 600)            \
+    X(CU_STREAM_CAPTURE_MODE_RELAXED, 2)    \
+    X(CU_LAUNCH_PARAM_BUFFER_POINTER, 1)    \
+    X(CU_LAUNCH_PARAM_BUFFER_SIZE, 2)
+
+/* Each function is resolved at the version of the signature given here, never at the driver's
+   own version, which may have changed the signature. */
+#define CB_FUNCTIONS(X)                                                                          \
+    X(cuCtxGetCurrent, 4000, (CUcontext *))                                                      \
+    X(cuCtxPushCurrent, 4000, (CUcontext))                                                       \
+    X(cuCtxPopCurrent, 4000, (CUcontext *))                                                      \
+    X(cuThreadExchangeStreamCaptureMode, 10010, (CUstreamCaptureMode *))                         \
+    X(cuEventRecord, 2000, (CUevent, CUstream))                                                  \
+    X(cuEventQuery, 2000, (CUevent))                                                             \
+    X(cuStreamQuery, 2000, (CUstream))                                                           \
+    X(cuStreamWaitEvent, 3020, (CUstream, CUevent, unsigned))                                    \
+    X(cuMemcpyAsync, 4000, (CUdeviceptr, CUdeviceptr, size_t, CUstream))                         \
+    X(cuMemsetD8Async, 3020, (CUdeviceptr, unsigned char, size_t, CUstream))                     \
+    X(cuMemsetD16Async, 3020, (CUdeviceptr, unsigned short, size_t, CUstream))                   \
+    X(cuMemsetD32Async, 3020, (CUdeviceptr, unsigned, size_t, CUstream))                         \
+    X(cuMemsetD2D32Async, 3020, (CUdeviceptr, size_t, unsigned, size_t, size_t, CUstream))       \
+    X(cuLaunchKernel, 4000, (CUfunction, unsigned, unsigned, unsigned, unsigned, unsigned,       \
+                             unsigned, unsigned, CUstream, void **, void **))                    \
+    X(cuGraphLaunch, 10000, (CUgraphExec, CUstream))

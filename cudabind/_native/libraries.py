@@ -1,0 +1,39 @@
+"""Loads NVIDIA's libraries at first use."""
+
+from functools import cache
+from importlib.resources import files
+from typing import Any, NamedTuple
+
+from cffi import FFI
+
+from cudabind.errors import Unavailable
+
+
+class Library(NamedTuple):
+    ffi: Any
+    lib: Any
+
+
+def declarations(name: str) -> FFI:
+    ffi = FFI()
+    ffi.cdef((files(__package__) / f"{name}_api.h").read_text())
+    return ffi
+
+
+def locate(name: str) -> str:
+    """Load the library, or reuse the copy that another framework loaded, and return its path."""
+    from cuda import pathfinder
+
+    try:
+        return str(pathfinder.load_nvidia_dynamic_lib(name).abs_path)
+    except (RuntimeError, OSError) as error:
+        raise Unavailable(
+            f"lib{name} could not be loaded. Install cudabind's cu13 extra (cu12 for a CUDA 12 driver), "
+            "or point CUDA_HOME at a toolkit that has it."
+        ) from error
+
+
+@cache
+def load(name: str) -> Library:
+    ffi = declarations(name)
+    return Library(ffi, ffi.dlopen(locate(name), ffi.RTLD_NODELETE))

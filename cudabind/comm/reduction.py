@@ -1,0 +1,97 @@
+"""The kernel with which the in-process transport folds one rank's buffer into another's."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cudabind.comm.transport import DTYPES, OPS
+from cudabind.core.buffer import Buffer
+from cudabind.core.kernel import Kernel
+from cudabind.core.stream import Stream
+
+# One kernel for every dtype and op, so that it can be loaded before the first collective. It spells
+# out the 16-bit types, since cuda_fp16.h may not be installed.
+_SOURCE = r"""
+enum { SUM, PROD, MAX, MIN, AVG };
+struct Half { unsigned short bits; };
+struct Bfloat { unsigned short bits; };
+
+template <class T> __device__ T widen(T value) { return value; }
+__device__ float widen(Bfloat value) { return __uint_as_float((unsigned)value.bits << 16); }
+__device__ float widen(Half value) {
+    float wide;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));
+    return wide;
+}
+
+template <class T> __device__ void store(T& item, T value) { item = value; }
+__device__ void store(Half& item, float value) {
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(item.bits) : "f"(value));
+}
+__device__ void store(Bfloat& item, float value) {
+    unsigned bits = __float_as_uint(value);
+    item.bits = value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+template <class T>
+__device__ void fold_as(void* total, const void* part, size_t i, int op, int rank, int size) {
+    auto a = widen(((T*)total)[i]), b = widen(((const T*)part)[i]);
+    using Wide = decltype(a);
+    constexpr bool integer = Wide(0.5) == 0;
+    Wide result = a + b;
+    if (op == PROD) result = a * b;
+    if (op == MAX) result = a > b || b != b ? a : b;
+    if (op == MIN) result = a < b || b != b ? a : b;
+    // As in NCCL, floats are divided before they can overflow, and integers after they are summed.
+    if (op == AVG && !integer) result = (rank == 1 ? a / size : a) + b / size;
+    if (op == AVG && integer && rank == size - 1) result /= size;
+    store(((T*)total)[i], result);
+}
+
+__global__ void fold(void* total, const void* part, size_t count, int dtype, int op, int rank, int size) {
+    size_t i = blockIdx.x * (size_t)blockDim.x + threadIdx.x;
+    if (i >= count) return;
+    switch (dtype) {
+        case 0: return fold_as<signed char>(total, part, i, op, rank, size);
+        case 1: return fold_as<unsigned char>(total, part, i, op, rank, size);
+        case 2: return fold_as<int>(total, part, i, op, rank, size);
+        case 3: return fold_as<unsigned>(total, part, i, op, rank, size);
+        case 4: return fold_as<long long>(total, part, i, op, rank, size);
+        case 5: return fold_as<unsigned long long>(total, part, i, op, rank, size);
+        case 6: return fold_as<Half>(total, part, i, op, rank, size);
+        case 7: return fold_as<float>(total, part, i, op, rank, size);
+        case 8: return fold_as<double>(total, part, i, op, rank, size);
+        case 9: return fold_as<Bfloat>(total, part, i, op, rank, size);
+    }
+}
+"""
+
+_UFUNCS: dict[str, np.ufunc] = {"sum": np.add, "prod": np.multiply, "max": np.fmax, "min": np.fmin}
+
+
+@np.errstate(all="ignore")
+def _fold(
+    total: NDArray[Any], part: NDArray[Any], count: int, dtype: int, op: int, rank: int, size: int
+) -> None:
+    a, b = (each.astype(np.float32) if each.itemsize == 2 else each for each in (total, part))
+    if OPS[op] != "avg":
+        total[...] = _UFUNCS[OPS[op]](a, b)
+    elif a.dtype.kind == "f":
+        total[...] = (a / size if rank == 1 else a) + b / size
+    else:
+        total += b
+        if rank == size - 1:
+            wide = total.astype(f"{total.dtype.kind}8")
+            total[...] = (wide - np.fmod(wide, size)) // size  # C rounds towards zero
+
+
+FOLD = Kernel(_SOURCE, twin=_fold)
+
+
+def fold(stream: Stream, total: Buffer, part: Buffer, op: str, rank: int, size: int) -> None:
+    """Fold in the part of `rank`. `total` starts as rank 0's part, and the others follow in order."""
+    codes = DTYPES.index(total.dtype.name), OPS.index(op)
+    stream.launch(
+        FOLD, -(-total.size // 256), 256, total.view(-1), part.view(-1), total.size, *codes, rank, size
+    )

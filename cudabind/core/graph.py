@@ -1,0 +1,84 @@
+from __future__ import annotations
+
+import threading
+from typing import TYPE_CHECKING, Final, NamedTuple
+
+from cudabind.core import waits
+from cudabind.core.buffer import Buffer
+from cudabind.core.resources import Closeable, Resource
+from cudabind.errors import CaptureError, Closed
+
+if TYPE_CHECKING:
+    from cudabind.core.device import Device
+    from cudabind.core.lane import Lane, Operation
+
+
+class Capture:
+    """What has gone into a graph so far. It stands in for the lanes of the capturing streams."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph: Graph | None = graph  # None once the capture has ended
+        self.lanes: list[Lane] = []
+        self.streams: list[Resource] = []  # so that none is destroyed while it captures
+        self.held: list[Operation] = []
+        self.watchers: waits.Watchers = {}
+
+    def end(self) -> None:
+        for lane in self.lanes:
+            lane.leave_capture()
+        # Events go on referring to a capture, and must not keep its contents alive.
+        self.graph, self.lanes, self.streams, self.held = None, [], [], []
+
+
+class _Contents(NamedTuple):
+    executable: Resource
+    reads: list[Buffer]
+    writes: list[Buffer]
+    kept: list[object]
+
+
+class Graph(Closeable):
+    """Work captured by `Stream.capture`, for `Stream.replay`. Keeps alive all that it captured."""
+
+    def __init__(self, device: Device) -> None:
+        self.device: Final = device
+        self._contents: _Contents | None = None
+        self._watchers: waits.Watchers = {}
+        self._closed = False
+        self._lock = threading.RLock()
+
+    def _finish(self, executable: Resource, capture: Capture) -> None:
+        # Views of its own, since the user may close the buffers.
+        reads: dict[object, Buffer] = {}
+        writes: dict[object, Buffer] = {}
+        for blocks, read, written, _ in capture.held:
+            for index, (block, old) in enumerate(zip(blocks, (*read, *written), strict=True)):
+                assert block is not None
+                view = Buffer(old.device, block, old._ptr, old.shape, old.dtype, old.pinned)
+                (reads if index < len(read) else writes)[old._ptr, old.nbytes] = view
+        kept = [operation[3] for operation in capture.held]
+        with self._lock:
+            self._watchers = capture.watchers
+            if not self._closed:
+                self._contents = _Contents(executable, [*reads.values()], [*writes.values()], kept)
+
+    def _open(self) -> _Contents:
+        if (contents := self._contents) is not None:
+            return contents
+        waits.check(self._watchers)  # an abort closes graphs, and is the more useful thing to hear of
+        if self._closed:
+            raise Closed(f"{self} is closed")
+        raise CaptureError(f"{self} cannot be replayed, since its capture has not finished")
+
+    def _drop(self) -> None:
+        with self._lock:
+            self._closed = True
+            self._contents = None
+
+    def close(self) -> None:
+        """Release the graph. Replays in flight finish, and keep their memory. Never waits."""
+        self._drop()
+        self.device._resources.collect()
+
+    def __repr__(self) -> str:
+        return f"Graph(on {self.device})"

@@ -1,0 +1,54 @@
+"""The exceptions that cudabind raises. Bad arguments raise ValueError or TypeError instead."""
+
+
+class Error(Exception):
+    """The base of every cudabind exception."""
+
+
+class _CallError(Error):
+    def __init__(self, call: str, code: int, name: str, detail: str = "") -> None:
+        super().__init__(call, code, name, detail)
+        self.call = call
+        self.code = code
+        self.name = name
+        self.detail = detail
+
+    def __str__(self) -> str:
+        summary = f"{self.call} failed with {self.name} ({self.code})"
+        return f"{summary}: {self.detail}" if self.detail else summary
+
+
+class CudaError(_CallError):
+    """A call to the driver, cuBLAS or cuRAND failed. Has `call`, `code` and the code's `name`."""
+
+
+class NcclError(_CallError):
+    """A call to NCCL failed. Has `call`, `code` and the code's `name`."""
+
+
+class OutOfMemory(Error, MemoryError):
+    """An allocation failed, even after cudabind reclaimed what it could."""
+
+
+class Timeout(Error, TimeoutError):
+    """A wait passed its deadline."""
+
+
+class Unavailable(Error):
+    """A driver, device or library is missing. The message says how to get it."""
+
+
+class CompileError(Error):
+    """A kernel does not compile. The message holds the compiler's log."""
+
+
+class CaptureError(Error):
+    """The call cannot be part of a graph, or it broke a capture."""
+
+
+class Closed(Error, ValueError):
+    """An object was used after its `close()`."""
+
+
+class Aborted(Error):
+    """The communicator was aborted, or a peer left it."""

@@ -1,0 +1,63 @@
+"""What the library handles share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Final
+
+from cudabind._native.libraries import Library, load
+from cudabind.core.device import Device
+from cudabind.core.resources import Closeable
+from cudabind.core.stream import Stream, require_stream
+from cudabind.errors import Closed, CudaError, OutOfMemory
+
+
+class Calls:
+    """Checked calls into one library, on one GPU."""
+
+    def __init__(self, name: str, device: Device, name_of: Callable[[Library, int], str]) -> None:
+        self._library = load(name)
+        self.ffi, self.lib = self._library
+        self._name = name
+        self._device = device
+        self._name_of = name_of
+
+    def __call__(self, function: str, *args: object) -> None:
+        with self._device._backend.current():
+            code = getattr(self.lib, function)(*args)
+        if code:
+            error = CudaError(function, code, self._name_of(self._library, code))
+            if "ALLOC" in error.name:
+                raise OutOfMemory(f"{self._device} is out of memory: {error}") from error
+            raise error
+
+    def handle(self, c_type: str, create: str, destroy: str, *args: object) -> Any:
+        """Handles are reused, since destroying one waits for the whole device."""
+
+        def new() -> Any:
+            out = self.ffi.new(f"{c_type} *")
+            self(create, out, *args)
+            return out[0]
+
+        return self._device._resources.reuse(self._name, new, partial(self, destroy))
+
+
+class StreamBound(Closeable):
+    """Holds an engine, which is the library on a GPU and NumPy on a host device."""
+
+    def __init__(self, stream: Stream) -> None:
+        require_stream(stream)
+        self.stream: Final = stream
+        self._engine: Any = None
+
+    def _open(self) -> Any:
+        if (engine := self._engine) is None:
+            raise Closed(f"{type(self).__name__} on {self.stream.device} is closed")
+        self.stream._open()
+        return engine
+
+    def close(self) -> None:
+        """Release the handle once its pending work is done. Never waits."""
+        self._engine = None
+        self.stream.device._resources.collect()
