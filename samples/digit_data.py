@@ -18,7 +18,7 @@ class Split(NamedTuple):
 
 
 def _split(pixels: NDArray[Any], labels: NDArray[Any], white: int) -> Split:
-    return Split(pixels.reshape(len(pixels), -1).astype(np.float32) / white, labels.astype(np.int32))
+    return Split(np.divide(pixels.reshape(len(pixels), -1), white, dtype=np.float32), labels.astype(np.int32))
 
 
 def bundled_digits() -> tuple[Split, Split]:

@@ -41,7 +41,7 @@ def _call(function: str, *args: object) -> list[Any]:
     code, *outputs = getattr(nvrtc, function)(*args)
     if code:
         raise CudaError(function, int(code), code.name)
-    return outputs
+    return list(outputs)
 
 
 def _fetch(what: str, handle: object) -> bytes:

@@ -1,5 +1,6 @@
 """Loads NVIDIA's libraries at first use."""
 
+import os
 from functools import cache
 from importlib.resources import files
 from typing import Any, NamedTuple
@@ -36,4 +37,4 @@ def locate(name: str) -> str:
 @cache
 def load(name: str) -> Library:
     ffi = declarations(name)
-    return Library(ffi, ffi.dlopen(locate(name), ffi.RTLD_NODELETE))
+    return Library(ffi, ffi.dlopen(locate(name), os.RTLD_NODELETE))

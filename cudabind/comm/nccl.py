@@ -45,7 +45,6 @@ def _call(library: Library, function: str, *args: object) -> bool:
 def unique_id(device: Device) -> bytes:
     library = load("nccl")
     out = library.ffi.new("ncclUniqueId *")
-    device._start()
     with device._backend.current():
         _call(library, "ncclGetUniqueId", out)
     return bytes(library.ffi.buffer(out))
@@ -59,7 +58,6 @@ def _config(ffi: Any) -> Any:
 
 class _Rank:
     def __init__(self, ffi: Any, device: Device) -> None:
-        device._start()
         self.device = device
         self.current = device._backend.current
         self.lock = threading.Lock()  # guards the rest

@@ -3,6 +3,7 @@ from __future__ import annotations
 import math
 import re
 import threading
+from functools import cached_property
 from typing import Any, ClassVar, Literal
 
 from numpy.typing import DTypeLike
@@ -35,8 +36,6 @@ class Device:
     kind: str
     index: int
     _resources: Resources
-    _backend: Backend
-    _allocator: Allocator
 
     def __new__(cls, name: str | Device) -> Device:
         if isinstance(name, Device):
@@ -53,26 +52,28 @@ class Device:
         device.kind, device.index, device._resources = kind, index, Resources()
         return cls._known.setdefault((kind, index), device)
 
-    def _start(self) -> None:
-        with self._opening:
-            if "_backend" not in vars(self):
+    @cached_property
+    def _allocator(self) -> Allocator:
+        with self._opening:  # cached_property alone lets two threads in
+            if "_allocator" not in vars(self):
                 backend = CudaBackend(self.index) if self.kind == "cuda" else HostBackend(self.index)
                 self._allocator = Allocator(backend, self._resources, str(self))
-                self._backend = backend
+            return self._allocator
+
+    @cached_property
+    def _backend(self) -> Backend:
+        return self._allocator.backend
 
     def stream(self, priority: int = 0) -> Stream:
         """A new stream. On a GPU, lower numbers run first, and the driver clamps them to its range."""
-        self._start()
         return Stream(self, priority)
 
     def event(self, timing: bool = False, blocking: bool = False) -> Event:
         """A new event. `timing` allows `seconds_since`; with `blocking`, waits sleep and never spin."""
-        self._start()
         return Event(self, timing, blocking)
 
     def _allocate(self, kind: str, shape: ShapeLike, dtype: DTypeLike, stream: int | None) -> Buffer:
         shape, dtype = as_shape(shape), as_dtype(dtype)
-        self._start()
         block = self._allocator.allocate(kind, math.prod(shape) * dtype.itemsize, stream)
         return Buffer(self, block, block.value, shape, dtype, kind == "pinned")
 
@@ -108,14 +109,12 @@ class Device:
     def synchronize(self, timeout: float | None = None) -> None:
         """Wait for the work of all cudabind's streams on this device. Other frameworks' is not covered."""
         left = waits.countdown(timeout)
-        self._start()
         for lane in lanes(self._backend):
             lane.drain(left())
         self._resources.collect()
 
     def memory(self) -> Memory:
         """Live, cached and peak bytes. Never waits."""
-        self._start()
         self._allocator.reclaim()
         return self._allocator.statistics()
 

@@ -33,7 +33,7 @@ def _size_class(nbytes: int) -> int:
 
 class Allocator:
     def __init__(self, backend: Backend, resources: Resources, name: str) -> None:
-        self._backend = backend
+        self.backend = backend
         self._resources = resources
         self._name = name
         self._lock = threading.RLock()
@@ -43,7 +43,7 @@ class Allocator:
         self._since_sweep = 0
 
     def statistics(self) -> Memory:
-        cached = self._backend.cached_bytes()
+        cached = self.backend.cached_bytes()
         with self._lock:
             live, peak = self._live, self._peak
             cached_pinned = self._locked_bytes - live["pinned"]
@@ -54,7 +54,7 @@ class Allocator:
     def reclaim(self) -> None:
         """Free all that finished work was keeping. Never waits."""
         self._since_sweep = 0
-        for lane in lanes(self._backend):
+        for lane in lanes(self.backend):
             lane.sweep()
         self._resources.collect()
 
@@ -70,7 +70,7 @@ class Allocator:
             self.reclaim()
             if kind == "pinned":
                 self._resources.destroy_spares()
-            self._backend.trim()
+            self.backend.trim()
             address = self._try(kind, nbytes, stream)
         if address is None:
             raise OutOfMemory(
@@ -85,11 +85,11 @@ class Allocator:
             return None
         try:
             if kind == "device":
-                return self._backend.allocate(nbytes, stream)
+                return self.backend.allocate(nbytes, stream)
             size = _size_class(nbytes)
             address: int | None = self._resources.take_spare(size)
             if address is None:
-                address = self._backend.allocate_pinned(size)
+                address = self.backend.allocate_pinned(size)
                 with self._lock:
                     self._locked_bytes += size
             return address
@@ -99,15 +99,15 @@ class Allocator:
     def _free(self, kind: str, nbytes: int, address: int) -> None:
         self._count(kind, -nbytes)
         if kind == "device":
-            self._backend.free(address)
+            self.backend.free(address)
         else:
             # Unpinning waits for the whole device, so it is left to `trim`.
             size = _size_class(nbytes)
-            self._backend.poison(address, size)
+            self.backend.poison(address, size)
             self._resources.keep_spare(size, address, partial(self._unpin, size))
 
     def _unpin(self, size: int, address: int) -> None:
-        self._backend.free_pinned(address)
+        self.backend.free_pinned(address)
         with self._lock:
             self._locked_bytes -= size
 

@@ -166,10 +166,10 @@ class Stream(Closeable):
         self._enqueue(call, (function, geometry, packed, args), reads, writes)
 
     def submit(self, fn: Callable[..., object], *args: object, reads: Iterable[Buffer] = ()) -> None:
-        """Give another framework's work a place in this stream's order, and keep `fn` and `args` alive for it.
+        """Put another framework's work in this stream's order, and keep `fn` and `args` alive for it.
 
         On a GPU, `fn(*args)` is called at once and must enqueue on `handle`. On a host device it is
-        called later, on the stream's thread. Buffers in `args` count as written, unless they are in `reads`.
+        called later, on the stream's thread. Buffers in `args` count as written, unless in `reads`.
         """
         if not callable(fn):
             raise TypeError(f"submit takes a function, not {type(fn).__name__}")

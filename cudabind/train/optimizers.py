@@ -29,7 +29,8 @@ _SGD = """
 constexpr int LANES = 16 / sizeof(REAL);
 struct alignas(16) Vector { REAL lane[LANES]; };
 
-__global__ void sgd(REAL* weights, REAL* grads, REAL* history, const REAL* rate, REAL momentum, size_t vectors) {
+__global__ void sgd(REAL* weights, REAL* grads, REAL* history, const REAL* rate, REAL momentum,
+                    size_t vectors) {
     size_t i = blockIdx.x * (size_t)blockDim.x + threadIdx.x;
     if (i >= vectors) return;
     Vector w = ((Vector*)weights)[i], g = ((Vector*)grads)[i], h = {};

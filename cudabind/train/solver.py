@@ -21,7 +21,7 @@ class Model(Protocol):
     def parameters(self) -> Parameters: ...
 
     def forward_backward(self, stream: Stream, batch: Sequence[Buffer]) -> Buffer:
-        """Enqueue: add the batch's mean gradient into `parameters.grads`. Return a one-element loss buffer."""
+        """Enqueue: add the batch's mean gradient into `parameters.grads`. Return a one-element loss."""
 
 
 class Solver:
@@ -165,8 +165,12 @@ class Solver:
         """Release the graphs and the optimizer's state, but nothing that was passed in. Never waits."""
         self._closed = True
         self._loss = self._share = None
-        for owned in (self._backward, self._sharing, self._rate, self._rows, *self._state, *self._finished):
-            owned.close()
+        self._backward.close()
+        self._sharing.close()
+        for buffer in (self._rate, self._rows, *self._state):
+            buffer.close()
+        for event in self._finished:
+            event.close()
 
     def __enter__(self) -> Self:
         return self
