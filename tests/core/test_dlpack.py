@@ -1,0 +1,87 @@
+import numpy as np
+import pytest
+
+import cudabind as cb
+from support.running import GLANCE, run_python
+
+
+class Legacy:
+    """Asks as consumers did before DLPack 1.0."""
+
+    def __init__(self, buffer):
+        self.buffer = buffer
+
+    def __dlpack__(self, stream=None):
+        return self.buffer.__dlpack__(stream=stream)
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int8", "uint32", "int64", "float16", "float64", "complex64"])
+@pytest.mark.parametrize("shape", [(), (0, 3), (2, 3, 4)], ids=str)
+@pytest.mark.parametrize("wrap", [lambda buffer: buffer, Legacy], ids=["versioned", "legacy"])
+def test_numpy_sees_pinned_memory_after_pending_work(device, stream, dtype, shape, wrap):
+    array = np.random.default_rng(0).integers(0, 5, shape).astype(dtype)
+    buffer = device.pinned(shape, dtype)
+    stream.copy(buffer, array)
+    exported = np.from_dlpack(wrap(buffer))
+    np.testing.assert_array_equal(exported, array, strict=True)
+    assert not array.size or exported.ctypes.data == buffer.ptr
+
+
+def test_an_export_keeps_the_memory_until_it_is_dropped(device):
+    with device.pinned(100, "uint8") as buffer:
+        holders = [np.from_dlpack(buffer[50:]), buffer.__dlpack__(), buffer.__dlpack__(max_version=(1, 0))]
+    while holders:
+        assert device.memory().pinned_bytes == 100
+        holders.pop()
+    assert device.memory().pinned_bytes == 0
+
+
+def test_impossible_exports_are_refused(device):
+    buffer = device.empty(1, "float32")
+    with pytest.raises(BufferError, match="without copying"):
+        buffer.__dlpack__(copy=True)
+    with pytest.raises(BufferError, match="without a copy"):
+        buffer.__dlpack__(dl_device=(2, 99))
+    with pytest.raises(ValueError, match="forbids stream 0"):
+        buffer.__dlpack__(stream=0)
+    with pytest.raises(BufferError, match="dtype"):
+        device.empty(1, "S4").__dlpack__()
+
+
+@pytest.mark.only("host")
+def test_submitted_work_uses_its_buffers_through_dlpack(stream):
+    buffer = stream.upload(np.arange(4.0))
+    stream.submit(lambda it: np.square(np.from_dlpack(it), out=np.from_dlpack(it)), buffer)
+    assert np.from_dlpack(buffer).tolist() == [0, 1, 4, 9]
+
+
+@pytest.mark.only("cuda")
+def test_a_consumers_stream_waits_on_the_device(device, stream, other, gate):
+    buffer = device.empty(1, "int32")
+    gate.stall(stream)
+    stream.fill(buffer, 1)
+    buffer.__dlpack__(stream=-1)
+    device.empty(1, "int32").__dlpack__(stream=other.handle)
+    other.synchronize(5)
+    buffer.__dlpack__(stream=other.handle)
+    with pytest.raises(cb.Timeout):
+        other.synchronize(GLANCE)
+
+
+@pytest.mark.only("cuda")
+def test_torch_shares_memory_and_a_stream():
+    code = """
+        import numpy as np, torch
+        import cudabind as cb
+        stream = cb.Device("cuda:0").stream()
+        for dtype in ("float32", "bfloat16"):
+            buffer = stream.device.empty((2, 3), dtype)
+            stream.fill(buffer, 1.5)
+            tensor = torch.from_dlpack(buffer)
+            assert tensor.data_ptr() == buffer.ptr and tensor.dtype == getattr(torch, dtype)
+            print(tensor.sum().item())
+            with torch.cuda.stream(torch.cuda.ExternalStream(stream.handle)):
+                stream.submit(tensor.mul_, 2)
+            print(stream.download(buffer).astype(float).sum())
+    """
+    assert run_python(code).split() == ["9.0", "18.0"] * 2

@@ -1,0 +1,129 @@
+import numpy as np
+import pytest
+
+import cudabind as cb
+from support.kernels import AXPY, axpy
+from support.running import all_succeed
+
+
+@pytest.fixture
+def ones(stream):
+    AXPY.load(stream.device)
+    with stream.upload(np.ones(100, "float32")) as buffer:
+        stream.synchronize()
+        yield buffer
+
+
+@pytest.fixture
+def total(device):
+    with device.zeros(100, "float32") as buffer:
+        yield buffer
+
+
+def test_capture_runs_nothing_and_each_replay_runs_all(device, stream, other, ones, total):
+    seen = device.pinned(100, "float32")
+    with stream.capture() as graph:
+        assert stream.capturing
+        axpy(stream, total, ones, 2)
+        stream.copy(seen, total)
+    assert not stream.download(total).any()
+    stream.replay(graph)
+    stream.fill(ones, 10)
+    other.wait(stream)
+    other.replay(graph)
+    other.synchronize()
+    assert (seen.numpy() == 22).all()
+
+
+def test_a_graph_keeps_what_it_captured(device, stream, ones, total):
+    with stream.capture() as graph:
+        scratch = device.zeros(100, "float32", stream)
+        axpy(stream, scratch, ones, 3)
+        axpy(stream, total, scratch)
+    del scratch
+    ones.close()
+    assert device.memory().device_bytes == 1200
+    stream.replay(graph)
+    stream.replay(graph)
+    assert (stream.download(total) == 6).all()
+    graph.close()
+    assert device.memory().device_bytes == 400
+
+
+def test_a_capture_forks_and_joins(stream, other, ones, total):
+    with stream.capture() as graph:
+        stream.fill(total, 1)
+        other.wait(stream)
+        axpy(other, total, ones, 4)
+        stream.wait(other)
+    assert not other.capturing
+    stream.replay(graph)
+    assert (stream.download(total) == 5).all()
+
+
+def test_unjoined_work_is_refused_and_both_streams_recover(stream, other, total):
+    def fork():
+        with stream.capture():
+            other.wait(stream)
+            other.fill(total, 1)
+
+    with pytest.raises(cb.CaptureError, match="(?i)unjoined"):
+        fork()
+    assert not other.download(total).any()
+    assert not stream.download(total).any()
+
+
+@pytest.mark.parametrize(
+    "misuse",
+    [
+        lambda stream, buffer, earlier: stream.synchronize(),
+        lambda stream, buffer, earlier: stream.download(buffer),
+        lambda stream, buffer, earlier: stream.upload([1]),
+        lambda stream, buffer, earlier: stream.record().synchronize(),
+        lambda stream, buffer, earlier: stream.wait(earlier),
+        lambda stream, buffer, earlier: stream.capture().__enter__(),
+    ],
+)
+def test_what_cannot_be_captured_is_refused_and_the_stream_recovers(stream, total, misuse):
+    def capture():
+        earlier = stream.record()
+        with stream.capture():
+            stream.fill(total, 1)
+            misuse(stream, total, earlier)
+
+    with pytest.raises(cb.CaptureError, match="captur"):
+        capture()
+    assert not stream.download(total).any()
+
+
+def test_other_threads_go_on_during_a_capture(device, stream, ones, total):
+    def work(_):
+        with device.stream() as own:
+            result = own.download(own.upload(np.arange(5000))).sum()
+        device.synchronize()
+        device.memory()
+        return result
+
+    with stream.capture() as graph:
+        axpy(stream, total, ones)
+        assert all_succeed(work, [0]) == [sum(range(5000))]
+        axpy(stream, total, ones)
+    stream.replay(graph)
+    assert (stream.download(total) == 2).all()
+
+
+def test_a_kernel_may_be_loaded_during_a_capture(device, stream):
+    kernel = cb.Kernel("__global__ void late(int* x) { *x = 8; }", twin=lambda x: x.fill(8))
+    out = device.zeros(1, "int32")
+    with stream.capture() as graph:
+        stream.launch(kernel, 1, 1, out)
+    stream.replay(graph)
+    assert stream.download(out) == 8
+
+
+def test_an_empty_graph_replays(stream):
+    with stream.capture() as graph:
+        pass
+    stream.replay(graph)
+    stream.synchronize()
+    assert stream.done()

@@ -1,0 +1,36 @@
+import pytest
+from cuda import pathfinder
+
+import cudabind as cb
+from cudabind._native import libraries
+
+
+@pytest.fixture
+def _nothing_installed(monkeypatch):
+    def not_found(name):
+        raise pathfinder.DynamicLibNotFoundError(name)
+
+    monkeypatch.setattr(pathfinder, "load_nvidia_dynamic_lib", not_found)
+    libraries.load.cache_clear()
+
+
+pytestmark = pytest.mark.usefixtures("_nothing_installed")
+
+
+def test_a_missing_compiler_is_named_with_the_fix():
+    with pytest.raises(cb.Unavailable, match="libnvrtc could not be loaded.*cu13 extra"):
+        cb.Kernel("__global__ void f() {}").compile("sm_90")
+
+
+@pytest.mark.only("cuda")
+@pytest.mark.parametrize(
+    ("name", "use"),
+    [
+        ("cublas", cb.Blas),
+        ("curand", lambda stream: cb.Random(stream, 0)),
+        ("nccl", lambda stream: cb.Comm.init_all([stream.device])),
+    ],
+)
+def test_a_missing_library_is_named_with_the_fix(stream, name, use):
+    with pytest.raises(cb.Unavailable, match=f"lib{name} could not be loaded.*cu13 extra"):
+        use(stream)

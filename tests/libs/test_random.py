@@ -1,0 +1,64 @@
+import numpy as np
+import pytest
+from scipy import stats
+
+import cudabind as cb
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(
+    ("method", "parameters", "distribution"),
+    [("uniform", (-2, 3), stats.uniform(-2, 5)), ("normal", (1, 4), stats.norm(1, 4))],
+)
+def test_fills_follow_their_distribution(device, stream, dtype, method, parameters, distribution):
+    out = device.empty(50_000, dtype)
+    with cb.Random(stream, 1) as random:
+        getattr(random, method)(out, *parameters)
+    assert stats.kstest(stream.download(out), distribution.cdf).pvalue > 1e-3
+
+
+@pytest.mark.parametrize("method", ["uniform", "normal"])
+@pytest.mark.parametrize(("start", "count"), [(0, 0), (0, 1), (0, 7), (1, 6), (3, 101)])
+def test_odd_and_unaligned_fills_stay_inside(device, stream, method, start, count):
+    buffer = device.zeros(128, "float32")
+    with cb.Random(stream, 2) as random:
+        getattr(random, method)(buffer[start : start + count], 1, 2)
+    assert np.flatnonzero(stream.download(buffer)).tolist() == list(range(start, start + count))
+
+
+def test_uniform_never_reaches_its_upper_end(device, stream):
+    out, low = device.empty(10_000, "float32"), np.float32(1)
+    with cb.Random(stream, 3) as random:
+        random.uniform(out, low, np.nextafter(low, np.float32(2)))
+    assert (stream.download(out) == low).all()
+
+
+def test_a_seed_repeats_and_draws_differ(device, stream):
+    def draws(seed):
+        out = device.empty((3, 64), "float32")
+        with cb.Random(stream, seed) as random:
+            random.uniform(out[0])
+            random.uniform(out[1])
+            random.normal(out[2])
+        return stream.download(out)
+
+    first, different, again = draws(2**63), draws(1), draws(2**63)
+    np.testing.assert_array_equal(first, again)
+    assert len(np.unique([first, different])) == 2 * first.size
+
+
+def test_bad_fills_are_refused(device, stream):
+    out = device.empty(4, "float32")
+    with pytest.raises(ValueError, match="seed must be"):
+        cb.Random(stream, -1)
+    with cb.Random(stream, 0) as random:
+        with pytest.raises(TypeError, match="dtype mismatch"):
+            random.normal(out.view(4, "int32"))
+        with pytest.raises(ValueError, match="non-empty range"):
+            random.uniform(out, 1, 1)
+        with pytest.raises(ValueError, match="not negative"):
+            random.normal(out, std=-1)
+        with pytest.raises(cb.CaptureError, match="random fill"), stream.capture():
+            random.normal(out)
+    with pytest.raises(cb.Closed, match="Random"):
+        random.normal(out)

@@ -1,0 +1,98 @@
+"""Counts what is created and destroyed, below the code that decides when to release it."""
+
+import gc
+import threading
+
+import cudabind as cb
+from cudabind._backends.cuda import CudaBackend
+from cudabind._backends.host import HostBackend
+from cudabind.comm import nccl
+from cudabind.libs.handle import Calls
+
+_PAIRS = {
+    "create_stream": "destroy_stream",
+    "create_event": "destroy_event",
+    "end_capture": "destroy_graph",
+    "allocate": "free",
+    "allocate_pinned": "free_pinned",
+}
+_LIBRARY_CALLS = {
+    "cublasCreate_v2": ("cuBLAS handles", 1),
+    "cublasDestroy_v2": ("cuBLAS handles", -1),
+    "curandCreateGenerator": ("cuRAND generators", 1),
+    "curandDestroyGenerator": ("cuRAND generators", -1),
+    "ncclCommInitRankConfig": ("NCCL communicators", 1),
+    "ncclCommDestroy": ("NCCL communicators", -1),
+    "ncclCommAbort": ("NCCL communicators", -1),
+}
+
+
+class Ledger:
+    def __init__(self, patch):
+        self._handles = set()
+        self._counts = {name: 0 for name, _ in _LIBRARY_CALLS.values()}
+        self._lock = threading.Lock()
+        for backend in (CudaBackend, HostBackend):
+            for create, destroy in _PAIRS.items():
+                patch.setattr(backend, create, self._creating(create, getattr(backend, create)))
+                patch.setattr(backend, destroy, self._destroying(create, getattr(backend, destroy)))
+        patch.setattr(Calls, "__call__", self._counting(Calls.__call__))
+        patch.setattr(nccl, "_call", self._counting(nccl._call))
+
+    def _creating(self, kind, method):
+        def create(*args):
+            handle = method(*args)
+            self._handles.add((kind, handle))
+            return handle
+
+        return create
+
+    def _destroying(self, kind, method):
+        def destroy(backend, handle):
+            self._handles.remove((kind, handle))  # raises on a second release
+            method(backend, handle)
+
+        return destroy
+
+    def _counting(self, call):
+        def counted(owner, function, *args):
+            result = call(owner, function, *args)
+            if function in _LIBRARY_CALLS:
+                name, change = _LIBRARY_CALLS[function]
+                with self._lock:
+                    self._counts[name] += change
+            return result
+
+        return counted
+
+    def census(self):
+        """Everything that is alive, as a set."""
+        alive = self._handles | {item for item in self._counts.items() if item[1]}
+        alive |= {("thread", thread) for thread in threading.enumerate()}
+        for device in _opened_devices():
+            memory = device.memory()
+            figures = {"device bytes": memory.device_bytes, "pinned bytes": memory.pinned_bytes}
+            if device.kind == "cuda":
+                figures["bytes by the driver's count"] = device._backend._pool_bytes("USED")
+            alive |= {(name, str(device), count) for name, count in figures.items() if count}
+        return alive
+
+    def leaks_since(self, before):
+        for collect in (False, True, True):  # collecting is slow, and seldom needed
+            if collect:
+                gc.collect()
+                for kind, thread, *_ in self.census() - before:
+                    if kind == "thread" and "stream" not in thread.name:
+                        thread.join(2)  # told to stop, but not waited for
+            for device in _opened_devices():
+                try:
+                    device.trim(timeout=10)
+                except cb.Error:
+                    device.memory()  # a stream that the test failed on purpose, and has not dropped yet
+            if not (leaks := self.census() - before):
+                break
+        return leaks
+
+
+def _opened_devices():
+    return [device for device in cb.Device._known.values() if "_allocator" in vars(device)]
