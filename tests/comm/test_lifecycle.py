@@ -1,0 +1,102 @@
+import threading
+
+import pytest
+
+import cudabind as cb
+from support.collectives import check_all_reduce
+from support.running import GLANCE, all_succeed, in_threads
+
+
+def reduce(comm, stream):
+    comm.all_reduce(comm.device.empty(1, "int32"), stream=stream)
+
+
+def test_ranks_join_from_a_unique_id(device, team):
+    size = 3 if device.kind == "host" else 1  # NCCL refuses two ranks on one GPU
+    unique_id = cb.Comm.unique_id(device)
+
+    def work(rank):
+        with cb.Comm(team(size)[rank], unique_id, rank, size, timeout=20) as comm:
+            check_all_reduce(comm, comm.device.stream(), "int32", "sum")
+            return comm.rank
+
+    assert all_succeed(work, range(size)) == list(range(size))
+
+
+def test_joining_ends_when_a_rank_never_comes():
+    with pytest.raises(cb.Timeout, match="rank 1, 2 did not"):
+        cb.Comm("host:0", cb.Comm.unique_id("host"), 0, 3, timeout=GLANCE)
+
+
+def test_bad_ways_to_join_are_refused(device):
+    with pytest.raises(ValueError, match="128 bytes, not 3"):
+        cb.Comm(device, b"abc", 0, 1)
+    with pytest.raises(ValueError, match="rank 2 is outside"):
+        cb.Comm(device, bytes(128), 2, 2)
+    with pytest.raises(ValueError, match="needs devices"):
+        cb.Comm.init_all([])
+    with pytest.raises(ValueError, match="GPU of its own"):
+        cb.Comm.init_all([device, device], transport="nccl")
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_the_last_copy_to_close_leaves(ranks, size):
+    def work(member):
+        original, stream = member
+        with original.copy() as copy:
+            original.close()
+            original.abort()  # does nothing on a closed handle
+            with pytest.raises(cb.Closed, match="Comm"):
+                reduce(original, stream)
+            check_all_reduce(copy, stream, "float32", "sum")
+        with pytest.raises(cb.Closed):
+            copy.copy()
+
+    all_succeed(work, ranks(size))
+
+
+def test_a_missing_rank_is_named_and_fails_the_communicator(ranks):
+    members = ranks(2, timeout=GLANCE)
+    with pytest.raises(cb.Timeout, match="all_reduce on rank 0.*rank 1 did not make the call"):
+        reduce(*members[0])
+    with pytest.raises(cb.Timeout):
+        reduce(*members[1])
+
+
+@pytest.mark.parametrize(
+    ("ending", "cause"), [("abort", "aborted by rank 1"), ("close", "rank 1 has closed")]
+)
+def test_a_peer_that_ends_frees_a_waiting_rank(ranks, ending, cause):
+    waiting, (peer, _) = ranks(2, timeout=None)
+    error, _ = in_threads(lambda call: call(), [lambda: reduce(*waiting), getattr(peer, ending)])
+    assert isinstance(error, cb.Aborted)
+    assert cause in str(error)
+
+
+@pytest.mark.parametrize("behind", ["stream", "event", "other stream", "device"])
+def test_an_abort_reaches_every_wait_behind_a_collective(device, ranks, other, gate, behind):
+    members = ranks(2, timeout=None)
+    comm, stream = members[0]
+    gate.stall(members[1][1])
+    all_succeed(lambda member: reduce(*member), members)
+    if behind == "other stream":
+        other.wait(stream)
+    waited_for = {"stream": stream, "event": stream.record(), "other stream": other, "device": device}[behind]
+    with pytest.raises(cb.Timeout):
+        waited_for.synchronize(0)
+    aborting = threading.Thread(target=comm.abort)
+    aborting.start()
+    with pytest.raises(cb.Aborted, match="rank 0"):
+        waited_for.synchronize()
+    aborting.join()
+
+
+def test_the_deadline_holds_for_a_wait_without_one_and_the_stream_recovers(device, team, gate):
+    comms = cb.Comm.init_all(team(2), timeout=0.5)
+    streams = [comm.device.stream() for comm in comms]
+    gate.stall(streams[1])
+    all_succeed(lambda rank: reduce(comms[rank], streams[rank]), range(2))
+    with pytest.raises(cb.Timeout, match="all_reduce on rank 0 did not finish in 0.5 s"):
+        streams[0].synchronize()
+    gate.open()
+    assert streams[0].download(streams[0].upload([1])) == 1

@@ -1,0 +1,71 @@
+"""Compiles with the real NVRTC, which needs no GPU."""
+
+import importlib
+import pkgutil
+
+import pytest
+
+import cudabind as cb
+from cudabind._backends import compiler
+from support.running import ROOT
+
+
+def every_kernel():
+    names = [module.name for module in pkgutil.walk_packages(cb.__path__, "cudabind.")]
+    names += [module.name for module in pkgutil.iter_modules([ROOT / "samples"])]
+    names += [module.name for module in pkgutil.iter_modules([ROOT / "tests/support"], "support.")]
+    found = set()
+    for name in names:
+        for value in vars(importlib.import_module(name)).values():
+            found.update(
+                each
+                for each in (value.values() if type(value) is dict else [value])
+                if type(each) is cb.Kernel
+            )
+    return sorted(found, key=repr)
+
+
+def test_no_kernel_escapes_the_search():
+    sources = [*(ROOT / "cudabind").rglob("*.py"), *(ROOT / "samples").glob("*.py")]
+    written = [
+        line.split("(")[0].split()[-1]
+        for path in sources
+        for line in path.read_text().splitlines()
+        if "__global__ void" in line
+    ]
+    assert written
+    assert set(written) <= {kernel.name for kernel in every_kernel()}
+
+
+@pytest.mark.parametrize("arch", ["sm_75", "sm_90", "sm_120"])
+@pytest.mark.parametrize("kernel", every_kernel(), ids=lambda kernel: kernel.name)
+def test_every_kernel_compiles(kernel, arch):
+    assert kernel.compile(arch).startswith(b"\x7fELF")
+
+
+def test_a_kernel_may_include_cudas_headers():
+    source = "#include <cuda_fp16.h>\n__global__ void f(__half* x) { *x = __float2half(1); }"
+    assert cb.Kernel(source).compile("sm_90").startswith(b"\x7fELF")
+
+
+def test_a_kernel_that_does_not_compile_shows_the_log():
+    with pytest.raises(cb.CompileError, match=r'broken.cu\(2\).*"nowhere" is undefined'):
+        cb.Kernel("__global__ void broken() {\n nowhere++; }").compile("sm_90")
+
+
+def test_the_cache_is_used_keyed_and_mended(tmp_path, monkeypatch):
+    compiled, compile_now = [], compiler._compile
+    monkeypatch.setattr(compiler, "_compile", lambda *args: compiled.append(args) or compile_now(*args))
+    monkeypatch.setenv("CUDABIND_CACHE_DIR", str(tmp_path))
+
+    def cubin(value):
+        return cb.Kernel("__global__ void f(int* x) { *x = VALUE; }", options=[f"-DVALUE={value}"]).compile(
+            "sm_90"
+        )
+
+    first = cubin(1)
+    assert (cubin(1), len(compiled)) == (first, 1)
+    [entry] = tmp_path.iterdir()
+    entry.write_bytes(entry.read_bytes()[:-100])
+    assert (cubin(1), len(compiled)) == (first, 2)
+    assert cubin(2) != first

@@ -1,0 +1,107 @@
+import itertools
+
+import numpy as np
+import pytest
+
+import cudabind as cb
+from cudabind import train
+from cudabind.train.segments import MOST_GRAPHS
+from support.least_squares import LeastSquares, data, reference
+
+
+def resident(stream, rows=8):
+    """One batch on the device, over and over."""
+    return itertools.repeat(tuple(stream.upload(array) for array in data(rows)))
+
+
+@pytest.mark.parametrize("lr", [0.02, lambda step: 0.05 / (1 + step // 3)], ids=["fixed", "scheduled"])
+def test_graphs_and_eager_steps_both_match_the_reference(stream, lr):
+    source = train.ArraySource(data(29), 8, shuffle=True, epochs=9)
+    weights, loss = reference(source, lr, 0.9)
+    results = []
+    # Three slots, each with a full and a short batch, each run once and then captured.
+    for graphs, calls in ((False, 36), (True, 12)):
+        model = LeastSquares(stream)
+        with (
+            train.Prefetcher(source, stream) as batches,
+            train.Solver(model, batches, train.SGD(lr, 0.9), stream=stream, graphs=graphs) as solver,
+        ):
+            solver.solve()
+            assert (solver.iteration, model.calls) == (36, calls)
+            assert solver.read_loss() == pytest.approx(loss, rel=1e-4)
+        results.append(model.weights(stream))
+    np.testing.assert_allclose(results[0], weights, atol=1e-5)
+    np.testing.assert_array_equal(*results)
+
+
+def test_step_and_solve_count(stream):
+    batches = itertools.islice(resident(stream), 9)
+    with train.Solver(LeastSquares(stream), batches, train.SGD(0.1), stream=stream, max_iter=5) as solver:
+        assert (solver.step(0), solver.step(), solver.step(2), solver.iteration) == (0, 1, 2, 3)
+        solver.solve()
+        assert solver.iteration == 5
+        assert (solver.step(100), solver.iteration) == (4, 9)
+    with pytest.raises(cb.Closed, match="Solver"):
+        solver.step()
+
+
+def test_steps_do_not_wait_until_run_ahead_is_used_up(stream, gate):
+    model = LeastSquares(stream)
+    with train.Solver(
+        model, resident(stream), train.SGD(0.1), stream=stream, run_ahead=4, timeout=1
+    ) as solver:
+        solver.step(2)
+        stream.synchronize()
+        gate.stall(stream)
+        with pytest.raises(cb.Timeout):
+            solver.step(100)
+        assert solver.iteration == 6
+        gate.open()
+        solver.step()
+    np.testing.assert_allclose(model.weights(stream), reference([data(8)] * 7, 0.1)[0], atol=1e-5)
+
+
+def test_batches_that_never_settle_get_a_bounded_number_of_graphs(stream):
+    count = MOST_GRAPHS + 5
+    batches = [next(resident(stream)) for _ in range(count)]
+    model = LeastSquares(stream)
+    with train.Solver(model, batches * 3, train.SGD(0.01), stream=stream) as solver:
+        solver.solve()
+    assert model.calls == 2 * count + 5
+    np.testing.assert_allclose(model.weights(stream), reference([data(8)] * 3 * count, 0.01)[0], atol=1e-5)
+
+
+def test_a_model_that_cannot_be_captured_is_told_the_switch(stream):
+    class Peeking(LeastSquares):
+        def forward_backward(self, stream, batch):
+            loss = super().forward_backward(stream, batch)
+            stream.download(loss)
+            return loss
+
+    solver = train.Solver(Peeking(stream), resident(stream), train.SGD(0.1), stream=stream)
+    with solver, pytest.raises(cb.CaptureError, match="graphs=False"):
+        solver.step(2)
+
+
+def test_a_failed_step_leaves_no_gradient_behind(stream):
+    class FailsOnce(LeastSquares):
+        def forward_backward(self, stream, batch):
+            loss = super().forward_backward(stream, batch)
+            return None if self.calls == 1 else loss
+
+    model = FailsOnce(stream)
+    with train.Solver(model, resident(stream), train.SGD(0.1), stream=stream) as solver:
+        with pytest.raises(TypeError, match="one-element Buffer"):
+            solver.step()
+        solver.step(3)
+    np.testing.assert_allclose(model.weights(stream), reference([data(8)] * 3, 0.1)[0], atol=1e-5)
+
+
+def test_wrong_wiring_is_refused(stream, other):
+    model, source, sgd = LeastSquares(stream), train.ArraySource(data(8), 4), train.SGD(0.1)
+    with train.Prefetcher(source, other) as batches, pytest.raises(ValueError, match="own stream"):
+        train.Solver(model, batches, sgd, stream=stream)
+    with pytest.raises(TypeError, match="put a Prefetcher between"):
+        train.Solver(model, source, sgd, stream=stream).step()
+    with pytest.raises(ValueError, match="device mismatch"):
+        train.Solver(model, [], sgd, stream=cb.Device("host:1").stream())
