@@ -26,7 +26,7 @@ def test_geometry_and_shared_memory_reach_the_kernel(device, stream):
 
     source = """
         extern "C" __global__ void geometry(unsigned* out) {
-            asm("mov.u32 %0, %dynamic_smem_size;" : "=r"(out[6]));
+            asm("mov.u32 %0, %%dynamic_smem_size;" : "=r"(out[6]));
             out[0] = gridDim.x, out[1] = gridDim.y, out[2] = gridDim.z;
             out[3] = blockDim.x, out[4] = blockDim.y, out[5] = blockDim.z;
         }

@@ -10,9 +10,9 @@ SPIN = cb.Kernel(
     """
     __global__ void spin(volatile int* flags, long long nanoseconds) {
         long long start, now;
-        asm volatile("mov.u64 %0, %globaltimer;" : "=l"(start));
+        asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(start));
         while (!flags[0]) {
-            asm volatile("mov.u64 %0, %globaltimer;" : "=l"(now));
+            asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
             if (now - start > nanoseconds) {
                 flags[1] = 1;
                 return;
