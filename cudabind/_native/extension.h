@@ -32,10 +32,19 @@ int cb_poll_event(uintptr_t context, uintptr_t event, double seconds, int spin);
 
 /* gather.c */
 
-/* dst[i] = src[rows[i]], on at most `threads` threads. Returns -1, or the position of a row
-   outside [0, src_rows), in which case nothing is written. */
-int64_t cb_gather(uintptr_t dst, uintptr_t src, int64_t src_rows, int64_t src_stride,
-                  const int64_t *rows, int64_t count, size_t row_bytes, int threads);
+typedef struct {
+    char *dst;
+    const char *src;
+    int64_t src_stride;
+    int64_t row_bytes;
+} cb_field;
+
+enum { CB_GATHERED = -1, CB_OVERLAP = -2 };
+
+/* dst[i] = src[rows[i]] in every field, on at most `threads` threads. Nothing is written if it
+   returns CB_OVERLAP, or the position of a row outside [0, src_rows). */
+int64_t cb_gather(const cb_field *fields, int field_count, int64_t src_rows, const int64_t *rows,
+                  int64_t count, int threads);
 
 /* dlpack.c */
 

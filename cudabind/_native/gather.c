@@ -13,11 +13,9 @@
 #define SHARE_BYTES (16 << 10) /* what a thread takes at a time */
 
 typedef struct job {
-    char *dst;
-    const char *src;
+    const cb_field *fields, *fields_end;
     const int64_t *rows;
-    int64_t count, src_stride;
-    size_t row_bytes;
+    int64_t count, share;
     _Atomic int64_t taken;
     atomic_int helping;
     int openings;     /* guarded by `lock` */
@@ -29,16 +27,18 @@ static pthread_cond_t posted = PTHREAD_COND_INITIALIZER;
 static job *jobs;
 static int helpers;
 
+static void copy_rows(cb_field field, const int64_t *rows, int64_t first, int64_t end) {
+    /* Shuffled rows miss the cache and the TLB: let those misses overlap. */
+    for (int64_t i = first; i < end; i++) __builtin_prefetch(field.src + rows[i] * field.src_stride);
+    for (int64_t i = first; i < end; i++)
+        memcpy(field.dst + i * field.row_bytes, field.src + rows[i] * field.src_stride, field.row_bytes);
+}
+
 static void work(job *job) {
-    int64_t share = SHARE_BYTES / job->row_bytes + 1, first;
-    while ((first = atomic_fetch_add(&job->taken, share)) < job->count) {
-        int64_t end = first + share < job->count ? first + share : job->count;
-        /* Shuffled rows miss the cache and the TLB: let those misses overlap. */
-        for (int64_t i = first; i < end; i++)
-            __builtin_prefetch(job->src + job->rows[i] * job->src_stride);
-        for (int64_t i = first; i < end; i++)
-            memcpy(job->dst + i * job->row_bytes, job->src + job->rows[i] * job->src_stride,
-                   job->row_bytes);
+    for (int64_t first; (first = atomic_fetch_add(&job->taken, job->share)) < job->count;) {
+        int64_t end = first + job->share < job->count ? first + job->share : job->count;
+        for (const cb_field *field = job->fields; field < job->fields_end; field++)
+            copy_rows(*field, job->rows, first, end);
     }
 }
 
@@ -100,16 +100,28 @@ static void work_with_helpers(job *mine, int wanted) {
     while (mine->helping) sched_yield();
 }
 
-int64_t cb_gather(uintptr_t dst, uintptr_t src, int64_t src_rows, int64_t src_stride,
-                  const int64_t *rows, int64_t count, size_t row_bytes, int threads) {
+static int overlaps(cb_field field, int64_t src_rows, int64_t count) {
+    int64_t last = (src_rows - 1) * field.src_stride;
+    const char *low = field.src + (last < 0 ? last : 0);
+    const char *high = field.src + (last > 0 ? last : 0) + field.row_bytes;
+    return count && field.row_bytes && field.dst < high && low < field.dst + count * field.row_bytes;
+}
+
+int64_t cb_gather(const cb_field *fields, int field_count, int64_t src_rows, const int64_t *rows,
+                  int64_t count, int threads) {
     for (int64_t i = 0; i < count; i++)
         if (rows[i] < 0 || rows[i] >= src_rows) return i;
-    if (!row_bytes) return -1;
-    job mine = {.dst = (char *)dst, .src = (const char *)src, .rows = rows, .count = count,
-                .src_stride = src_stride, .row_bytes = row_bytes};
+    int64_t row_bytes = 0;
+    for (int i = 0; i < field_count; i++) {
+        if (overlaps(fields[i], src_rows, count)) return CB_OVERLAP;
+        row_bytes += fields[i].row_bytes;
+    }
+    if (!row_bytes) return CB_GATHERED;
+    job mine = {.fields = fields, .fields_end = fields + field_count, .rows = rows, .count = count,
+                .share = SHARE_BYTES / row_bytes + 1};
     if (threads > 1)
         work_with_helpers(&mine, threads - 1);
     else
         work(&mine);
-    return -1;
+    return CB_GATHERED;
 }

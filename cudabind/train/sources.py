@@ -104,8 +104,7 @@ class ArraySource:
     def read(self, index: int, out: Sequence[NDArray[Any]]) -> int | None:
         if (rows := self._rows_of(index)) is None:
             return None
-        for target, array in zip(out, self._arrays, strict=True):
-            gather_rows(target[: len(rows)], array, rows)
+        gather_rows(out, self._arrays, rows)
         return len(rows)
 
     def __iter__(self) -> Iterator[tuple[NDArray[Any], ...]]:
