@@ -39,6 +39,7 @@ class _Slot:
         self.buffers = split(self.on_device)
         self.copied = device.event()
         self.consumed = device.event()
+        self.seen_copied = False
 
 
 # A slot and its rows; or the source's exception; or None at the end.
@@ -62,6 +63,10 @@ class _Producer:
             for index in itertools.count():
                 if (slot := self.free.get()) is None or (rows := self._fill(slot, index)) is None:
                     break
+                # Asking after the delivery would hand the GIL to the consumer while this thread has
+                # work to do. This way the consumer's step overlaps the next read.
+                following = self.slots[(index + 1) % len(self.slots)]
+                following.seen_copied = following.copied.done()
                 self.full.put((slot, rows))
             self.full.put(None)
         except BaseException as error:
@@ -70,7 +75,9 @@ class _Producer:
             self.stream.close()
 
     def _fill(self, slot: _Slot, index: int) -> int | None:
-        slot.copied.synchronize()  # the last copy out of the pinned side may still be waiting its turn
+        if not slot.seen_copied:
+            slot.copied.synchronize()  # the last copy out of the pinned side may still be waiting its turn
+        slot.seen_copied = False
         rows = self.source.read(index, slot.arrays)
         if rows is not None:
             if not 0 <= operator.index(rows) <= len(slot.arrays[0]):

@@ -53,6 +53,7 @@ def test_a_stalled_stream_keeps_its_operands(device, stream, other, gate, kind, 
     if release == "close":
         source.close()
     del source
+    assert sum(device.memory()[:2]) >= 2 * out.nbytes
     junk = scribble(device, other)
     gate.open()
     assert (stream.download(out) == 5).all()
