@@ -2,6 +2,7 @@ import re
 
 import pytest
 
+from cudabind._backends import driver
 from support.running import ROOT
 
 EXAMPLES = {
@@ -12,8 +13,8 @@ EXAMPLES = {
 
 
 @pytest.mark.parametrize("page", EXAMPLES)
-def test_an_example_prints_what_its_last_comment_says(page, capsys):
-    names = {"__name__": "example"}
-    exec(EXAMPLES[page], names)
-    names.clear()  # as at exit: a host graph holds its twins, and so their globals
+def test_an_example_prints_what_its_last_comment_says(device, page, capsys, monkeypatch):
+    if device.kind == "host":
+        monkeypatch.setattr(driver, "device_count", lambda: 0)
+    exec(EXAMPLES[page], {"__name__": "example"})
     assert capsys.readouterr().out == EXAMPLES[page].rpartition("# ")[2]

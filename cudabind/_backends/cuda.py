@@ -176,6 +176,9 @@ class CudaBackend:
     def destroy_graph(self, graph: int) -> None:
         self._call("cuGraphExecDestroy", graph)
 
-    def replay(self, stream: int, graph: int) -> None:
-        if code := lib.cb_replay(self._context, stream, graph):
+    def take_graph(self, graph: int) -> int:
+        return graph
+
+    def replay(self, stream: int, body: int) -> None:
+        if code := lib.cb_replay(self._context, stream, body):
             fail("cuGraphLaunch", code)

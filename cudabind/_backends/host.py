@@ -1,9 +1,11 @@
 """The host back end. As a GPU does, it works on bare addresses and keeps no buffer alive."""
 
+import atexit
 import ctypes
 import itertools
+import time
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -11,14 +13,25 @@ import numpy as np
 
 from cudabind._backends.host_memory import HostMemory, array_at, poison
 from cudabind._backends.host_stream import Capture, CapturedPoint, HostStream, Point, Work, running
-from cudabind._backends.protocol import Geometry, Parameter, Program
+from cudabind._backends.protocol import Geometry, Parameter, Program, WorkFailed
 from cudabind.errors import Unavailable
+
+_EXIT_SECONDS = 5.0
 
 # Shared by all host devices, since a stream may wait for another device's event.
 _handles = itertools.count(1)
 _streams: dict[int, HostStream] = {}
 _events: dict[int, Point | CapturedPoint | None] = {}
 _graphs: dict[int, list[Work]] = {}
+
+
+@atexit.register
+def _halt_streams() -> None:
+    """NumPy's libraries crash or hang if the process ends under a thread that is inside them."""
+    deadline = time.monotonic() + _EXIT_SECONDS
+    for stream in [stream for stream in list(_streams.values()) if stream.halt()]:
+        with suppress(WorkFailed):
+            stream.poll(max(deadline - time.monotonic(), 0))
 
 
 def _twin_argument(parameter: Parameter, value: Any) -> Any:
@@ -131,6 +144,7 @@ class HostBackend:
         self.submit(stream, partial(function.twin, *map(_twin_argument, function.parameters, arguments)))
 
     def submit(self, stream: int, work: Callable[[], object]) -> None:
+        _streams[stream].refuse_own_thread()
         _streams[stream].enqueue(work)
 
     def begin_capture(self, stream: int) -> None:
@@ -146,7 +160,10 @@ class HostBackend:
         return handle
 
     def destroy_graph(self, graph: int) -> None:
-        del _graphs[graph]
+        _graphs.pop(graph, None)
 
-    def replay(self, stream: int, graph: int) -> None:
-        self.submit(stream, partial(_run_all, _graphs[graph]))
+    def take_graph(self, graph: int) -> list[Work]:
+        return _graphs.pop(graph)
+
+    def replay(self, stream: int, body: list[Work]) -> None:
+        self.submit(stream, partial(_run_all, body))

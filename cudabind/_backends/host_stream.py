@@ -2,12 +2,13 @@
 
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from functools import partial
 from queue import SimpleQueue
 
 from cudabind._backends.protocol import WorkFailed
-from cudabind.errors import CaptureError
+from cudabind.errors import CaptureError, Error
 
 Work = Callable[[], object]
 
@@ -57,6 +58,17 @@ class HostStream:
         self._queue.put(None)
         self._thread.join()
 
+    def halt(self) -> bool:
+        """Skip the work that has not started, and say whether any is pending."""
+        with self._lock:
+            if busy := self._finished < self._enqueued:
+                self._failure = self._failure or (self._finished + 1, Error("the program is exiting"))
+            return busy
+
+    def refuse_own_thread(self) -> None:
+        if threading.current_thread() is self._thread:
+            raise Error(f"a function that was submitted to a {self._name} stream cannot use that stream")
+
     def _drain(self) -> None:
         running.stream = self
         while (work := self._queue.get()) is not None:
@@ -64,6 +76,7 @@ class HostStream:
                 try:
                     work()
                 except BaseException as error:
+                    traceback.clear_frames(error.__traceback__)  # their locals may hold this very stream
                     self._failure = (self._finished + 1, error)
             del work  # whoever sees this work finished must also see its references gone
             with self._lock:
@@ -86,6 +99,8 @@ class HostStream:
         """Wait for `position`, or else for all that is enqueued now."""
         with self._lock:
             target = self._enqueued if position is None else position
+            if seconds and self._finished < target:
+                self.refuse_own_thread()
             if not self._progress.wait_for(lambda: self._finished >= target, seconds):
                 return False
         if self._failure is not None and self._failure[0] <= target:

@@ -115,4 +115,7 @@ class Backend(Protocol):
     def destroy_graph(self, graph: int) -> None:
         """Replays that are in flight still finish."""
 
-    def replay(self, stream: int, graph: int) -> None: ...
+    def take_graph(self, graph: int) -> Any:
+        """Hand over the body, for `replay`. Python objects in it must not be rooted in the back end."""
+
+    def replay(self, stream: int, body: Any) -> None: ...

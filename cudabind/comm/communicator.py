@@ -199,7 +199,10 @@ class Comm(Closeable):
             transport.wait_for_teardown(timeout)
 
     def close(self) -> None:
-        """Give up this handle. The rank's last one waits for its collectives, and closes their graphs."""
+        """Give up this handle.
+
+        With NCCL, a rank's last one waits for its collectives and closes their graphs.
+        """
         member, transport = self._member, self._member.transport
         with member.lock:
             if self._token not in member.handles:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 from cudabind.comm.reduction import FOLD, fold
@@ -57,7 +58,7 @@ class InProcessTransport(Transport):
                     self._perform(calls)
                 meeting.over.set()
             else:
-                waits.wait(meeting.over.wait, None, {self: operation}, operation)
+                waits.wait(meeting.over.wait, None, partial(self.check, operation), operation)
         except BaseException as error:
             self.abort_after(operation, error)
             raise
@@ -87,7 +88,7 @@ class InProcessTransport(Transport):
         for call in others:
             call.stream.wait(finished)
         for call in calls:
-            call.stream._lane.watch({self: str(call)})
+            call.stream._lane.put_under_watch({self: str(call)})
 
     def leave(self, rank: int) -> None:
         with self._lock:

@@ -15,6 +15,7 @@ from typing import Any
 
 from cudabind._native.libraries import Library, load
 from cudabind.comm.transport import DTYPES, OPS, Collective, Transport
+from cudabind.core import waits
 from cudabind.core.device import Device
 from cudabind.core.graph import Graph
 from cudabind.core.lane import lanes
@@ -184,8 +185,9 @@ class NcclTransport(Transport):
         with self._aborting("closing"):
             self._ranks[rank].retire()
             for lane in lanes(device._backend):
-                if self in lane.watchers:
-                    lane.drain(None)  # this watcher supplies the deadline
+                for watch in lane.watches.values():
+                    if watch.watcher is self:
+                        waits.wait(watch.poll, None, watch.check, watch.operation)
             device._resources.collect()
         with self._lock:
             self._staying.remove(rank)

@@ -1,8 +1,9 @@
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING, Final
 
-from cudabind.core import waits
+from cudabind.core import waits, watch
 from cudabind.core.resources import Closeable, Resource
 from cudabind.errors import CaptureError, Closed
 
@@ -17,7 +18,7 @@ class Event(Closeable):
     An event that was never recorded counts as done, so hand it to another thread only after recording it.
     """
 
-    __slots__ = ("__weakref__", "_capture", "_resource", "_watchers", "blocking", "device", "timing")
+    __slots__ = ("__weakref__", "_capture", "_resource", "_watches", "blocking", "device", "timing")
 
     def __init__(self, device: Device, timing: bool, blocking: bool) -> None:
         self.device: Final = device
@@ -28,8 +29,8 @@ class Event(Closeable):
         self._resource: Resource | None = device._resources.own(
             backend.create_event(timing), backend.destroy_event
         )
-        # Of the latest recording. There are no watchers before the first.
-        self._watchers: waits.Watchers | None = None
+        # Of the latest recording. There are no watches before the first.
+        self._watches: watch.Watches | None = None
         self._capture: Capture | None = None
 
     def _open(self) -> Resource:
@@ -45,14 +46,15 @@ class Event(Closeable):
 
     def done(self) -> bool:
         """Whether the work before the latest recording has finished. Never waits."""
-        done = self._poll(0)
-        if self._watchers:
-            waits.check(self._watchers)
+        watches, done = self._watches, self._poll(0)
+        if watches:
+            watch.check(watches)
         return done
 
     def synchronize(self, timeout: float | None = None) -> None:
         """Wait until `done`. Raises `Timeout` after `timeout` seconds, and `Closed` if closed meanwhile."""
-        waits.wait(self._poll, timeout, self._watchers or {}, self)
+        watches = self._watches
+        waits.wait(self._poll, timeout, partial(watch.check, watches) if watches else None, self)
 
     def seconds_since(self, start: Event, *, timeout: float | None = None) -> float:
         """Device time from `start` to this event. Waits for both."""
@@ -61,7 +63,7 @@ class Event(Closeable):
         first, last, left = start._open(), self._open(), waits.countdown(timeout)
         if not (start.timing and self.timing):
             raise ValueError("only events made with device.event(timing=True) can be timed")
-        if start._watchers is None or self._watchers is None:
+        if start._watches is None or self._watches is None:
             raise ValueError("both events must have been recorded")
         start.synchronize(left())
         self.synchronize(left())
@@ -69,7 +71,7 @@ class Event(Closeable):
 
     def close(self) -> None:
         """Release the event. Waits that streams have already enqueued still hold. Never waits."""
-        self._resource = None
+        self._resource = self._watches = None
         self.device._resources.collect()
 
     def __repr__(self) -> str:

@@ -3,9 +3,9 @@ from __future__ import annotations
 import threading
 from typing import TYPE_CHECKING, Final, NamedTuple
 
-from cudabind.core import waits
 from cudabind.core.buffer import Buffer
 from cudabind.core.resources import Closeable, Resource
+from cudabind.core.watch import Watchers
 from cudabind.errors import CaptureError, Closed
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ class Capture:
         self.lanes: list[Lane] = []
         self.streams: list[Resource] = []  # so that none is destroyed while it captures
         self.held: list[Operation] = []
-        self.watchers: waits.Watchers = {}
+        self.watchers: Watchers = {}
 
     def end(self) -> None:
         for lane in self.lanes:
@@ -32,6 +32,7 @@ class Capture:
 
 class _Contents(NamedTuple):
     executable: Resource
+    body: object
     reads: list[Buffer]
     writes: list[Buffer]
     kept: list[object]
@@ -43,7 +44,7 @@ class Graph(Closeable):
     def __init__(self, device: Device) -> None:
         self.device: Final = device
         self._contents: _Contents | None = None
-        self._watchers: waits.Watchers = {}
+        self._watchers: Watchers = {}
         self._closed = False
         self._lock = threading.RLock()
 
@@ -57,15 +58,17 @@ class Graph(Closeable):
                 view = Buffer(old.device, block, old._ptr, old.shape, old.dtype, old.pinned)
                 (reads if index < len(read) else writes)[old._ptr, old.nbytes] = view
         kept = [operation[3] for operation in capture.held]
+        body = self.device._backend.take_graph(executable.value)
         with self._lock:
             self._watchers = capture.watchers
             if not self._closed:
-                self._contents = _Contents(executable, [*reads.values()], [*writes.values()], kept)
+                self._contents = _Contents(executable, body, [*reads.values()], [*writes.values()], kept)
 
     def _open(self) -> _Contents:
         if (contents := self._contents) is not None:
             return contents
-        waits.check(self._watchers)  # an abort closes graphs, and is the more useful thing to hear of
+        for watcher, operation in self._watchers.items():
+            watcher.check(operation, 0)  # an abort closes graphs, and is the more useful thing to hear of
         if self._closed:
             raise Closed(f"{self} is closed")
         raise CaptureError(f"{self} cannot be replayed, since its capture has not finished")

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
 from cudabind._backends.protocol import Backend, WorkFailed
-from cudabind.core import waits
+from cudabind.core import waits, watch
 from cudabind.core.resources import Resource, Resources
 from cudabind.errors import Error
 
@@ -37,6 +38,10 @@ def _reached(poll: Callable[..., bool], *args: object) -> bool:
         return True  # the user's own waits report it
 
 
+def _passed(backend: Backend, event: Resource, seconds: float) -> bool:
+    return _reached(backend.poll_event, event.value, seconds, True)
+
+
 class Lane:
     """Operations are added to `held` after they are enqueued, without the lock. So whatever is in
     `held` at some moment is covered by any event recorded later. A ticket counts those operations."""
@@ -47,11 +52,12 @@ class Lane:
         self.name = name
         self.held: list[Operation] = []
         self.until_sweep = BATCH
-        self.watchers: waits.Watchers = {}
+        self.watches: watch.Watches = {}
         self.capture: Capture | None = None
         self._resources = resources
         self._lock = threading.RLock()
         self._released = 0
+        self._trails = weakref.WeakKeyDictionary[watch.Watcher, watch.Trail]()
         self._markers: deque[tuple[int, int]] = deque()  # event, ticket
         self._spare_events: list[int] = []
         self._before_capture: tuple[Resource, int] | None = None
@@ -95,6 +101,7 @@ class Lane:
             if not _reached(self.backend.poll_stream, self.handle, 0):
                 return False
             _lanes.discard(self)
+            self.watches = {}
         for event in [*self._spare_events, *(event for event, _ in self._markers)]:
             self.backend.destroy_event(event)
         self.backend.destroy_stream(self.handle)
@@ -125,48 +132,61 @@ class Lane:
         with self._lock:
             self.capture = self._before_capture = None
 
-    def watch(self, watchers: waits.Watchers) -> None:
+    def put_under_watch(self, watchers: watch.Watchers) -> None:
+        """Have the waits behind the work so far check these watchers."""
+        backend = self.backend
+        if (capture := self.capture) is not None:
+            capture.watchers = {**capture.watchers, **watchers}
+        elif not backend.is_capturing(self.handle):  # in another framework's capture, nothing runs
+            event = self._resources.reuse(
+                "watch", partial(backend.create_event, False), backend.destroy_event
+            )
+            poll = partial(_passed, backend, event)
+            with self._lock:
+                backend.record(self.handle, event.value)
+                for watcher, operation in watchers.items():
+                    trail = self._trails.setdefault(watcher, watch.Trail())
+                    trail.issued += 1
+                    self.inherit({trail: watch.Watch(trail, trail.issued, watcher, operation, poll)})
+
+    def inherit(self, watches: watch.Watches) -> None:
         with self._lock:
-            target = self.capture or self
-            target.watchers = {**target.watchers, **watchers}
+            self.watches = watch.merge(self.watches, watches)
 
     def done(self, poll: Callable[[float], bool]) -> bool:
-        ticket, watchers = self.ticket(), self.watchers
+        ticket, watches = self.ticket(), self.watches
         done = poll(0)
-        if watchers:
-            self._report(watchers, waits.check, watchers)
+        if watches:
+            self._report(watches, 0)
         if done:
-            self._finished(ticket, watchers)
+            self.release(ticket)
         return done
 
     def wait(self, poll: Callable[[float], bool], timeout: float | None) -> None:
         """Wait until `poll` says that the whole stream is idle."""
-        ticket, watchers = self.ticket(), self.watchers
-        self._report(watchers, waits.wait, poll, timeout, watchers, self.name)
-        self._finished(ticket, watchers)
+        ticket, watches = self.ticket(), self.watches
+        waits.wait(poll, timeout, partial(self._report, watches) if watches else None, self.name)
+        self.release(ticket)
 
     def drain(self, timeout: float | None) -> None:
-        """Wait for the work that is pending now, on behalf of someone who does not own the stream."""
-        watchers = self.watchers
+        """Wait for the work that is pending now, for an outsider. The owner is still told of a failure."""
+        watches = self.watches
         if (fence := self.fence()) is not None:
             event, ticket = fence
             poll = partial(self.backend.poll_event, event.value, spin=True)
-            self._report(watchers, waits.wait, poll, timeout, watchers, self.name)
-            self._finished(ticket, watchers)
+            waits.wait(poll, timeout, partial(watch.check, watches), self.name)
+            self.release(ticket)
 
-    def _report(self, watchers: waits.Watchers, call: Callable[..., None], *args: object) -> None:
-        """A stream reports a failed collective once, and is usable afterwards."""
-        try:
-            call(*args)
-        except Error:
-            with self._lock:
-                if gone := {watcher for watcher in watchers if watcher.failed}:
-                    self.watchers = {key: name for key, name in self.watchers.items() if key not in gone}
-            raise
-
-    def _finished(self, ticket: int, watchers: waits.Watchers) -> None:
-        self.release(ticket)
-        if watchers:
-            with self._lock:
-                if self.watchers is watchers:
-                    self.watchers = {}
+    def _report(self, watches: watch.Watches, waited: float) -> None:
+        """A stream tells its owner of a failed collective once, and is usable afterwards."""
+        for each in watches.values():
+            try:
+                each.check(waited)
+            except Error:
+                with self._lock:
+                    self.watches = {
+                        trail: mine._replace(reported=True) if mine.watcher is each.watcher else mine
+                        for trail, mine in self.watches.items()
+                    }
+                raise
+        self.inherit({})  # forgets those that have succeeded

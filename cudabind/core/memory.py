@@ -2,8 +2,8 @@
 
 import sys
 import threading
+from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 from cudabind._backends.protocol import Backend
 from cudabind.core.lane import lanes
@@ -14,7 +14,8 @@ from cudabind.errors import OutOfMemory
 _SWEEP_BYTES = 16 << 20
 
 
-class Memory(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class Memory:
     """Bytes that cudabind holds. Live bytes include dropped buffers that a stream still keeps."""
 
     device_bytes: int
@@ -45,10 +46,13 @@ class Allocator:
     def statistics(self) -> Memory:
         cached = self.backend.cached_bytes()
         with self._lock:
-            live, peak = self._live, self._peak
-            cached_pinned = self._locked_bytes - live["pinned"]
             return Memory(
-                live["device"], live["pinned"], cached, cached_pinned, peak["device"], peak["pinned"]
+                device_bytes=self._live["device"],
+                pinned_bytes=self._live["pinned"],
+                cached_device_bytes=cached,
+                cached_pinned_bytes=self._locked_bytes - self._live["pinned"],
+                peak_device_bytes=self._peak["device"],
+                peak_pinned_bytes=self._peak["pinned"],
             )
 
     def reclaim(self) -> None:

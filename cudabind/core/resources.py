@@ -11,6 +11,8 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
 from typing import Any, Self, TypeVar
 
+import numpy as np
+
 _T = TypeVar("_T")
 
 
@@ -30,14 +32,19 @@ class Closeable:
 
 
 class Resource:
-    __slots__ = ("__weakref__", "value")
+    __slots__ = ("token", "value")
 
     def __init__(self, value: Any) -> None:
         self.value = value
+        # The collector clears weak references to a cycle before it runs the cycle's finalizers, which
+        # may still use the resource. It does not track arrays, so this one dies only when nobody can.
+        self.token = np.empty(0)
 
 
-class _Claim(weakref.ref[Resource]):
+class _Claim(weakref.ref[Any]):
     __slots__ = ("release", "value")
+    __hash__ = object.__hash__
+    __eq__ = object.__eq__
     release: Callable[[Any], bool | None]
     value: Any
 
@@ -61,7 +68,7 @@ class Resources:
         """`release(value)` must not block. It returns False to be called again later."""
         resource = Resource(value)
         # The callback is a builtin: a finalizer written in Python would swallow a Ctrl-C.
-        claim = _Claim(resource, self._dropped.append)
+        claim = _Claim(resource.token, self._dropped.append)
         claim.value, claim.release = value, release
         self._claims.add(claim)
         return resource

@@ -56,6 +56,8 @@ def to_array(stream: Stream, array: NDArray[Any], src: Buffer, timeout: float | 
         stream.copy(slot[: chunk.nbytes], chunk)
         stream.synchronize(left())
         _bytes_of(landing)[span] = slot.numpy()[: chunk.nbytes]
+    if not src.nbytes:
+        stream.synchronize(left())
     if not direct:
         array[...] = landing
 

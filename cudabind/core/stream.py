@@ -17,7 +17,7 @@ from cudabind.core.kernel import Kernel, as_geometry
 from cudabind.core.lane import Lane
 from cudabind.core.layout import ShapeLike, fill_pattern, native
 from cudabind.core.resources import Closeable, Resource
-from cudabind.core.waits import Watchers
+from cudabind.core.watch import Watchers
 from cudabind.errors import CaptureError, Closed, Error
 
 if TYPE_CHECKING:
@@ -67,7 +67,7 @@ class Stream(Closeable):
         finally:  # a call that Ctrl-C or an error cut short may have enqueued something
             (lane.capture or lane).held.append((blocks, reads, writes, keep))
             if watchers:
-                lane.watch(watchers)
+                lane.put_under_watch(watchers)
         lane.until_sweep -= 1
         if lane.until_sweep <= 0:
             lane.sweep()
@@ -165,20 +165,26 @@ class Stream(Closeable):
         call = _nothing if 0 in geometry[:3] else self._backend.launch
         self._enqueue(call, (function, geometry, packed, args), reads, writes)
 
-    def submit(self, fn: Callable[..., object], *args: object, reads: Iterable[Buffer] = ()) -> None:
+    def submit(
+        self,
+        fn: Callable[..., object],
+        *args: object,
+        reads: Iterable[Buffer] = (),
+        writes: Iterable[Buffer] = (),
+    ) -> None:
         """Put another framework's work in this stream's order, and keep `fn` and `args` alive for it.
 
         On a GPU, `fn(*args)` is called at once and must enqueue on `handle`. On a host device it is
-        called later, on the stream's thread. Buffers in `args` count as written, unless in `reads`.
+        called later, on the stream's thread, and cannot use this stream. Buffers in `args`, or in a tuple,
+        list or dict there, count as written unless in `reads`. Name any others in `reads` or `writes`.
         """
         if not callable(fn):
             raise TypeError(f"submit takes a function, not {type(fn).__name__}")
         reads = list(reads)
-        writes = [arg for arg in args if isinstance(arg, Buffer) and arg not in reads]
+        writes = [*writes, *(buffer for arg in args for buffer in _buffers_in(arg) if buffer not in reads)]
         for buffer in (*reads, *writes):
             require_operand(buffer, self.device, "an operand of submit")
-        # Views, so that closing a buffer before a host stream gets to it is as harmless as on a GPU.
-        work = partial(fn, *(arg.view() if isinstance(arg, Buffer) else arg for arg in args))
+        work = partial(fn, *map(_own_views, args))
         self._enqueue(self._backend.submit, (work,), reads, writes, work)
 
     def record(self, event: Event | None = None) -> Event:
@@ -192,7 +198,7 @@ class Stream(Closeable):
             raise ValueError(f"device mismatch: {self} cannot record {event}")
         target = event._open()
         self._backend.record(resource.value, target.value)
-        event._watchers = lane.watchers
+        event._watches = lane.watches
         event._capture = lane.capture
         return event
 
@@ -210,8 +216,8 @@ class Stream(Closeable):
         target, capture = event._open(), event._capture
         if capture is lane.capture:
             self._backend.wait(resource.value, target.value)
-            if event._watchers and capture is None:
-                lane.watch(event._watchers)
+            if (watches := event._watches) and capture is None:
+                lane.inherit(watches)
         elif capture is not None and capture.graph is not None and lane.capture is None:
             capture.streams.append(resource)
             lane.join_capture(capture, partial(self._backend.wait, resource.value, target.value))
@@ -266,9 +272,9 @@ class Stream(Closeable):
         if graph.device is not self.device:
             raise ValueError(f"device mismatch: {self} cannot replay {graph}")
         self._refuse_capture("a replay")
-        executable, reads, writes, kept = graph._open()
+        _executable, body, reads, writes, kept = graph._open()
         # The executable is not kept: the driver lets replays finish, and NCCL cannot abort until it is gone.
-        self._enqueue(self._backend.replay, (executable.value,), reads, writes, kept, graph._watchers)
+        self._enqueue(self._backend.replay, (body,), reads, writes, kept, graph._watchers)
 
     def close(self) -> None:
         """Release the stream once its pending work is done. Never waits."""
@@ -281,6 +287,18 @@ class Stream(Closeable):
 
 def _nothing(*args: object) -> None:
     """Stands in for an operation on no elements, which is checked like any other."""
+
+
+def _buffers_in(arg: object) -> list[Buffer]:
+    items = arg.values() if isinstance(arg, dict) else arg if isinstance(arg, tuple | list) else [arg]
+    return [item for item in items if isinstance(item, Buffer)]
+
+
+def _own_views(arg: object) -> object:
+    """So that closing a buffer before a host stream gets to it is as harmless as on a GPU."""
+    if type(arg) is tuple:
+        return tuple(map(_own_views, arg))
+    return arg.view() if isinstance(arg, Buffer) else arg
 
 
 def require_stream(stream: Stream) -> None:

@@ -1,7 +1,7 @@
 """The prefetch thread, the solver loop and the worker threads, built on cudabind's public names alone."""
 
-from cudabind.train.exchanges import AverageGradients, Exchange
-from cudabind.train.optimizers import SGD, Optimizer
+from cudabind.train.exchanges import AverageGradients
+from cudabind.train.optimizers import SGD
 from cudabind.train.parameters import Parameters
 from cudabind.train.prefetch import Prefetcher
 from cudabind.train.solver import Model, Solver
@@ -12,10 +12,8 @@ __all__ = [
     "SGD",
     "ArraySource",
     "AverageGradients",
-    "Exchange",
     "Field",
     "Model",
-    "Optimizer",
     "Parameters",
     "Prefetcher",
     "Solver",

@@ -29,7 +29,8 @@ class Solver:
 
     A step is captured in a graph the second time that a batch has the same addresses and shapes, and is
     replayed from then on: the model's Python no longer runs. `graphs=False` keeps every step eager.
-    A step waits only if `run_ahead` earlier steps are still pending, for at most `timeout` seconds.
+    A step waits for the device only if `run_ahead` earlier steps are still pending. `timeout` bounds the
+    solver's waits for the device; a `Prefetcher` has its own for batches.
 
     With `comm`, every rank must build a solver. That broadcasts rank 0's weights, and waits for them.
     Steps then share through `exchange`, which is `AverageGradients` unless given.
@@ -84,11 +85,11 @@ class Solver:
             # The model's kernels load in the first step, which would deadlock with a pending collective.
             stream.synchronize(timeout)
 
-    def step(self, count: int = 1) -> int:
-        """Enqueue `count` steps, or as many as there are batches. Return how many that was."""
-        if operator.index(count) < 0:
-            raise ValueError(f"cannot take {count} steps")
-        return self._steps(range(count))
+    def step(self, n: int = 1) -> int:
+        """Enqueue `n` steps, or as many as there are batches. Return how many that was."""
+        if operator.index(n) < 0:
+            raise ValueError(f"cannot take {n} steps")
+        return self._steps(range(n))
 
     def solve(self) -> None:
         """Step until `max_iter` or the end of the batches, and wait for the stream."""
@@ -100,7 +101,7 @@ class Solver:
         self._require_open()
         if self._loss is None:
             raise ValueError("there is no loss before the first step")
-        return float(self.stream.download(self._loss, timeout).item())
+        return float(self.stream.download(self._loss, self._timeout if timeout is None else timeout).item())
 
     def _require_open(self) -> None:
         if self._closed:

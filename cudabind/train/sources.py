@@ -80,7 +80,7 @@ class ArraySource:
         self.fields = tuple(
             Field(
                 (batch_size, *array.shape[1:]),
-                array.dtype if array.dtype.isnative else array.dtype.newbyteorder(),
+                array.dtype if array.dtype.isnative else array.dtype.newbyteorder("="),
             )
             for array in self._arrays
         )

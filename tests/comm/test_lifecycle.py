@@ -96,7 +96,61 @@ def test_the_deadline_holds_for_a_wait_without_one_and_the_stream_recovers(devic
     streams = [comm.device.stream() for comm in comms]
     gate.stall(streams[1])
     all_succeed(lambda rank: reduce(comms[rank], streams[rank]), range(2))
-    with pytest.raises(cb.Timeout, match="all_reduce on rank 0 did not finish in 0.5 s"):
-        streams[0].synchronize()
+    for _ in range(2):
+        with pytest.raises(cb.Timeout, match="all_reduce on rank 0 did not finish in 0.5 s"):
+            streams[0].synchronize()
     gate.open()
     assert streams[0].download(streams[0].upload([1])) == 1
+
+
+def test_a_stream_that_drained_after_an_abort_tells_its_owner_once(device, ranks, other, gate):
+    members = ranks(2)
+    comm, stream = members[0]
+    gate.stall(stream)
+    all_succeed(lambda member: reduce(*member), members)
+    behind = stream.record()
+    comm.abort()
+    gate.open()
+    while not device._backend.poll_stream(stream.handle, 1):
+        pass
+    other.wait(behind)
+    for wait in (device.synchronize, device.synchronize, behind.done, stream.synchronize, other.synchronize):
+        with pytest.raises(cb.Aborted):
+            wait()
+    stream.wait(behind)
+    stream.synchronize()
+
+
+def test_a_finished_collective_puts_no_deadline_on_later_work(team, gate):
+    comms = cb.Comm.init_all(team(2), timeout=0.5)
+    streams = [comm.device.stream() for comm in comms]
+    all_succeed(lambda rank: reduce(comms[rank], streams[rank]), range(2))
+    gate.stall(streams[0])
+    with pytest.raises(cb.Timeout, match="still busy"):
+        streams[0].synchronize(0.7)
+    comms[1].raise_if_failed()
+
+
+def test_an_abort_spares_what_stands_behind_collectives_that_succeeded(ranks, other):
+    members = ranks(2)
+    comm, stream = members[0]
+    all_succeed(lambda member: reduce(*member), members)
+    other.wait(stream)
+    all_succeed(lambda member: reduce(*member), members)
+    stream.synchronize()
+    comm.abort()
+    assert other.download(other.upload([1])) == 1
+
+
+def test_an_older_event_does_not_hide_a_pending_collective(ranks, gate):
+    members = ranks(2)
+    comm, stream = members[0]
+    all_succeed(lambda member: reduce(*member), members)
+    older = stream.record()
+    gate.stall(stream)
+    all_succeed(lambda member: reduce(*member), members)
+    stream.wait(older)
+    older.synchronize()
+    comm.abort()
+    with pytest.raises(cb.Aborted):
+        stream.synchronize(5)

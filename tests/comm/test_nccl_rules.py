@@ -129,3 +129,13 @@ def test_an_async_error_ends_a_wait_and_drops_graphs(device, stream, library, ga
     for use in (lambda: stream.replay(graph), lambda: reduce(transport, stream)):
         with pytest.raises(cb.NcclError):
             use()
+
+
+def test_closing_waits_for_collectives_and_aborts_if_they_are_stuck(device, stream, library, gate):
+    transport = join(device, 0.5)
+    gate.stall(stream)
+    reduce(transport, stream)
+    with pytest.raises(cb.Timeout, match="all_reduce on rank 0"):
+        transport.leave(0)
+    transport.wait_for_teardown(PATIENCE)
+    assert [name for name, _ in library.calls[-3:]] == ["all_reduce", "abort", "abort"]

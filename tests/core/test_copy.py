@@ -72,6 +72,8 @@ def test_pageable_copies_obey_their_timeout(device, stream, gate, monkeypatch):
     with pytest.raises(cb.Timeout):
         stream.download(buffer, timeout=GLANCE)
     with pytest.raises(cb.Timeout):
+        stream.download(buffer[:0], timeout=GLANCE)
+    with pytest.raises(cb.Timeout):
         stream.copy(buffer, np.zeros(1 << 16, "uint8"), timeout=GLANCE)
 
 

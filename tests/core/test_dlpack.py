@@ -1,3 +1,5 @@
+from importlib.util import find_spec
+
 import numpy as np
 import pytest
 
@@ -69,6 +71,7 @@ def test_a_consumers_stream_waits_on_the_device(device, stream, other, gate):
 
 
 @pytest.mark.only("cuda")
+@pytest.mark.skipif(not find_spec("torch"), reason="torch is not installed")
 def test_torch_shares_memory_and_a_stream():
     code = """
         import numpy as np, torch

@@ -8,6 +8,7 @@ import pytest
 import cudabind as cb
 from cudabind.core.lane import BATCH
 from support.kernels import AXPY, axpy
+from support.ledger import live_bytes
 from support.running import run_python
 
 COUNT = 1 << 14
@@ -53,7 +54,7 @@ def test_a_stalled_stream_keeps_its_operands(device, stream, other, gate, kind, 
     if release == "close":
         source.close()
     del source
-    assert sum(device.memory()[:2]) >= 2 * out.nbytes
+    assert sum(live_bytes(device)) >= 2 * out.nbytes
     junk = scribble(device, other)
     gate.open()
     assert (stream.download(out) == 5).all()
@@ -89,6 +90,59 @@ def test_a_stream_keeps_what_was_submitted(stream, gate):
     gate.open()
     stream.synchronize()
     assert watch() is None
+
+
+@pytest.mark.parametrize(
+    "submit",
+    [
+        lambda stream, buffer: stream.submit(lambda batch: batch[0].ptr, (buffer,)),
+        lambda stream, buffer: stream.submit(len, [buffer]),
+        lambda stream, buffer: stream.submit(len, {"x": buffer}),
+        lambda stream, buffer: stream.submit(int, reads=[buffer]),
+        lambda stream, buffer: stream.submit(int, writes=[buffer]),
+    ],
+)
+def test_submit_keeps_the_memory_of_a_buffer_that_is_closed(device, stream, gate, submit):
+    gate.stall(stream)
+    with device.empty(100, "uint8") as buffer:
+        submit(stream, buffer)
+    assert device.memory().device_bytes == 100
+    gate.open()
+    stream.synchronize()
+    assert device.memory().device_bytes == 0
+
+
+def test_a_finalizer_in_a_cycle_can_still_use_what_it_owns(device):
+    seen = []
+
+    class Owner:
+        def __init__(self):
+            self.cycle, self.stream = self, device.stream()
+            self.buffer = self.stream.upload([7])
+            self.stream.synchronize()
+
+        def __del__(self):
+            seen.append(device.memory().device_bytes)
+            seen.append(self.stream.download(self.buffer).item())
+
+    Owner()
+    gc.collect()
+    assert seen == [8, 7]
+
+
+def test_an_object_that_captured_its_own_method_is_collected(device, stream):
+    class Owner:
+        def __init__(self):
+            self.buffer = device.empty(100, "uint8")
+            with stream.capture() as self.graph:
+                stream.submit(self.work)
+
+        def work(self):
+            pass
+
+    Owner()
+    gc.collect()
+    assert device.memory().device_bytes == 0
 
 
 def test_a_stream_that_is_never_synchronized_lets_go(device, stream):
@@ -167,8 +221,12 @@ def test_a_program_that_closes_nothing_exits_cleanly(device):
         batches = train.Prefetcher(train.ArraySource(np.ones((99, 4), "float32"), 4), stream)
         (x,), y = next(batches), device.empty((4, 4), "float32")
         capsule = y.__dlpack__()
+        a, b = (device.zeros((1000, 1000), "float32") for _ in range(2))
+        blas.gemm(a, a, b)
+        first = stream.record()
         for _ in range(100):
-            blas.gemm(x, x, y)
+            blas.gemm(a, a, b)
+        first.synchronize()
         print("end")
     """
     assert run_python(code, device) == "end"

@@ -4,20 +4,21 @@ import numpy as np
 import pytest
 
 import cudabind as cb
+from support.ledger import live_bytes
 from support.running import all_succeed
 
 
 def test_statistics_follow_allocations(device):
     on_device, pinned = device.empty(1000, "float32"), device.pinned(500, "float32")
-    assert device.memory()[:2] == (4000, 2000)
+    assert live_bytes(device) == (4000, 2000)
     on_device.close()
     del pinned
     memory = device.memory()
-    assert memory[:2] == (0, 0)
+    assert live_bytes(device) == (0, 0)
     assert memory.peak_device_bytes >= 4000
     assert memory.cached_pinned_bytes >= 2000
     device.trim()
-    assert device.memory()[2:4] == (0, 0)
+    assert device.memory().cached_device_bytes == device.memory().cached_pinned_bytes == 0
 
 
 @pytest.mark.parametrize("kind", ["device", "pinned"])
@@ -85,10 +86,10 @@ def test_views_and_arrays_keep_the_memory(device, stream):
     with device.pinned(4, "int64") as pinned:
         array = pinned.numpy()
     stream.synchronize()
-    assert device.memory()[:2] == (64, 32)
+    assert live_bytes(device) == (64, 32)
     assert stream.download(tail).tolist() == [6, 7]
     del tail, array
-    assert device.memory()[:2] == (0, 0)
+    assert live_bytes(device) == (0, 0)
 
 
 def test_device_memory_is_not_readable_from_the_host(device):

@@ -102,6 +102,14 @@ def test_a_failure_on_a_host_stream_is_sticky(stream, other):
     assert not ran
 
 
+@pytest.mark.only("host")
+@pytest.mark.parametrize("use", [cb.Stream.synchronize, lambda stream: stream.submit(int)])
+def test_a_submitted_function_cannot_use_its_own_host_stream(stream, use):
+    stream.submit(use, stream)
+    with pytest.raises(cb.Error, match="cannot use that stream"):
+        stream.synchronize(PATIENCE)
+
+
 STEP = st.tuples(
     st.sampled_from(["fill", "copy", "axpy", "renew", "upload"]),
     st.integers(0, 2),

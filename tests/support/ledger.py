@@ -27,6 +27,11 @@ _LIBRARY_CALLS = {
 }
 
 
+def live_bytes(device):
+    memory = device.memory()
+    return memory.device_bytes, memory.pinned_bytes
+
+
 class Ledger:
     def __init__(self, patch):
         self._handles = set()

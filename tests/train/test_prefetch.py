@@ -5,6 +5,7 @@ import pytest
 
 import cudabind as cb
 from cudabind import train
+from support.ledger import live_bytes
 from support.running import GLANCE, PATIENCE
 
 
@@ -32,6 +33,12 @@ def test_batches_arrive_as_the_source_gives_them(stream, depth):
             for buffer, array in zip(batch, expected, strict=True):
                 np.testing.assert_array_equal(stream.download(buffer), array, strict=True)
         assert next(batches, None) is None
+
+
+def test_records_of_mixed_byte_order_arrive_in_this_machines(stream):
+    records = np.array([(1, 2.5), (3, 4.5)], [("a", ">i4"), ("b", "<f4")])
+    with train.Prefetcher(train.ArraySource(records, 2), stream) as batches:
+        assert stream.download(*next(batches)).tolist() == records.tolist()
 
 
 def test_the_consumer_waits_for_the_upload_on_the_device(device, stream, gate):
@@ -71,7 +78,7 @@ def test_pinned_memory_is_not_refilled_before_it_is_uploaded(device, stream, gat
 
 def test_all_slots_are_allocated_before_the_thread_starts(device, stream):
     held = []
-    with train.Prefetcher(Counting(lambda _: held.append(device.memory()[:2])), stream, 4) as batches:
+    with train.Prefetcher(Counting(lambda _: held.append(live_bytes(device))), stream, 4) as batches:
         addresses = {next(batches)[0].ptr for _ in range(30)}
     assert len(addresses) == 4
     assert set(held) == {(4096, 4096)}

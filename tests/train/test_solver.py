@@ -56,6 +56,8 @@ def test_steps_do_not_wait_until_run_ahead_is_used_up(stream, gate):
         with pytest.raises(cb.Timeout):
             solver.step(100)
         assert solver.iteration == 6
+        with pytest.raises(cb.Timeout):
+            solver.read_loss()
         gate.open()
         solver.step()
     np.testing.assert_allclose(model.weights(stream), reference([data(8)] * 7, 0.1)[0], atol=1e-5)
@@ -95,6 +97,21 @@ def test_a_failed_step_leaves_no_gradient_behind(stream):
             solver.step()
         solver.step(3)
     np.testing.assert_allclose(model.weights(stream), reference([data(8)] * 3, 0.1)[0], atol=1e-5)
+
+
+def test_a_failed_communicator_stops_the_solver_before_it_takes_a_batch(device, stream):
+    [comm] = cb.Comm.init_all([device], transport="in-process")
+    with (
+        comm,
+        train.Solver(
+            LeastSquares(stream), resident(stream), train.SGD(0.1), stream=stream, comm=comm
+        ) as solver,
+    ):
+        solver.step(n=2)
+        comm.abort()
+        with pytest.raises(cb.Aborted):
+            solver.step()
+        assert solver.iteration == 2
 
 
 def test_wrong_wiring_is_refused(stream, other):
