@@ -45,11 +45,6 @@ def _twin_argument(parameter: Parameter, value: Any) -> Any:
     return array
 
 
-def _run_all(work: list[Work]) -> None:
-    for item in work:
-        item()
-
-
 class HostBackend:
     def __init__(self, index: int) -> None:
         self._name = f"host:{index}"
@@ -166,4 +161,4 @@ class HostBackend:
         return _graphs.pop(graph)
 
     def replay(self, stream: int, body: list[Work]) -> None:
-        self.submit(stream, partial(_run_all, body))
+        self.submit(stream, partial(_streams[stream].run_all, body))

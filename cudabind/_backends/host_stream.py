@@ -65,6 +65,11 @@ class HostStream:
                 self._failure = self._failure or (self._finished + 1, Error("the program is exiting"))
             return busy
 
+    def run_all(self, work: list[Work]) -> None:
+        for item in work:
+            if self._failure is None:
+                item()
+
     def refuse_own_thread(self) -> None:
         if threading.current_thread() is self._thread:
             raise Error(f"a function that was submitted to a {self._name} stream cannot use that stream")
@@ -131,4 +136,5 @@ class HostStream:
             stream.capture = None
         if len(capture.follows[self]) < len(capture.work):
             raise CaptureError("the capture has unjoined work: wait for every stream that it forked to")
-        return capture.work
+        work, capture.work = capture.work, []  # events go on referring to the capture
+        return work

@@ -100,11 +100,12 @@ static void work_with_helpers(job *mine, int wanted) {
     while (mine->helping) sched_yield();
 }
 
-static int overlaps(cb_field field, int64_t src_rows, int64_t count) {
-    int64_t last = (src_rows - 1) * field.src_stride;
-    const char *low = field.src + (last < 0 ? last : 0);
-    const char *high = field.src + (last > 0 ? last : 0) + field.row_bytes;
-    return count && field.row_bytes && field.dst < high && low < field.dst + count * field.row_bytes;
+static int overlaps(cb_field out, cb_field in, int64_t src_rows, int64_t count) {
+    int64_t last = (src_rows - 1) * in.src_stride;
+    const char *low = in.src + (last < 0 ? last : 0);
+    const char *high = in.src + (last > 0 ? last : 0) + in.row_bytes;
+    return count && out.row_bytes && in.row_bytes && out.dst < high &&
+           low < out.dst + count * out.row_bytes;
 }
 
 int64_t cb_gather(const cb_field *fields, int field_count, int64_t src_rows, const int64_t *rows,
@@ -113,7 +114,8 @@ int64_t cb_gather(const cb_field *fields, int field_count, int64_t src_rows, con
         if (rows[i] < 0 || rows[i] >= src_rows) return i;
     int64_t row_bytes = 0;
     for (int i = 0; i < field_count; i++) {
-        if (overlaps(fields[i], src_rows, count)) return CB_OVERLAP;
+        for (int j = 0; j < field_count; j++)
+            if (overlaps(fields[i], fields[j], src_rows, count)) return CB_OVERLAP;
         row_bytes += fields[i].row_bytes;
     }
     if (!row_bytes) return CB_GATHERED;

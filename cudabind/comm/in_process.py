@@ -88,7 +88,8 @@ class InProcessTransport(Transport):
         for call in others:
             call.stream.wait(finished)
         for call in calls:
-            call.stream._lane.put_under_watch({self: str(call)})
+            lane = call.stream._lane
+            lane.put_under_watch({self: str(call)}, lane.watch_event())
 
     def leave(self, rank: int) -> None:
         with self._lock:
@@ -100,13 +101,14 @@ class InProcessTransport(Transport):
     def _start_abort(self) -> None:
         self._meeting = _Meeting()  # lets go of the callers' buffers
 
-    def _look_for_failure(self, operation: str) -> None:
+    def _look_for_failure(self, operation: str) -> bool:
         with self._lock:
             if self._left and (waiting := self._meeting.calls):
                 call = next(iter(waiting.values()))
                 self.abort(
                     Aborted(f"{call} cannot finish: rank {min(self._left)} has closed its communicator")
                 )
+        return True
 
     def _explain_delay(self) -> str:
         if not (arrived := self._meeting.calls):

@@ -85,6 +85,7 @@ class NcclTransport(Transport):
         ffi = self._library.ffi
         self._ranks = {rank: _Rank(ffi, device) for rank, device in devices.items()}
         self._staying = set(devices)
+        self._looking = threading.RLock()  # so that one waiter does not make another skip its look
         self._teardown: list[threading.Thread] = []
         key = ffi.new("ncclUniqueId *")
         ffi.buffer(key)[:] = unique_id
@@ -150,7 +151,9 @@ class NcclTransport(Transport):
             if (capture := stream._lane.capture) is not None and capture.graph is not None:
                 rank.graphs.add(capture.graph)
             args = (rank, collective, operation)
-            stream._enqueue(self._launch, args, (collective.src,), (collective.dst,), None, {self: operation})
+            reads, writes = (collective.src,), (collective.dst,)
+            with self._aborting(operation):
+                stream._enqueue(self._launch, args, reads, writes, None, {self: operation})
 
     def _launch(self, stream: int, rank: _Rank, collective: Collective, operation: str) -> None:
         cast, src = self._library.ffi.cast, collective.src
@@ -162,13 +165,17 @@ class NcclTransport(Transport):
             )
         else:
             function, what = "ncclBroadcast", (src.nbytes, DTYPES.index("uint8"), collective.root or 0)
-        with self._aborting(operation), rank.current():
+        with rank.current():
             if _call(self._library, function, *buffers, *what, rank.handle[0], cast("cudaStream_t", stream)):
                 self._settle(rank, operation, time.monotonic())
 
-    def _look_for_failure(self, operation: str) -> None:
-        for rank in self._ranks.values():
-            if rank.lock.acquire(blocking=False):  # otherwise the thread that is inside looks for itself
+    def _look_for_failure(self, operation: str) -> bool:
+        looked = True
+        with self._looking:
+            for rank in self._ranks.values():
+                if not rank.lock.acquire(blocking=False):  # a call that is inside may wait for peers
+                    looked = False
+                    continue
                 try:
                     if rank.handle[0]:
                         self._in_progress(rank, operation)
@@ -176,6 +183,7 @@ class NcclTransport(Transport):
                     self.abort(error)
                 finally:
                     rank.lock.release()
+        return looked
 
     def _explain_delay(self) -> str:
         return "a peer is dead, late, or has made a different call"

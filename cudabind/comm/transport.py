@@ -61,7 +61,8 @@ class Transport(ABC):
         """Called once. Must not block."""
 
     @abstractmethod
-    def _look_for_failure(self, operation: str) -> None: ...
+    def _look_for_failure(self, operation: str) -> bool:
+        """Abort if there is one. Return False if it was not possible to look."""
 
     @abstractmethod
     def _explain_delay(self) -> str: ...
@@ -81,10 +82,10 @@ class Transport(ABC):
         """A call that was cut short leaves the ranks out of step."""
         self.abort(Aborted(f"the communicator was aborted: {operation} ended with {error!r}"))
 
-    def check(self, operation: str, waited: float) -> None:
-        if self._failure is None:
-            self._look_for_failure(operation)
+    def check(self, operation: str, waited: float) -> bool:
+        looked = self._failure is None and self._look_for_failure(operation)
         self._check_deadline(operation, waited)
+        return looked
 
     def _check_deadline(self, operation: str, waited: float) -> None:
         if self._failure is None and waited > self.timeout:

@@ -45,6 +45,8 @@ def gather_rows(outs: Sequence[NDArray[Any]], arrays: Sequence[NDArray[Any]], ro
             row_bytes += first.nbytes
         else:
             others.append((out, array))
+    if others and any(np.may_share_memory(out, array) for out in outs for array in arrays):
+        raise ValueError("an out overlaps an array")
     if (threads := count * row_bytes // _BYTES_A_THREAD) > 1:
         threads = min(threads, len(os.sched_getaffinity(0)) - _SPARE_CORES)
     code = lib.cb_gather(fields, len(fields), length, ffi.from_buffer(_INDICES, indices), count, threads)

@@ -58,6 +58,7 @@ class Lane:
         self._lock = threading.RLock()
         self._released = 0
         self._trails = weakref.WeakKeyDictionary[watch.Watcher, watch.Trail]()
+        self._told = weakref.WeakKeyDictionary[watch.Trail, int]()  # the last number reported as failed
         self._markers: deque[tuple[int, int]] = deque()  # event, ticket
         self._spare_events: list[int] = []
         self._before_capture: tuple[Resource, int] | None = None
@@ -132,18 +133,21 @@ class Lane:
         with self._lock:
             self.capture = self._before_capture = None
 
-    def put_under_watch(self, watchers: watch.Watchers) -> None:
-        """Have the waits behind the work so far check these watchers."""
+    def watch_event(self) -> Resource | None:
+        """For `put_under_watch`. Got before the work is enqueued, since getting it can be slow or fail."""
         backend = self.backend
-        if (capture := self.capture) is not None:
-            capture.watchers = {**capture.watchers, **watchers}
-        elif not backend.is_capturing(self.handle):  # in another framework's capture, nothing runs
-            event = self._resources.reuse(
-                "watch", partial(backend.create_event, False), backend.destroy_event
-            )
-            poll = partial(_passed, backend, event)
-            with self._lock:
-                backend.record(self.handle, event.value)
+        if backend.is_capturing(self.handle):
+            return None
+        return self._resources.reuse("watch", partial(backend.create_event, False), backend.destroy_event)
+
+    def put_under_watch(self, watchers: watch.Watchers, event: Resource | None) -> None:
+        """Have the waits behind the work so far check these watchers."""
+        with self._lock:
+            if self.capture is not None:
+                self.capture.watchers = {**self.capture.watchers, **watchers}
+            elif event is not None:  # or another framework is capturing, and nothing runs
+                self.backend.record(self.handle, event.value)
+                poll = partial(_passed, self.backend, event)
                 for watcher, operation in watchers.items():
                     trail = self._trails.setdefault(watcher, watch.Trail())
                     trail.issued += 1
@@ -151,7 +155,8 @@ class Lane:
 
     def inherit(self, watches: watch.Watches) -> None:
         with self._lock:
-            self.watches = watch.merge(self.watches, watches)
+            news = {trail: each for trail, each in watches.items() if each.number > self._told.get(trail, 0)}
+            self.watches = watch.merge(self.watches, news)
 
     def done(self, poll: Callable[[float], bool]) -> bool:
         ticket, watches = self.ticket(), self.watches
@@ -165,28 +170,38 @@ class Lane:
     def wait(self, poll: Callable[[float], bool], timeout: float | None) -> None:
         """Wait until `poll` says that the whole stream is idle."""
         ticket, watches = self.ticket(), self.watches
-        waits.wait(poll, timeout, partial(self._report, watches) if watches else None, self.name)
+        waits.wait(poll, timeout, partial(self._report, watches), self.name)
         self.release(ticket)
 
     def drain(self, timeout: float | None) -> None:
         """Wait for the work that is pending now, for an outsider. The owner is still told of a failure."""
-        watches = self.watches
         if (fence := self.fence()) is not None:
             event, ticket = fence
             poll = partial(self.backend.poll_event, event.value, spin=True)
-            waits.wait(poll, timeout, partial(watch.check, watches), self.name)
+            waits.wait(poll, timeout, partial(watch.check, self.watches), self.name)
             self.release(ticket)
 
-    def _report(self, watches: watch.Watches, waited: float) -> None:
+    def _report(self, at_start: watch.Watches, waited: float) -> None:
         """A stream tells its owner of a failed collective once, and is usable afterwards."""
-        for each in watches.values():
-            try:
+        # Another thread may have added a collective since the wait began, or been told of one.
+        if not (watches := watch.merge(at_start, self.watches) if self.watches is not at_start else at_start):
+            return
+        failed = None
+        try:
+            for each in watches.values():
                 each.check(waited)
-            except Error:
-                with self._lock:
-                    self.watches = {
-                        trail: mine._replace(reported=True) if mine.watcher is each.watcher else mine
-                        for trail, mine in self.watches.items()
-                    }
-                raise
-        self.inherit({})  # forgets those that have succeeded
+        except Error:
+            failed = each.watcher
+            raise
+        finally:
+            self._prune(failed)
+
+    def _prune(self, failed: watch.Watcher | None) -> None:
+        with self._lock:
+            kept = {}
+            for trail, each in self.watches.items():
+                if each.watcher is failed:
+                    self._told[trail], each = each.number, each._replace(reported=True)
+                if not (each.succeeded or (each.reported and each.poll(0))):
+                    kept[trail] = each
+            self.watches = kept

@@ -62,12 +62,13 @@ class Stream(Closeable):
         """The one door for operations: make `call(handle, *args)`, and keep its operands alive."""
         resource, lane = self._open(), self._lane
         blocks = [buffer._open() for buffer in (*reads, *writes)]
+        event = lane.watch_event() if watchers else None
         try:
             call(resource.value, *args)
         finally:  # a call that Ctrl-C or an error cut short may have enqueued something
             (lane.capture or lane).held.append((blocks, reads, writes, keep))
             if watchers:
-                lane.put_under_watch(watchers)
+                lane.put_under_watch(watchers, event)
         lane.until_sweep -= 1
         if lane.until_sweep <= 0:
             lane.sweep()
@@ -175,13 +176,13 @@ class Stream(Closeable):
         """Put another framework's work in this stream's order, and keep `fn` and `args` alive for it.
 
         On a GPU, `fn(*args)` is called at once and must enqueue on `handle`. On a host device it is
-        called later, on the stream's thread, and cannot use this stream. Buffers in `args`, or in a tuple,
-        list or dict there, count as written unless in `reads`. Name any others in `reads` or `writes`.
+        called later, on the stream's thread, and cannot use this stream. Buffers in `args`, or in tuples,
+        lists and dicts there, count as written unless in `reads`. Name others in `reads` or `writes`.
         """
         if not callable(fn):
             raise TypeError(f"submit takes a function, not {type(fn).__name__}")
         reads = list(reads)
-        writes = [*writes, *(buffer for arg in args for buffer in _buffers_in(arg) if buffer not in reads)]
+        writes = [*writes, *(buffer for buffer in _buffers_in(args, set()) if buffer not in reads)]
         for buffer in (*reads, *writes):
             require_operand(buffer, self.device, "an operand of submit")
         work = partial(fn, *map(_own_views, args))
@@ -289,13 +290,20 @@ def _nothing(*args: object) -> None:
     """Stands in for an operation on no elements, which is checked like any other."""
 
 
-def _buffers_in(arg: object) -> list[Buffer]:
-    items = arg.values() if isinstance(arg, dict) else arg if isinstance(arg, tuple | list) else [arg]
-    return [item for item in items if isinstance(item, Buffer)]
+def _buffers_in(arg: object, seen: set[int]) -> Iterator[Buffer]:
+    if isinstance(arg, Buffer):
+        yield arg
+    elif isinstance(arg, tuple | list | dict) and id(arg) not in seen:
+        seen.add(id(arg))
+        for item in arg.values() if isinstance(arg, dict) else arg:
+            yield from _buffers_in(item, seen)
 
 
 def _own_views(arg: object) -> object:
-    """So that closing a buffer before a host stream gets to it is as harmless as on a GPU."""
+    """So that closing a buffer before a host stream gets to it is as harmless as on a GPU.
+
+    Lists and dicts go through as they are, since the function may mean to change them.
+    """
     if type(arg) is tuple:
         return tuple(map(_own_views, arg))
     return arg.view() if isinstance(arg, Buffer) else arg

@@ -24,7 +24,10 @@ def countdown(timeout: float | None) -> Callable[[], float]:
 
 
 def wait(
-    poll: Callable[[float], bool], timeout: float | None, check: Callable[[float], None] | None, what: object
+    poll: Callable[[float], bool],
+    timeout: float | None,
+    check: Callable[[float], object] | None,
+    what: object,
 ) -> None:
     """`check(seconds_waited)` may raise. It is called after every slice, the last included."""
     allowed = seconds_allowed(timeout)

@@ -8,8 +8,8 @@ class Watcher(Protocol):
     @property
     def timeout(self) -> float: ...
 
-    def check(self, operation: str, waited: float) -> None:
-        """Raise if `operation` has failed, or if `waited` seconds is too long for it."""
+    def check(self, operation: str, waited: float) -> bool:
+        """Raise if `operation` has failed, or `waited` is too long for it. Return whether that is sure."""
 
 
 # Each watcher, with the name of its latest operation.
@@ -44,8 +44,7 @@ class Watch(NamedTuple):
         # Polled first: an abort drains the stream too, and leaves garbage where the results should be.
         finished = self.poll(0)
         if not self.reported:
-            self.watcher.check(self.operation, 0 if finished else waited)
-            if finished:
+            if self.watcher.check(self.operation, 0 if finished else waited) and finished:
                 self.trail.succeeded = max(self.trail.succeeded, self.number)
         elif not finished and waited > self.watcher.timeout:
             self.watcher.check(self.operation, waited)
@@ -63,6 +62,10 @@ def check(watches: Watches, waited: float = 0.0) -> None:
 def merge(first: Watches, second: Watches) -> Watches:
     merged = {trail: watch for trail, watch in first.items() if not watch.succeeded}
     for trail, watch in second.items():
-        if not watch.succeeded and (trail not in merged or merged[trail].number < watch.number):
+        if watch.succeeded:
+            continue
+        if (older := merged.get(trail)) is None:
             merged[trail] = watch
+        elif older.number < watch.number:
+            merged[trail] = watch._replace(reported=older.reported and watch.reported)
     return merged

@@ -1,10 +1,12 @@
+import gc
 import threading
+import weakref
 
 import pytest
 
 import cudabind as cb
 from support.collectives import check_all_reduce
-from support.running import GLANCE, all_succeed, in_threads
+from support.running import GLANCE, PATIENCE, all_succeed, in_threads
 
 
 def reduce(comm, stream):
@@ -154,3 +156,46 @@ def test_an_older_event_does_not_hide_a_pending_collective(ranks, gate):
     comm.abort()
     with pytest.raises(cb.Aborted):
         stream.synchronize(5)
+
+
+def test_a_stream_is_told_of_a_failure_though_another_was_told_first(ranks, other, gate):
+    members = ranks(2)
+    comm, stream = members[0]
+    gate.stall(stream)
+    all_succeed(lambda member: reduce(*member), members)
+    other.wait(stream)
+    all_succeed(lambda member: reduce(*member), members)
+    comm.abort()
+    with pytest.raises(cb.Aborted):
+        stream.synchronize()
+    other.wait(stream)
+    gate.open()
+    with pytest.raises(cb.Aborted):
+        other.synchronize()
+
+
+def test_a_wait_notices_a_collective_that_came_after_it_began(device, ranks, gate, monkeypatch):
+    members = ranks(2, timeout=0.5)
+    stream, waiting, poll = members[0][1], threading.Event(), type(device._backend).poll_stream
+    gate.stall(stream)
+    monkeypatch.setattr(type(device._backend), "poll_stream", lambda *args: waiting.set() or poll(*args))
+
+    def join_in():
+        waiting.wait(PATIENCE)
+        all_succeed(lambda member: reduce(*member), members)
+
+    error, _ = in_threads(lambda call: call(), [lambda: stream.synchronize(5), join_in])
+    assert "did not" in str(error)
+
+
+def test_a_stream_lets_go_of_a_failure_that_it_has_reported(device, stream):
+    [comm] = cb.Comm.init_all([device], transport="in-process")
+    transport = weakref.ref(comm._member.transport)
+    reduce(comm, stream)
+    comm.abort()
+    with pytest.raises(cb.Aborted):
+        stream.synchronize()
+    stream.synchronize()
+    del comm
+    gc.collect()
+    assert transport() is None

@@ -139,3 +139,14 @@ def test_closing_waits_for_collectives_and_aborts_if_they_are_stuck(device, stre
         transport.leave(0)
     transport.wait_for_teardown(PATIENCE)
     assert [name for name, _ in library.calls[-3:]] == ["all_reduce", "abort", "abort"]
+
+
+def test_a_wait_that_could_not_look_for_errors_does_not_vouch_for_a_collective(device, stream, library):
+    transport = join(device)
+    reduce(transport, stream)
+    library.state = REMOTE_ERROR
+    with transport._ranks[0].lock, transport._ranks[1].lock:  # as calls on other threads would
+        stream.synchronize()
+    with pytest.raises(cb.NcclError):
+        stream.synchronize()
+    transport.wait_for_teardown(PATIENCE)

@@ -70,6 +70,8 @@ def test_mismatches_are_refused():
         (TypeError, "lists or tuples", (array, array, [0])),
         (ValueError, "read-only", ([np.broadcast_to(out, (1, 2))], [array], [0])),
         (ValueError, "overlaps", ([array[:1]], [array[::-1]], [0])),
+        (ValueError, "overlaps", ([array, out], [array.copy(), array], [0])),
+        (ValueError, "overlaps", ([array, out], [array.copy("F"), array], [0])),
     ]:
         with pytest.raises(error, match=cause):
             cb.gather_rows(*arguments)

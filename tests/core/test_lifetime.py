@@ -96,7 +96,7 @@ def test_a_stream_keeps_what_was_submitted(stream, gate):
     "submit",
     [
         lambda stream, buffer: stream.submit(lambda batch: batch[0].ptr, (buffer,)),
-        lambda stream, buffer: stream.submit(len, [buffer]),
+        lambda stream, buffer: stream.submit(len, [(buffer,)]),
         lambda stream, buffer: stream.submit(len, {"x": buffer}),
         lambda stream, buffer: stream.submit(int, reads=[buffer]),
         lambda stream, buffer: stream.submit(int, writes=[buffer]),
@@ -136,6 +136,7 @@ def test_an_object_that_captured_its_own_method_is_collected(device, stream):
             self.buffer = device.empty(100, "uint8")
             with stream.capture() as self.graph:
                 stream.submit(self.work)
+                self.event = stream.record()
 
         def work(self):
             pass
