@@ -39,7 +39,6 @@ class _Slot:
         self.buffers = split(self.on_device)
         self.copied = device.event()
         self.consumed = device.event()
-        self.seen_copied = False
 
 
 # A slot and its rows; or the source's exception; or None at the end.
@@ -59,14 +58,18 @@ class _Producer:
             self.free.put(slot)
 
     def run(self) -> None:
+        seen_copied = None
         try:
-            for index in itertools.count():
-                if (slot := self.free.get()) is None or (rows := self._fill(slot, index)) is None:
+            for index, slot in enumerate(iter(self.free.get, None)):
+                if slot is not seen_copied:
+                    # The last copy out of the pinned side may still be waiting its turn.
+                    slot.copied.synchronize()
+                if (rows := self._fill(slot, index)) is None:
                     break
                 # Asking after the delivery would hand the GIL to the consumer while this thread has
                 # work to do. This way the consumer's step overlaps the next read.
                 following = self.slots[(index + 1) % len(self.slots)]
-                following.seen_copied = following.copied.done()
+                seen_copied = following if following.copied.done() else None
                 self.full.put((slot, rows))
             self.full.put(None)
         except BaseException as error:
@@ -75,9 +78,6 @@ class _Producer:
             self.stream.close()
 
     def _fill(self, slot: _Slot, index: int) -> int | None:
-        if not slot.seen_copied:
-            slot.copied.synchronize()  # the last copy out of the pinned side may still be waiting its turn
-        slot.seen_copied = False
         rows = self.source.read(index, slot.arrays)
         if rows is not None:
             if not 0 <= operator.index(rows) <= len(slot.arrays[0]):
