@@ -13,6 +13,10 @@ def reduce(comm, stream):
     comm.all_reduce(comm.device.empty(1, "int32"), stream=stream)
 
 
+def reduce_all(members):
+    all_succeed(lambda member: reduce(*member), members)
+
+
 def test_ranks_join_from_a_unique_id(device, team):
     size = 3 if device.kind == "host" else 1  # NCCL refuses two ranks on one GPU
     unique_id = cb.Comm.unique_id(device)
@@ -80,7 +84,7 @@ def test_an_abort_reaches_every_wait_behind_a_collective(device, ranks, other, g
     members = ranks(2, timeout=None)
     comm, stream = members[0]
     gate.stall(members[1][1])
-    all_succeed(lambda member: reduce(*member), members)
+    reduce_all(members)
     if behind == "other stream":
         other.wait(stream)
     waited_for = {"stream": stream, "event": stream.record(), "other stream": other, "device": device}[behind]
@@ -93,11 +97,11 @@ def test_an_abort_reaches_every_wait_behind_a_collective(device, ranks, other, g
     aborting.join()
 
 
-def test_the_deadline_holds_for_a_wait_without_one_and_the_stream_recovers(device, team, gate):
-    comms = cb.Comm.init_all(team(2), timeout=0.5)
-    streams = [comm.device.stream() for comm in comms]
+def test_the_deadline_holds_for_a_wait_without_one_and_the_stream_recovers(ranks, gate):
+    members = ranks(2, timeout=0.5)
+    streams = [stream for _, stream in members]
     gate.stall(streams[1])
-    all_succeed(lambda rank: reduce(comms[rank], streams[rank]), range(2))
+    reduce_all(members)
     for _ in range(2):
         with pytest.raises(cb.Timeout, match="all_reduce on rank 0 did not finish in 0.5 s"):
             streams[0].synchronize()
@@ -109,7 +113,7 @@ def test_a_stream_that_drained_after_an_abort_tells_its_owner_once(device, ranks
     members = ranks(2)
     comm, stream = members[0]
     gate.stall(stream)
-    all_succeed(lambda member: reduce(*member), members)
+    reduce_all(members)
     behind = stream.record()
     comm.abort()
     gate.open()
@@ -123,10 +127,10 @@ def test_a_stream_that_drained_after_an_abort_tells_its_owner_once(device, ranks
     stream.synchronize()
 
 
-def test_a_finished_collective_puts_no_deadline_on_later_work(team, gate):
-    comms = cb.Comm.init_all(team(2), timeout=0.5)
-    streams = [comm.device.stream() for comm in comms]
-    all_succeed(lambda rank: reduce(comms[rank], streams[rank]), range(2))
+def test_a_finished_collective_puts_no_deadline_on_later_work(ranks, gate):
+    members = ranks(2, timeout=0.5)
+    comms, streams = zip(*members, strict=True)
+    reduce_all(members)
     gate.stall(streams[0])
     with pytest.raises(cb.Timeout, match="still busy"):
         streams[0].synchronize(0.7)
@@ -136,9 +140,9 @@ def test_a_finished_collective_puts_no_deadline_on_later_work(team, gate):
 def test_an_abort_spares_what_stands_behind_collectives_that_succeeded(ranks, other):
     members = ranks(2)
     comm, stream = members[0]
-    all_succeed(lambda member: reduce(*member), members)
+    reduce_all(members)
     other.wait(stream)
-    all_succeed(lambda member: reduce(*member), members)
+    reduce_all(members)
     stream.synchronize()
     comm.abort()
     assert other.download(other.upload([1])) == 1
@@ -147,10 +151,10 @@ def test_an_abort_spares_what_stands_behind_collectives_that_succeeded(ranks, ot
 def test_an_older_event_does_not_hide_a_pending_collective(ranks, gate):
     members = ranks(2)
     comm, stream = members[0]
-    all_succeed(lambda member: reduce(*member), members)
+    reduce_all(members)
     older = stream.record()
     gate.stall(stream)
-    all_succeed(lambda member: reduce(*member), members)
+    reduce_all(members)
     stream.wait(older)
     older.synchronize()
     comm.abort()
@@ -162,9 +166,9 @@ def test_a_stream_is_told_of_a_failure_though_another_was_told_first(ranks, othe
     members = ranks(2)
     comm, stream = members[0]
     gate.stall(stream)
-    all_succeed(lambda member: reduce(*member), members)
+    reduce_all(members)
     other.wait(stream)
-    all_succeed(lambda member: reduce(*member), members)
+    reduce_all(members)
     comm.abort()
     with pytest.raises(cb.Aborted):
         stream.synchronize()
@@ -182,7 +186,7 @@ def test_a_wait_notices_a_collective_that_came_after_it_began(device, ranks, gat
 
     def join_in():
         waiting.wait(PATIENCE)
-        all_succeed(lambda member: reduce(*member), members)
+        reduce_all(members)
 
     error, _ = in_threads(lambda call: call(), [lambda: stream.synchronize(5), join_in])
     assert "did not" in str(error)
