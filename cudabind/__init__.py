@@ -9,12 +9,15 @@ from cudabind.errors import (
     CompileError,
     CudaError,
     Error,
+    Forked,
     NcclError,
     OutOfMemory,
     Timeout,
     Unavailable,
 )
 from cudabind.libs import Blas, Random
+from cudabind.transfer import Transferer
+from cudabind.workspace import Workspace, WorkspaceStats
 
 __all__ = [
     "Aborted",
@@ -28,6 +31,7 @@ __all__ = [
     "Device",
     "Error",
     "Event",
+    "Forked",
     "Graph",
     "Kernel",
     "Memory",
@@ -36,7 +40,10 @@ __all__ = [
     "Random",
     "Stream",
     "Timeout",
+    "Transferer",
     "Unavailable",
+    "Workspace",
+    "WorkspaceStats",
     "devices",
     "gather_rows",
 ]

@@ -50,5 +50,9 @@ class Closed(Error, ValueError):
     """An object was used after its `close()`."""
 
 
+class Forked(Error):
+    """A forked child used what belongs to its parent."""
+
+
 class Aborted(Error):
     """The communicator was aborted, or a peer left it."""

@@ -1,37 +1,71 @@
 """The CUDA back end: hot calls through the extension, the rest through cuda.bindings."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+import struct
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from cudabind._backends import driver
 from cudabind._backends.compiler import compile_cubin
 from cudabind._backends.driver import fail
-from cudabind._backends.protocol import Geometry, Program
+from cudabind._backends.protocol import KEY, NOT_READY, Program
 from cudabind._native import ffi, lib
+from cudabind.errors import CudaError
 
-_NOT_READY = 600
+_INVALID_VALUE, _ALREADY_REGISTERED, _CAPTURING = 1, 712, 906
+_PAGEABLE, _HOST = 0, 1  # memory types
+
+_cb_copy, _cb_launch = lib.cb_copy, lib.cb_launch
+_pack_copy = struct.Struct(KEY.format + "PPP").pack
+
+
+class _Current:
+    __slots__ = ("_context", "_saved_mode")
+
+    def __init__(self, context: int) -> None:
+        self._context = context
+        self._saved_mode = ffi.new("int *")
+
+    def __enter__(self) -> None:
+        try:
+            code = lib.cb_enter(self._context, self._saved_mode)
+        except BaseException:  # Ctrl-C, which is raised once the call has returned
+            self.__exit__()
+            raise
+        if code:
+            fail("cuCtxPushCurrent", code)
+
+    def __exit__(self, *exception: object) -> None:
+        lib.cb_leave(self._saved_mode[0])
 
 
 class CudaBackend:
     """Lives as long as the process, and so do its primary context, pool and modules."""
 
+    strict = False
+
     def __init__(self, index: int) -> None:
         driver.prepare_hot_calls()
-        self._cu = cu = driver.bindings()
-        device = driver.call("cuDeviceGet", index)
-        self._context = int(driver.call("cuDevicePrimaryCtxRetain", device))
-        attribute = cu.CUdevice_attribute
-        major = driver.call(
-            "cuDeviceGetAttribute", attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device
+        self.record_keys, self.wait_keys = lib.cb_record, lib.cb_wait
+        self.query_stream, self.query_event = lib.cb_query_stream, lib.cb_query_event
+        self._cu = driver.bindings()
+        self._device = driver.call("cuDeviceGet", index)
+        self._context = int(driver.call("cuDevicePrimaryCtxRetain", self._device))
+        self._arch = "sm_{}{}".format(
+            *(self._attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
         )
-        minor = driver.call(
-            "cuDeviceGetAttribute", attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device
-        )
-        self._arch = f"sm_{major}{minor}"
         self._functions: dict[tuple[str, str, tuple[str, ...]], int] = {}
+        self.capacity = int(driver.call("cuDeviceTotalMem", self._device))
+        self.pooled = bool(self._attribute("MEMORY_POOLS_SUPPORTED"))
+        if self.pooled:
+            self._create_pool(index)
 
-        # A pool of our own, so that its threshold and trimming leave other frameworks alone.
+    def _attribute(self, name: str) -> int:
+        attribute = getattr(self._cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(driver.call("cuDeviceGetAttribute", attribute, self._device))
+
+    def _create_pool(self, index: int) -> None:
+        """A pool of our own, so that its threshold and trimming leave other frameworks alone."""
+        cu = self._cu
         properties = cu.CUmemPoolProps()
         properties.allocType = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
         properties.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
@@ -42,21 +76,19 @@ class CudaBackend:
         # Carries allocations and frees only, so waiting for it never waits for anybody's work.
         self._pool_stream = self.create_stream(0)
 
-    @contextmanager
-    def current(self) -> Iterator[None]:
-        saved_mode = ffi.new("int *")
-        if code := lib.cb_enter(self._context, saved_mode):
-            fail("cuCtxPushCurrent", code)
-        try:
-            yield
-        finally:
-            lib.cb_leave(saved_mode[0])
+    def key(self, handle: int) -> bytes:
+        return KEY.pack(self._context, handle)
+
+    def current(self) -> _Current:
+        return _Current(self._context)
 
     def _call(self, function: str, *args: object) -> Any:
         with self.current():
             return driver.call(function, *args)
 
     def allocate(self, nbytes: int, stream: int | None) -> int:
+        if not self.pooled:
+            return int(self._call("cuMemAlloc", nbytes))
         with self.current():
             address = driver.call("cuMemAllocFromPoolAsync", nbytes, self._pool, stream or self._pool_stream)
             if stream is None:
@@ -64,7 +96,10 @@ class CudaBackend:
         return int(address)
 
     def free(self, address: int) -> None:
-        self._call("cuMemFreeAsync", address, self._pool_stream)
+        if self.pooled:
+            self._call("cuMemFreeAsync", address, self._pool_stream)
+        else:
+            self._call("cuMemFree", address)
 
     def allocate_pinned(self, nbytes: int) -> int:
         flags = self._cu.CU_MEMHOSTALLOC_PORTABLE | self._cu.CU_MEMHOSTALLOC_DEVICEMAP
@@ -73,19 +108,45 @@ class CudaBackend:
     def free_pinned(self, address: int) -> None:
         self._call("cuMemFreeHost", address)
 
-    def poison(self, address: int, nbytes: int) -> None:
-        pass
+    def register(self, address: int, nbytes: int, readonly: bool) -> None:
+        cu = self._cu
+        flags = cu.CU_MEMHOSTREGISTER_PORTABLE | cu.CU_MEMHOSTREGISTER_DEVICEMAP
+        try:
+            self._call(
+                "cuMemHostRegister", address, nbytes, flags | readonly * cu.CU_MEMHOSTREGISTER_READ_ONLY
+            )
+        except CudaError as error:
+            if error.code == _ALREADY_REGISTERED:
+                raise ValueError("part of the array is page-locked already, by another library") from error
+            if error.code == _INVALID_VALUE:
+                raise ValueError(
+                    "the system refuses to page-lock this array. If it maps a file for writing, map the "
+                    'file with mode "r" or "c" instead.'
+                ) from error
+            raise
+
+    def unregister(self, address: int) -> None:
+        self._call("cuMemHostUnregister", address)
+
+    def locate(self, address: int, nbytes: int) -> str | None:
+        names = ("MEMORY_TYPE", "IS_MANAGED", "DEVICE_ORDINAL", "RANGE_START_ADDR", "RANGE_SIZE")
+        wanted = [getattr(self._cu.CUpointer_attribute, f"CU_POINTER_ATTRIBUTE_{name}") for name in names]
+        kind, managed, index, start, size = self._call("cuPointerGetAttributes", len(wanted), wanted, address)
+        if kind == _HOST and not managed:
+            return "pinned" if address + nbytes <= int(start) + size else None
+        return None if kind == _PAGEABLE else f"cuda:{index}"
 
     def _pool_bytes(self, which: str) -> int:
         attribute = getattr(self._cu.CUmemPool_attribute, f"CU_MEMPOOL_ATTR_{which}_MEM_CURRENT")
         return int(self._call("cuMemPoolGetAttribute", self._pool, attribute))
 
     def cached_bytes(self) -> int:
-        return self._pool_bytes("RESERVED") - self._pool_bytes("USED")
+        return self._pool_bytes("RESERVED") - self._pool_bytes("USED") if self.pooled else 0
 
     def trim(self) -> None:
-        self._call("cuStreamSynchronize", self._pool_stream)
-        self._call("cuMemPoolTrimTo", self._pool, 0)
+        if self.pooled:
+            self._call("cuStreamSynchronize", self._pool_stream)
+            self._call("cuMemPoolTrimTo", self._pool, 0)
 
     def create_stream(self, priority: int) -> int:
         flags = self._cu.CUstream_flags.CU_STREAM_NON_BLOCKING
@@ -94,9 +155,12 @@ class CudaBackend:
     def destroy_stream(self, stream: int) -> None:
         self._call("cuStreamDestroy", stream)
 
+    def owns_stream(self, stream: int) -> bool:
+        return int(self._call("cuStreamGetCtx", stream)) == self._context
+
     def poll_stream(self, stream: int, seconds: float) -> bool:
         code = lib.cb_poll_stream(self._context, stream, seconds)
-        if code and code != _NOT_READY:
+        if code and code != NOT_READY:
             fail("cuStreamQuery", code)
         return not code
 
@@ -112,7 +176,7 @@ class CudaBackend:
 
     def poll_event(self, event: int, seconds: float, spin: bool) -> bool:
         code = lib.cb_poll_event(self._context, event, seconds, spin)
-        if code and code != _NOT_READY:
+        if code and code != NOT_READY:
             fail("cuEventQuery", code)
         return not code
 
@@ -120,15 +184,15 @@ class CudaBackend:
         return float(self._call("cuEventElapsedTime", start, end)) / 1000
 
     def record(self, stream: int, event: int) -> None:
-        if code := lib.cb_record(self._context, stream, event):
+        if code := lib.cb_record(self.key(stream) + self.key(event)):
             fail("cuEventRecord", code)
 
     def wait(self, stream: int, event: int) -> None:
-        if code := lib.cb_wait(self._context, stream, event):
+        if code := lib.cb_wait(self.key(stream) + self.key(event)):
             fail("cuStreamWaitEvent", code)
 
     def copy(self, stream: int, dst: int, src: int, nbytes: int) -> None:
-        if code := lib.cb_copy(self._context, stream, dst, src, nbytes):
+        if code := _cb_copy(_pack_copy(self._context, stream, dst, src, nbytes)):
             fail("cuMemcpyAsync", code)
 
     def copy_between(
@@ -149,10 +213,8 @@ class CudaBackend:
             self._functions[key] = int(self._call("cuModuleGetFunction", module, cubin.symbol))
         return self._functions[key]
 
-    def launch(
-        self, stream: int, function: int, geometry: Geometry, packed: bytes, arguments: Sequence[Any]
-    ) -> None:
-        if code := lib.cb_launch(self._context, stream, function, *geometry, packed, len(packed)):
+    def launch(self, stream: int, packed: bytes, program: Program, arguments: Sequence[Any]) -> None:
+        if code := _cb_launch(packed):
             fail("cuLaunchKernel", code)
 
     def submit(self, stream: int, work: Callable[[], object]) -> None:
@@ -164,7 +226,10 @@ class CudaBackend:
         self._call("cuStreamBeginCapture", stream, mode)
 
     def is_capturing(self, stream: int) -> bool:
-        return bool(self._call("cuStreamIsCapturing", stream))
+        code = lib.cb_capturing(KEY.pack(self._context, stream))
+        if code and code != _CAPTURING:
+            fail("cuStreamIsCapturing", code)
+        return bool(code)
 
     def end_capture(self, stream: int) -> int:
         template = self._call("cuStreamEndCapture", stream)

@@ -1,13 +1,15 @@
 """Starts the CUDA driver, and turns its result codes into exceptions."""
 
+import os
 from functools import cache
 from typing import Any, NoReturn
 
+from cudabind._backends.protocol import refuse_forked
 from cudabind._native import ffi, lib
 from cudabind.errors import CaptureError, CudaError, Unavailable
 
 _CAPTURE_CODES = range(900, 909)
-_OUT_OF_MEMORY = 2
+_OUT_OF_MEMORY, _NOT_INITIALIZED = 2, 3
 
 
 class _Exhausted(CudaError, MemoryError):
@@ -26,12 +28,17 @@ def bindings() -> Any:
             "no NVIDIA driver: libcuda.so.1 could not be loaded. Install the driver, or use a host "
             'device such as "host:0".'
         ) from error
+    if code == _NOT_INITIALIZED:  # cuInit's answer in the child of a process that had called it
+        refuse_forked()
     if code:
         raise Unavailable(
             f"the NVIDIA driver offers no GPU: cuInit failed with {code.name}. Check nvidia-smi and "
             'CUDA_VISIBLE_DEVICES, or use a host device such as "host:0".'
         )
     return driver
+
+
+os.register_at_fork(after_in_child=bindings.cache_clear)
 
 
 def fail(function: str, code: int) -> NoReturn:

@@ -3,6 +3,7 @@
 import atexit
 import ctypes
 import itertools
+import os
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -11,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from cudabind._backends.host_memory import HostMemory, array_at, poison
+from cudabind._backends.host_memory import HostMemory, array_at
 from cudabind._backends.host_stream import Capture, CapturedPoint, HostStream, Point, Work, running
-from cudabind._backends.protocol import Geometry, Parameter, Program, WorkFailed
+from cudabind._backends.protocol import KEY, NOT_READY, Parameter, Program, WorkFailed, physical_memory
 from cudabind.errors import Unavailable
 
 _EXIT_SECONDS = 5.0
@@ -34,21 +35,48 @@ def _halt_streams() -> None:
             stream.poll(max(deadline - time.monotonic(), 0))
 
 
+os.register_at_fork(after_in_child=_streams.clear)  # their threads stay with the parent
+
+
+def _handles_in(keys: bytes) -> list[int]:
+    return [handle for _, handle in KEY.iter_unpack(keys)]
+
+
 def _twin_argument(parameter: Parameter, value: Any) -> Any:
     if not parameter.pointer:
         assert parameter.dtype is not None
         return parameter.dtype.type(value).item()
     if value is None:
         return None
-    array = array_at(value.ptr, value.shape, value.dtype, value.nbytes)
+    array = array_at(value._ptr, value.shape, value.dtype, value.nbytes)
     array.flags.writeable = not parameter.const
     return array
 
 
 class HostBackend:
+    pooled = strict = True
+
     def __init__(self, index: int) -> None:
         self._name = f"host:{index}"
         self._memory = HostMemory()
+        self.capacity = physical_memory()
+
+    def key(self, handle: int) -> bytes:
+        return KEY.pack(0, handle)
+
+    def record_keys(self, keys: bytes, /) -> int:
+        self.record(*_handles_in(keys))
+        return 0
+
+    def wait_keys(self, keys: bytes, /) -> int:
+        self.wait(*_handles_in(keys))
+        return 0
+
+    def query_stream(self, key: bytes, /) -> int:
+        return 0 if self.poll_stream(_handles_in(key)[0], 0) else NOT_READY
+
+    def query_event(self, key: bytes, /) -> int:
+        return 0 if self.poll_event(_handles_in(key)[0], 0, False) else NOT_READY
 
     def current(self) -> AbstractContextManager[None]:
         return nullcontext()
@@ -65,8 +93,14 @@ class HostBackend:
     def free_pinned(self, address: int) -> None:
         self._memory.free(address)
 
-    def poison(self, address: int, nbytes: int) -> None:
-        poison(address, nbytes)
+    def register(self, address: int, nbytes: int, readonly: bool) -> None:
+        pass
+
+    def unregister(self, address: int) -> None:
+        pass
+
+    def locate(self, address: int, nbytes: int) -> str | None:
+        return self._name  # any memory can stand in for a host device's
 
     def cached_bytes(self) -> int:
         return self._memory.quarantined_bytes
@@ -81,6 +115,9 @@ class HostBackend:
 
     def destroy_stream(self, stream: int) -> None:
         _streams.pop(stream).stop()
+
+    def owns_stream(self, stream: int) -> bool:
+        return False  # no other framework has host streams
 
     def poll_stream(self, stream: int, seconds: float) -> bool:
         return _streams[stream].poll(seconds)
@@ -127,16 +164,14 @@ class HostBackend:
         target = array_at(dst, (count,), dtype, count * width)
         self.submit(stream, partial(np.copyto, target, np.frombuffer(pattern, dtype)))
 
-    def load(self, program: Program) -> Program:
+    def load(self, program: Program) -> int:
         if program.twin is None:
             raise Unavailable(f"kernel {program.name} cannot run on {self._name}: give it a NumPy twin=")
-        return program
+        return 0
 
-    def launch(
-        self, stream: int, function: Program, geometry: Geometry, packed: bytes, arguments: Sequence[Any]
-    ) -> None:
-        assert function.twin is not None
-        self.submit(stream, partial(function.twin, *map(_twin_argument, function.parameters, arguments)))
+    def launch(self, stream: int, packed: bytes, program: Program, arguments: Sequence[Any]) -> None:
+        assert program.twin is not None
+        self.submit(stream, partial(program.twin, *map(_twin_argument, program.parameters, arguments)))
 
     def submit(self, stream: int, work: Callable[[], object]) -> None:
         _streams[stream].refuse_own_thread()

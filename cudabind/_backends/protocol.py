@@ -1,16 +1,35 @@
 """What `core` needs from a back end. Back ends check no arguments and keep nothing alive."""
 
+import os
+import struct
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 import numpy as np
 
-from cudabind.errors import Error
+from cudabind.errors import Error, Forked
 
-# Grid x, y and z; block x, y and z; bytes of dynamic shared memory.
-Geometry = tuple[int, int, int, int, int, int, int]
+# A stream or an event, as the hottest calls take it: its context and its handle.
+KEY = struct.Struct("PP")
+# What precedes a kernel's arguments: the stream's key; the function; grid x, y and z; block x, y and z;
+# the bytes of dynamic shared memory; the bytes of the arguments.
+LAUNCH_HEADER = f"{KEY.size}sP8I"
+
+NOT_READY = 600
+LEGACY_STREAM, PER_THREAD_STREAM = 1, 2
+
+
+def physical_memory() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+def refuse_forked(*args: object) -> NoReturn:
+    raise Forked(
+        "this process was forked after its parent had used the device, so the device stays the parent's. "
+        'Start child processes with multiprocessing\'s "spawn" or "forkserver" method.'
+    )
 
 
 class WorkFailed(Error):
@@ -39,6 +58,22 @@ class Program:
 class Backend(Protocol):
     """One device. No method waits for a stream, unless it says so."""
 
+    capacity: int  # bytes of device memory
+    pooled: bool  # or else `free` may wait for the whole device
+    strict: bool  # whether memory that goes into a cache is to be poisoned
+
+    # The hottest calls, on keys. They return 0, NOT_READY, or any other code to have the plain call made.
+    def record_keys(self, keys: bytes, /) -> int:
+        """Takes a stream's key and an event's, joined. So does `wait_keys`."""
+
+    def wait_keys(self, keys: bytes, /) -> int: ...
+
+    def query_stream(self, key: bytes, /) -> int: ...
+
+    def query_event(self, key: bytes, /) -> int: ...
+
+    def key(self, handle: int) -> bytes: ...
+
     def current(self) -> AbstractContextManager[None]:
         """Make the device current on this thread, for calls into NVIDIA's libraries."""
 
@@ -53,8 +88,14 @@ class Backend(Protocol):
     def free_pinned(self, address: int) -> None:
         """May wait for the whole device."""
 
-    def poison(self, address: int, nbytes: int) -> None:
-        """Spoil pinned memory that is going into a cache, on a back end that checks for misuse."""
+    def register(self, address: int, nbytes: int, readonly: bool) -> None:
+        """Page-lock the caller's memory. Raises MemoryError, or ValueError if that memory cannot be."""
+
+    def unregister(self, address: int) -> None:
+        """May wait for the whole device."""
+
+    def locate(self, address: int, nbytes: int) -> str | None:
+        """The name of the device whose memory this is, or "pinned", or None for pageable memory."""
 
     def cached_bytes(self) -> int:
         """Device memory that has been freed, but not yet given back to the system."""
@@ -65,6 +106,9 @@ class Backend(Protocol):
 
     def destroy_stream(self, stream: int) -> None:
         """The stream must be idle."""
+
+    def owns_stream(self, stream: int) -> bool:
+        """Whether a live stream, of any framework, belongs to this device."""
 
     def poll_stream(self, stream: int, seconds: float) -> bool:
         """Wait at most `seconds` for the stream to be idle, and say whether it is."""
@@ -95,13 +139,11 @@ class Backend(Protocol):
     def fill(self, stream: int, dst: int, pattern: bytes, count: int) -> None:
         """Write `count` copies of a pattern of 1, 2, or a multiple of 4 bytes."""
 
-    def load(self, program: Program) -> Any:
-        """Return the function for `launch`. The first load of a program may wait for the whole device."""
+    def load(self, program: Program) -> int:
+        """Return the function's handle. The first load of a program may wait for the whole device."""
 
-    def launch(
-        self, stream: int, function: Any, geometry: Geometry, packed: bytes, arguments: Sequence[Any]
-    ) -> None:
-        """`packed` holds `arguments` as a C struct."""
+    def launch(self, stream: int, packed: bytes, program: Program, arguments: Sequence[Any]) -> None:
+        """`packed` holds LAUNCH_HEADER, then `arguments` as a C struct."""
 
     def submit(self, stream: int, work: Callable[[], object]) -> None: ...
 

@@ -7,17 +7,8 @@
 
 #include "extension.h"
 
-typedef struct {
-    void *data;
-    int32_t device_type, device_id, ndim;
-    uint8_t type_code, bits;
-    uint16_t lanes;
-    int64_t *shape, *strides;
-    uint64_t byte_offset;
-} tensor;
-
 typedef struct legacy {
-    tensor tensor;
+    cb_tensor tensor;
     void *owner;
     void (*deleter)(struct legacy *);
 } legacy;
@@ -27,7 +18,7 @@ typedef struct versioned {
     void *owner;
     void (*deleter)(struct versioned *);
     uint64_t flags;
-    tensor tensor;
+    cb_tensor tensor;
 } versioned;
 
 typedef struct {
@@ -59,18 +50,18 @@ static void delete_unconsumed(PyObject *capsule) {
         delete_versioned(PyCapsule_GetPointer(capsule, VERSIONED));
 }
 
-int cb_export(uintptr_t out, uintptr_t owner, int is_versioned, uintptr_t data, int device_type,
-              int device_id, int type_code, int bits, int ndim, const int64_t *shape) {
+int cb_export(uintptr_t out, uintptr_t owner, int is_versioned, uint64_t flags, uintptr_t data,
+              int device_type, int device_id, int type_code, int bits, int ndim, const int64_t *shape) {
     export *self = malloc(sizeof(export) + 2 * ndim * sizeof(int64_t));
     if (!self) return -1;
-    tensor described = {(void *)data, device_type, device_id, ndim, type_code, bits, 1,
-                        self->extents, self->extents + ndim, 0};
+    cb_tensor described = {(void *)data, device_type, device_id, ndim, type_code, bits, 1,
+                           self->extents, self->extents + ndim, 0};
     for (int64_t axis = ndim - 1, stride = 1; axis >= 0; stride *= shape[axis--]) {
         described.shape[axis] = shape[axis];
         described.strides[axis] = stride;
     }
     if (is_versioned)
-        self->versioned = (versioned){1, 3, (void *)owner, delete_versioned, 0, described};
+        self->versioned = (versioned){1, 3, (void *)owner, delete_versioned, flags, described};
     else
         self->legacy = (legacy){described, (void *)owner, delete_legacy};
 
@@ -87,4 +78,21 @@ int cb_export(uintptr_t out, uintptr_t owner, int is_versioned, uintptr_t data, 
     if (result) PyErr_Clear();
     PyGILState_Release(gil);
     return result;
+}
+
+/* The capsule keeps its name, so that it still calls the producer's deleter when it is dropped. */
+const cb_tensor *cb_import(uintptr_t capsule, uint64_t *flags) {
+    const cb_tensor *found = NULL;
+    PyGILState_STATE gil = PyGILState_Ensure();
+    if (PyCapsule_IsValid((PyObject *)capsule, LEGACY)) {
+        found = &((legacy *)PyCapsule_GetPointer((PyObject *)capsule, LEGACY))->tensor;
+    } else if (PyCapsule_IsValid((PyObject *)capsule, VERSIONED)) {
+        versioned *managed = PyCapsule_GetPointer((PyObject *)capsule, VERSIONED);
+        if (managed->major == 1) {
+            *flags = managed->flags;
+            found = &managed->tensor;
+        }
+    }
+    PyGILState_Release(gil);
+    return found;
 }

@@ -1,11 +1,13 @@
 /* Hot stream calls and sliced waits, through function pointers that Python fills in. */
 
+#include <pthread.h>
 #include <stdint.h>
 #include <string.h>
 #include <time.h>
 
 #include "driver_api.h"
 #include "extension.h"
+#include "pool.h"
 
 #define CONSTANT(name, value) name = value,
 enum { CB_CONSTANTS(CONSTANT) };
@@ -17,6 +19,38 @@ CB_FUNCTIONS(POINTER)
 static const cb_symbol symbols[] = {CB_FUNCTIONS(SYMBOL){NULL, 0, NULL}};
 
 const cb_symbol *cb_symbols(void) { return symbols; }
+
+/* In a forked child the driver lets some calls through, onto queues that it shares with the parent. */
+static CUresult refuse(void) { return CUDA_ERROR_NOT_INITIALIZED; }
+
+static void disconnect(void) {
+    for (const cb_symbol *symbol = symbols; symbol->name; symbol++) *symbol->address = (void *)refuse;
+}
+
+__attribute__((constructor)) static void survive_forks(void) { pthread_atfork(NULL, NULL, disconnect); }
+
+/* The packed arguments. Each begins with the key of a stream or an event. */
+typedef struct __attribute__((packed)) {
+    CUcontext context;
+    void *handle;
+} key;
+
+typedef struct __attribute__((packed)) {
+    key stream, event;
+} pair;
+
+typedef struct __attribute__((packed)) {
+    key stream;
+    CUdeviceptr dst, src;
+    size_t nbytes;
+} copy;
+
+typedef struct __attribute__((packed)) {
+    key stream;
+    CUfunction function;
+    unsigned grid[3], block[3], shared_bytes, nbytes;
+    char arguments[];
+} launch;
 
 /* Returns the result of `call`, made in `context`. The caller's context is left as it was. */
 #define RETURN_IN_CONTEXT(context, call)                                  \
@@ -44,16 +78,24 @@ void cb_leave(int saved_mode) {
     cuCtxPopCurrent(&popped);
 }
 
-int cb_record(uintptr_t context, uintptr_t stream, uintptr_t event) {
-    RETURN_IN_CONTEXT(context, cuEventRecord((CUevent)event, (CUstream)stream));
+/* Only the default streams have no context of their own. */
+#define RETURN_ON_STREAM(stream, call)                                      \
+    if ((uintptr_t)(stream).handle > CU_STREAM_PER_THREAD && !(call)) return 0; \
+    RETURN_IN_CONTEXT((stream).context, call)
+
+int cb_record(const char *packed) {
+    const pair *it = (const pair *)packed;
+    RETURN_ON_STREAM(it->stream, cuEventRecord(it->event.handle, it->stream.handle));
 }
 
-int cb_wait(uintptr_t context, uintptr_t stream, uintptr_t event) {
-    RETURN_IN_CONTEXT(context, cuStreamWaitEvent((CUstream)stream, (CUevent)event, 0));
+int cb_wait(const char *packed) {
+    const pair *it = (const pair *)packed;
+    RETURN_ON_STREAM(it->stream, cuStreamWaitEvent(it->stream.handle, it->event.handle, 0));
 }
 
-int cb_copy(uintptr_t context, uintptr_t stream, uintptr_t dst, uintptr_t src, size_t nbytes) {
-    RETURN_IN_CONTEXT(context, cuMemcpyAsync(dst, src, nbytes, (CUstream)stream));
+int cb_copy(const char *packed) {
+    const copy *it = (const copy *)packed;
+    RETURN_IN_CONTEXT(it->stream.context, cuMemcpyAsync(it->dst, it->src, it->nbytes, it->stream.handle));
 }
 
 static CUresult fill(CUstream stream, CUdeviceptr dst, const char *pattern, size_t width,
@@ -80,14 +122,26 @@ int cb_fill(uintptr_t context, uintptr_t stream, uintptr_t dst, const char *patt
     RETURN_IN_CONTEXT(context, fill((CUstream)stream, dst, pattern, width, count));
 }
 
-int cb_launch(uintptr_t context, uintptr_t stream, uintptr_t function, unsigned grid_x,
-              unsigned grid_y, unsigned grid_z, unsigned block_x, unsigned block_y,
-              unsigned block_z, unsigned shared_bytes, const char *arguments, size_t nbytes) {
-    void *packed[] = {(void *)CU_LAUNCH_PARAM_BUFFER_POINTER, (void *)arguments,
-                      (void *)CU_LAUNCH_PARAM_BUFFER_SIZE, &nbytes, NULL};
-    RETURN_IN_CONTEXT(context, cuLaunchKernel((CUfunction)function, grid_x, grid_y, grid_z, block_x,
-                                              block_y, block_z, shared_bytes, (CUstream)stream,
-                                              NULL, nbytes ? packed : NULL));
+int cb_launch(const char *packed) {
+    const launch *it = (const launch *)packed;
+    size_t nbytes = it->nbytes;
+    void *extra[] = {(void *)CU_LAUNCH_PARAM_BUFFER_POINTER, (void *)it->arguments,
+                     (void *)CU_LAUNCH_PARAM_BUFFER_SIZE, &nbytes, NULL};
+    RETURN_IN_CONTEXT(it->stream.context,
+                      cuLaunchKernel(it->function, it->grid[0], it->grid[1], it->grid[2], it->block[0],
+                                     it->block[1], it->block[2], it->shared_bytes, it->stream.handle,
+                                     NULL, nbytes ? extra : NULL));
+}
+
+static int capturing(CUstream stream) {
+    CUstreamCaptureStatus status;
+    CUresult result = cuStreamIsCapturing(stream, &status);
+    return result ? (int)result : status ? CUDA_ERROR_STREAM_CAPTURE_IMPLICIT : 0;
+}
+
+int cb_capturing(const char *packed) {
+    const key *stream = (const key *)packed;
+    RETURN_IN_CONTEXT(stream->context, capturing(stream->handle));
 }
 
 int cb_replay(uintptr_t context, uintptr_t stream, uintptr_t graph) {
@@ -100,12 +154,6 @@ int cb_replay(uintptr_t context, uintptr_t stream, uintptr_t graph) {
 #define GAP_SECONDS 1e-6
 static const struct timespec NAP = {0, 50000};
 
-static double now(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return time.tv_sec + time.tv_nsec * 1e-9;
-}
-
 static CUresult query(CUstream stream, CUevent event) {
     return event ? cuEventQuery(event) : cuStreamQuery(stream);
 }
@@ -115,10 +163,10 @@ static CUresult poll(CUstream stream, CUevent event, double seconds, int spin) {
     cuThreadExchangeStreamCaptureMode(&mode);
     CUresult result = query(stream, event);
     if (result == CUDA_ERROR_NOT_READY && seconds > 0) {
-        double start = now(), time;
-        while (result == CUDA_ERROR_NOT_READY && (time = now()) - start < seconds) {
+        double start = cb_now(), time;
+        while (result == CUDA_ERROR_NOT_READY && (time = cb_now()) - start < seconds) {
             if (spin && time - start < SPIN_SECONDS) {
-                while (now() - time < GAP_SECONDS) {}
+                while (cb_now() - time < GAP_SECONDS) {}
             } else {
                 nanosleep(&NAP, NULL);
             }
@@ -136,3 +184,10 @@ int cb_poll_stream(uintptr_t context, uintptr_t stream, double seconds) {
 int cb_poll_event(uintptr_t context, uintptr_t event, double seconds, int spin) {
     RETURN_IN_CONTEXT(context, poll(NULL, (CUevent)event, seconds, spin));
 }
+
+int cb_query_stream(const char *packed) {
+    const key *stream = (const key *)packed;
+    return cb_poll_stream((uintptr_t)stream->context, (uintptr_t)stream->handle, 0);
+}
+
+int cb_query_event(const char *packed) { return poll(NULL, ((const key *)packed)->handle, 0, 0); }

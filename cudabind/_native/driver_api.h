@@ -5,6 +5,7 @@
 #ifndef CUDA_VERSION
 typedef int CUresult;
 typedef int CUstreamCaptureMode;
+typedef int CUstreamCaptureStatus;
 typedef unsigned long long CUdeviceptr;
 typedef struct CUctx_st *CUcontext;
 typedef struct CUstream_st *CUstream;
@@ -13,10 +14,13 @@ typedef struct CUfunc_st *CUfunction;
 typedef struct CUgraphExec_st *CUgraphExec;
 #endif
 
-#define CB_CONSTANTS(X)                     \
-    X(CUDA_ERROR_NOT_READY, 600)            \
-    X(CU_STREAM_CAPTURE_MODE_RELAXED, 2)    \
-    X(CU_LAUNCH_PARAM_BUFFER_POINTER, 1)    \
+#define CB_CONSTANTS(X)                        \
+    X(CUDA_ERROR_NOT_INITIALIZED, 3)           \
+    X(CUDA_ERROR_NOT_READY, 600)               \
+    X(CUDA_ERROR_STREAM_CAPTURE_IMPLICIT, 906) \
+    X(CU_STREAM_PER_THREAD, 2)                 \
+    X(CU_STREAM_CAPTURE_MODE_RELAXED, 2)       \
+    X(CU_LAUNCH_PARAM_BUFFER_POINTER, 1)       \
     X(CU_LAUNCH_PARAM_BUFFER_SIZE, 2)
 
 /* Each function is resolved at the version of the signature given here, never at the driver's
@@ -29,6 +33,7 @@ typedef struct CUgraphExec_st *CUgraphExec;
     X(cuEventRecord, 2000, (CUevent, CUstream))                                                  \
     X(cuEventQuery, 2000, (CUevent))                                                             \
     X(cuStreamQuery, 2000, (CUstream))                                                           \
+    X(cuStreamIsCapturing, 10000, (CUstream, CUstreamCaptureStatus *))                           \
     X(cuStreamWaitEvent, 3020, (CUstream, CUevent, unsigned))                                    \
     X(cuMemcpyAsync, 4000, (CUdeviceptr, CUdeviceptr, size_t, CUstream))                         \
     X(cuMemsetD8Async, 3020, (CUdeviceptr, unsigned char, size_t, CUstream))                     \

@@ -1,7 +1,7 @@
 /* What the extension offers to Python. cffi reads this file too, so it has no directives.
    Handles and addresses are integers, which cffi converts fastest. */
 
-/* driver.c. Each call makes `context` current for its duration and returns a CUresult. */
+/* driver.c. Each call leaves the caller's context as it was, and returns a CUresult. */
 
 typedef struct {
     const char *name;
@@ -16,14 +16,18 @@ const cb_symbol *cb_symbols(void);
 int cb_enter(uintptr_t context, int *saved_mode);
 void cb_leave(int saved_mode);
 
-int cb_record(uintptr_t context, uintptr_t stream, uintptr_t event);
-int cb_wait(uintptr_t context, uintptr_t stream, uintptr_t event);
-int cb_copy(uintptr_t context, uintptr_t stream, uintptr_t dst, uintptr_t src, size_t nbytes);
+/* The hottest calls take their arguments packed, since cffi passes one at half the cost of two. */
+int cb_record(const char *packed);
+int cb_wait(const char *packed);
+int cb_query_stream(const char *packed);
+int cb_query_event(const char *packed);
+int cb_copy(const char *packed);
+int cb_launch(const char *packed);
+/* CUDA_ERROR_STREAM_CAPTURE_IMPLICIT if work on the stream would join or break a capture. */
+int cb_capturing(const char *packed);
+
 int cb_fill(uintptr_t context, uintptr_t stream, uintptr_t dst, const char *pattern, size_t width,
             size_t count);
-int cb_launch(uintptr_t context, uintptr_t stream, uintptr_t function, unsigned grid_x,
-              unsigned grid_y, unsigned grid_z, unsigned block_x, unsigned block_y,
-              unsigned block_z, unsigned shared_bytes, const char *arguments, size_t nbytes);
 int cb_replay(uintptr_t context, uintptr_t stream, uintptr_t graph);
 
 /* One slice of a wait: poll for at most `seconds`, and at least once. */
@@ -46,9 +50,29 @@ enum { CB_GATHERED = -1, CB_OVERLAP = -2 };
 int64_t cb_gather(const cb_field *fields, int field_count, int64_t src_rows, const int64_t *rows,
                   int64_t count, int threads);
 
-/* dlpack.c */
+/* move.c. Copies between pageable and pinned memory, on at most `threads` threads. */
 
-/* Appends to the Python list `out` a capsule that keeps the Python object `owner` alive.
-   Returns 0, or -1 when memory ran out. */
-int cb_export(uintptr_t out, uintptr_t owner, int versioned, uintptr_t data, int device_type,
-              int device_id, int type_code, int bits, int ndim, const int64_t *shape);
+void cb_stage(uintptr_t pinned, const char *pageable, size_t nbytes, int threads);
+void cb_unstage(char *pageable, uintptr_t pinned, size_t nbytes, int threads);
+void cb_tune(int up, int down, int share, int linger);
+
+/* dlpack.c. Python objects are passed as their id. */
+
+typedef struct {
+    void *data;
+    int32_t device_type, device_id, ndim;
+    uint8_t type_code, bits;
+    uint16_t lanes;
+    int64_t *shape, *strides;
+    uint64_t byte_offset;
+} cb_tensor;
+
+/* Appends to the list `out` a capsule that keeps `owner` alive. Returns 0, or -1 when memory ran out. */
+int cb_export(uintptr_t out, uintptr_t owner, int versioned, uint64_t flags, uintptr_t data,
+              int device_type, int device_id, int type_code, int bits, int ndim, const int64_t *shape);
+
+/* The tensor in a capsule, valid while the capsule lives. NULL if it holds none of a version we know. */
+const cb_tensor *cb_import(uintptr_t capsule, uint64_t *flags);
+
+/* objects.c. Appends the types Resource and Exporter to the list `out`. */
+void cb_types(uintptr_t out);

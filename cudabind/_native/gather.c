@@ -1,31 +1,17 @@
-/* Gathers rows with a process-wide pool of helper threads, which start on demand and sleep when
-   idle. The caller works too, so a gather finishes even if no helper turns up. */
+/* Gathers rows on the helper threads. */
 
-#include <pthread.h>
-#include <sched.h>
-#include <signal.h>
-#include <stdatomic.h>
 #include <stdint.h>
 #include <string.h>
 
 #include "extension.h"
+#include "pool.h"
 
 #define SHARE_BYTES (16 << 10) /* what a thread takes at a time */
 
-typedef struct job {
+typedef struct {
     const cb_field *fields, *fields_end;
     const int64_t *rows;
-    int64_t count, share;
-    _Atomic int64_t taken;
-    atomic_int helping;
-    int openings;     /* guarded by `lock` */
-    struct job *next; /* likewise */
-} job;
-
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static pthread_cond_t posted = PTHREAD_COND_INITIALIZER;
-static job *jobs;
-static int helpers;
+} gather;
 
 static void copy_rows(cb_field field, const int64_t *rows, int64_t first, int64_t end) {
     /* Shuffled rows miss the cache and the TLB: let those misses overlap. */
@@ -34,70 +20,10 @@ static void copy_rows(cb_field field, const int64_t *rows, int64_t first, int64_
         memcpy(field.dst + i * field.row_bytes, field.src + rows[i] * field.src_stride, field.row_bytes);
 }
 
-static void work(job *job) {
-    for (int64_t first; (first = atomic_fetch_add(&job->taken, job->share)) < job->count;) {
-        int64_t end = first + job->share < job->count ? first + job->share : job->count;
-        for (const cb_field *field = job->fields; field < job->fields_end; field++)
-            copy_rows(*field, job->rows, first, end);
-    }
-}
-
-static void *help(void *unused) {
-    for (;;) {
-        job *open;
-        pthread_mutex_lock(&lock);
-        for (;;) {
-            for (open = jobs; open && !open->openings; open = open->next) {}
-            if (open) break;
-            pthread_cond_wait(&posted, &lock);
-        }
-        open->openings--;
-        open->helping++;
-        pthread_mutex_unlock(&lock);
-        work(open);
-        open->helping--; /* the last touch: the job lives on its caller's stack */
-    }
-    return unused;
-}
-
-static void forget_helpers(void) {
-    pthread_mutex_init(&lock, NULL);
-    pthread_cond_init(&posted, NULL);
-    jobs = NULL;
-    helpers = 0;
-}
-
-__attribute__((constructor)) static void survive_forks(void) {
-    pthread_atfork(NULL, NULL, forget_helpers);
-}
-
-static void start_helpers(int wanted) {
-    /* Helpers inherit this mask, so that Ctrl-C goes to a thread that can act on it. */
-    sigset_t all, saved;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &saved);
-    for (pthread_t thread; helpers < wanted && !pthread_create(&thread, NULL, help, NULL); helpers++)
-        pthread_detach(thread);
-    pthread_sigmask(SIG_SETMASK, &saved, NULL);
-}
-
-static void work_with_helpers(job *mine, int wanted) {
-    pthread_mutex_lock(&lock);
-    if (helpers < wanted) start_helpers(wanted);
-    mine->openings = wanted;
-    mine->next = jobs;
-    jobs = mine;
-    pthread_mutex_unlock(&lock);
-    for (int i = 0; i < wanted; i++) pthread_cond_signal(&posted);
-
-    work(mine);
-
-    pthread_mutex_lock(&lock);
-    job **link = &jobs;
-    while (*link != mine) link = &(*link)->next;
-    *link = mine->next;
-    pthread_mutex_unlock(&lock);
-    while (mine->helping) sched_yield();
+static void copy_fields(const void *argument, int64_t first, int64_t end) {
+    const gather *all = argument;
+    for (const cb_field *field = all->fields; field < all->fields_end; field++)
+        copy_rows(*field, all->rows, first, end);
 }
 
 static int overlaps(cb_field out, cb_field in, int64_t src_rows, int64_t count) {
@@ -119,11 +45,7 @@ int64_t cb_gather(const cb_field *fields, int field_count, int64_t src_rows, con
         row_bytes += fields[i].row_bytes;
     }
     if (!row_bytes) return CB_GATHERED;
-    job mine = {.fields = fields, .fields_end = fields + field_count, .rows = rows, .count = count,
-                .share = SHARE_BYTES / row_bytes + 1};
-    if (threads > 1)
-        work_with_helpers(&mine, threads - 1);
-    else
-        work(&mine);
+    gather all = {fields, fields + field_count, rows};
+    cb_share(copy_fields, &all, count, SHARE_BYTES / row_bytes + 1, threads, 0);
     return CB_GATHERED;
 }

@@ -8,7 +8,7 @@ from typing import Literal, NoReturn
 from cudabind.comm import in_process, nccl
 from cudabind.comm.transport import DTYPES, OPS, UNIQUE_ID_BYTES, Collective, Transport
 from cudabind.core import waits
-from cudabind.core.buffer import Buffer, overlap, require_alike, require_operand
+from cudabind.core.buffer import Buffer, overlap, require_alike, require_operand, require_writable
 from cudabind.core.device import Device
 from cudabind.core.resources import Closeable
 from cudabind.core.stream import Stream, require_stream
@@ -130,6 +130,7 @@ class Comm(Closeable):
         return self._member.transport.capturable
 
     def _open(self) -> Transport:
+        self.device._refuse_forked()
         if self._token not in self._member.handles:
             raise Closed(f"{self} is closed")
         return self._member.transport
@@ -157,6 +158,7 @@ class Comm(Closeable):
             require_operand(buffer, self.device, f"{name}'s buffer")
             if buffer.pinned:
                 raise ValueError(f"{name} takes device memory, not {buffer}")
+        require_writable(buffers[-1])
         if not transport.capturable:
             stream._refuse_capture(f"{name} on the {transport.name} transport")
         return transport
@@ -194,7 +196,7 @@ class Comm(Closeable):
         On a closed handle this does nothing.
         """
         timeout, transport = waits.seconds_allowed(timeout), self._member.transport
-        if self._token in self._member.handles:
+        if self._token in self._member.handles and not self.device._forked:
             transport.abort(Aborted(f"the communicator was aborted by rank {self.rank}"))
             transport.wait_for_teardown(timeout)
 
@@ -204,6 +206,8 @@ class Comm(Closeable):
         With NCCL, a rank's last one waits for its collectives and closes their graphs.
         """
         member, transport = self._member, self._member.transport
+        if self.device._forked:  # the communicator is the parent's
+            return
         with member.lock:
             if self._token not in member.handles:
                 return

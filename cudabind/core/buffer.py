@@ -8,33 +8,50 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from cudabind._backends.host_memory import array_at
-from cudabind.core import dlpack
+from cudabind._native import Exporter
+from cudabind.core import exports
+from cudabind.core.block import CLOSED, Block
 from cudabind.core.layout import ShapeLike, as_dtype, as_extents, as_shape
-from cudabind.core.resources import Closeable, Resource
+from cudabind.core.resources import Closeable
 from cudabind.errors import Closed
 
 if TYPE_CHECKING:
     from cudabind.core.device import Device
 
+_BYTE = np.dtype(np.uint8)
 
-class Buffer(Closeable):
-    """A C-contiguous array in device or pinned memory. Get one from `Device` or `Stream.upload`.
+
+class Buffer(Exporter, Closeable):
+    """A C-contiguous array in device or pinned memory. Get one from `Device`, `Stream` or `Workspace`.
 
     The memory is freed once no buffer, view, exported array, graph or pending operation refers to it.
     """
 
-    __slots__ = ("__weakref__", "_block", "_ptr", "device", "dtype", "nbytes", "pinned", "shape", "size")
+    __slots__ = (
+        "__weakref__",
+        "_block",
+        "_exported",
+        "_ptr",
+        "device",
+        "dtype",
+        "nbytes",
+        "pinned",
+        "shape",
+        "size",
+    )
+
+    _exported: object
 
     def __init__(
         self,
         device: Device,
-        block: Resource,
+        block: Block,
         ptr: int,
         shape: tuple[int, ...],
         dtype: np.dtype[Any],
         pinned: bool,
     ) -> None:
-        self._block: Resource | None = block
+        self._block = block
         self._ptr: Final = ptr
         self.device: Final = device
         self.shape: Final = shape
@@ -43,10 +60,23 @@ class Buffer(Closeable):
         self.size: Final = math.prod(shape)
         self.nbytes: Final = self.size * dtype.itemsize
 
-    def _open(self) -> Resource:
-        if (block := self._block) is None:
-            raise Closed(f"{self} is closed")
+    def _open(self) -> Block:
+        if (block := self._block).fault is not None:
+            raise Closed(f"{self} {block.fault}")
         return block
+
+    def _bytes(self, start: int, nbytes: int) -> Buffer:
+        """An unchecked view."""
+        return Buffer(self.device, self._block, self._ptr + start, (nbytes,), _BYTE, self.pinned)
+
+    def _over(self, block: Block) -> Buffer:
+        return Buffer(self.device, block, self._ptr, self.shape, self.dtype, self.pinned)
+
+    @property
+    def readonly(self) -> bool:
+        """Whether the memory was wrapped or registered from an array that must not be written."""
+        block = self._open()
+        return block.writer is not block.reader
 
     @property
     def ptr(self) -> int:
@@ -91,21 +121,40 @@ class Buffer(Closeable):
             raise ValueError(f"{self} is not aligned for dtype {dtype}")
         return view
 
-    def numpy(self) -> NDArray[Any]:
-        """Pinned memory as an array, which keeps it alive. Does not wait for copies in flight."""
-        if not self.pinned:
-            raise TypeError(f"{self} is in device memory: use stream.download(buffer)")
-        return array_at(self._ptr, self.shape, self.dtype, self.nbytes, self._open())
+    def _on_host(self) -> bool:
+        return self.pinned or self._open().reader is None
 
-    def __array__(self, *args: object, **kwargs: object) -> NoReturn:
-        # Without this, NumPy would take a buffer for a sequence and walk it element by element.
-        raise TypeError(f"{self} is not a NumPy array: use stream.download(buffer) or buffer.numpy()")
+    def numpy(self) -> NDArray[Any]:
+        """Pinned or mapped memory as an array, which keeps it alive. Does not wait for copies in flight."""
+        if not self._on_host():
+            raise TypeError(f"{self} is in device memory: use stream.download(buffer)")
+        self.device._refuse_forked()
+        array = array_at(self._ptr, self.shape, self.dtype, self.nbytes, self._open().anchor())
+        if self.readonly:
+            array.flags.writeable = False
+        return array
+
+    def _exported_array(self) -> NDArray[Any]:
+        """What the buffer protocol gives."""
+        return self.numpy()
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+        # Without this, NumPy would take device memory for a sequence and walk it element by element.
+        return np.array(self.numpy(), dtype, copy=copy)
+
+    def used_on(self, stream: object) -> None:
+        """Declare a stream on which another framework uses this memory. Takes what `wrap_stream` takes.
+
+        Once nothing else refers to the memory, it is kept until that stream has done its work so far.
+        """
+        block, own = self._open(), self.device._as_stream(stream)
+        block.declared(self.device).setdefault(own._lane, own)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(f"{self} cannot be pickled or copied: use stream.download or stream.copy")
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return dlpack.device_of(self)
+        return exports.dlpack_device(self)
 
     def __dlpack__(
         self,
@@ -118,31 +167,45 @@ class Buffer(Closeable):
         """Export without a copy, ordered after the work that streams have pending on this memory.
 
         A GPU consumer's stream waits on the device. For pinned memory and host devices this call waits.
+        The consumer's stream is declared as by `used_on`, if cudabind, torch or CuPy knows it.
         """
-        return dlpack.export(self, stream, max_version, dl_device, copy)
+        return exports.to_dlpack(self, stream, max_version, dl_device, copy)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        """Version 3, with a stream that is behind all pending work on this memory. Never waits."""
+        return exports.to_cuda_array_interface(self)
 
     def close(self) -> None:
         """Give up this buffer's share of the memory. Views and pending work keep theirs. Never waits."""
-        self._block = None
+        self._block = CLOSED
         self.device._resources.collect()
 
     def __repr__(self) -> str:
-        return f"Buffer({self.shape}, {self.dtype}, {'pinned for' if self.pinned else 'on'} {self.device})"
+        mapped = self._block.reader is None and self._block.fault is None
+        place = "pinned for" if self.pinned else "mapped for" if mapped else "on"
+        return f"Buffer({self.shape}, {self.dtype}, {place} {self.device})"
 
 
 def require_operand(buffer: Buffer, device: Device, role: str) -> None:
     """Refuse anything but a buffer that code running on `device` can address."""
     if not isinstance(buffer, Buffer):
-        raise TypeError(f"{role} must be a Buffer, not {type(buffer).__name__}")
+        raise TypeError(f"{role} must be a Buffer, not {type(buffer).__name__}. See device.wrap.")
     if buffer.device is not device and not (buffer.pinned and buffer.device.kind == device.kind):
         raise ValueError(f"device mismatch: {role} is {buffer}, but the stream is on {device}")
-    buffer._open()
+    if buffer._open().reader is None:
+        raise ValueError(f"{role} is {buffer}, which a device cannot address: copy it to device memory first")
+
+
+def require_writable(buffer: Buffer) -> None:
+    if buffer.readonly:
+        raise ValueError(f"{buffer} is read-only")
 
 
 def require_alike(first: Buffer, second: Buffer | NDArray[Any], dtype: np.dtype[Any] | None = None) -> None:
     """Refuse two arrays that differ in dtype or in number of elements. `dtype` stands for the second's."""
     dtype = second.dtype if dtype is None else dtype
-    if first.dtype != dtype:
+    if first.dtype is not dtype and first.dtype != dtype:
         raise TypeError(
             f"dtype mismatch: {first.dtype} and {dtype}. Nothing is converted: cast one side first."
         )

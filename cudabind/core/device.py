@@ -1,6 +1,7 @@
 from __future__ import annotations
 
-import math
+import operator
+import os
 import re
 import threading
 from functools import cached_property
@@ -11,12 +12,13 @@ from numpy.typing import DTypeLike
 from cudabind._backends import driver
 from cudabind._backends.cuda import CudaBackend
 from cudabind._backends.host import HostBackend
-from cudabind._backends.protocol import Backend
-from cudabind.core import waits
-from cudabind.core.buffer import Buffer
+from cudabind._backends.protocol import Backend, refuse_forked
+from cudabind.core import foreign_streams, imports, waits
+from cudabind.core.block import Block
+from cudabind.core.buffer import Buffer, require_operand
 from cudabind.core.event import Event
-from cudabind.core.lane import lanes
-from cudabind.core.layout import ShapeLike, as_dtype, as_shape
+from cudabind.core.lane import Lane, forget_lanes, lanes
+from cudabind.core.layout import ShapeLike, as_layout
 from cudabind.core.memory import Allocator, Memory
 from cudabind.core.resources import Resources
 from cudabind.core.stream import Stream, require_stream
@@ -36,6 +38,7 @@ class Device:
     kind: str
     index: int
     _resources: Resources
+    _forked = False
 
     def __new__(cls, name: str | Device) -> Device:
         if isinstance(name, Device):
@@ -66,30 +69,62 @@ class Device:
 
     def stream(self, priority: int = 0) -> Stream:
         """A new stream. On a GPU, lower numbers run first, and the driver clamps them to its range."""
-        return Stream(self, priority)
+        self._resources.collect()
+        handle = self._backend.create_stream(operator.index(priority))
+        return self._stream_on(Lane(self._backend, self._resources, handle, str(self)))
+
+    def _stream_on(self, lane: Lane) -> Stream:
+        return Stream(self, lane, self._resources.own(lane.handle, lambda _: lane.retire()))
+
+    def wrap_stream(self, stream: object) -> Stream:
+        """Another framework's stream as a `Stream`, which keeps it alive and never destroys it.
+
+        Takes an object with `__cuda_stream__`, or a `CUstream` as an integer, which the caller must keep
+        alive. 0 and 1 are the legacy default stream. A `Stream` gives another handle on itself.
+        """
+        own = self._as_stream(stream)
+        if own.device is not self:
+            raise ValueError(f"device mismatch: {stream} is not a stream of {self}")
+        return own
+
+    def _as_stream(self, stream: object) -> Stream:
+        if isinstance(stream, Stream):
+            return Stream(stream.device, stream._lane, stream._open())
+        handle = foreign_streams.handle_of(stream)
+        own = foreign_streams.find(self, handle) or self._stream_on(
+            foreign_streams.borrow(self, stream, handle)
+        )
+        own._lane.owners.setdefault(type(stream), stream)
+        return own
 
     def event(self, timing: bool = False, blocking: bool = False) -> Event:
         """A new event. `timing` allows `seconds_since`; with `blocking`, waits sleep and never spin."""
         return Event(self, timing, blocking)
 
-    def _allocate(self, kind: str, shape: ShapeLike, dtype: DTypeLike, stream: int | None) -> Buffer:
-        shape, dtype = as_shape(shape), as_dtype(dtype)
-        block = self._allocator.allocate(kind, math.prod(shape) * dtype.itemsize, stream)
-        return Buffer(self, block, block.value, shape, dtype, kind == "pinned")
-
     def empty(self, shape: ShapeLike, dtype: DTypeLike, stream: Stream | None = None) -> Buffer:
-        """Uninitialised device memory, ready in `stream`'s order or, without one, for any stream."""
+        """Uninitialised device memory, ready in `stream`'s order or, without one, for any stream.
+
+        Waits only when memory has run out: at most five seconds, for pending work to let go of some.
+        """
         if stream is not None:
-            require_stream(stream)
-            if stream.device is not self:
-                raise ValueError(f"device mismatch: {stream} cannot allocate on {self}")
+            self._require_own(stream, "allocate on")
+        extents, element, nbytes = as_layout(shape, dtype)
+        allocator = self._allocator
+        if (owner := allocator.device.reuse(nbytes)) is not None:
+            return Buffer(self, Block(owner, self, self), owner.value[0], extents, element, False)
         # In a capture, the driver would make the allocation part of the graph.
-        if stream is None or self._backend.is_capturing(stream.handle):
-            return self._allocate("device", shape, dtype, None)
-        resource = stream._open()
-        buffer = self._allocate("device", shape, dtype, resource.value)
-        stream._enqueue(lambda _: None, (), (), (buffer,))  # not to be freed before the stream gets here
+        if stream is not None and self._backend.is_capturing(stream.handle):
+            stream = None
+        owner = allocator.allocate(allocator.device, nbytes, stream.handle if stream else None)
+        buffer = Buffer(self, Block(owner, self, self), owner.value[0], extents, element, False)
+        if stream is not None:
+            stream._touch((), (buffer,))  # not to be freed before the stream gets here
         return buffer
+
+    def _require_own(self, stream: Stream, to: str) -> None:
+        require_stream(stream)
+        if stream.device is not self:
+            raise ValueError(f"device mismatch: {stream} cannot {to} {self}")
 
     def zeros(self, shape: ShapeLike, dtype: DTypeLike, stream: Stream | None = None) -> Buffer:
         """As `empty`, filled with zeros. Without a stream, this waits for the fill."""
@@ -104,10 +139,57 @@ class Device:
 
     def pinned(self, shape: ShapeLike, dtype: DTypeLike) -> Buffer:
         """Uninitialised page-locked host memory, for copies that need no staging."""
-        return self._allocate("pinned", shape, dtype, None)
+        extents, element, nbytes = as_layout(shape, dtype)
+        allocator = self._allocator
+        owner = allocator.pinned.reuse(nbytes) or allocator.allocate(allocator.pinned, nbytes)
+        return Buffer(self, Block(owner, self, self), owner.value[0], extents, element, True)
+
+    @property
+    def pinned_limit(self) -> int:
+        """The most bytes to page-lock for this device, cached and registered ones included. Can be set.
+
+        At first it is half of the machine's memory. Lowering it unlocks nothing until that is needed.
+        """
+        return self._allocator.pinned.limit
+
+    @pinned_limit.setter
+    def pinned_limit(self, nbytes: int) -> None:
+        if operator.index(nbytes) < 0:
+            raise ValueError(f"pinned_limit cannot be negative: {nbytes}")
+        self._allocator.pinned.limit = operator.index(nbytes)
+
+    def register(self, array: object) -> Buffer:
+        """Page-lock a C-contiguous host array in place, and return it as a pinned buffer.
+
+        The array is kept alive until it is unlocked. That waits for the whole device, so it is left to
+        `trim`, to reaching `pinned_limit`, or to registering an array that overlaps this one in part.
+        """
+        return imports.register(self, array)
+
+    def wrap(self, array: object, stream: Stream | None = None, *, timeout: float | None = None) -> Buffer:
+        """Another framework's C-contiguous array as a buffer, which shares its memory and keeps it alive.
+
+        It is ready in `stream`'s order. Without a stream, this waits for the work that is producing it.
+        A GPU takes GPU arrays and page-locked host arrays, and a host device takes host arrays.
+        """
+        waits.seconds_allowed(timeout)
+        if stream is not None:
+            self._require_own(stream, "wrap for")
+        if isinstance(array, Buffer):
+            require_operand(array, self, "the array")
+            return array.view()
+        if not imports.is_on_gpu(array):
+            return imports.wrap_host_array(self, array)
+        if stream is not None:
+            return imports.wrap_gpu_array(self, array, stream)
+        with self.stream() as own:
+            buffer = imports.wrap_gpu_array(self, array, own)
+            own.synchronize(timeout)
+        return buffer
 
     def synchronize(self, timeout: float | None = None) -> None:
-        """Wait for the work of all cudabind's streams on this device. Other frameworks' is not covered."""
+        """Wait for the work of this device's streams: cudabind's own, and those that it has wrapped."""
+        self._refuse_forked()
         left = waits.countdown(timeout)
         for lane in lanes(self._backend):
             lane.drain(left())
@@ -121,8 +203,22 @@ class Device:
     def trim(self, *, timeout: float | None = None) -> None:
         """Wait as `synchronize` does, then give cached memory and library handles back to the system."""
         self.synchronize(timeout)
+        self._allocator.trim()
         self._resources.destroy_spares()
-        self._backend.trim()
+
+    def _refuse_forked(self) -> None:
+        if self._forked:
+            refuse_forked()
+
+    def _disown(self) -> None:
+        """In a forked child: refuse every use, and release nothing."""
+        self._forked = True
+        self._resources.forget()
+        self._allocator.device.forget()
+        self._allocator.pinned.forget()
+        for name, member in vars(type(self._backend)).items():
+            if callable(member) and not name.startswith("_"):
+                setattr(self._backend, name, refuse_forked)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Device, (str(self),)
@@ -132,6 +228,17 @@ class Device:
 
     def __repr__(self) -> str:
         return f"Device('{self}')"
+
+
+def _after_fork() -> None:
+    Device._opening = threading.RLock()
+    forget_lanes()
+    for device in Device._known.values():
+        if "_allocator" in vars(device):
+            device._disown()
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 def devices(kind: Literal["cuda", "host"] = "cuda", count: int | None = None) -> list[Device]:

@@ -1,69 +1,69 @@
-"""Exports buffers through DLPack."""
+"""Writes and reads DLPack capsules."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from cudabind._native import lib
-from cudabind.core.lane import lanes
+import numpy as np
+
+from cudabind._native import ffi, lib
+from cudabind.core.layout import Described, as_dtype
 
 if TYPE_CHECKING:
     from cudabind.core.buffer import Buffer
 
-_CPU, _CUDA, _CUDA_PINNED = 1, 2, 3
-_TYPE_CODES = {"i": 0, "u": 1, "f": 2, "c": 5, "b": 6}
-_BFLOAT = 4
-_LEGACY_STREAM, _NO_ORDERING = 1, -1
+CPU, CUDA, CUDA_PINNED, CUDA_MANAGED = 1, 2, 3, 13
+
+_READ_ONLY = 1
+# Each dtype's code and bits.
+_TYPES = {
+    **{f"int{bits}": (0, bits) for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": (1, bits) for bits in (8, 16, 32, 64)},
+    **{f"float{bits}": (2, bits) for bits in (16, 32, 64)},
+    **{f"complex{bits}": (5, bits) for bits in (64, 128)},
+    "bfloat16": (4, 16),
+    "bool": (6, 8),
+    "float8_e4m3fn": (10, 8),
+    "float8_e5m2": (12, 8),
+}
+_NAMES = {coded: name for name, coded in _TYPES.items()}
 
 
-def device_of(buffer: Buffer) -> tuple[int, int]:
-    if buffer.device.kind == "host":
-        return _CPU, 0
-    return (_CUDA_PINNED, 0) if buffer.pinned else (_CUDA, buffer.device.index)
-
-
-def export(
-    buffer: Buffer,
-    stream: int | None,
-    max_version: tuple[int, int] | None,
-    dl_device: tuple[int, int] | None,
-    copy: bool | None,
-) -> object:
-    block, dtype, place = buffer._open(), buffer.dtype, device_of(buffer)
-    if copy:
-        raise BufferError("cudabind exports without copying: use stream.copy to make a copy")
-    if dl_device is not None and tuple(dl_device) != place:
-        if not (buffer.pinned and tuple(dl_device) == (_CPU, 0)):
-            raise BufferError(f"{buffer} cannot be exported to DLPack device {dl_device} without a copy")
-        place = (_CPU, 0)
-    type_code = _BFLOAT if dtype.name == "bfloat16" else _TYPE_CODES.get(dtype.kind)
-    if type_code is None or dtype.char in "gG" or dtype.name.startswith("float8"):
+def coded(dtype: np.dtype[Any]) -> tuple[int, int]:
+    if (result := _TYPES.get(dtype.name)) is None:
         raise BufferError(f"dtype {dtype} cannot be exported through DLPack")
-    if stream is not None and stream != _NO_ORDERING and stream <= 0:
-        raise ValueError(f"DLPack forbids stream {stream}: the legacy default stream is 1")
-    if stream != _NO_ORDERING:
-        _order(buffer, (stream or _LEGACY_STREAM) if place[0] == _CUDA else None)
+    return result
 
+
+def write(buffer: Buffer, owner: object, place: tuple[int, int], versioned: bool) -> object:
     capsules: list[object] = []
-    versioned = max_version is not None and max_version[0] >= 1
-    bits, shape = dtype.itemsize * 8, buffer.shape
-    if lib.cb_export(
-        id(capsules), id(block), versioned, buffer._ptr, *place, type_code, bits, len(shape), shape
-    ):
+    head = id(capsules), id(owner), versioned, _READ_ONLY * buffer.readonly, buffer._ptr
+    if lib.cb_export(*head, *place, *coded(buffer.dtype), len(buffer.shape), buffer.shape):
         raise MemoryError
     return capsules[0]
 
 
-def _order(buffer: Buffer, consumer: int | None) -> None:
-    """Put the consumer's stream, or else the host, behind every stream that is using the buffer."""
-    backend, block = buffer.device._backend, buffer._open()
-    # Submitted work has its place in the order already, and a graph cannot wait for outside work.
-    if backend.inside_stream() or (consumer is not None and backend.is_capturing(consumer)):
-        return
-    for lane in lanes():
-        if lane.handle == consumer or not lane.uses(block):
-            continue
-        if consumer is None:
-            lane.drain(None)
-        elif (fence := lane.fence()) is not None:
-            backend.wait(consumer, fence[0].value)
+def read(array: Any, stream: int | None) -> Described:
+    """The producer orders `stream` after its own work."""
+    try:
+        capsule = array.__dlpack__(stream=stream, max_version=(1, 3), copy=False)
+    except TypeError:  # a producer from before DLPack 1.0
+        capsule = array.__dlpack__(stream=stream)
+    flags = ffi.new("uint64_t *")
+    if not (tensor := lib.cb_import(id(capsule), flags)):
+        raise BufferError(f"{type(array).__name__}.__dlpack__ gave no unused capsule of DLPack 0.x or 1.x")
+    if (name := _NAMES.get((tensor.type_code, tensor.bits))) is None or tensor.lanes != 1:
+        raise TypeError(
+            f"no dtype matches DLPack's type code {tensor.type_code} with {tensor.bits} bits "
+            f"and {tensor.lanes} lane(s)"
+        )
+    dtype, axes = as_dtype(name), range(tensor.ndim)
+    return Described(
+        int(ffi.cast("uintptr_t", tensor.data)) + tensor.byte_offset,
+        tuple(tensor.shape[axis] for axis in axes),
+        tuple(tensor.strides[axis] * dtype.itemsize for axis in axes) if tensor.strides else None,
+        dtype,
+        # JAX's arrays are immutable, which its capsules do not say.
+        bool(flags[0] & _READ_ONLY) or type(array).__module__.partition(".")[0] in ("jax", "jaxlib"),
+        capsule,
+    )

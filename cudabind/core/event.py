@@ -1,9 +1,13 @@
 from __future__ import annotations
 
+from collections.abc import Generator
+from concurrent.futures import Future
 from functools import partial
-from typing import TYPE_CHECKING, Final
+from typing import TYPE_CHECKING, Any, Final
 
-from cudabind.core import waits, watch
+from cudabind._backends.protocol import NOT_READY, Backend
+from cudabind.core import completion, waits, watch
+from cudabind.core.lane import pooled_event
 from cudabind.core.resources import Closeable, Resource
 from cudabind.errors import CaptureError, Closed
 
@@ -18,34 +22,60 @@ class Event(Closeable):
     An event that was never recorded counts as done, so hand it to another thread only after recording it.
     """
 
-    __slots__ = ("__weakref__", "_capture", "_resource", "_watches", "blocking", "device", "timing")
+    __slots__ = (
+        "__weakref__",
+        "_awaited",
+        "_capture",
+        "_key",
+        "_plain",
+        "_query",
+        "_resource",
+        "_watches",
+        "blocking",
+        "device",
+        "timing",
+    )
 
     def __init__(self, device: Device, timing: bool, blocking: bool) -> None:
         self.device: Final = device
         self.timing: Final = timing
         self.blocking: Final = blocking
-        backend = device._backend
-        device._resources.collect()
-        self._resource: Resource | None = device._resources.own(
-            backend.create_event(timing), backend.destroy_event
-        )
+        self._query = device._backend.query_event
+        self._resource: Resource | None = None
+        self._renew()
+        # The back end, while the event is open and recorded, and has no watches, capture or future.
+        self._plain: Backend | None = None
         # Of the latest recording. There are no watches before the first.
         self._watches: watch.Watches | None = None
         self._capture: Capture | None = None
 
+    def _renew(self) -> Resource:
+        backend = self.device._backend
+        resource = pooled_event(backend, self.device._resources, self.timing)
+        key = backend.key(resource.value)
+        self._resource, self._key, self._awaited = resource, key, False
+        return resource
+
     def _open(self) -> Resource:
+        self.device._refuse_forked()
         if (resource := self._resource) is None:
             raise Closed(f"{self} is closed")
         return resource
 
     def _poll(self, seconds: float) -> bool:
-        resource = self._open()
+        watches, resource = self._watches, self._open()
         if self._capture is not None:
             raise CaptureError(f"{self} was recorded in a capture, so the host cannot wait for it")
-        return self.device._backend.poll_event(resource.value, seconds, not self.blocking)
+        return watches is None or _poll(self.device._backend, resource, not self.blocking, seconds)
 
     def done(self) -> bool:
         """Whether the work before the latest recording has finished. Never waits."""
+        if self._plain is not None:
+            _held, query = self._resource, self._query
+            if not (code := query(self._key)):
+                return True
+            if code == NOT_READY:
+                return False
         watches, done = self._watches, self._poll(0)
         if watches:
             watch.check(watches)
@@ -55,6 +85,24 @@ class Event(Closeable):
         """Wait until `done`. Raises `Timeout` after `timeout` seconds, and `Closed` if closed meanwhile."""
         watches = self._watches
         waits.wait(self._poll, timeout, partial(watch.check, watches) if watches else None, self)
+
+    def future(self) -> Future[None]:
+        """A future for the latest recording, whatever becomes of the event afterwards. Never waits.
+
+        It fails as `synchronize` would. Its callbacks run on the completion thread, and must not wait
+        for another such future.
+        """
+        resource, watches = self._open(), self._watches
+        if watches is None or self._capture is not None:
+            self._poll(0)  # raises for a capture
+            return completion.future_of(lambda _: True, {})
+        self._plain, self._awaited = None, True
+        return completion.future_of(partial(_poll, self.device._backend, resource, False), watches)
+
+    def __await__(self) -> Generator[Any, None, None]:
+        import asyncio  # which is slow to import, and loaded already by whoever gets here
+
+        return asyncio.wrap_future(self.future()).__await__()
 
     def seconds_since(self, start: Event, *, timeout: float | None = None) -> float:
         """Device time from `start` to this event. Waits for both."""
@@ -71,8 +119,12 @@ class Event(Closeable):
 
     def close(self) -> None:
         """Release the event. Waits that streams have already enqueued still hold. Never waits."""
-        self._resource = self._watches = None
+        self._plain = self._resource = self._watches = None
         self.device._resources.collect()
 
     def __repr__(self) -> str:
         return f"Event(on {self.device})"
+
+
+def _poll(backend: Backend, event: Resource, spin: bool, seconds: float) -> bool:
+    return backend.poll_event(event.value, seconds, spin)

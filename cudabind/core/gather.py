@@ -1,6 +1,5 @@
 """Gathers rows of host arrays on several C threads."""
 
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,9 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from cudabind._native import ffi, lib
 from cudabind.core.layout import native
-
-_BYTES_A_THREAD = 96 << 10  # less than this is copied sooner than a thread wakes
-_SPARE_CORES = 2  # for the threads that drive the GPU
+from cudabind.core.threads import threads_for
 
 _BYTES, _INDICES = ffi.typeof("char[]"), ffi.typeof("int64_t[]")
 
@@ -47,8 +44,7 @@ def gather_rows(outs: Sequence[NDArray[Any]], arrays: Sequence[NDArray[Any]], ro
             others.append((out, array))
     if others and any(np.may_share_memory(out, array) for out in outs for array in arrays):
         raise ValueError("an out overlaps an array")
-    if (threads := count * row_bytes // _BYTES_A_THREAD) > 1:
-        threads = min(threads, len(os.sched_getaffinity(0)) - _SPARE_CORES)
+    threads = threads_for(count * row_bytes)
     code = lib.cb_gather(fields, len(fields), length, ffi.from_buffer(_INDICES, indices), count, threads)
     if code == lib.CB_OVERLAP:
         raise ValueError("an out overlaps an array")

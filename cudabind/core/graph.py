@@ -1,8 +1,10 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Final, NamedTuple
 
+from cudabind.core.block import Block
 from cudabind.core.buffer import Buffer
 from cudabind.core.resources import Closeable, Resource
 from cudabind.core.watch import Watchers
@@ -10,7 +12,10 @@ from cudabind.errors import CaptureError, Closed
 
 if TYPE_CHECKING:
     from cudabind.core.device import Device
-    from cudabind.core.lane import Lane, Operation
+    from cudabind.core.lane import Lane
+
+# The memory of the operands; the operands, as read and as written; anything else to keep alive.
+Operation = tuple[Sequence[Block], Sequence[Buffer], Sequence[Buffer], object]
 
 
 class Capture:
@@ -18,6 +23,7 @@ class Capture:
 
     def __init__(self, graph: Graph) -> None:
         self.graph: Graph | None = graph  # None once the capture has ended
+        self.thread = threading.get_ident()
         self.lanes: list[Lane] = []
         self.streams: list[Resource] = []  # so that none is destroyed while it captures
         self.held: list[Operation] = []
@@ -54,9 +60,7 @@ class Graph(Closeable):
         writes: dict[object, Buffer] = {}
         for blocks, read, written, _ in capture.held:
             for index, (block, old) in enumerate(zip(blocks, (*read, *written), strict=True)):
-                assert block is not None
-                view = Buffer(old.device, block, old._ptr, old.shape, old.dtype, old.pinned)
-                (reads if index < len(read) else writes)[old._ptr, old.nbytes] = view
+                (reads if index < len(read) else writes)[block, old._ptr, old.nbytes] = old._over(block)
         kept = [operation[3] for operation in capture.held]
         body = self.device._backend.take_graph(executable.value)
         with self._lock:

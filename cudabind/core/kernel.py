@@ -1,17 +1,22 @@
 from __future__ import annotations
 
+import operator
 import struct
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Final
 
 from cudabind._backends.compiler import compile_cubin
-from cudabind._backends.protocol import Geometry, Parameter, Program
+from cudabind._backends.protocol import LAUNCH_HEADER, Parameter, Program
 from cudabind.core import signature
+from cudabind.core.block import Block
 from cudabind.core.buffer import Buffer, require_operand
 from cudabind.core.layout import ShapeLike, as_extents
 
 if TYPE_CHECKING:
     from cudabind.core.device import Device
+
+# Grid x, y and z; block x, y and z; bytes of dynamic shared memory.
+Geometry = tuple[int, int, int, int, int, int, int]
 
 
 class Kernel:
@@ -38,13 +43,15 @@ class Kernel:
         self.name: Final = name
         self.twin: Final = twin
         self._program = Program(source, name, tuple(options), parameters, twin)
-        self._layout = struct.Struct("".join(map(_format, parameters)))
+        formats = "".join(map(_format, parameters))
+        self._nbytes = struct.calcsize(formats)
+        self._pack = struct.Struct(LAUNCH_HEADER + formats).pack
         self._pointers = [
-            (index, parameter, f"{name}'s argument {parameter.name}")
+            (index, parameter.dtype, parameter.const)
             for index, parameter in enumerate(parameters)
             if parameter.pointer
         ]
-        self._functions: dict[Device, Any] = {}
+        self._functions: dict[Device, int] = {}
 
     def compile(self, arch: str) -> bytes:
         """Return the cubin for an architecture such as "sm_90". Needs NVRTC, but no GPU."""
@@ -55,15 +62,39 @@ class Kernel:
         if device not in self._functions:
             self._functions[device] = device._backend.load(self._program)
 
-    def _bind(self, device: Device, args: Sequence[Any]) -> tuple[Any, bytes, list[Buffer], list[Buffer]]:
-        """Return the function, the packed arguments, and the buffers that are read and written."""
+    def _bind_plain(
+        self, device: Device, key: bytes, geometry: Geometry, args: tuple[Any, ...]
+    ) -> tuple[bytes, tuple[Block, ...]] | None:
+        """The packed launch and its blocks, or None for `_bind` to take over or to name the fault."""
+        values, blocks = [*args], ()
+        try:
+            for index, dtype, const in self._pointers:
+                if type(buffer := args[index]) is not Buffer:
+                    return None
+                block = buffer._block
+                if (block.reader if const else block.writer) is not device or (
+                    buffer.dtype is not dtype and dtype is not None
+                ):
+                    return None
+                values[index] = buffer._ptr
+                blocks += (block,)  # type: ignore[assignment]
+            return self._pack(key, self._functions[device], *geometry, self._nbytes, *values), blocks
+        except (LookupError, struct.error, OverflowError):
+            return None
+
+    def _bind(
+        self, device: Device, key: bytes, geometry: Geometry, args: Sequence[Any]
+    ) -> tuple[bytes, list[Buffer], list[Buffer]]:
+        """Return the packed launch, and the buffers that are read and written."""
         parameters = self._program.parameters
         if len(args) != len(parameters):
             raise TypeError(f"{self} takes {len(parameters)} arguments, but got {len(args)}")
         values = list(args)
         reads: list[Buffer] = []
         writes: list[Buffer] = []
-        for index, parameter, role in self._pointers:
+        for index, _, _ in self._pointers:
+            parameter = parameters[index]
+            role = f"{self.name}'s argument {parameter.name}"
             if (buffer := args[index]) is None:
                 values[index] = 0
                 continue
@@ -73,13 +104,13 @@ class Kernel:
             values[index] = buffer._ptr
             (reads if parameter.const else writes).append(buffer)
         try:
-            packed = self._layout.pack(*values)
+            self._pack(key, 0, *geometry, self._nbytes, *values)
         except (struct.error, OverflowError):
             for parameter, value in zip(parameters, values, strict=True):
                 self._check_scalar(parameter, value)
             raise
         self.load(device)
-        return self._functions[device], packed, reads, writes
+        return self._pack(key, self._functions[device], *geometry, self._nbytes, *values), reads, writes
 
     def _check_scalar(self, parameter: Parameter, value: object) -> None:
         try:
@@ -109,7 +140,7 @@ def as_geometry(grid: ShapeLike, block: ShapeLike, shared_bytes: int) -> Geometr
         raise ValueError(f"grid {grid} is outside CUDA's limits of (2**31 - 1, 65535, 65535)")
     if not (bx > 0 and by > 0 and 0 < bz <= 64 and bx * by * bz <= 1024):
         raise ValueError(f"block {block} is outside CUDA's limits: 1 to 1024 threads, and at most 64 deep")
-    if not 0 <= shared_bytes <= 48 << 10:
+    if not 0 <= operator.index(shared_bytes) <= 48 << 10:
         raise ValueError(f"shared_bytes must be between 0 and 49152, not {shared_bytes}")
     return gx, gy, gz, bx, by, bz, shared_bytes
 

@@ -5,23 +5,22 @@ from __future__ import annotations
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from cudabind._backends.protocol import Backend, WorkFailed
 from cudabind.core import waits, watch
 from cudabind.core.resources import Resource, Resources
+from cudabind.core.ring import Ring
 from cudabind.errors import Error
 
 if TYPE_CHECKING:
-    from cudabind.core.buffer import Buffer
     from cudabind.core.graph import Capture
+    from cudabind.core.stream import Stream
 
-# The memory of the operands; the operands, as read and as written; anything else to keep alive.
-Operation = tuple[Sequence[Resource | None], Sequence["Buffer"], Sequence["Buffer"], object]
-
-BATCH = 64  # operations that one marker event covers
+BATCH = 256  # operations that one marker event covers
 
 # Rooted here rather than in the Stream, so that dropping a busy stream frees nothing early.
 _lanes: set[Lane] = set()
@@ -29,6 +28,27 @@ _lanes: set[Lane] = set()
 
 def lanes(backend: Backend | None = None) -> list[Lane]:
     return [lane for lane in _lanes.copy() if backend is None or lane.backend is backend]
+
+
+def forget_lanes() -> None:
+    """In a forked child, where no stream works and none may be released."""
+    for lane in lanes():
+        lane._lock = threading.RLock()  # its holder may not have come along
+        for stream in lane._open_handles():
+            stream._resource = None
+    _lanes.clear()
+
+
+def pooled_event(backend: Backend, resources: Resources, timing: bool = False) -> Resource:
+    """It may still hold an earlier recording."""
+    return resources.reuse(("event", timing), partial(backend.create_event, timing), backend.destroy_event)
+
+
+class Fence(NamedTuple):
+    """An event behind a lane's work up to a ticket."""
+
+    event: Resource
+    ticket: int
 
 
 def _reached(poll: Callable[..., bool], *args: object) -> bool:
@@ -46,14 +66,30 @@ class Lane:
     """Operations are added to `held` after they are enqueued, without the lock. So whatever is in
     `held` at some moment is covered by any event recorded later. A ticket counts those operations."""
 
-    def __init__(self, backend: Backend, resources: Resources, handle: int, name: str) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        resources: Resources,
+        handle: int,
+        device_name: str,
+        has_let_go: Callable[[], bool] | None = None,
+    ) -> None:
+        """`has_let_go` is for another framework's stream, and says whether its owner has destroyed it."""
         self.backend = backend
         self.handle = handle
-        self.name = name
-        self.held: list[Operation] = []
+        self.key = backend.key(handle)
+        self.name = f"Stream(on {device_name})"
+        self.held: list[tuple[object, ...]] = []  # for each operation, its blocks and what else it needs
         self.until_sweep = BATCH
         self.watches: watch.Watches = {}
         self.capture: Capture | None = None
+        # The back end, while there are no watches and no capture for an event to carry.
+        self.plain: Backend | Literal[False] = backend
+        self.ring = Ring()
+        self.handles: weakref.WeakSet[Stream] = weakref.WeakSet()
+        # Other frameworks' objects for this stream. Any may be the one that keeps it alive.
+        self.owners: dict[type, object] = {}
+        self._has_let_go = has_let_go
         self._resources = resources
         self._lock = threading.RLock()
         self._released = 0
@@ -61,8 +97,35 @@ class Lane:
         self._told = weakref.WeakKeyDictionary[watch.Trail, int]()  # the last number reported as failed
         self._markers: deque[tuple[int, int]] = deque()  # event, ticket
         self._spare_events: list[int] = []
-        self._before_capture: tuple[Resource, int] | None = None
+        self._before_capture: Fence | None = None
         _lanes.add(self)
+
+    def _open_handles(self) -> Iterator[Stream]:
+        with self._lock:
+            streams = list(self.handles)
+        return (stream for stream in streams if stream._resource is not None)
+
+    def add_handle(self, stream: Stream) -> None:
+        with self._lock:
+            self.handles.add(stream)
+
+    def another_handle(self) -> Stream | None:
+        """A `Stream` that keeps this one alive whatever becomes of the others, unless all are closed."""
+        for stream in self._open_handles():
+            if (resource := stream._resource) is not None:
+                return type(stream)(stream.device, self, resource)
+        return None
+
+    def destroyed(self) -> bool:
+        return self not in _lanes or (self._has_let_go is not None and self._has_let_go())
+
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        with self._lock:
+            self.plain = False
+            yield
+            if not self.watches and self.capture is None:
+                self.plain = self.backend
 
     def ticket(self) -> int:
         with self._lock:
@@ -81,64 +144,83 @@ class Lane:
     def sweep(self) -> None:
         """Let go of finished work, and mark the rest for a later sweep. Never waits."""
         self.until_sweep = BATCH
+        if self.held:
+            with self._lock:
+                finished = self.ticket() if self.destroyed() else self._advance_markers()
+            self.release(finished)
+
+    def _advance_markers(self) -> int:
         backend, markers = self.backend, self._markers
-        with self._lock:
-            if not self.held or self not in _lanes or backend.is_capturing(self.handle):
-                return
-            ticket, finished = self.ticket(), 0
-            idle = _reached(backend.poll_stream, self.handle, 0)
-            while markers and (idle or _reached(backend.poll_event, markers[0][0], 0, False)):
-                event, finished = markers.popleft()
-                self._spare_events.append(event)
-            if not idle and (not markers or markers[-1][1] < ticket):
-                event = self._spare_events.pop() if self._spare_events else backend.create_event(False)
-                backend.record(self.handle, event)
-                markers.append((event, ticket))
-        self.release(ticket if idle else finished)
+        if backend.is_capturing(self.handle):
+            return 0
+        ticket, finished = self.ticket(), 0
+        idle = _reached(backend.poll_stream, self.handle, 0)
+        while markers and (idle or _reached(backend.poll_event, markers[0][0], 0, False)):
+            event, finished = markers.popleft()
+            self._spare_events.append(event)
+        if not idle and (markers[-1][1] if markers else max(finished, self._released)) < ticket:
+            event = self._spare_events.pop() if self._spare_events else backend.create_event(False)
+            backend.record(self.handle, event)
+            markers.append((event, ticket))
+        return ticket if idle else finished
 
     def retire(self) -> bool:
-        """Destroy the stream if its work is done, and say whether it was."""
+        """Destroy or give back the stream if our work on it is done, and say whether it was."""
+        borrowed = self._has_let_go is not None
+        if borrowed:  # its owner may keep it busy for ever
+            self.sweep()
         with self._lock:
-            if not _reached(self.backend.poll_stream, self.handle, 0):
+            if self.held if borrowed else not _reached(self.backend.poll_stream, self.handle, 0):
                 return False
             _lanes.discard(self)
             self.watches = {}
         for event in [*self._spare_events, *(event for event, _ in self._markers)]:
             self.backend.destroy_event(event)
-        self.backend.destroy_stream(self.handle)
+        if not borrowed:
+            self.backend.destroy_stream(self.handle)
         self.release(self.ticket())
+        self.ring.rest(self)
+        self._has_let_go, self.owners = None, {}
         return True
 
-    def uses(self, block: Resource) -> bool:
-        return any(block in operation[0] for operation in self.held.copy())
+    def uses(self, block: object) -> bool:
+        return any(block in operation for operation in self.held[::-1])
 
-    def fence(self) -> tuple[Resource, int] | None:
-        """An event behind all pending work, and its ticket. Safe on any thread, even during a capture."""
+    def fence(self) -> Fence | None:
+        """A point behind all pending work. Safe on any thread, even during a capture."""
+        return self._fence(pooled_event(self.backend, self._resources))
+
+    def _fence(self, event: Resource) -> Fence | None:
+        # The event is got outside the lock, since getting it may sweep other lanes.
         with self._lock:
-            if self._before_capture or self not in _lanes or self.backend.is_capturing(self.handle):
+            if self._before_capture or self.destroyed() or self.backend.is_capturing(self.handle):
                 return self._before_capture
-            event = self._resources.own(self.backend.create_event(False), self.backend.destroy_event)
             ticket = self.ticket()
             self.backend.record(self.handle, event.value)
-            return event, ticket
+            return Fence(event, ticket)
+
+    def passed(self, fence: Fence) -> bool:
+        """Never waits, and never reports a failure."""
+        if not _passed(self.backend, fence.event, 0):
+            return False
+        self.release(fence.ticket)
+        return True
 
     def join_capture(self, capture: Capture, begin: Callable[[], None]) -> None:
-        with self._lock:
-            self._before_capture = self.fence()
+        event = pooled_event(self.backend, self._resources)
+        with self._changing():
+            self._before_capture = self._fence(event)
             self.capture = capture
             capture.lanes.append(self)
             begin()
 
     def leave_capture(self) -> None:
-        with self._lock:
+        with self._changing():
             self.capture = self._before_capture = None
 
     def watch_event(self) -> Resource | None:
         """For `put_under_watch`. Got before the work is enqueued, since getting it can be slow or fail."""
-        backend = self.backend
-        if backend.is_capturing(self.handle):
-            return None
-        return self._resources.reuse("watch", partial(backend.create_event, False), backend.destroy_event)
+        return None if self.backend.is_capturing(self.handle) else pooled_event(self.backend, self._resources)
 
     def put_under_watch(self, watchers: watch.Watchers, event: Resource | None) -> None:
         """Have the waits behind the work so far check these watchers."""
@@ -154,7 +236,7 @@ class Lane:
                     self.inherit({trail: watch.Watch(trail, trail.issued, watcher, operation, poll)})
 
     def inherit(self, watches: watch.Watches) -> None:
-        with self._lock:
+        with self._changing():
             news = {trail: each for trail, each in watches.items() if each.number > self._told.get(trail, 0)}
             self.watches = watch.merge(self.watches, news)
 
@@ -173,13 +255,17 @@ class Lane:
         waits.wait(poll, timeout, partial(self._report, watches), self.name)
         self.release(ticket)
 
-    def drain(self, timeout: float | None) -> None:
-        """Wait for the work that is pending now, for an outsider. The owner is still told of a failure."""
-        if (fence := self.fence()) is not None:
-            event, ticket = fence
-            poll = partial(self.backend.poll_event, event.value, spin=True)
-            waits.wait(poll, timeout, partial(watch.check, self.watches), self.name)
-            self.release(ticket)
+    def wait_for(self, fence: Fence, timeout: float | None) -> None:
+        self._wait_for(fence, timeout, partial(self._report, self.watches))
+
+    def drain(self, timeout: float | None, fence: Fence | None = None) -> None:
+        """Wait for `fence` or all pending work, for an outsider. The owner is still told of a failure."""
+        if (fence := fence or self.fence()) is not None:
+            self._wait_for(fence, timeout, partial(watch.check, self.watches))
+
+    def _wait_for(self, fence: Fence, timeout: float | None, check: Callable[[float], None]) -> None:
+        waits.wait(partial(self.backend.poll_event, fence.event.value, spin=True), timeout, check, self.name)
+        self.release(fence.ticket)
 
     def _report(self, at_start: watch.Watches, waited: float) -> None:
         """A stream tells its owner of a failed collective once, and is usable afterwards."""
@@ -197,7 +283,7 @@ class Lane:
             self._prune(failed)
 
     def _prune(self, failed: watch.Watcher | None) -> None:
-        with self._lock:
+        with self._changing():
             kept = {}
             for trail, each in self.watches.items():
                 if each.watcher is failed:

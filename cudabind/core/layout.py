@@ -1,15 +1,20 @@
 """Checks the shapes, dtypes and values that users pass."""
 
+import math
 import operator
 from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, SupportsIndex
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import DTypeLike, NDArray
 
 from cudabind.errors import Unavailable
 
 ShapeLike = SupportsIndex | Iterable[SupportsIndex]
+
+_ML_DTYPES = ("bfloat16", "float8_e4m3fn", "float8_e5m2")
 
 
 def as_extents(shape: ShapeLike) -> tuple[int, ...]:
@@ -27,18 +32,75 @@ def as_shape(shape: ShapeLike) -> tuple[int, ...]:
 
 
 def as_dtype(dtype: DTypeLike) -> np.dtype[Any]:
-    if isinstance(dtype, str) and dtype == "bfloat16":
+    if isinstance(dtype, str) and dtype in _ML_DTYPES:
         try:
             import ml_dtypes
         except ImportError as error:
-            raise Unavailable("bfloat16 needs ml_dtypes: install cudabind's bfloat16 extra") from error
-        dtype = ml_dtypes.bfloat16
+            raise Unavailable(f"{dtype} needs ml_dtypes: install cudabind's bfloat16 extra") from error
+        dtype = getattr(ml_dtypes, dtype)
     result = np.dtype(dtype)
     if result.hasobject or not result.itemsize or result.shape:
         raise TypeError(f"dtype {result} cannot go in a buffer: elements must be plain bytes of a fixed size")
     if not result.isnative:
         raise TypeError(f"dtype {result} cannot go in a buffer: use this machine's byte order")
     return result
+
+
+Layout = tuple[tuple[int, ...], np.dtype[Any], int]  # shape, dtype and bytes
+
+
+def _layout(shape: Any, dtype: Any) -> Layout:
+    extents, element = as_shape(shape), as_dtype(dtype)
+    return extents, element, math.prod(extents) * element.itemsize
+
+
+_known_layout = lru_cache(maxsize=4096)(_layout)
+
+
+def as_layout(shape: ShapeLike, dtype: DTypeLike) -> Layout:
+    try:
+        # To a cache 2.0 is 2, but a float in the shape shows in its sum.
+        if type(shape) is int or (type(shape) is tuple and type(sum(shape)) is int):
+            return _known_layout(shape, dtype)  # type: ignore[arg-type]
+    except TypeError:  # unhashable, or bad and about to be refused
+        pass
+    return _layout(shape, dtype)
+
+
+@dataclass(frozen=True, slots=True)
+class Described:
+    """Another library's array, which lives as long as `owner`."""
+
+    address: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...] | None  # in bytes; None for C order
+    dtype: np.dtype[Any]
+    readonly: bool
+    owner: object
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def contiguous(self) -> bool:
+        step = self.dtype.itemsize
+        if self.strides is not None and self.nbytes:
+            for extent, stride in zip(self.shape[::-1], self.strides[::-1], strict=True):
+                if extent != 1 and stride != step:
+                    return False
+                step *= extent
+        return True
+
+    @property
+    def __array_interface__(self) -> dict[str, Any]:
+        # As raw elements, since not every dtype has a typestr.
+        layout = {"shape": self.shape, "strides": self.strides, "typestr": f"|V{self.dtype.itemsize}"}
+        return {"version": 3, "data": (self.address, self.readonly), **layout}
+
+    def numpy(self) -> NDArray[Any]:
+        """For host memory. The array keeps the owner alive."""
+        return np.asarray(self).view(self.dtype) if self.nbytes else np.empty(self.shape, self.dtype)
 
 
 def native(dtype: np.dtype[Any]) -> np.dtype[Any]:

@@ -1,17 +1,22 @@
-"""Allocates a device's memory, and keeps its statistics."""
+"""Finds a device's memory when it runs short, and keeps its statistics."""
 
-import sys
-import threading
+import gc
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 
 from cudabind._backends.protocol import Backend
+from cudabind.core import waits
+from cudabind.core.heaps import DeviceHeap, Heap, PinnedHeap
 from cudabind.core.lane import lanes
+from cudabind.core.registration import Registry
 from cudabind.core.resources import Resource, Resources
-from cudabind.errors import OutOfMemory
+from cudabind.errors import Error, OutOfMemory
 
 # Streams let go of operands in batches of calls. This bounds the bytes that such a batch can strand.
 _SWEEP_BYTES = 16 << 20
+# How long an allocation that has failed waits for pending work to let go of its memory.
+RECLAIM_SECONDS = 5.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,102 +25,107 @@ class Memory:
 
     device_bytes: int
     pinned_bytes: int
+    registered_bytes: int
     cached_device_bytes: int
     cached_pinned_bytes: int
+    locked_bytes: int
+    """All page-locked memory, which `Device.pinned_limit` caps: pinned, registered, cached and rounding."""
     peak_device_bytes: int
     peak_pinned_bytes: int
-
-
-def _size_class(nbytes: int) -> int:
-    """Round up to a page, and by at most a quarter or 2 MiB, so that near sizes share cached blocks."""
-    step = min(max(1 << nbytes.bit_length() >> 3, 4096), 2 << 20)
-    return -(-nbytes // step) * step
 
 
 class Allocator:
     def __init__(self, backend: Backend, resources: Resources, name: str) -> None:
         self.backend = backend
+        self.device = DeviceHeap(backend, resources)
+        self.pinned = PinnedHeap(backend, resources)
+        self.registry = Registry(backend, resources, self.pinned)
         self._resources = resources
         self._name = name
-        self._lock = threading.RLock()
-        self._live = {"device": 0, "pinned": 0}
-        self._peak = dict(self._live)
-        self._locked_bytes = 0  # pinned, whether live or cached
         self._since_sweep = 0
 
     def statistics(self) -> Memory:
-        cached = self.backend.cached_bytes()
-        with self._lock:
-            return Memory(
-                device_bytes=self._live["device"],
-                pinned_bytes=self._live["pinned"],
-                cached_device_bytes=cached,
-                cached_pinned_bytes=self._locked_bytes - self._live["pinned"],
-                peak_device_bytes=self._peak["device"],
-                peak_pinned_bytes=self._peak["pinned"],
-            )
+        return Memory(
+            device_bytes=self.device.live,
+            pinned_bytes=self.pinned.live,
+            registered_bytes=self.registry.nbytes(used=True),
+            cached_device_bytes=self.device.cached + self.backend.cached_bytes(),
+            cached_pinned_bytes=self.pinned.cached + self.registry.nbytes(used=False),
+            locked_bytes=self.pinned.locked,
+            peak_device_bytes=self.device.peak,
+            peak_pinned_bytes=self.pinned.peak,
+        )
 
     def reclaim(self) -> None:
         """Free all that finished work was keeping. Never waits."""
         self._since_sweep = 0
+        self._resources.collect()  # first too, since that hands memory to the streams declared for it
         for lane in lanes(self.backend):
             lane.sweep()
+            lane.ring.rest(lane)
         self._resources.collect()
 
-    def allocate(self, kind: str, nbytes: int, stream: int | None) -> Resource:
-        if not nbytes:
-            return Resource(0)
+    def count_growth(self, nbytes: int) -> None:
         self._since_sweep += nbytes
         if self._since_sweep >= _SWEEP_BYTES:
             self.reclaim()
-        self._resources.collect()
-        address = self._try(kind, nbytes, stream)
-        if address is None:
-            self.reclaim()
-            if kind == "pinned":
-                self._resources.destroy_spares()
-            self.backend.trim()
-            address = self._try(kind, nbytes, stream)
-        if address is None:
-            raise OutOfMemory(
-                f"{self._name} is out of {kind} memory: {nbytes:,} bytes were asked for, "
-                f"and cudabind has {self._live[kind]:,} in use"
-            )
-        self._count(kind, nbytes)
-        return self._resources.own(address, partial(self._free, kind, nbytes))
 
-    def _try(self, kind: str, nbytes: int, stream: int | None) -> int | None:
-        if nbytes > sys.maxsize // 2:
-            return None
-        try:
-            if kind == "device":
-                return self.backend.allocate(nbytes, stream)
-            size = _size_class(nbytes)
-            address: int | None = self._resources.take_spare(size)
-            if address is None:
-                address = self.backend.allocate_pinned(size)
-                with self._lock:
-                    self._locked_bytes += size
-            return address
-        except MemoryError:
-            return None
+    def allocate(self, heap: Heap, nbytes: int, stream: int | None = None) -> Resource:
+        """For a request that the cache could not serve."""
+        if not nbytes:
+            return self._resources.own((0, 0, 0), len)
+        self.count_growth(nbytes)
+        return self._persist(heap, nbytes, lambda: heap.allocate(nbytes, stream))
 
-    def _free(self, kind: str, nbytes: int, address: int) -> None:
-        self._count(kind, -nbytes)
-        if kind == "device":
-            self.backend.free(address)
+    def register(self, array: object, address: int, nbytes: int, readonly: bool) -> Resource:
+        self.reclaim()
+        return self.registry.share(address, nbytes, readonly) or self._persist(
+            self.pinned, nbytes, lambda: self.registry.add(array, address, nbytes, readonly)
+        )
+
+    def trim(self) -> None:
+        """May wait for the whole device."""
+        self.reclaim()
+        self.registry.flush()
+        self.pinned.flush()
+        self.device.flush()
+        self.backend.trim()
+
+    def _persist(self, heap: Heap, nbytes: int, attempt: Callable[[], Resource]) -> Resource:
+        if nbytes <= heap.limit:
+            with suppress(MemoryError):
+                return attempt()
+            self._make_room(heap)
+            with suppress(MemoryError):
+                return attempt()
+        raise OutOfMemory(self._shortage(heap, nbytes))
+
+    def _make_room(self, heap: Heap) -> None:
+        gc.collect()  # for buffers in cycles
+        self.reclaim()
+        left, drained = waits.countdown(RECLAIM_SECONDS), True
+        for lane in lanes(self.backend):
+            try:
+                if lane.held:
+                    lane.drain(left())
+            except Error:  # the stream's owner hears of it
+                drained = False
+        self.reclaim()
+        if drained or not heap.flush_waits:
+            heap.flush()
+            if heap is self.pinned:
+                self.registry.flush()
+            else:
+                self.backend.trim()
+
+    def _shortage(self, heap: Heap, nbytes: int) -> str:
+        now = self.statistics()
+        if heap is self.device:
+            used, cached, bound = now.device_bytes, now.cached_device_bytes, "The device has"
         else:
-            # Unpinning waits for the whole device, so it is left to `trim`.
-            size = _size_class(nbytes)
-            self.backend.poison(address, size)
-            self._resources.keep_spare(size, address, partial(self._unpin, size))
-
-    def _unpin(self, size: int, address: int) -> None:
-        self.backend.free_pinned(address)
-        with self._lock:
-            self._locked_bytes -= size
-
-    def _count(self, kind: str, nbytes: int) -> None:
-        with self._lock:
-            self._live[kind] += nbytes
-            self._peak[kind] = max(self._peak[kind], self._live[kind])
+            used, cached = now.pinned_bytes + now.registered_bytes, now.cached_pinned_bytes
+            bound = "device.pinned_limit is"
+        return (
+            f"{self._name} is out of {heap.kind} memory: {nbytes:,} bytes were asked for, and cudabind has "
+            f"{used:,} in use and {cached:,} cached. {bound} {heap.limit:,}."
+        )

@@ -3,68 +3,78 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cudabind.core import waits
+from cudabind._native import ffi, lib
+from cudabind.core import ring, waits
+from cudabind.core.threads import threads_for
 
 if TYPE_CHECKING:
     from cudabind.core.buffer import Buffer
-    from cudabind.core.event import Event
+    from cudabind.core.lane import Fence
     from cudabind.core.stream import Stream
 
-CHUNK_BYTES = 8 << 20
-CHUNKS_IN_FLIGHT = 4
+SMALLEST_CHUNK = 1 << 20
+
+_BYTES = ffi.typeof("char[]")
+_from_buffer, _stage, _unstage = ffi.from_buffer, lib.cb_stage, lib.cb_unstage
 
 
-def _chunks(buffer: Buffer) -> Iterator[tuple[slice, Buffer]]:
-    flat = buffer.view(-1, np.uint8)
-    for start in range(0, buffer.nbytes, CHUNK_BYTES):
-        span = slice(start, start + CHUNK_BYTES)
-        yield span, flat[span]
-
-
-def _bytes_of(array: NDArray[Any]) -> NDArray[np.uint8]:
-    return np.asarray(array).reshape(-1).view(np.uint8)
+def _chunk_bytes(nbytes: int, largest: int) -> int:
+    """Several chunks, so that the threads fill one while another travels."""
+    return min(max(1 << nbytes.bit_length() >> 3, SMALLEST_CHUNK), largest)
 
 
 def from_array(stream: Stream, dst: Buffer, array: NDArray[Any], timeout: float | None) -> None:
-    left = waits.countdown(timeout)
-    source = _bytes_of(np.ascontiguousarray(array, dst.dtype))
-    in_flight: deque[tuple[Buffer, Event]] = deque()
-    for span, chunk in _chunks(dst):
-        if len(in_flight) < CHUNKS_IN_FLIGHT:
-            slot = stream.device.pinned(chunk.nbytes, np.uint8)
-        else:
-            slot, copied = in_flight.popleft()
-            copied.synchronize(left())
-        slot.numpy()[: chunk.nbytes] = source[span]
-        stream.copy(chunk, slot[: chunk.nbytes])
-        if dst.nbytes > CHUNK_BYTES * CHUNKS_IN_FLIGHT:
-            in_flight.append((slot, stream.record()))
+    device, lane, nbytes, left = stream.device, stream._lane, dst.nbytes, waits.countdown(timeout)
+    source = _from_buffer(_BYTES, np.ascontiguousarray(array, dst.dtype))
+    largest = ring.largest_slot(device)
+    chunk = _chunk_bytes(nbytes, largest)
+    threads = threads_for(min(chunk, nbytes))
+    for start in range(0, nbytes or 1, chunk):
+        size = min(chunk, nbytes - start)
+        slot = lane.ring.take(device, lane, size, largest, left)
+        _stage(slot._ptr, source + start, size, threads)
+        stream.copy(dst._bytes(start, size), slot)
 
 
 def to_array(stream: Stream, array: NDArray[Any], src: Buffer, timeout: float | None) -> None:
-    left = waits.countdown(timeout)
+    device, lane, nbytes, left = stream.device, stream._lane, src.nbytes, waits.countdown(timeout)
     direct = array.flags.c_contiguous and array.dtype == src.dtype
     landing = array if direct else np.empty(array.shape, src.dtype)
-    slot = stream.device.pinned(min(src.nbytes, CHUNK_BYTES), np.uint8)
-    for span, chunk in _chunks(src):
-        stream.copy(slot[: chunk.nbytes], chunk)
-        stream.synchronize(left())
-        _bytes_of(landing)[span] = slot.numpy()[: chunk.nbytes]
-    if not src.nbytes:
-        stream.synchronize(left())
+    largest = ring.largest_slot(device)
+    chunk = _chunk_bytes(nbytes, largest)
+    travelling: deque[tuple[int, Buffer, Fence | None]] = deque()
+
+    def land() -> None:
+        start, slot, fence = travelling.popleft()
+        target, threads = _from_buffer(_BYTES, landing) + start, threads_for(slot.nbytes)
+        if fence is None:
+            stream.synchronize(left())
+        else:
+            lane.wait_for(fence, left())
+        _unstage(target, slot._ptr, slot.nbytes, threads)
+
+    for start in range(0, nbytes or 1, chunk):
+        if len(travelling) == ring.SLOTS:
+            land()
+        size = min(chunk, nbytes - start)
+        slot = lane.ring.take(device, lane, size, largest, left)
+        stream.copy(slot, src._bytes(start, size))
+        travelling.append((start, slot, lane.ring.fence(lane) if start + size < nbytes else None))
+    while travelling:
+        land()
     if not direct:
         array[...] = landing
 
 
 def between_pinned(stream: Stream, dst: Buffer, src: Buffer) -> None:
     """Go by way of the device, since the driver makes a host-to-host copy on the calling thread."""
-    slot = stream.device.empty(min(src.nbytes, CHUNK_BYTES), np.uint8, stream)
-    for (_, target), (_, source) in zip(_chunks(dst), _chunks(src), strict=True):
-        stream.copy(slot[: source.nbytes], source)
-        stream.copy(target, slot[: source.nbytes])
+    stop = stream.device.empty(min(src.nbytes, ring.LARGEST_SLOT), np.uint8, stream)
+    for start in range(0, src.nbytes, stop.nbytes):
+        size = min(stop.nbytes, src.nbytes - start)
+        stream.copy(stop[:size], src._bytes(start, size))
+        stream.copy(dst._bytes(start, size), stop[:size])

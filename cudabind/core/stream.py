@@ -1,20 +1,21 @@
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, Final
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
-from cudabind.core import staging
-from cudabind.core.buffer import Buffer, overlap, require_alike, require_operand
+from cudabind._backends.protocol import NOT_READY
+from cudabind.core import copies
+from cudabind.core.block import Block
+from cudabind.core.buffer import Buffer, require_operand, require_writable
 from cudabind.core.event import Event
 from cudabind.core.graph import Capture, Graph
 from cudabind.core.kernel import Kernel, as_geometry
-from cudabind.core.lane import Lane
+from cudabind.core.lane import Fence, Lane
 from cudabind.core.layout import ShapeLike, fill_pattern, native
 from cudabind.core.resources import Closeable, Resource
 from cudabind.core.watch import Watchers
@@ -25,24 +26,34 @@ if TYPE_CHECKING:
 
 
 class Stream(Closeable):
-    """An ordered queue of device work. Get one from `Device.stream`.
+    """An ordered queue of device work. Get one from `Device.stream` or `Device.wrap_stream`.
 
     Methods enqueue and return, unless they say that they wait. A stream keeps the operands of its work
     alive until that work is done. It has no ordering with any other stream, but for what `wait` adds.
     """
 
-    __slots__ = ("__weakref__", "_backend", "_lane", "_resource", "device")
+    __slots__ = (
+        "__weakref__",
+        "_backend",
+        "_key",
+        "_lane",
+        "_record_keys",
+        "_resource",
+        "_wait_keys",
+        "device",
+    )
 
-    def __init__(self, device: Device, priority: int) -> None:
+    def __init__(self, device: Device, lane: Lane, resource: Resource) -> None:
         self.device: Final = device
-        self._backend = backend = device._backend
-        device._resources.collect()
-        handle = backend.create_stream(operator.index(priority))
-        self._lane = lane = Lane(backend, device._resources, handle, repr(self))
-        self._resource: Resource | None = device._resources.own(handle, lambda _: lane.retire())
+        self._backend = backend = lane.backend
+        self._lane, self._key = lane, lane.key
+        self._record_keys, self._wait_keys = backend.record_keys, backend.wait_keys
+        self._resource: Resource | None = resource
+        lane.add_handle(self)
 
     def _open(self) -> Resource:
         if (resource := self._resource) is None:
+            self.device._refuse_forked()
             raise Closed(f"{self} is closed")
         return resource
 
@@ -59,19 +70,31 @@ class Stream(Closeable):
         keep: object = None,
         watchers: Watchers | None = None,
     ) -> None:
-        """The one door for operations: make `call(handle, *args)`, and keep its operands alive."""
+        """The one door for operations: make `call(handle, *args)`, and keep its operands alive.
+
+        `copy` and `launch` have a shortcut for the plainest case, which does the same.
+        """
         resource, lane = self._open(), self._lane
         blocks = [buffer._open() for buffer in (*reads, *writes)]
+        for buffer in writes:
+            require_writable(buffer)
         event = lane.watch_event() if watchers else None
         try:
             call(resource.value, *args)
         finally:  # a call that Ctrl-C or an error cut short may have enqueued something
-            (lane.capture or lane).held.append((blocks, reads, writes, keep))
+            if (capture := lane.capture) is None:
+                lane.held.append((*blocks, keep))
+            else:
+                capture.held.append((blocks, reads, writes, keep))
             if watchers:
                 lane.put_under_watch(watchers, event)
         lane.until_sweep -= 1
         if lane.until_sweep <= 0:
             lane.sweep()
+
+    def _touch(self, reads: Sequence[Buffer], writes: Sequence[Buffer]) -> None:
+        """An operation that does nothing, but is checked and keeps its operands like any other."""
+        self._enqueue(_nothing, (), reads, writes)
 
     @property
     def handle(self) -> int:
@@ -86,65 +109,53 @@ class Stream(Closeable):
     @property
     def capturing(self) -> bool:
         """Whether work goes into a graph now, rather than to the device."""
+        self.device._refuse_forked()
         return self._lane.capture is not None
 
-    def copy(
-        self, dst: Buffer | NDArray[Any], src: Buffer | ArrayLike, *, timeout: float | None = None
-    ) -> None:
+    def copy(self, dst: object, src: object, *, timeout: float | None = None) -> None:
         """Copy between two arrays with the same dtype and number of elements, in any direction.
 
-        A copy between buffers never waits. A NumPy source may be changed once the call returns; past
-        32 MiB it waits for the stream. A NumPy destination always waits. `timeout` bounds those waits.
+        A copy between buffers, or GPU arrays that `Device.wrap` takes, never waits. Other host arrays
+        go through a ring of pinned memory. Such a source may be changed once the call returns, and waits
+        while the ring is full. Such a destination always waits. `timeout` bounds those waits.
         """
-        if not (isinstance(dst, Buffer) and isinstance(src, Buffer)):
-            return self._copy_array(dst, src, timeout)
-        require_alike(dst, src)
-        device = self.device
-        if dst.device.kind != device.kind or src.device.kind != device.kind:
-            raise ValueError(f"device mismatch: {self} cannot copy {src} to {dst}")
-        if dst._block is src._block and overlap(dst, src):
-            raise ValueError("the source and the destination of a copy overlap")
-        if not dst.nbytes:
-            self._enqueue(_nothing, (), (src,), (dst,))
-        elif dst.pinned and src.pinned:
-            staging.between_pinned(self, dst, src)
-        elif dst.device is device is src.device:
-            self._enqueue(self._backend.copy, (dst._ptr, src._ptr, dst.nbytes), (src,), (dst,))
-        else:
-            args = (dst._ptr, dst.device._backend, src._ptr, src.device._backend, dst.nbytes)
-            self._enqueue(self._backend.copy_between, args, (src,), (dst,))
+        if type(dst) is Buffer and type(src) is Buffer:
+            resource, lane, blocks = self._resource, self._lane, (dst._block, src._block)
+            nbytes, to, start = dst.nbytes, dst._ptr, src._ptr
+            if (
+                dst._block.writer is self.device is src._block.reader
+                and dst.dtype is src.dtype
+                and nbytes == src.nbytes
+                and (0 < nbytes <= to - start or 0 < nbytes <= start - to)
+                and not (dst.pinned and src.pinned)
+                and resource is not None
+                and lane.capture is None
+            ):
+                try:
+                    self._backend.copy(resource.value, to, start, nbytes)
+                finally:
+                    lane.held.append(blocks)
+                lane.until_sweep -= 1
+                if lane.until_sweep <= 0:
+                    lane.sweep()
+                return
+        copies.copy(self, dst, src, timeout)
 
-    def _copy_array(self, dst: object, src: Buffer | ArrayLike, timeout: float | None) -> None:
-        self._open()
-        self._refuse_capture("a copy to or from pageable memory")
-        if isinstance(dst, Buffer):
-            array = np.asarray(src)
-            require_alike(dst, array, native(array.dtype))
-            staging.from_array(self, dst, array, timeout)
-        elif isinstance(dst, np.ndarray) and isinstance(src, Buffer):
-            require_alike(src, dst, native(dst.dtype))
-            if not dst.flags.writeable:
-                raise ValueError("the destination array is read-only")
-            staging.to_array(self, dst, src, timeout)
-        else:
-            raise TypeError(
-                "copy needs a Buffer on one side, and a Buffer or a NumPy array as its destination, "
-                f"not {type(dst).__name__} and {type(src).__name__}"
-            )
-
-    def upload(self, array: ArrayLike, *, timeout: float | None = None) -> Buffer:
+    def upload(self, array: object, *, timeout: float | None = None) -> Buffer:
         """Copy an array into a new device buffer, which is ready in this stream's order. See `copy`."""
-        array = np.asarray(array)
-        buffer = self.device.empty(array.shape, native(array.dtype), self)
-        self.copy(buffer, array, timeout=timeout)
+        source = copies.as_side(self, array)
+        buffer = self.device.empty(source.shape, native(source.dtype), self)
+        copies.copy(self, buffer, source, timeout)
         return buffer
 
-    def download(self, buffer: Buffer, timeout: float | None = None) -> NDArray[Any]:
-        """Wait for this stream's work, and return the buffer's contents as a new array."""
-        if not isinstance(buffer, Buffer):
-            raise TypeError(f"download takes a Buffer, not {type(buffer).__name__}")
-        array = np.empty(buffer.shape, buffer.dtype)
-        self.copy(array, buffer, timeout=timeout)
+    def download(self, buffer: object, timeout: float | None = None) -> NDArray[Any]:
+        """Wait for this stream's work, and return the contents of a buffer or GPU array as a new array."""
+        if not isinstance(source := copies.as_side(self, buffer), Buffer):
+            raise TypeError(
+                f"download takes a Buffer or a GPU array, not pageable memory in a {type(buffer).__name__}"
+            )
+        array = np.empty(source.shape, source.dtype)
+        copies.copy(self, array, source, timeout)
         return array
 
     def fill(self, dst: Buffer, value: complex | np.generic) -> None:
@@ -161,10 +172,25 @@ class Stream(Closeable):
 
         The first launch on a GPU compiles and loads the kernel, which waits: see `Kernel.load`.
         """
-        geometry = as_geometry(grid, block, shared_bytes)
-        function, packed, reads, writes = kernel._bind(self.device, args)
-        call = _nothing if 0 in geometry[:3] else self._backend.launch
-        self._enqueue(call, (function, geometry, packed, args), reads, writes)
+        if type(grid) is int is type(block) and 0 < grid < 2**31 and 0 < block <= 1024 and not shared_bytes:
+            geometry = grid, 1, 1, block, 1, 1, 0
+        else:
+            geometry = as_geometry(grid, block, shared_bytes)
+            if 0 in geometry[:3]:
+                return self._touch(*kernel._bind(self.device, self._key, geometry, args)[1:])
+        resource, lane = self._resource, self._lane
+        bound = kernel._bind_plain(self.device, self._key, geometry, args)
+        if bound is None or resource is None or lane.capture is not None:
+            packed, reads, writes = kernel._bind(self.device, self._key, geometry, args)
+            return self._enqueue(self._backend.launch, (packed, kernel._program, args), reads, writes)
+        packed, blocks = bound
+        try:
+            self._backend.launch(resource.value, packed, kernel._program, args)
+        finally:
+            lane.held.append(blocks)
+        lane.until_sweep -= 1
+        if lane.until_sweep <= 0:
+            lane.sweep()
 
     def submit(
         self,
@@ -190,6 +216,11 @@ class Stream(Closeable):
 
     def record(self, event: Event | None = None) -> Event:
         """Mark the point after all work so far with `event`, or with a new one, and return it."""
+        if type(event) is Event and event._plain is self._lane.plain and (_own := self._resource):
+            _held, record = event._resource, self._record_keys
+            # Looked at again, since another thread may have added a collective meanwhile.
+            if not record(self._key + event._key) and event._plain is self._lane.plain:
+                return event
         resource, lane = self._open(), self._lane
         if event is None:
             event = self.device.event()
@@ -198,9 +229,13 @@ class Stream(Closeable):
         elif event.device is not self.device:
             raise ValueError(f"device mismatch: {self} cannot record {event}")
         target = event._open()
+        event._plain = None
+        if event._awaited:  # a future keeps the recording that it was made for
+            target = event._renew()
         self._backend.record(resource.value, target.value)
-        event._watches = lane.watches
-        event._capture = lane.capture
+        event._watches, event._capture = lane.watches, lane.capture
+        if not event._watches and event._capture is None and event._resource and not event._awaited:
+            event._plain = self._backend
         return event
 
     def wait(self, other: Event | Stream) -> None:
@@ -208,6 +243,10 @@ class Stream(Closeable):
 
         The device waits, not the host.
         """
+        if type(other) is Event and other._plain is self._lane.plain and (_own := self._resource):
+            _held, wait = other._resource, self._wait_keys
+            if not wait(self._key + other._key):
+                return
         if not isinstance(other, Event | Stream):
             raise TypeError(f"wait takes an Event or a Stream, not {type(other).__name__}")
         if other.device.kind != self.device.kind:
@@ -216,7 +255,8 @@ class Stream(Closeable):
         event = other if isinstance(other, Event) else other.record()
         target, capture = event._open(), event._capture
         if capture is lane.capture:
-            self._backend.wait(resource.value, target.value)
+            if event._watches is not None:  # or it was never recorded
+                self._backend.wait(resource.value, target.value)
             if (watches := event._watches) and capture is None:
                 lane.inherit(watches)
         elif capture is not None and capture.graph is not None and lane.capture is None:
@@ -227,6 +267,13 @@ class Stream(Closeable):
                 "a wait cannot cross the edge of a capture: record and wait on the same side of it"
             )
 
+    def _follow(self, lane: Lane, fence: Fence) -> None:
+        """As `wait`, for a point on a lane."""
+        resource = self._open()
+        self._backend.wait(resource.value, fence.event.value)
+        if lane.watches:
+            self._lane.inherit(lane.watches)
+
     def _poll(self, seconds: float) -> bool:
         resource = self._open()
         self._refuse_capture("a wait by the host")
@@ -234,7 +281,12 @@ class Stream(Closeable):
 
     def done(self) -> bool:
         """Whether all work has finished. Never waits."""
-        return self._lane.done(self._poll)
+        lane = self._lane
+        if lane.plain and not lane.held and (_own := self._resource):
+            query = lane.backend.query_stream
+            if (code := query(self._key)) == 0 or code == NOT_READY:
+                return not code
+        return lane.done(self._poll)
 
     def synchronize(self, timeout: float | None = None) -> None:
         """Wait until `done`. Raises `Timeout` after `timeout` seconds; the work itself goes on."""
@@ -283,11 +335,11 @@ class Stream(Closeable):
         self.device._resources.collect()
 
     def __repr__(self) -> str:
-        return f"Stream(on {self.device})"
+        return self._lane.name
 
 
 def _nothing(*args: object) -> None:
-    """Stands in for an operation on no elements, which is checked like any other."""
+    pass
 
 
 def _buffers_in(arg: object, seen: set[int]) -> Iterator[Buffer]:
@@ -306,7 +358,12 @@ def _own_views(arg: object) -> object:
     """
     if type(arg) is tuple:
         return tuple(map(_own_views, arg))
-    return arg.view() if isinstance(arg, Buffer) else arg
+    if not isinstance(arg, Buffer):
+        return arg
+    block = arg._open()
+    if arg.device.kind == "host":  # or ending its workspace's cycle
+        block = Block(block.anchor(), block.reader, block.writer)
+    return arg._over(block)
 
 
 def require_stream(stream: Stream) -> None:

@@ -1,8 +1,27 @@
 import pytest
 
+from support.timing import Scoreboard
+
+SCOREBOARD = Scoreboard()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--plot", metavar="FILE", help="where to draw bandwidth by size")
+
+
+def pytest_terminal_summary(terminalreporter):
+    for title, lines in (("figures", SCOREBOARD.figures), ("ratios", SCOREBOARD.verdicts)):
+        terminalreporter.section(title)
+        terminalreporter.write_line("\n".join(lines))
+
 
 @pytest.fixture(autouse=True)
 def _no_leaks(device):
     """Replaces the suite's leak check, whose counting would be timed too."""
     if device.kind != "cuda":
         pytest.exit("the benchmarks need --device=cuda", pytest.ExitCode.USAGE_ERROR)
+
+
+@pytest.fixture
+def score():
+    return SCOREBOARD

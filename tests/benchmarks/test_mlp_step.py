@@ -114,11 +114,11 @@ def test_step(benchmark, stream, data, microseconds, name):
     microseconds[name] = benchmark.extra_info["us a step"] = benchmark.stats["median"] / STEPS * 1e6
 
 
-def test_cudabind_meets_its_target_against_the_fastest_loader(microseconds, capsys):
+def test_cudabind_meets_its_target_against_the_fastest_loader(microseconds, score):
     assert set(microseconds) == set(CONTENDERS), "every contender must have run"
-    ours = microseconds["cudabind"]
-    with capsys.disabled():
-        print(f"\n{torch.cuda.get_device_name()}, torch {torch.__version__}")
-        for name, time in microseconds.items():
-            print(f"{name:40}{time:8.0f} us a step{time / ours:8.2f} x")
-    assert min(time for name, time in microseconds.items() if "DataLoader" in name) / ours >= TARGET
+    score.show("MLP step", microseconds, "us")
+    fastest = min(time for name, time in microseconds.items() if "DataLoader" in name)
+    score.hold(
+        "MLP step: speed against the fastest DataLoader", fastest / microseconds["cudabind"], at_least=TARGET
+    )
+    score.require_all_met()

@@ -7,6 +7,7 @@ import cudabind as cb
 from cudabind._backends.cuda import CudaBackend
 from cudabind._backends.host import HostBackend
 from cudabind.comm import nccl
+from cudabind.core.completion import THREAD_NAME
 from cudabind.libs.handle import Calls
 
 _PAIRS = {
@@ -73,10 +74,11 @@ class Ledger:
     def census(self):
         """Everything that is alive, as a set."""
         alive = self._handles | {item for item in self._counts.items() if item[1]}
-        alive |= {("thread", thread) for thread in threading.enumerate()}
+        alive |= {("thread", thread) for thread in threading.enumerate() if thread.name != THREAD_NAME}
         for device in _opened_devices():
             memory = device.memory()
             figures = {"device bytes": memory.device_bytes, "pinned bytes": memory.pinned_bytes}
+            figures["page-locked bytes"] = memory.locked_bytes
             if device.kind == "cuda":
                 figures["bytes by the driver's count"] = device._backend._pool_bytes("USED")
             alive |= {(name, str(device), count) for name, count in figures.items() if count}

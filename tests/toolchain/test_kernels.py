@@ -12,7 +12,7 @@ from support.running import ROOT
 
 def every_kernel():
     names = [module.name for module in pkgutil.walk_packages(cb.__path__, "cudabind.")]
-    names += [module.name for module in pkgutil.iter_modules([ROOT / "samples"])]
+    names += [path.stem for path in (ROOT / "samples").glob("*.py") if "Kernel(" in path.read_text()]
     names += [module.name for module in pkgutil.iter_modules([ROOT / "tests/support"], "support.")]
     found = set()
     for name in names:

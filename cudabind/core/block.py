@@ -1,0 +1,67 @@
+"""What a buffer and its views share: the memory's owner, and who may use it."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import TYPE_CHECKING
+
+from cudabind.core.lane import Lane, lanes
+from cudabind.core.resources import Resource
+
+if TYPE_CHECKING:
+    from cudabind.core.device import Device
+    from cudabind.core.stream import Stream
+
+
+class Block:
+    """Streams and graphs hold this. The memory lives as long as `owner`.
+
+    `reader` and `writer` are the device whose work may read and write the memory, or None. So one
+    comparison tells a hot path that a buffer is open, addressable, on its device and not read-only.
+    """
+
+    __slots__ = ("_declared", "fault", "owner", "reader", "writer")
+
+    def __init__(self, owner: object, reader: Device | None, writer: Device | None) -> None:
+        self.owner = owner
+        self.reader = reader
+        self.writer = writer
+        self.fault: str | None = None  # why the memory can no longer be used
+        self._declared: Resource | None = None
+
+    def anchor(self) -> object:
+        """For arrays that leave cudabind, which cannot be revoked."""
+        return self, self.owner
+
+    def declared(self, device: Device) -> dict[Hashable, Stream]:
+        """Streams with work that cudabind cannot see. They take over the owner when this block dies."""
+        if self._declared is None:
+            made = device._resources.own((self.owner, {}), _hand_over)
+            self._declared = self._declared or made  # another thread may have been quicker
+        streams: dict[Hashable, Stream] = self._declared.value[1]
+        return streams
+
+    def users(self) -> list[Lane]:
+        return [lane for lane in lanes() if lane.uses(self)]
+
+    def revoke(self, fault: str) -> list[Lane]:
+        """Make every buffer over this block unusable. Return the lanes whose pending work may use it."""
+        self.fault, self.reader, self.writer = fault, None, None
+        users = self.users()
+        if self._declared is not None:
+            users += [stream._lane for stream in list(self._declared.value[1].values())]
+        for lane in users:
+            lane.held.append((self.owner,))
+        self.owner = self._declared = None
+        return users
+
+
+def _hand_over(declared: tuple[object, dict[Hashable, Stream]]) -> None:
+    owner, streams = declared
+    for stream in streams.values():
+        stream._lane.held.append((owner,))
+        stream._lane.sweep()
+
+
+CLOSED = Block(None, None, None)
+CLOSED.fault = "is closed"

@@ -1,0 +1,104 @@
+"""The one thread that completes events' futures. It polls, so no Python runs in a driver callback."""
+
+import atexit
+import os
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from queue import SimpleQueue
+from typing import NamedTuple
+
+from cudabind.core import watch
+
+THREAD_NAME = "cudabind completion"
+# The oldest event is waited for without the GIL, and the others are looked at this often.
+_ROUND_SECONDS = 0.001
+_EXIT_SECONDS = 1.0
+
+
+class _Pending(NamedTuple):
+    future: Future[None]
+    poll: Callable[[float], bool]
+    watches: watch.Watches
+    since: float
+
+    def settle(self, seconds: float = 0.0) -> bool:
+        """Complete the future if that can be done within `seconds`. Return whether it is finished with."""
+        future, failure = self.future, None
+        if not future.cancelled():
+            try:
+                done = self.poll(seconds)
+                watch.check(self.watches, 0 if done else time.monotonic() - self.since)
+                if not done:
+                    return False
+            except Exception as error:
+                failure = error
+        if future.set_running_or_notify_cancel():
+            if failure is None:
+                future.set_result(None)
+            else:
+                future.set_exception(failure)
+        return True
+
+
+class _Completer:
+    def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
+        self._arrivals: SimpleQueue[_Pending | None] = SimpleQueue()
+        self._starting = threading.Lock()
+        self._thread: threading.Thread | None = None
+
+    def add(self, pending: _Pending) -> None:
+        with self._starting:
+            if self._thread is None:
+                thread = threading.Thread(target=self._run, name=THREAD_NAME, daemon=True)
+                thread.start()
+                self._thread = thread
+        self._arrivals.put(pending)
+
+    def stop(self) -> None:
+        """The driver may crash if the process ends while a thread is inside it."""
+        if self._thread is not None:
+            self._arrivals.put(None)
+            self._thread.join(_EXIT_SECONDS)
+
+    def _run(self) -> None:
+        waiting: list[_Pending] = []
+        while self._admit(waiting):
+            start = time.monotonic()
+            waiting[:] = [each for each in waiting if not _settled(each, 0)]
+            # With very many futures, looking at them all must not take up the GIL.
+            if waiting and _settled(
+                waiting[0], min(max(_ROUND_SECONDS, 4 * (time.monotonic() - start)), 0.05)
+            ):
+                del waiting[0]
+
+    def _admit(self, waiting: list[_Pending]) -> bool:
+        """Sleeps while there is nothing to wait for. Returns False at exit."""
+        while not waiting or not self._arrivals.empty():
+            if (arrival := self._arrivals.get()) is None:
+                return False
+            waiting.append(arrival)
+        return True
+
+
+def _settled(pending: _Pending, seconds: float) -> bool:
+    with suppress(BaseException):  # one user's callback must not end everybody's futures
+        return pending.settle(seconds)
+    return True
+
+
+_completer = _Completer()
+atexit.register(_completer.stop)
+os.register_at_fork(after_in_child=_completer.forget)
+
+
+def future_of(poll: Callable[[float], bool], watches: watch.Watches) -> Future[None]:
+    pending = _Pending(Future(), poll, watches, time.monotonic())
+    if not pending.settle():
+        _completer.add(pending)
+    return pending.future

@@ -1,0 +1,70 @@
+"""Checks a copy between any two kinds of array, and picks its route."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cudabind.core import imports, staging
+from cudabind.core.buffer import Buffer, overlap, require_alike, require_writable
+from cudabind.core.layout import native
+from cudabind.errors import CaptureError
+
+if TYPE_CHECKING:
+    from cudabind.core.stream import Stream
+
+
+def as_side(stream: Stream, array: object, writing: bool = False) -> Buffer | NDArray[Any]:
+    """A buffer that the stream can address, or else pageable memory as a NumPy array."""
+    if isinstance(array, Buffer):
+        return array.numpy() if array._open().reader is None else array
+    if type(array) is np.ndarray:
+        return array
+    if imports.is_on_gpu(array):
+        return stream.device.wrap(array, stream)
+    return imports.host_view(array) if writing else imports.host_values(array)
+
+
+def copy(stream: Stream, dst: object, src: object, timeout: float | None) -> None:
+    stream._open()
+    dst, src = as_side(stream, dst, writing=True), as_side(stream, src)
+    if isinstance(dst, Buffer):
+        require_writable(dst)
+        if isinstance(src, Buffer):
+            return _between_buffers(stream, dst, src)
+        require_alike(dst, src, native(src.dtype))
+        _refuse_capture(stream)
+        staging.from_array(stream, dst, src, timeout)
+    elif isinstance(src, Buffer):
+        require_alike(src, dst, native(dst.dtype))
+        if not dst.flags.writeable:
+            raise ValueError("the destination array is read-only")
+        _refuse_capture(stream)
+        staging.to_array(stream, dst, src, timeout)
+    else:
+        raise TypeError("copy needs a Buffer in device or pinned memory, or a GPU array, on one side")
+
+
+def _refuse_capture(stream: Stream) -> None:
+    if stream._backend.is_capturing(stream._lane.handle):  # the capture may be another framework's
+        raise CaptureError("a copy to or from pageable memory cannot be captured in a graph")
+
+
+def _between_buffers(stream: Stream, dst: Buffer, src: Buffer) -> None:
+    require_alike(dst, src)
+    device = stream.device
+    if dst.device.kind != device.kind or src.device.kind != device.kind:
+        raise ValueError(f"device mismatch: {stream} cannot copy {src} to {dst}")
+    if overlap(dst, src):
+        raise ValueError("the source and the destination of a copy overlap")
+    if not dst.nbytes:
+        stream._touch((src,), (dst,))
+    elif dst.pinned and src.pinned:
+        staging.between_pinned(stream, dst, src)
+    elif (dst.pinned or dst.device is device) and (src.pinned or src.device is device):
+        stream._enqueue(stream._backend.copy, (dst._ptr, src._ptr, dst.nbytes), (src,), (dst,))
+    else:
+        args = (dst._ptr, dst.device._backend, src._ptr, src.device._backend, dst.nbytes)
+        stream._enqueue(stream._backend.copy_between, args, (src,), (dst,))

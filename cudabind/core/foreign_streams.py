@@ -1,0 +1,69 @@
+"""Other frameworks' streams. The driver crashes on a stream that was destroyed, so each is kept alive."""
+
+from __future__ import annotations
+
+import operator
+import sys
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from cudabind._backends.protocol import LEGACY_STREAM, PER_THREAD_STREAM
+from cudabind.core.lane import Lane, lanes
+
+if TYPE_CHECKING:
+    from cudabind.core.device import Device
+    from cudabind.core.stream import Stream
+
+
+def handle_of(stream: Any) -> int:
+    if hasattr(stream, "__cuda_stream__"):
+        version, handle = stream.__cuda_stream__()
+        if version != 0:
+            raise ValueError(f"__cuda_stream__ has version {version}, but only version 0 is known")
+    else:
+        handle = getattr(stream, "cuda_stream", stream)  # torch before 2.10
+    if isinstance(handle, bool) or not hasattr(handle, "__int__") or isinstance(handle, float):
+        raise TypeError(f"a stream has __cuda_stream__, or is a CUstream; {type(stream).__name__} is neither")
+    if operator.index(number := int(handle)) < 0:
+        raise ValueError(f"{number} is not a stream's handle")
+    return number or LEGACY_STREAM
+
+
+def find(device: Device, handle: int) -> Stream | None:
+    """Another handle on an open stream that cudabind knows by this number."""
+    for lane in lanes(device._backend):
+        if lane.handle == handle and not lane.destroyed() and (stream := lane.another_handle()) is not None:
+            return stream
+    return None
+
+
+def borrow(device: Device, owner: object, handle: int) -> Lane:
+    if handle == PER_THREAD_STREAM:
+        raise ValueError("the per-thread default stream cannot be wrapped, since each thread sees another")
+    if not device._backend.owns_stream(handle):
+        raise ValueError(f"device mismatch: {owner!r} is not a stream of {device}")
+    return Lane(device._backend, device._resources, handle, str(device), partial(_has_let_go, owner, handle))
+
+
+def _has_let_go(owner: object, handle: int) -> bool:
+    """A reference keeps a stream from being collected, but not from being closed."""
+    try:
+        return handle_of(owner) != handle
+    except Exception:
+        return True
+
+
+def by_number(device: Device, handle: int) -> Stream | None:
+    """The stream that a DLPack consumer named, if there is an object by which to keep it alive."""
+    if handle <= PER_THREAD_STREAM:  # the legacy stream waits for every thread's default stream
+        return device.wrap_stream(LEGACY_STREAM)
+    if (known := find(device, handle)) is not None:
+        return known
+    # Both name their current stream. Neither is imported or started here.
+    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
+    currents = [torch.cuda.current_stream] if torch and torch.cuda.is_initialized() else []
+    currents += [cupy.cuda.get_current_stream] if cupy else []
+    for current in currents:
+        if handle_of(stream := current(device.index)) == handle:
+            return device.wrap_stream(stream)
+    return None

@@ -1,0 +1,144 @@
+"""Takes other frameworks' arrays as buffers, without a copy."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cudabind._backends.protocol import LEGACY_STREAM
+from cudabind.core import dlpack
+from cudabind.core.block import Block
+from cudabind.core.buffer import Buffer
+from cudabind.core.layout import Described, as_dtype, as_shape
+
+if TYPE_CHECKING:
+    from cudabind.core.device import Device
+    from cudabind.core.stream import Stream
+
+_ON_GPU, _ON_HOST = (dlpack.CUDA, dlpack.CUDA_MANAGED), (dlpack.CPU, dlpack.CUDA_PINNED)
+
+
+def is_on_gpu(array: Any) -> bool:
+    if isinstance(array, np.ndarray):
+        return False
+    if hasattr(array, "__dlpack_device__"):
+        if (kind := array.__dlpack_device__()[0]) not in _ON_GPU + _ON_HOST:
+            raise ValueError(f"the array is on a device of DLPack type {int(kind)}: not a CPU, and not CUDA")
+        return kind in _ON_GPU
+    return hasattr(array, "__cuda_array_interface__")
+
+
+def host_view(array: Any) -> NDArray[Any]:
+    """The very memory of a host array, in whatever layout it has."""
+    if isinstance(array, np.ndarray):
+        return np.asarray(array)
+    if hasattr(array, "__dlpack__"):
+        return dlpack.read(array, None).numpy()
+    try:
+        return np.asarray(memoryview(array))
+    except TypeError:
+        raise TypeError(
+            f"{type(array).__name__} has no memory to share: it offers none of DLPack, "
+            "__cuda_array_interface__ and the buffer protocol"
+        ) from None
+
+
+def host_values(array: Any) -> NDArray[Any]:
+    # NumPy would take bytes for one string, and cannot read torch's bfloat16.
+    shared = hasattr(array, "__dlpack__") or (isinstance(array, bytes) and not isinstance(array, np.generic))
+    return host_view(array) if shared else np.asarray(array)
+
+
+def wrap_gpu_array(device: Device, array: Any, stream: Stream) -> Buffer:
+    """The buffer is ready in `stream`'s order."""
+    if device.kind != "cuda":
+        raise ValueError(f"device mismatch: {device} cannot use an array that is on a GPU")
+    stream._refuse_capture("wrapping an array")
+    producer = None
+    if hasattr(array, "__dlpack_device__"):
+        kind, index = array.__dlpack_device__()
+        if kind == dlpack.CUDA and index != device.index:  # before the producer sees another GPU's stream
+            raise ValueError(f"device mismatch: the array is on cuda:{index}, not on {device}")
+        described = dlpack.read(array, stream.handle)
+    else:
+        described, producer = _read_cuda_array_interface(array)
+    buffer = _adopt(device, described)
+    if producer is not None and producer != stream.handle:
+        event = device.event()
+        device._backend.record(producer, event._open().value)
+        device._backend.wait(stream.handle, event._open().value)
+    stream._touch((buffer,), ())  # so that exports are ordered after the producer too
+    return buffer
+
+
+def _read_cuda_array_interface(array: Any) -> tuple[Described, int | None]:
+    interface = array.__cuda_array_interface__
+    if interface.get("mask") is not None:
+        raise ValueError("a masked array cannot be wrapped")
+    if (producer := interface.get("stream")) == 0:
+        producer = LEGACY_STREAM  # forbidden, but it can mean nothing else
+    typestr, descr = interface["typestr"], interface.get("descr")
+    dtype = np.dtype(descr if descr and typestr[1] == "V" and descr[0][0] else typestr)
+    address, readonly = interface["data"]
+    shape = as_shape(interface["shape"])
+    return Described(address or 0, shape, interface.get("strides"), dtype, bool(readonly), array), producer
+
+
+def _describe(array: object) -> Described:
+    view = host_view(array)
+    address, readonly = view.__array_interface__["data"]
+    return Described(address, view.shape, view.strides, view.dtype, readonly, view)
+
+
+def wrap_host_array(device: Device, array: object) -> Buffer:
+    return _adopt(device, _describe(array))
+
+
+def register(device: Device, array: object) -> Buffer:
+    if isinstance(array, Buffer) or is_on_gpu(array):
+        raise TypeError(f"register takes an array in host memory, not {type(array).__name__}")
+    described, allocator = _describe(array), device._allocator
+    _require_plain(described)
+    address, nbytes = span = described.address, described.nbytes
+    claim = None
+    # Memory that another library has page-locked needs nothing more.
+    if nbytes and (allocator.registry.overlaps(*span) or device._backend.locate(*span) != "pinned"):
+        claim = allocator.register(described.owner, address, nbytes, described.readonly)
+    return _as_buffer(device, described, claim, pinned=True)
+
+
+def _adopt(device: Device, described: Described) -> Buffer:
+    _require_plain(described)
+    if not (nbytes := described.nbytes):
+        return _as_buffer(device, described, None, pinned=False)
+    allocator, address = device._allocator, described.address
+    allocator.count_growth(nbytes)
+    if claim := allocator.registry.share(address, nbytes, described.readonly):
+        return _as_buffer(device, described, claim, pinned=True)
+    place = device._backend.locate(address, nbytes)
+    if place is None or (place == "pinned" and allocator.registry.overlaps(address, nbytes)):
+        raise ValueError(
+            f"{device} cannot address this array, which is in pageable host memory. "
+            "Use device.register(array) to page-lock it, or stream.upload(array) to copy it."
+        )
+    if place not in ("pinned", str(device)):
+        raise ValueError(f"device mismatch: the array is on {place}, not on {device}")
+    return _as_buffer(device, described, None, pinned=place == "pinned")
+
+
+def _require_plain(described: Described) -> None:
+    dtype = as_dtype(described.dtype)
+    if not described.contiguous:
+        raise ValueError(
+            f"an array of shape {described.shape} and strides {described.strides} is not C-contiguous, "
+            "as a buffer must be: make a contiguous copy first"
+        )
+    if described.nbytes and described.address % dtype.alignment:
+        raise ValueError(f"the array is not aligned for dtype {dtype}")
+
+
+def _as_buffer(device: Device, described: Described, claim: object, pinned: bool) -> Buffer:
+    block = Block((described.owner, claim), device, None if described.readonly else device)
+    return Buffer(device, block, described.address, described.shape, described.dtype, pinned)

@@ -1,0 +1,108 @@
+"""One kind of a workspace's memory: its slots, the cycles that hold them, and their spills."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
+
+from cudabind.core import Buffer, Stream
+from cudabind.core.block import CLOSED, Block
+from cudabind.core.lane import Fence, Lane
+from cudabind.workspace.sizing import aligned
+
+# The work that must finish before a slot is used again.
+_Users = list[tuple[Lane, Fence | None]]
+
+
+class _Cycle(NamedTuple):
+    block: Block
+    users: _Users  # its slot's
+    spills: list[Buffer]
+
+
+class Arena:
+    """`next` and `end` are the addresses that the open cycle has left. `end` is -1 between cycles."""
+
+    __slots__ = (
+        "_cycles", "_memory", "_obtain", "_spill", "_start", "_stream", "_users",
+        "block", "end", "kind", "next", "pinned", "slot_bytes", "spilled",
+    )  # fmt: skip
+
+    def __init__(
+        self,
+        kind: str,
+        ring: int,
+        obtain: Callable[[int], Buffer],
+        spill: Callable[[int], Buffer],
+        stream: Stream | None = None,
+    ) -> None:
+        """With `stream`, that stream waits for a slot's earlier users, and the host does not."""
+        self.kind, self.pinned = kind, kind == "pinned"
+        self._obtain, self._spill, self._stream = obtain, spill, stream
+        self._memory: Buffer | None = None
+        self._users: list[_Users] = [[] for _ in range(ring)]
+        self._cycles: deque[_Cycle] = deque()  # those whose buffers can be used
+        self.block = CLOSED
+        self.slot_bytes = self._start = self.next = self.spilled = 0
+        self.end = -1
+
+    @property
+    def nbytes(self) -> int:
+        return 0 if self._memory is None else self._memory.nbytes
+
+    @property
+    def offset(self) -> int:
+        return self.next - self._start
+
+    @property
+    def live_spilled(self) -> int:
+        return sum(spill.nbytes for cycle in self._cycles for spill in cycle.spills)
+
+    def resize(self, slot_bytes: int) -> None:
+        # Dropped first, so that both need not fit. Kept cycles and pending work hold what they use.
+        self._memory, self.slot_bytes, self._users = None, 0, [[] for _ in self._users]
+        if slot_bytes:
+            self._memory = self._obtain(aligned(slot_bytes) * (len(self._users) - 1) + slot_bytes)
+            self.slot_bytes = slot_bytes
+
+    def wait_for(self, slot: int, left: Callable[[], float]) -> None:
+        users = self._users[slot]
+        while users:
+            lane, fence = users[-1]
+            if self._stream is not None and fence is not None:
+                self._stream._follow(lane, fence)
+            else:
+                try:
+                    lane.drain(left(), fence)
+                except Exception:  # a failure of the work is told once, and then the memory is free
+                    if fence is not None and lane.passed(fence):
+                        users.pop()
+                    raise
+            users.pop()
+
+    def begin(self, slot: int) -> None:
+        memory = self._memory
+        if memory is None:  # for empty buffers, which need no memory but expire like the rest
+            memory = self._spill(0)
+        whole = memory._open()
+        self.block = Block(whole.owner, whole.reader, whole.writer)
+        self._cycles.append(_Cycle(self.block, self._users[slot], []))
+        self._start = self.next = memory._ptr + slot * aligned(self.slot_bytes)
+        self.spilled = 0
+        self.end = self._start + self.slot_bytes
+
+    def spill(self, nbytes: int) -> Buffer:
+        buffer = self._spill(nbytes)
+        self._cycles[-1].spills.append(buffer)
+        self.spilled += aligned(nbytes)
+        return buffer
+
+    def finish(self, keep: int, fault: str) -> None:
+        """End the open cycle, if any, and revoke the buffers of all but the last `keep`."""
+        self.end, self.block = -1, CLOSED
+        self._start = self.next = self.spilled = 0
+        own = self._stream._lane if self._stream else None
+        while len(self._cycles) > keep:
+            block, users, spills = self._cycles.popleft()
+            for spill in spills:
+                spill._block.revoke(fault)
+            users += [(lane, lane.fence()) for lane in block.revoke(fault) if lane is not own]

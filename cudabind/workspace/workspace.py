@@ -1,0 +1,322 @@
+from __future__ import annotations
+
+import os
+import threading
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import partial
+from typing import Final, Literal, Self
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from cudabind.core import Buffer, Device, Stream, waits
+from cudabind.core.layout import ShapeLike, as_layout
+from cudabind.core.stream import require_stream
+from cudabind.errors import Closed, Error, OutOfMemory
+from cudabind.workspace import files
+from cudabind.workspace.arena import Arena
+from cudabind.workspace.sizing import ALIGNMENT, Sizing, as_count
+
+_KINDS = {"device": ["device"], "pinned": ["pinned"], "mirrored": ["device", "pinned"], "file": ["file"]}
+_ENDED = "is from a workspace's cycle that has ended. Copy out what must last, with detach or to_parent."
+
+_current: ContextVar[Workspace | None] = ContextVar("cudabind workspace", default=None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkspaceStats:
+    """Where memory is mirrored, a cycle's bytes are those of the side that took more."""
+
+    nbytes: int  # the room for one cycle
+    arena_bytes: int  # of all slots and sides
+    device_offset: int  # how much of that room the open cycle has taken
+    host_offset: int
+    cycle_bytes: int  # what it has asked for, with spills and alignment
+    last_cycle_bytes: int
+    peak_cycle_bytes: int
+    spills: int  # ever
+    spilled_bytes: int  # ever
+    live_spilled_bytes: int
+    cycles: int  # begun
+    laps: int  # times that every slot has been used
+    learning: bool
+
+
+class Workspace:
+    """An arena whose buffers last for one cycle: one `with` block. It is entered again for each.
+
+    `nbytes` is the room for one cycle. If it is 0, it is learned from the first cycle; `learn_cycles`
+    learns from the peak of that many. A learned size is raised by the fraction `overallocate`, and held
+    between `min_bytes` and `max_bytes`. What does not fit is allocated apart ("spill"), likewise and
+    with more room from the next cycle on ("regrow"), or refused ("fail").
+
+    `memory` is "device", "pinned", both ("mirrored"), or a mapped "file": a new one at `path`, a temporary
+    one, or with `existing` one that is there already and is left unchanged.
+
+    With `ring`, that many cycles take turns in slots of their own, and their buffers may `keep` for some
+    further cycles. Entering waits, at most `timeout`, for the work that used the slot last. With `stream`,
+    that stream waits for device memory in place of the host, and buffers are ready in its order.
+    """
+
+    def __init__(
+        self,
+        device: Device | str,
+        nbytes: int = 0,
+        *,
+        memory: Literal["device", "pinned", "mirrored", "file"] = "device",
+        path: str | os.PathLike[str] | None = None,
+        existing: bool = False,
+        learn_cycles: int | None = None,
+        overallocate: float = 0.3,
+        min_bytes: int = 0,
+        max_bytes: int | None = None,
+        overflow: Literal["spill", "regrow", "fail"] = "spill",
+        ring: int = 1,
+        keep: int = 0,
+        stream: Stream | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        self.device: Final = Device(device)
+        self.stream: Final = stream
+        if memory not in _KINDS:
+            raise ValueError(f"memory must be one of {', '.join(_KINDS)}, not {memory!r}")
+        if stream is not None:
+            self.device._require_own(stream, "order a workspace on")
+        self._ring, self._keep = as_count("ring", ring, 1), as_count("keep", keep)
+        if keep >= ring:
+            raise ValueError(f"keep={keep} needs ring={keep + 1} or more: each live cycle has its own slot")
+        if existing and learn_cycles is None:
+            learn_cycles = 0
+        self._sizing = Sizing(nbytes, learn_cycles, overallocate, min_bytes, max_bytes, overflow)
+        self._timeout = waits.seconds_allowed(timeout)
+        self._check_file(memory, path, existing)
+        self._entries: list[Workspace | None] = []  # for each open `with`, what was current before it
+        self._thread: int | None = None
+        self._closed = False
+        self._cycles = self._spills = self._spilled_bytes = 0
+        self._file: files.NewFile | None = None
+        size = self._sizing.initial
+        if existing:
+            assert path is not None
+            size = files.existing_size(path, size)
+            size = size if max_bytes is None else min(size, max_bytes)
+            self._arenas = [
+                Arena(
+                    "file",
+                    1,
+                    partial(files.map_existing, self.device, path),
+                    partial(files.pageable, self.device),
+                )
+            ]
+        else:
+            self._arenas = [self._arena(kind, path) for kind in _KINDS[memory]]
+        self._first = self._arenas[0]
+        try:
+            self._resize(size)
+        except BaseException:
+            if self._file is not None and path is not None:
+                self._file.close()
+                os.remove(path)  # it is ours and empty, and would be in the way of another try
+            raise
+
+    def _check_file(self, memory: str, path: object, existing: bool) -> None:
+        if memory != "file" and (path is not None or existing):
+            raise ValueError(f'path and existing go with memory="file", not with {memory!r}')
+        if existing and (path is None or self._ring > 1 or self._sizing.may_change):
+            raise ValueError("an existing file needs its path, and is one slot that cannot learn or regrow")
+        if path is not None and self._keep and self._sizing.may_change:
+            raise ValueError(
+                "a file at a path cannot learn or regrow under cycles that it keeps: give nbytes"
+            )
+
+    def _arena(self, kind: str, path: str | os.PathLike[str] | None) -> Arena:
+        if kind == "file":
+            self._file = files.NewFile(self.device, path)
+            return Arena(kind, self._ring, self._file.map, partial(self._ordinary, self.device, kind))
+        allocate = partial(self._ordinary, self.device, kind)
+        return Arena(kind, self._ring, allocate, allocate, self.stream if kind == "device" else None)
+
+    @staticmethod
+    def _ordinary(device: Device, kind: str, nbytes: int) -> Buffer:
+        if kind == "file":
+            return files.pageable(device, nbytes)
+        return device.pinned(nbytes, np.uint8) if kind == "pinned" else device.empty(nbytes, np.uint8)
+
+    def _resize(self, nbytes: int) -> None:
+        for arena in self._arenas:
+            if arena.slot_bytes != nbytes:
+                arena.resize(nbytes)
+
+    @staticmethod
+    def current() -> Workspace | None:
+        """The innermost workspace that this thread or task is in."""
+        return _current.get()
+
+    @property
+    def parent(self) -> Workspace | None:
+        """The workspace that was current when this cycle began."""
+        return self._entries[0] if self._entries else None
+
+    def __enter__(self) -> Self:
+        """Begin a cycle. Inside one, entering again only nests."""
+        me = threading.get_ident()
+        self.device._refuse_forked()
+        if self._closed:
+            raise Closed(f"{self} is closed")
+        if self._thread is not None and self._thread != me:
+            raise Error(f"{self} is in a cycle on another thread: give each thread a workspace of its own")
+        self._thread = me
+        if not self._entries:
+            try:
+                self._begin()
+            except BaseException:
+                self._thread = None
+                raise
+        self._entries.append(_current.get())
+        _current.set(self)
+        return self
+
+    def _begin(self) -> None:
+        if self.stream is not None:
+            self.stream._refuse_capture("a workspace's cycle")
+        slot, left = self._cycles % self._ring, waits.countdown(self._timeout)
+        for arena in self._arenas:
+            arena.wait_for(slot, left)
+        self._cycles += 1
+        for arena in self._arenas:
+            arena.begin(slot)
+
+    def __exit__(self, *exception: object) -> None:
+        _current.set(self._entries.pop())
+        if self._entries:
+            return
+        try:
+            if not (self._closed or self.device._forked):
+                demand = self._demand()
+                for arena in self._arenas:
+                    arena.finish(self._keep, _ENDED)
+                self._resize(self._sizing.after_cycle(self._first.slot_bytes, demand, exception[0] is None))
+        finally:
+            self._thread = None
+
+    def _demand(self) -> int:
+        return max(arena.offset + arena.spilled for arena in self._arenas)
+
+    def empty(self, shape: ShapeLike, dtype: DTypeLike) -> Buffer:
+        """Uninitialised memory for this cycle; the device's, if it is mirrored. Only a spill can wait."""
+        return self._take(self._first, shape, dtype)
+
+    def pinned(self, shape: ShapeLike, dtype: DTypeLike) -> Buffer:
+        """As `empty`, from the pinned memory of a pinned or a mirrored workspace."""
+        if not (arena := self._arenas[-1]).pinned:
+            raise TypeError(f'{self} has no pinned memory: make it with memory="pinned" or "mirrored"')
+        return self._take(arena, shape, dtype)
+
+    def zeros(self, shape: ShapeLike, dtype: DTypeLike, stream: Stream | None = None) -> Buffer:
+        """As `empty`, zeroed. Device memory is zeroed on `stream`, or else on the workspace's."""
+        if self._first.kind != "device":
+            buffer = self.empty(shape, dtype)
+            buffer._bytes(0, buffer.nbytes).numpy().fill(0)
+        else:
+            stream = self._ordered(self._stream_for(stream))
+            stream.fill(buffer := self.empty(shape, dtype), 0)
+        return buffer
+
+    def _take(self, arena: Arena, shape: ShapeLike, dtype: DTypeLike) -> Buffer:
+        extents, element, nbytes = as_layout(shape, dtype)
+        start = arena.next
+        if start + nbytes <= arena.end:
+            arena.next = (start + nbytes + ALIGNMENT - 1) & -ALIGNMENT
+            return Buffer(self.device, arena.block, start, extents, element, arena.pinned)
+        if arena.end < 0:
+            raise Closed(f"{self} is closed" if self._closed else f"{self} is not in a cycle: use `with`")
+        if nbytes and not self._sizing.may_spill:
+            raise OutOfMemory(
+                f"{self} is full: {nbytes:,} bytes were asked for, and this cycle has taken "
+                f"{arena.offset:,} of its {arena.slot_bytes:,}"
+            )
+        spill = arena.spill(nbytes)
+        self._spills += 1
+        self._spilled_bytes += nbytes
+        return Buffer(self.device, spill._block, spill._ptr, extents, element, arena.pinned)
+
+    def _stream_for(self, stream: Stream | None) -> Stream:
+        if (chosen := stream or self.stream) is None:
+            raise TypeError(f"this needs a stream, since {self} was made without one")
+        require_stream(chosen)
+        return chosen
+
+    def _ordered(self, stream: Stream) -> Stream:
+        """Make this cycle's device memory ready in `stream`'s order too."""
+        if self.stream is not None and stream._lane is not self.stream._lane:
+            stream.wait(self.stream)
+        return stream
+
+    def copy_in(self, buffer: Buffer, stream: Stream | None = None) -> Buffer:
+        """Copy any buffer into this workspace's open cycle, on `stream` or else on the workspace's.
+
+        A pinned buffer stays pinned if it can. To or from a file, this waits as `Stream.copy` does.
+        """
+        arena = self._arenas[-1] if _kind_of(buffer) == "pinned" else self._first
+        if arena.kind == "device":
+            stream = self._ordered(self._stream_for(stream))
+        return self._fill(self._take(arena, buffer.shape, buffer.dtype), buffer, stream)
+
+    def detach(self, buffer: Buffer, stream: Stream | None = None) -> Buffer:
+        """As `copy_in`, into ordinary memory of the same kind, which outlasts every cycle."""
+        kind = _kind_of(buffer)
+        memory = self._ordinary(buffer.device, kind, buffer.nbytes)
+        return self._fill(memory.view(buffer.shape, buffer.dtype), buffer, stream)
+
+    def to_parent(self, buffer: Buffer, stream: Stream | None = None) -> Buffer:
+        """The parent's `copy_in`, or `detach` if there is no parent."""
+        return (self.parent.copy_in if self.parent else self.detach)(buffer, stream or self.stream)
+
+    def _fill(self, dst: Buffer, src: Buffer, stream: Stream | None) -> Buffer:
+        if _kind_of(dst) == _kind_of(src) == "file":
+            dst.numpy()[...] = src.numpy()
+        else:
+            self._stream_for(stream).copy(dst, src, timeout=self._timeout)
+        return dst
+
+    def stats(self) -> WorkspaceStats:
+        arenas, demand = self._arenas, self._demand()
+        return WorkspaceStats(
+            nbytes=self._first.slot_bytes,
+            arena_bytes=sum(arena.nbytes for arena in arenas),
+            device_offset=sum(arena.offset for arena in arenas if arena.kind == "device"),
+            host_offset=sum(arena.offset for arena in arenas if arena.kind != "device"),
+            cycle_bytes=demand,
+            last_cycle_bytes=self._sizing.last,
+            peak_cycle_bytes=max(self._sizing.peak, demand),
+            spills=self._spills,
+            spilled_bytes=self._spilled_bytes,
+            live_spilled_bytes=sum(arena.live_spilled for arena in arenas),
+            cycles=self._cycles,
+            laps=(self._cycles - bool(self._entries)) // self._ring,
+            learning=self._sizing.learning,
+        )
+
+    def close(self) -> None:
+        """Destroy the arena and the spills, and revoke their buffers. Pending work keeps its memory.
+
+        Never waits. A file at a `path` stays.
+        """
+        self._closed = True
+        if not self.device._forked:
+            for arena in self._arenas:
+                arena.finish(0, "is from a workspace that is closed")
+                arena.resize(0)
+            self.device._resources.collect()
+        if self._file is not None:
+            self._file.close()
+
+    def __repr__(self) -> str:
+        return f"Workspace({' and '.join(arena.kind for arena in self._arenas)} memory for {self.device})"
+
+
+def _kind_of(buffer: Buffer) -> str:
+    if not isinstance(buffer, Buffer):
+        raise TypeError(f"expected a Buffer, not {type(buffer).__name__}")
+    return "file" if buffer._open().reader is None else "pinned" if buffer.pinned else "device"
