@@ -86,7 +86,7 @@ def main() -> None:
         run(compute, step, inputs, outputs)
         print(f"{run.__name__:10} {(time.perf_counter() - start) * 1e3:7.1f} ms on {device}")
         results.append(outputs.numpy())
-    print("same results:", np.array_equal(*results))
+    print("same results:", np.array_equal(results[0], results[1]))
 
 
 if __name__ == "__main__":

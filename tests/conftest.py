@@ -72,6 +72,7 @@ def ledger(device):
 @pytest.fixture(autouse=True)
 def _no_leaks(request, ledger):
     before = ledger.census()
+    ledger.forget_calls()
     yield
     if not request.node.stash[FAILED]:  # a failure's traceback keeps the test's objects
         assert not ledger.leaks_since(before)
@@ -88,6 +89,14 @@ def other(device):
     """A second stream."""
     with device.stream() as stream:
         yield stream
+
+
+@pytest.fixture
+def limit(device):
+    """Sets the pinned limit for one test."""
+    usual = device.pinned_limit
+    yield lambda nbytes: setattr(device, "pinned_limit", nbytes)
+    device.pinned_limit = usual
 
 
 @pytest.fixture

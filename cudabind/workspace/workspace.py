@@ -99,7 +99,7 @@ class Workspace:
         size = self._sizing.initial
         if existing:
             assert path is not None
-            size = files.existing_size(path, size)
+            size = files.existing_size(path, max(nbytes, min_bytes))
             size = size if max_bytes is None else min(size, max_bytes)
             self._arenas = [
                 Arena(

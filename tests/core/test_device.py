@@ -93,20 +93,3 @@ def test_synchronize_waits_for_every_stream(device, stream, other, gate):
     gate.open()
     device.synchronize()
     assert flag.numpy()[0] == 7
-
-
-@pytest.mark.only("cuda")
-def test_the_callers_current_context_is_left_alone(device):
-    from cuda.bindings import driver
-
-    def work(_):
-        with device.stream() as stream, cb.Blas(stream) as blas, cb.Random(stream, 0) as random:
-            x, y = device.empty((4, 4), "float32"), device.zeros((4, 4), "float32")
-            random.normal(x)
-            with stream.capture() as graph:
-                blas.gemm(x, x, y)
-            stream.replay(graph)
-            assert stream.download(y).any()
-        return int(driver.cuCtxGetCurrent()[1])
-
-    assert all_succeed(work, [0]) == [0]

@@ -1,10 +1,8 @@
-from importlib.util import find_spec
-
 import numpy as np
 import pytest
 
 import cudabind as cb
-from support.running import GLANCE, run_python
+from support.running import GLANCE
 
 
 class Legacy:
@@ -68,23 +66,3 @@ def test_a_consumers_stream_waits_on_the_device(device, stream, other, gate):
     buffer.__dlpack__(stream=other.handle)
     with pytest.raises(cb.Timeout):
         other.synchronize(GLANCE)
-
-
-@pytest.mark.only("cuda")
-@pytest.mark.skipif(not find_spec("torch"), reason="torch is not installed")
-def test_torch_shares_memory_and_a_stream():
-    code = """
-        import numpy as np, torch
-        import cudabind as cb
-        stream = cb.Device("cuda:0").stream()
-        for dtype in ("float32", "bfloat16"):
-            buffer = stream.device.empty((2, 3), dtype)
-            stream.fill(buffer, 1.5)
-            tensor = torch.from_dlpack(buffer)
-            assert tensor.data_ptr() == buffer.ptr and tensor.dtype == getattr(torch, dtype)
-            print(tensor.sum().item())
-            with torch.cuda.stream(torch.cuda.ExternalStream(stream.handle)):
-                stream.submit(tensor.mul_, 2)
-            print(stream.download(buffer).astype(float).sum())
-    """
-    assert run_python(code).split() == ["9.0", "18.0"] * 2

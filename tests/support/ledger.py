@@ -16,6 +16,7 @@ _PAIRS = {
     "end_capture": "destroy_graph",
     "allocate": "free",
     "allocate_pinned": "free_pinned",
+    "register": "unregister",
 }
 _LIBRARY_CALLS = {
     "cublasCreate_v2": ("cuBLAS handles", 1),
@@ -35,7 +36,8 @@ def live_bytes(device):
 
 class Ledger:
     def __init__(self, patch):
-        self._handles = set()
+        self._handles = {}  # each with the arguments that made it
+        self._calls = []
         self._counts = {name: 0 for name, _ in _LIBRARY_CALLS.values()}
         self._lock = threading.Lock()
         for backend in (CudaBackend, HostBackend):
@@ -48,14 +50,15 @@ class Ledger:
     def _creating(self, kind, method):
         def create(*args):
             handle = method(*args)
-            self._handles.add((kind, handle))
+            self._handles[kind, args[1] if kind == "register" else handle] = args
+            self._calls.append((kind, args))
             return handle
 
         return create
 
     def _destroying(self, kind, method):
         def destroy(backend, handle):
-            self._handles.remove((kind, handle))  # raises on a second release
+            del self._handles[kind, handle]  # raises on a second release
             method(backend, handle)
 
         return destroy
@@ -71,9 +74,20 @@ class Ledger:
 
         return counted
 
+    def calls(self, kind):
+        """The arguments of this test's calls to a back end's method."""
+        return [args for called, args in self._calls if called == kind]
+
+    def forget_calls(self):
+        self._calls.clear()
+
+    def locked_bytes(self):
+        position = {"allocate_pinned": 1, "register": 2}
+        return sum(args[position[kind]] for (kind, _), args in self._handles.items() if kind in position)
+
     def census(self):
         """Everything that is alive, as a set."""
-        alive = self._handles | {item for item in self._counts.items() if item[1]}
+        alive = set(self._handles) | {item for item in self._counts.items() if item[1]}
         alive |= {("thread", thread) for thread in threading.enumerate() if thread.name != THREAD_NAME}
         for device in _opened_devices():
             memory = device.memory()

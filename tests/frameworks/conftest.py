@@ -1,0 +1,11 @@
+import os
+
+import pytest
+
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+
+
+@pytest.fixture(autouse=True)
+def _needs_a_gpu(device):
+    if device.kind != "cuda":
+        pytest.exit("these tests need --device=cuda", pytest.ExitCode.USAGE_ERROR)
