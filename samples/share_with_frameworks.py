@@ -22,7 +22,7 @@ def main() -> None:
 
     # Our stream in CuPy. `submit` keeps the buffer alive for the work that CuPy enqueues.
     def square(operand: cb.Buffer) -> None:
-        with cupy.cuda.ExternalStream(stream.handle):
+        with cupy.cuda.Stream.from_external(stream):
             array = cupy.from_dlpack(operand)
             array *= array
 

@@ -1,21 +1,17 @@
 """The CUDA back end: hot calls through the extension, the rest through cuda.bindings."""
 
-import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from cudabind._backends import driver
 from cudabind._backends.compiler import compile_cubin
 from cudabind._backends.driver import fail
-from cudabind._backends.protocol import KEY, NOT_READY, Program
+from cudabind._backends.protocol import COPY, KEY, NOT_READY, SPIN_SECONDS, PackedCalls, Program
 from cudabind._native import ffi, lib
 from cudabind.errors import CudaError
 
 _INVALID_VALUE, _ALREADY_REGISTERED, _CAPTURING = 1, 712, 906
 _PAGEABLE, _HOST = 0, 1  # memory types
-
-_cb_copy, _cb_launch = lib.cb_copy, lib.cb_launch
-_pack_copy = struct.Struct(KEY.format + "PPP").pack
 
 
 class _Current:
@@ -45,8 +41,7 @@ class CudaBackend:
 
     def __init__(self, index: int) -> None:
         driver.prepare_hot_calls()
-        self.record_keys, self.wait_keys = lib.cb_record, lib.cb_wait
-        self.query_stream, self.query_event = lib.cb_query_stream, lib.cb_query_event
+        self.packed = PackedCalls(*(getattr(lib, f"cb_{name}") for name in PackedCalls._fields))
         self._cu = driver.bindings()
         self._device = driver.call("cuDeviceGet", index)
         self._context = int(driver.call("cuDevicePrimaryCtxRetain", self._device))
@@ -159,7 +154,7 @@ class CudaBackend:
         return int(self._call("cuStreamGetCtx", stream)) == self._context
 
     def poll_stream(self, stream: int, seconds: float) -> bool:
-        code = lib.cb_poll_stream(self._context, stream, seconds)
+        code = lib.cb_poll_stream(self._context, stream, seconds, seconds <= SPIN_SECONDS)
         if code and code != NOT_READY:
             fail("cuStreamQuery", code)
         return not code
@@ -175,7 +170,7 @@ class CudaBackend:
         self._call("cuEventDestroy", event)
 
     def poll_event(self, event: int, seconds: float, spin: bool) -> bool:
-        code = lib.cb_poll_event(self._context, event, seconds, spin)
+        code = lib.cb_poll_event(self._context, event, seconds, spin and seconds <= SPIN_SECONDS)
         if code and code != NOT_READY:
             fail("cuEventQuery", code)
         return not code
@@ -192,7 +187,7 @@ class CudaBackend:
             fail("cuStreamWaitEvent", code)
 
     def copy(self, stream: int, dst: int, src: int, nbytes: int) -> None:
-        if code := _cb_copy(_pack_copy(self._context, stream, dst, src, nbytes)):
+        if code := lib.cb_copy(COPY.pack(self._context, stream, dst, src, nbytes)):
             fail("cuMemcpyAsync", code)
 
     def copy_between(
@@ -214,7 +209,7 @@ class CudaBackend:
         return self._functions[key]
 
     def launch(self, stream: int, packed: bytes, program: Program, arguments: Sequence[Any]) -> None:
-        if code := _cb_launch(packed):
+        if code := lib.cb_launch(packed):
             fail("cuLaunchKernel", code)
 
     def submit(self, stream: int, work: Callable[[], object]) -> None:

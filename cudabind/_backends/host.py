@@ -14,7 +14,16 @@ import numpy as np
 
 from cudabind._backends.host_memory import HostMemory, array_at
 from cudabind._backends.host_stream import Capture, CapturedPoint, HostStream, Point, Work, running
-from cudabind._backends.protocol import KEY, NOT_READY, Parameter, Program, WorkFailed, physical_memory
+from cudabind._backends.protocol import (
+    COPY,
+    KEY,
+    NOT_READY,
+    PackedCalls,
+    Parameter,
+    Program,
+    WorkFailed,
+    physical_memory,
+)
 from cudabind.errors import Unavailable
 
 _EXIT_SECONDS = 5.0
@@ -38,8 +47,27 @@ def _halt_streams() -> None:
 os.register_at_fork(after_in_child=_streams.clear)  # their threads stay with the parent
 
 
-def _handles_in(keys: bytes) -> list[int]:
-    return [handle for _, handle in KEY.iter_unpack(keys)]
+def _handle_in(packed: bytes, offset: int = 0) -> int:
+    return int(KEY.unpack_from(packed, offset)[1])
+
+
+def _packed_calls(host: "HostBackend") -> PackedCalls:
+    def succeeding(call: Callable[..., None]) -> Callable[..., int]:
+        def packed_call(packed: bytes, *more: object) -> int:
+            call(_handle_in(packed), packed, *more)
+            return 0
+
+        return packed_call
+
+    return PackedCalls(
+        record=succeeding(lambda stream, keys: host.record(stream, _handle_in(keys, KEY.size))),
+        wait=succeeding(lambda stream, keys: host.wait(stream, _handle_in(keys, KEY.size))),
+        query_stream=lambda key: 0 if host.poll_stream(_handle_in(key), 0) else NOT_READY,
+        query_event=lambda key: 0 if host.poll_event(_handle_in(key), 0, False) else NOT_READY,
+        capturing=lambda key: host.is_capturing(_handle_in(key)),
+        copy=succeeding(lambda stream, packed: host.copy(stream, *COPY.unpack(packed)[2:])),
+        launch=succeeding(lambda *args: host.launch(*args)),
+    )
 
 
 def _twin_argument(parameter: Parameter, value: Any) -> Any:
@@ -60,23 +88,10 @@ class HostBackend:
         self._name = f"host:{index}"
         self._memory = HostMemory()
         self.capacity = physical_memory()
+        self.packed = _packed_calls(self)
 
     def key(self, handle: int) -> bytes:
         return KEY.pack(0, handle)
-
-    def record_keys(self, keys: bytes, /) -> int:
-        self.record(*_handles_in(keys))
-        return 0
-
-    def wait_keys(self, keys: bytes, /) -> int:
-        self.wait(*_handles_in(keys))
-        return 0
-
-    def query_stream(self, key: bytes, /) -> int:
-        return 0 if self.poll_stream(_handles_in(key)[0], 0) else NOT_READY
-
-    def query_event(self, key: bytes, /) -> int:
-        return 0 if self.poll_event(_handles_in(key)[0], 0, False) else NOT_READY
 
     def current(self) -> AbstractContextManager[None]:
         return nullcontext()

@@ -11,12 +11,16 @@ import numpy as np
 
 from cudabind.errors import Error, Forked
 
-# A stream or an event, as the hottest calls take it: its context and its handle.
+# The layouts of _native/packed.h. A key is a stream's or an event's context and handle.
 KEY = struct.Struct("PP")
+# A stream's key, the destination, the source and the bytes.
+COPY = struct.Struct("PPPPP")
 # What precedes a kernel's arguments: the stream's key; the function; grid x, y and z; block x, y and z;
 # the bytes of dynamic shared memory; the bytes of the arguments.
 LAUNCH_HEADER = f"{KEY.size}sP8I"
 
+# A poll of at most this long spins, if it may. A longer one naps, which by then no longer shows.
+SPIN_SECONDS = 0.01
 NOT_READY = 600
 LEGACY_STREAM, PER_THREAD_STREAM = 1, 2
 
@@ -55,22 +59,25 @@ class Program:
     twin: Callable[..., object] | None
 
 
+class PackedCalls(NamedTuple):
+    """The hottest calls, for the shortcuts. They return 0, or a code to have the ordinary call made."""
+
+    record: Callable[[bytes], int]  # a stream's key and an event's, joined
+    wait: Callable[[bytes], int]
+    query_stream: Callable[[bytes], int]  # or NOT_READY
+    query_event: Callable[[bytes], int]
+    capturing: Callable[[bytes], int]
+    copy: Callable[[bytes], int]
+    launch: Callable[..., int]  # is also given the program and the arguments, if the function is 0
+
+
 class Backend(Protocol):
     """One device. No method waits for a stream, unless it says so."""
 
     capacity: int  # bytes of device memory
     pooled: bool  # or else `free` may wait for the whole device
     strict: bool  # whether memory that goes into a cache is to be poisoned
-
-    # The hottest calls, on keys. They return 0, NOT_READY, or any other code to have the plain call made.
-    def record_keys(self, keys: bytes, /) -> int:
-        """Takes a stream's key and an event's, joined. So does `wait_keys`."""
-
-    def wait_keys(self, keys: bytes, /) -> int: ...
-
-    def query_stream(self, key: bytes, /) -> int: ...
-
-    def query_event(self, key: bytes, /) -> int: ...
+    packed: PackedCalls
 
     def key(self, handle: int) -> bytes: ...
 

@@ -1,12 +1,14 @@
 /* Hot stream calls and sliced waits, through function pointers that Python fills in. */
 
 #include <pthread.h>
+#include <sched.h>
 #include <stdint.h>
 #include <string.h>
 #include <time.h>
 
 #include "driver_api.h"
 #include "extension.h"
+#include "packed.h"
 #include "pool.h"
 
 #define CONSTANT(name, value) name = value,
@@ -28,29 +30,6 @@ static void disconnect(void) {
 }
 
 __attribute__((constructor)) static void survive_forks(void) { pthread_atfork(NULL, NULL, disconnect); }
-
-/* The packed arguments. Each begins with the key of a stream or an event. */
-typedef struct __attribute__((packed)) {
-    CUcontext context;
-    void *handle;
-} key;
-
-typedef struct __attribute__((packed)) {
-    key stream, event;
-} pair;
-
-typedef struct __attribute__((packed)) {
-    key stream;
-    CUdeviceptr dst, src;
-    size_t nbytes;
-} copy;
-
-typedef struct __attribute__((packed)) {
-    key stream;
-    CUfunction function;
-    unsigned grid[3], block[3], shared_bytes, nbytes;
-    char arguments[];
-} launch;
 
 /* Returns the result of `call`, made in `context`. The caller's context is left as it was. */
 #define RETURN_IN_CONTEXT(context, call)                                  \
@@ -84,17 +63,17 @@ void cb_leave(int saved_mode) {
     RETURN_IN_CONTEXT((stream).context, call)
 
 int cb_record(const char *packed) {
-    const pair *it = (const pair *)packed;
+    const cb_pair *it = (const cb_pair *)packed;
     RETURN_ON_STREAM(it->stream, cuEventRecord(it->event.handle, it->stream.handle));
 }
 
 int cb_wait(const char *packed) {
-    const pair *it = (const pair *)packed;
+    const cb_pair *it = (const cb_pair *)packed;
     RETURN_ON_STREAM(it->stream, cuStreamWaitEvent(it->stream.handle, it->event.handle, 0));
 }
 
 int cb_copy(const char *packed) {
-    const copy *it = (const copy *)packed;
+    const cb_copy_call *it = (const cb_copy_call *)packed;
     RETURN_IN_CONTEXT(it->stream.context, cuMemcpyAsync(it->dst, it->src, it->nbytes, it->stream.handle));
 }
 
@@ -123,9 +102,9 @@ int cb_fill(uintptr_t context, uintptr_t stream, uintptr_t dst, const char *patt
 }
 
 int cb_launch(const char *packed) {
-    const launch *it = (const launch *)packed;
+    const cb_launch_call *it = (const cb_launch_call *)packed;
     size_t nbytes = it->nbytes;
-    void *extra[] = {(void *)CU_LAUNCH_PARAM_BUFFER_POINTER, (void *)it->arguments,
+    void *extra[] = {(void *)CU_LAUNCH_PARAM_BUFFER_POINTER, (void *)(it + 1),
                      (void *)CU_LAUNCH_PARAM_BUFFER_SIZE, &nbytes, NULL};
     RETURN_IN_CONTEXT(it->stream.context,
                       cuLaunchKernel(it->function, it->grid[0], it->grid[1], it->grid[2], it->block[0],
@@ -140,7 +119,7 @@ static int capturing(CUstream stream) {
 }
 
 int cb_capturing(const char *packed) {
-    const key *stream = (const key *)packed;
+    const cb_key *stream = (const cb_key *)packed;
     RETURN_IN_CONTEXT(stream->context, capturing(stream->handle));
 }
 
@@ -148,10 +127,11 @@ int cb_replay(uintptr_t context, uintptr_t stream, uintptr_t graph) {
     RETURN_IN_CONTEXT(context, cuGraphLaunch((CUgraphExec)graph, (CUstream)stream));
 }
 
-/* Spinning gives short waits their latency; after SPIN_SECONDS a nap no longer shows. */
-#define SPIN_SECONDS 2e-3
-/* Queries take a driver lock that other threads' launches need, so spinning leaves gaps. */
-#define GAP_SECONDS 1e-6
+/* Queries take a driver lock that other threads' launches need, so spinning leaves gaps. They grow with
+   the wait, so that they do not show in a short one. */
+#define LONGEST_GAP_SECONDS 2e-6
+#define GAP_FRACTION 0.02
+#define YIELD_SECONDS 1e-3 /* after which a thread that needs this core gets it */
 static const struct timespec NAP = {0, 50000};
 
 static CUresult query(CUstream stream, CUevent event) {
@@ -165,8 +145,10 @@ static CUresult poll(CUstream stream, CUevent event, double seconds, int spin) {
     if (result == CUDA_ERROR_NOT_READY && seconds > 0) {
         double start = cb_now(), time;
         while (result == CUDA_ERROR_NOT_READY && (time = cb_now()) - start < seconds) {
-            if (spin && time - start < SPIN_SECONDS) {
-                while (cb_now() - time < GAP_SECONDS) {}
+            if (spin) {
+                double gap = (time - start) * GAP_FRACTION;
+                while (cb_now() - time < (gap < LONGEST_GAP_SECONDS ? gap : LONGEST_GAP_SECONDS)) {}
+                if (time - start > YIELD_SECONDS) sched_yield();
             } else {
                 nanosleep(&NAP, NULL);
             }
@@ -177,8 +159,8 @@ static CUresult poll(CUstream stream, CUevent event, double seconds, int spin) {
     return result;
 }
 
-int cb_poll_stream(uintptr_t context, uintptr_t stream, double seconds) {
-    RETURN_IN_CONTEXT(context, poll((CUstream)stream, NULL, seconds, 1));
+int cb_poll_stream(uintptr_t context, uintptr_t stream, double seconds, int spin) {
+    RETURN_IN_CONTEXT(context, poll((CUstream)stream, NULL, seconds, spin));
 }
 
 int cb_poll_event(uintptr_t context, uintptr_t event, double seconds, int spin) {
@@ -186,8 +168,8 @@ int cb_poll_event(uintptr_t context, uintptr_t event, double seconds, int spin) 
 }
 
 int cb_query_stream(const char *packed) {
-    const key *stream = (const key *)packed;
-    return cb_poll_stream((uintptr_t)stream->context, (uintptr_t)stream->handle, 0);
+    const cb_key *stream = (const cb_key *)packed;
+    return cb_poll_stream((uintptr_t)stream->context, (uintptr_t)stream->handle, 0, 0);
 }
 
-int cb_query_event(const char *packed) { return poll(NULL, ((const key *)packed)->handle, 0, 0); }
+int cb_query_event(const char *packed) { return poll(NULL, ((const cb_key *)packed)->handle, 0, 0); }

@@ -16,7 +16,7 @@ const cb_symbol *cb_symbols(void);
 int cb_enter(uintptr_t context, int *saved_mode);
 void cb_leave(int saved_mode);
 
-/* The hottest calls take their arguments packed, since cffi passes one at half the cost of two. */
+/* The hottest calls take one struct of packed.h, since cffi passes one argument at half the cost of two. */
 int cb_record(const char *packed);
 int cb_wait(const char *packed);
 int cb_query_stream(const char *packed);
@@ -31,7 +31,7 @@ int cb_fill(uintptr_t context, uintptr_t stream, uintptr_t dst, const char *patt
 int cb_replay(uintptr_t context, uintptr_t stream, uintptr_t graph);
 
 /* One slice of a wait: poll for at most `seconds`, and at least once. */
-int cb_poll_stream(uintptr_t context, uintptr_t stream, double seconds);
+int cb_poll_stream(uintptr_t context, uintptr_t stream, double seconds, int spin);
 int cb_poll_event(uintptr_t context, uintptr_t event, double seconds, int spin);
 
 /* gather.c */
@@ -52,9 +52,8 @@ int64_t cb_gather(const cb_field *fields, int field_count, int64_t src_rows, con
 
 /* move.c. Copies between pageable and pinned memory, on at most `threads` threads. */
 
-void cb_stage(uintptr_t pinned, const char *pageable, size_t nbytes, int threads);
-void cb_unstage(char *pageable, uintptr_t pinned, size_t nbytes, int threads);
-void cb_tune(int up, int down, int share, int linger);
+void cb_stage(uintptr_t pinned, const char *pageable, size_t nbytes, int threads, int uncached);
+void cb_unstage(char *pageable, uintptr_t pinned, size_t nbytes, int threads, int uncached);
 
 /* dlpack.c. Python objects are passed as their id. */
 
@@ -76,3 +75,7 @@ const cb_tensor *cb_import(uintptr_t capsule, uint64_t *flags);
 
 /* objects.c. Appends the types Resource and Exporter to the list `out`. */
 void cb_types(uintptr_t out);
+
+/* shortcuts.c. Takes a dict of classes by name, and a function that gives a Python method's shortcut its
+   docstring. Returns NULL, or the name of what it could not find. */
+const char *cb_install_shortcuts(uintptr_t classes, uintptr_t document);

@@ -5,7 +5,7 @@ from concurrent.futures import Future
 from functools import partial
 from typing import TYPE_CHECKING, Any, Final
 
-from cudabind._backends.protocol import NOT_READY, Backend
+from cudabind._backends.protocol import Backend
 from cudabind.core import completion, waits, watch
 from cudabind.core.lane import pooled_event
 from cudabind.core.resources import Closeable, Resource
@@ -25,10 +25,10 @@ class Event(Closeable):
     __slots__ = (
         "__weakref__",
         "_awaited",
+        "_calls",
         "_capture",
         "_key",
         "_plain",
-        "_query",
         "_resource",
         "_watches",
         "blocking",
@@ -40,7 +40,7 @@ class Event(Closeable):
         self.device: Final = device
         self.timing: Final = timing
         self.blocking: Final = blocking
-        self._query = device._backend.query_event
+        self._calls = device._backend.packed
         self._resource: Resource | None = None
         self._renew()
         # The back end, while the event is open and recorded, and has no watches, capture or future.
@@ -70,12 +70,6 @@ class Event(Closeable):
 
     def done(self) -> bool:
         """Whether the work before the latest recording has finished. Never waits."""
-        if self._plain is not None:
-            _held, query = self._resource, self._query
-            if not (code := query(self._key)):
-                return True
-            if code == NOT_READY:
-                return False
         watches, done = self._watches, self._poll(0)
         if watches:
             watch.check(watches)

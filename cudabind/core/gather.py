@@ -10,6 +10,8 @@ from cudabind._native import ffi, lib
 from cudabind.core.layout import native
 from cudabind.core.threads import threads_for
 
+_BYTES_A_THREAD = 96 << 10  # less than this is gathered sooner than a thread wakes
+
 _BYTES, _INDICES = ffi.typeof("char[]"), ffi.typeof("int64_t[]")
 
 
@@ -44,7 +46,7 @@ def gather_rows(outs: Sequence[NDArray[Any]], arrays: Sequence[NDArray[Any]], ro
             others.append((out, array))
     if others and any(np.may_share_memory(out, array) for out in outs for array in arrays):
         raise ValueError("an out overlaps an array")
-    threads = threads_for(count * row_bytes)
+    threads = threads_for(count * row_bytes, _BYTES_A_THREAD)
     code = lib.cb_gather(fields, len(fields), length, ffi.from_buffer(_INDICES, indices), count, threads)
     if code == lib.CB_OVERLAP:
         raise ValueError("an out overlaps an array")

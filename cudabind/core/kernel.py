@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, Final
 from cudabind._backends.compiler import compile_cubin
 from cudabind._backends.protocol import LAUNCH_HEADER, Parameter, Program
 from cudabind.core import signature
-from cudabind.core.block import Block
 from cudabind.core.buffer import Buffer, require_operand
 from cudabind.core.layout import ShapeLike, as_extents
 
@@ -17,6 +16,8 @@ if TYPE_CHECKING:
 
 # Grid x, y and z; block x, y and z; bytes of dynamic shared memory.
 Geometry = tuple[int, int, int, int, int, int, int]
+
+_HEADER_BYTES = struct.calcsize(LAUNCH_HEADER)
 
 
 class Kernel:
@@ -27,6 +28,8 @@ class Kernel:
     the same arguments and NumPy arrays for pointers. `name` picks a kernel where the source has several;
     `options` go to NVRTC.
     """
+
+    __slots__ = ("__weakref__", "_dtypes", "_formats", "_functions", "_layout", "_program", "name", "twin")
 
     def __init__(
         self,
@@ -43,14 +46,10 @@ class Kernel:
         self.name: Final = name
         self.twin: Final = twin
         self._program = Program(source, name, tuple(options), parameters, twin)
-        formats = "".join(map(_format, parameters))
-        self._nbytes = struct.calcsize(formats)
-        self._pack = struct.Struct(LAUNCH_HEADER + formats).pack
-        self._pointers = [
-            (index, parameter.dtype, parameter.const)
-            for index, parameter in enumerate(parameters)
-            if parameter.pointer
-        ]
+        self._layout = struct.Struct(LAUNCH_HEADER + "".join(map(_format, parameters)))
+        # For the shortcut, where a pointer is "r" if it is only read and otherwise "w".
+        self._formats = "".join("wr"[it.const] if it.pointer else _format(it) for it in parameters).encode()
+        self._dtypes = tuple(parameter.dtype for parameter in parameters)
         self._functions: dict[Device, int] = {}
 
     def compile(self, arch: str) -> bytes:
@@ -62,26 +61,6 @@ class Kernel:
         if device not in self._functions:
             self._functions[device] = device._backend.load(self._program)
 
-    def _bind_plain(
-        self, device: Device, key: bytes, geometry: Geometry, args: tuple[Any, ...]
-    ) -> tuple[bytes, tuple[Block, ...]] | None:
-        """The packed launch and its blocks, or None for `_bind` to take over or to name the fault."""
-        values, blocks = [*args], ()
-        try:
-            for index, dtype, const in self._pointers:
-                if type(buffer := args[index]) is not Buffer:
-                    return None
-                block = buffer._block
-                if (block.reader if const else block.writer) is not device or (
-                    buffer.dtype is not dtype and dtype is not None
-                ):
-                    return None
-                values[index] = buffer._ptr
-                blocks += (block,)  # type: ignore[assignment]
-            return self._pack(key, self._functions[device], *geometry, self._nbytes, *values), blocks
-        except (LookupError, struct.error, OverflowError):
-            return None
-
     def _bind(
         self, device: Device, key: bytes, geometry: Geometry, args: Sequence[Any]
     ) -> tuple[bytes, list[Buffer], list[Buffer]]:
@@ -92,8 +71,9 @@ class Kernel:
         values = list(args)
         reads: list[Buffer] = []
         writes: list[Buffer] = []
-        for index, _, _ in self._pointers:
-            parameter = parameters[index]
+        for index, parameter in enumerate(parameters):
+            if not parameter.pointer:
+                continue
             role = f"{self.name}'s argument {parameter.name}"
             if (buffer := args[index]) is None:
                 values[index] = 0
@@ -103,14 +83,15 @@ class Kernel:
                 raise TypeError(f"dtype mismatch: {role} is {parameter.c_type}, but got {buffer}")
             values[index] = buffer._ptr
             (reads if parameter.const else writes).append(buffer)
+        values[:0] = *geometry, self._layout.size - _HEADER_BYTES
         try:
-            self._pack(key, 0, *geometry, self._nbytes, *values)
+            self._layout.pack(key, 0, *values)
         except (struct.error, OverflowError):
-            for parameter, value in zip(parameters, values, strict=True):
+            for parameter, value in zip(parameters, values[len(geometry) + 1 :], strict=True):
                 self._check_scalar(parameter, value)
             raise
         self.load(device)
-        return self._pack(key, self._functions[device], *geometry, self._nbytes, *values), reads, writes
+        return self._layout.pack(key, self._functions[device], *values), reads, writes
 
     def _check_scalar(self, parameter: Parameter, value: object) -> None:
         try:

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from cudabind._backends.protocol import Backend, WorkFailed
+from cudabind._backends.protocol import SPIN_SECONDS, Backend, WorkFailed
 from cudabind.core import waits, watch
 from cudabind.core.resources import Resource, Resources
 from cudabind.core.ring import Ring
@@ -66,6 +66,12 @@ class Lane:
     """Operations are added to `held` after they are enqueued, without the lock. So whatever is in
     `held` at some moment is covered by any event recorded later. A ticket counts those operations."""
 
+    __slots__ = (
+        "_before_capture", "_has_let_go", "_lock", "_markers", "_released", "_resources", "_spare_events",
+        "_told", "_trails", "backend", "calls", "capture", "handle", "handles", "held", "key", "name",
+        "owners", "plain", "ring", "until_sweep", "watches",
+    )  # fmt: skip
+
     def __init__(
         self,
         backend: Backend,
@@ -77,7 +83,7 @@ class Lane:
         """`has_let_go` is for another framework's stream, and says whether its owner has destroyed it."""
         self.backend = backend
         self.handle = handle
-        self.key = backend.key(handle)
+        self.key, self.calls = backend.key(handle), backend.packed
         self.name = f"Stream(on {device_name})"
         self.held: list[tuple[object, ...]] = []  # for each operation, its blocks and what else it needs
         self.until_sweep = BATCH
@@ -252,7 +258,9 @@ class Lane:
     def wait(self, poll: Callable[[float], bool], timeout: float | None) -> None:
         """Wait until `poll` says that the whole stream is idle."""
         ticket, watches = self.ticket(), self.watches
-        waits.wait(poll, timeout, partial(self._report, watches), self.name)
+        # The usual wait is short and has nothing to watch, and its overhead would show.
+        if watches or not (timeout is None or timeout > 1) or not poll(SPIN_SECONDS) or self.watches:
+            waits.wait(poll, timeout, partial(self._report, watches), self.name)
         self.release(ticket)
 
     def wait_for(self, fence: Fence, timeout: float | None) -> None:

@@ -12,8 +12,8 @@ if TYPE_CHECKING:
     from cudabind.core.lane import Fence, Lane
 
 SLOTS = 4  # of the largest size
-LARGEST_SLOT = 8 << 20
-SMALLEST_SLOT = 256 << 10  # small copies share one
+LARGEST_SLOT = 16 << 20
+SMALLEST_SLOT = 2 << 20  # small copies share one
 
 
 def largest_slot(device: Device) -> int:

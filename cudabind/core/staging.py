@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import deque
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,7 +17,9 @@ if TYPE_CHECKING:
     from cudabind.core.lane import Fence
     from cudabind.core.stream import Stream
 
-SMALLEST_CHUNK = 1 << 20
+SMALLEST_CHUNK = 2 << 20
+_BYTES_A_THREAD = 128 << 10  # less than this is copied sooner than a thread wakes
+_UNCACHED_DOWNLOAD = 32 << 20  # a smaller result is worth having in the cache
 
 _BYTES = ffi.typeof("char[]")
 _from_buffer, _stage, _unstage = ffi.from_buffer, lib.cb_stage, lib.cb_unstage
@@ -25,7 +27,8 @@ _from_buffer, _stage, _unstage = ffi.from_buffer, lib.cb_stage, lib.cb_unstage
 
 def _chunk_bytes(nbytes: int, largest: int) -> int:
     """Several chunks, so that the threads fill one while another travels."""
-    return min(max(1 << nbytes.bit_length() >> 3, SMALLEST_CHUNK), largest)
+    chunk = 1 << nbytes.bit_length() >> 4 if nbytes > 8 * SMALLEST_CHUNK else SMALLEST_CHUNK
+    return chunk if chunk < largest else largest
 
 
 def from_array(stream: Stream, dst: Buffer, array: NDArray[Any], timeout: float | None) -> None:
@@ -33,11 +36,11 @@ def from_array(stream: Stream, dst: Buffer, array: NDArray[Any], timeout: float 
     source = _from_buffer(_BYTES, np.ascontiguousarray(array, dst.dtype))
     largest = ring.largest_slot(device)
     chunk = _chunk_bytes(nbytes, largest)
-    threads = threads_for(min(chunk, nbytes))
     for start in range(0, nbytes or 1, chunk):
-        size = min(chunk, nbytes - start)
-        slot = lane.ring.take(device, lane, size, largest, left)
-        _stage(slot._ptr, source + start, size, threads)
+        size = chunk if start + chunk <= nbytes else nbytes - start
+        slot, threads = lane.ring.take(device, lane, size, largest, left), threads_for(size, _BYTES_A_THREAD)
+        # The link reads slowly from other cores' own caches. Only the largest chunks spill out of those.
+        _stage(slot._ptr, source + start, size, threads, threads > 1 and size < ring.LARGEST_SLOT)
         stream.copy(dst._bytes(start, size), slot)
 
 
@@ -47,28 +50,34 @@ def to_array(stream: Stream, array: NDArray[Any], src: Buffer, timeout: float | 
     landing = array if direct else np.empty(array.shape, src.dtype)
     largest = ring.largest_slot(device)
     chunk = _chunk_bytes(nbytes, largest)
-    travelling: deque[tuple[int, Buffer, Fence | None]] = deque()
-
-    def land() -> None:
-        start, slot, fence = travelling.popleft()
-        target, threads = _from_buffer(_BYTES, landing) + start, threads_for(slot.nbytes)
-        if fence is None:
-            stream.synchronize(left())
-        else:
-            lane.wait_for(fence, left())
-        _unstage(target, slot._ptr, slot.nbytes, threads)
-
+    travelling: list[tuple[int, Buffer, Fence | None]] = []
     for start in range(0, nbytes or 1, chunk):
         if len(travelling) == ring.SLOTS:
-            land()
-        size = min(chunk, nbytes - start)
+            _land(stream, landing, *travelling.pop(0), left)
+        size = chunk if start + chunk <= nbytes else nbytes - start
         slot = lane.ring.take(device, lane, size, largest, left)
         stream.copy(slot, src._bytes(start, size))
         travelling.append((start, slot, lane.ring.fence(lane) if start + size < nbytes else None))
     while travelling:
-        land()
+        _land(stream, landing, *travelling.pop(0), left)
     if not direct:
         array[...] = landing
+
+
+def _land(
+    stream: Stream,
+    array: NDArray[Any],
+    start: int,
+    slot: Buffer,
+    fence: Fence | None,
+    left: Callable[[], float],
+) -> None:
+    target, threads = _from_buffer(_BYTES, array) + start, threads_for(slot.nbytes, _BYTES_A_THREAD)
+    if fence is None:
+        stream.synchronize(left())
+    else:
+        stream._lane.wait_for(fence, left())
+    _unstage(target, slot._ptr, slot.nbytes, threads, array.nbytes >= _UNCACHED_DOWNLOAD)
 
 
 def between_pinned(stream: Stream, dst: Buffer, src: Buffer) -> None:

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, Final
 import numpy as np
 from numpy.typing import NDArray
 
-from cudabind._backends.protocol import NOT_READY
 from cudabind.core import copies
 from cudabind.core.block import Block
 from cudabind.core.buffer import Buffer, require_operand, require_writable
@@ -32,22 +31,12 @@ class Stream(Closeable):
     alive until that work is done. It has no ordering with any other stream, but for what `wait` adds.
     """
 
-    __slots__ = (
-        "__weakref__",
-        "_backend",
-        "_key",
-        "_lane",
-        "_record_keys",
-        "_resource",
-        "_wait_keys",
-        "device",
-    )
+    __slots__ = ("__weakref__", "_backend", "_lane", "_resource", "device")
 
     def __init__(self, device: Device, lane: Lane, resource: Resource) -> None:
         self.device: Final = device
-        self._backend = backend = lane.backend
-        self._lane, self._key = lane, lane.key
-        self._record_keys, self._wait_keys = backend.record_keys, backend.wait_keys
+        self._backend = lane.backend
+        self._lane = lane
         self._resource: Resource | None = resource
         lane.add_handle(self)
 
@@ -72,7 +61,7 @@ class Stream(Closeable):
     ) -> None:
         """The one door for operations: make `call(handle, *args)`, and keep its operands alive.
 
-        `copy` and `launch` have a shortcut for the plainest case, which does the same.
+        `copy` and `launch` have a shortcut for the plainest case, which does the same: see `shortcuts`.
         """
         resource, lane = self._open(), self._lane
         blocks = [buffer._open() for buffer in (*reads, *writes)]
@@ -119,33 +108,16 @@ class Stream(Closeable):
         go through a ring of pinned memory. Such a source may be changed once the call returns, and waits
         while the ring is full. Such a destination always waits. `timeout` bounds those waits.
         """
-        if type(dst) is Buffer and type(src) is Buffer:
-            resource, lane, blocks = self._resource, self._lane, (dst._block, src._block)
-            nbytes, to, start = dst.nbytes, dst._ptr, src._ptr
-            if (
-                dst._block.writer is self.device is src._block.reader
-                and dst.dtype is src.dtype
-                and nbytes == src.nbytes
-                and (0 < nbytes <= to - start or 0 < nbytes <= start - to)
-                and not (dst.pinned and src.pinned)
-                and resource is not None
-                and lane.capture is None
-            ):
-                try:
-                    self._backend.copy(resource.value, to, start, nbytes)
-                finally:
-                    lane.held.append(blocks)
-                lane.until_sweep -= 1
-                if lane.until_sweep <= 0:
-                    lane.sweep()
-                return
         copies.copy(self, dst, src, timeout)
 
     def upload(self, array: object, *, timeout: float | None = None) -> Buffer:
         """Copy an array into a new device buffer, which is ready in this stream's order. See `copy`."""
         source = copies.as_side(self, array)
         buffer = self.device.empty(source.shape, native(source.dtype), self)
-        copies.copy(self, buffer, source, timeout)
+        if timeout is None:
+            self.copy(buffer, source)  # the shortcut takes no keywords
+        else:
+            self.copy(buffer, source, timeout=timeout)
         return buffer
 
     def download(self, buffer: object, timeout: float | None = None) -> NDArray[Any]:
@@ -172,25 +144,10 @@ class Stream(Closeable):
 
         The first launch on a GPU compiles and loads the kernel, which waits: see `Kernel.load`.
         """
-        if type(grid) is int is type(block) and 0 < grid < 2**31 and 0 < block <= 1024 and not shared_bytes:
-            geometry = grid, 1, 1, block, 1, 1, 0
-        else:
-            geometry = as_geometry(grid, block, shared_bytes)
-            if 0 in geometry[:3]:
-                return self._touch(*kernel._bind(self.device, self._key, geometry, args)[1:])
-        resource, lane = self._resource, self._lane
-        bound = kernel._bind_plain(self.device, self._key, geometry, args)
-        if bound is None or resource is None or lane.capture is not None:
-            packed, reads, writes = kernel._bind(self.device, self._key, geometry, args)
-            return self._enqueue(self._backend.launch, (packed, kernel._program, args), reads, writes)
-        packed, blocks = bound
-        try:
-            self._backend.launch(resource.value, packed, kernel._program, args)
-        finally:
-            lane.held.append(blocks)
-        lane.until_sweep -= 1
-        if lane.until_sweep <= 0:
-            lane.sweep()
+        geometry = as_geometry(grid, block, shared_bytes)
+        packed, reads, writes = kernel._bind(self.device, self._lane.key, geometry, args)
+        call = _nothing if 0 in geometry[:3] else self._backend.launch
+        self._enqueue(call, (packed, kernel._program, args), reads, writes)
 
     def submit(
         self,
@@ -216,11 +173,6 @@ class Stream(Closeable):
 
     def record(self, event: Event | None = None) -> Event:
         """Mark the point after all work so far with `event`, or with a new one, and return it."""
-        if type(event) is Event and event._plain is self._lane.plain and (_own := self._resource):
-            _held, record = event._resource, self._record_keys
-            # Looked at again, since another thread may have added a collective meanwhile.
-            if not record(self._key + event._key) and event._plain is self._lane.plain:
-                return event
         resource, lane = self._open(), self._lane
         if event is None:
             event = self.device.event()
@@ -243,10 +195,6 @@ class Stream(Closeable):
 
         The device waits, not the host.
         """
-        if type(other) is Event and other._plain is self._lane.plain and (_own := self._resource):
-            _held, wait = other._resource, self._wait_keys
-            if not wait(self._key + other._key):
-                return
         if not isinstance(other, Event | Stream):
             raise TypeError(f"wait takes an Event or a Stream, not {type(other).__name__}")
         if other.device.kind != self.device.kind:
@@ -275,18 +223,14 @@ class Stream(Closeable):
             self._lane.inherit(lane.watches)
 
     def _poll(self, seconds: float) -> bool:
-        resource = self._open()
-        self._refuse_capture("a wait by the host")
+        resource = self._resource or self._open()
+        if self._lane.capture is not None:
+            self._refuse_capture("a wait by the host")
         return self._backend.poll_stream(resource.value, seconds)
 
     def done(self) -> bool:
         """Whether all work has finished. Never waits."""
-        lane = self._lane
-        if lane.plain and not lane.held and (_own := self._resource):
-            query = lane.backend.query_stream
-            if (code := query(self._key)) == 0 or code == NOT_READY:
-                return not code
-        return lane.done(self._poll)
+        return self._lane.done(self._poll)
 
     def synchronize(self, timeout: float | None = None) -> None:
         """Wait until `done`. Raises `Timeout` after `timeout` seconds; the work itself goes on."""

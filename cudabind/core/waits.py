@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable
 
+from cudabind._backends.protocol import SPIN_SECONDS
 from cudabind.errors import Timeout
 
 SLICE_SECONDS = 0.02
@@ -39,7 +40,7 @@ def wait(
     allowed = seconds_allowed(timeout)
     start = time.monotonic()
     waited = 0.0
-    while not poll(min(SLICE_SECONDS, allowed - waited)):
+    while not poll(min(SLICE_SECONDS if waited else SPIN_SECONDS, allowed - waited)):
         waited = time.monotonic() - start
         if check:
             check(waited)

@@ -5,7 +5,7 @@ import threading
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
-from typing import Final, Literal, Self
+from typing import Any, Final, Literal, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -19,6 +19,7 @@ from cudabind.workspace.arena import Arena
 from cudabind.workspace.sizing import ALIGNMENT, Sizing, as_count
 
 _KINDS = {"device": ["device"], "pinned": ["pinned"], "mirrored": ["device", "pinned"], "file": ["file"]}
+_PADDING, _ALIGNED = ALIGNMENT - 1, -ALIGNMENT
 _ENDED = "is from a workspace's cycle that has ended. Copy out what must last, with detach or to_parent."
 
 _current: ContextVar[Workspace | None] = ContextVar("cudabind workspace", default=None)
@@ -205,7 +206,13 @@ class Workspace:
 
     def empty(self, shape: ShapeLike, dtype: DTypeLike) -> Buffer:
         """Uninitialised memory for this cycle; the device's, if it is mirrored. Only a spill can wait."""
-        return self._take(self._first, shape, dtype)
+        extents, element, nbytes = as_layout(shape, dtype)
+        arena = self._first
+        # `_take` written out, since one more call would show.
+        if (end := (start := arena.next) + nbytes) > arena.end:
+            return self._overflow(arena, extents, element, nbytes)
+        arena.next = (end + _PADDING) & _ALIGNED
+        return Buffer(self.device, arena.block, start, extents, element, arena.pinned)
 
     def pinned(self, shape: ShapeLike, dtype: DTypeLike) -> Buffer:
         """As `empty`, from the pinned memory of a pinned or a mirrored workspace."""
@@ -225,10 +232,14 @@ class Workspace:
 
     def _take(self, arena: Arena, shape: ShapeLike, dtype: DTypeLike) -> Buffer:
         extents, element, nbytes = as_layout(shape, dtype)
-        start = arena.next
-        if start + nbytes <= arena.end:
-            arena.next = (start + nbytes + ALIGNMENT - 1) & -ALIGNMENT
-            return Buffer(self.device, arena.block, start, extents, element, arena.pinned)
+        if (end := (start := arena.next) + nbytes) > arena.end:
+            return self._overflow(arena, extents, element, nbytes)
+        arena.next = (end + _PADDING) & _ALIGNED
+        return Buffer(self.device, arena.block, start, extents, element, arena.pinned)
+
+    def _overflow(
+        self, arena: Arena, extents: tuple[int, ...], element: np.dtype[Any], nbytes: int
+    ) -> Buffer:
         if arena.end < 0:
             raise Closed(f"{self} is closed" if self._closed else f"{self} is not in a cycle: use `with`")
         if nbytes and not self._sizing.may_spill:

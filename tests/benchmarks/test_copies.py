@@ -10,7 +10,7 @@ from cuda.bindings import driver
 
 from support.timing import race
 
-SIZES = [1 << power for power in (*range(10, 29, 2), 29, 30)]
+SIZES = [1 << power for power in range(10, 31)]
 HEADLINE = 512 << 20
 
 
@@ -84,7 +84,7 @@ def test_pageable_copies(score, device, stream, request):
                 torch.from_dlpack(gpu[:nbytes]),
             )
             names["torch_stream"] = torch.cuda.current_stream()
-            calls, rounds = max(min((16 << 20) // nbytes, 20), 1), 41 if nbytes < 64 << 20 else 7
+            calls, rounds = max(min((16 << 20) // nbytes, 20), 1), 41 if nbytes < 16 << 20 else 7
             times = race(statements, names, calls, rounds, torch.cuda.synchronize)
             times["torch"] = min(times["torch"], times.pop("torch, non-blocking", np.inf))
             score.show(f"pageable {way}, {label(nbytes)}", {name: t * 1e6 for name, t in times.items()}, "us")

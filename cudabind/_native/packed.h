@@ -1,0 +1,23 @@
+/* The arguments of the packed calls. _backends/protocol.py has the same layouts, for Python. */
+
+#include <stdint.h>
+
+typedef struct {
+    void *context, *handle;
+} cb_key;
+
+typedef struct {
+    cb_key stream, event;
+} cb_pair;
+
+typedef struct {
+    cb_key stream;
+    uintptr_t dst, src, nbytes;
+} cb_copy_call;
+
+/* The kernel's arguments follow. */
+typedef struct {
+    cb_key stream;
+    void *function;
+    uint32_t grid[3], block[3], shared_bytes, nbytes;
+} cb_launch_call;

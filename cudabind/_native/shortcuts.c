@@ -1,0 +1,366 @@
+/* Shortcuts for the hottest methods of core. Each does what its Python method does, for the plainest
+   case only: it checks, packs, makes the back end's packed call and keeps the operands. Every other
+   case, and every error, goes to the Python method. Nothing here knows CUDA, so host devices run it too. */
+
+#include <Python.h>
+#include <math.h>
+#include <stdint.h>
+#include <string.h>
+#include <structmember.h>
+
+#include "extension.h"
+#include "packed.h"
+
+#define CLASSES(X) X(Block) X(Buffer) X(Event) X(Kernel) X(Lane) X(Ring) X(Stream) X(ndarray)
+#define SLOTS(X)                                                                                      \
+    X(Block, owner) X(Block, reader) X(Block, writer) X(Block, fault) X(Block, _declared)             \
+    X(Buffer, device) X(Buffer, _block) X(Buffer, _ptr) X(Buffer, shape) X(Buffer, dtype)             \
+    X(Buffer, pinned) X(Buffer, size) X(Buffer, nbytes)                                               \
+    X(Event, _plain) X(Event, _resource) X(Event, _key) X(Event, _calls)                              \
+    X(Kernel, _functions) X(Kernel, _formats) X(Kernel, _dtypes) X(Kernel, _program)                  \
+    X(Lane, plain) X(Lane, capture) X(Lane, key) X(Lane, calls) X(Lane, held) X(Lane, until_sweep)    \
+    X(Lane, ring) X(Ring, _shared) X(Ring, _used) X(Stream, device) X(Stream, _lane) X(Stream, _resource)
+#define METHODS(X)                                                                                    \
+    X(Block, __init__) X(Buffer, __init__) X(Event, done)                                             \
+    X(Stream, record) X(Stream, wait) X(Stream, done) X(Stream, copy) X(Stream, launch)
+
+#define DECLARE_CLASS(name) static PyTypeObject *name;
+#define DECLARE_SLOT(class, name) static Py_ssize_t class##_##name;
+CLASSES(DECLARE_CLASS)
+SLOTS(DECLARE_SLOT)
+static PyObject *dtype_name, *itemsize_name;
+
+#define AT(object, slot) (*(PyObject **)((char *)(object) + (slot)))
+#define LANE(stream, name) AT(AT(stream, Stream__lane), Lane_##name)
+
+enum { RECORD, WAIT, QUERY_STREAM, QUERY_EVENT, CAPTURING, COPY, LAUNCH }; /* PackedCalls */
+enum { NOT_READY = 600, MOST_ARGUMENTS = 64, SMALL_UPLOAD = 64 << 10 };
+
+/* A shortcut returns its result, or NULL: with an exception to raise, or without one to decline. */
+
+static PyObject *decline(void) {
+    PyErr_Clear();
+    return NULL;
+}
+
+static void set(PyObject *object, Py_ssize_t slot, PyObject *value) {
+    PyObject *old = AT(object, slot);
+    AT(object, slot) = Py_NewRef(value);
+    Py_XDECREF(old);
+}
+
+static int set_number(PyObject *object, Py_ssize_t slot, long long value) {
+    PyObject *number = PyLong_FromLongLong(value);
+    if (number) set(object, slot, number);
+    Py_XDECREF(number);
+    return number != NULL;
+}
+
+static size_t number_at(PyObject *object, Py_ssize_t slot) { return PyLong_AsSize_t(AT(object, slot)); }
+
+static cb_key key_in(PyObject *bytes) { return *(cb_key *)PyBytes_AsString(bytes); }
+
+/* The code of a packed call, or -1 with an exception. Takes over the reference to `packed`. */
+static long call(PyObject *calls, int which, PyObject *packed, PyObject *program, PyObject *arguments) {
+    PyObject *function = PyTuple_GetItem(calls, which);
+    PyObject *result = packed ? PyObject_CallFunctionObjArgs(function, packed, program, arguments, NULL) : NULL;
+    long code = result ? PyLong_AsLong(result) : -1;
+    Py_XDECREF(result);
+    Py_XDECREF(packed);
+    return code;
+}
+
+#define PACK(value) PyBytes_FromStringAndSize((const char *)&(value), sizeof(value))
+
+static PyObject *quick_Block___init__(PyObject *self, PyObject *const *args, Py_ssize_t count) {
+    if (count != 3) return NULL;
+    set(self, Block_owner, args[0]), set(self, Block_reader, args[1]), set(self, Block_writer, args[2]);
+    set(self, Block_fault, Py_None), set(self, Block__declared, Py_None);
+    Py_RETURN_NONE;
+}
+
+static PyObject *quick_Buffer___init__(PyObject *self, PyObject *const *args, Py_ssize_t count) {
+    if (count != 6 || !PyTuple_CheckExact(args[3])) return NULL;
+    PyObject *itemsize = PyObject_GetAttr(args[4], itemsize_name);
+    long long size = 1, nbytes = itemsize ? PyLong_AsLongLong(itemsize) : 0;
+    Py_XDECREF(itemsize);
+    for (Py_ssize_t axis = PyTuple_Size(args[3]); axis--;)
+        if (__builtin_mul_overflow(size, PyLong_AsLongLong(PyTuple_GetItem(args[3], axis)), &size)) return decline();
+    if (PyErr_Occurred() || __builtin_mul_overflow(size, nbytes, &nbytes)) return decline();
+    set(self, Buffer_device, args[0]), set(self, Buffer__block, args[1]), set(self, Buffer__ptr, args[2]);
+    set(self, Buffer_shape, args[3]), set(self, Buffer_dtype, args[4]), set(self, Buffer_pinned, args[5]);
+    if (!set_number(self, Buffer_size, size) || !set_number(self, Buffer_nbytes, nbytes)) return NULL;
+    Py_RETURN_NONE;
+}
+
+/* Events. A resource is held during each call, since another thread may close its owner meanwhile. */
+
+static int is_plain_pair(PyObject *stream, PyObject *event) {
+    return Py_IS_TYPE(event, Event) && AT(event, Event__plain) == LANE(stream, plain) &&
+           AT(stream, Stream__resource) != Py_None;
+}
+
+static long call_on_pair(int which, PyObject *stream, PyObject *event) {
+    cb_pair pair = {key_in(LANE(stream, key)), key_in(AT(event, Event__key))};
+    PyObject *first = Py_NewRef(AT(stream, Stream__resource)), *second = Py_NewRef(AT(event, Event__resource));
+    long code = call(LANE(stream, calls), which, PACK(pair), NULL, NULL);
+    Py_DECREF(first);
+    Py_DECREF(second);
+    return code;
+}
+
+static PyObject *quick_Stream_record(PyObject *self, PyObject *const *args, Py_ssize_t count) {
+    if (count != 1 || !is_plain_pair(self, args[0]) || call_on_pair(RECORD, self, args[0])) return NULL;
+    /* Looked at again, since another thread may have put a collective before the recording. */
+    return is_plain_pair(self, args[0]) ? Py_NewRef(args[0]) : NULL;
+}
+
+static PyObject *quick_Stream_wait(PyObject *self, PyObject *const *args, Py_ssize_t count) {
+    if (count != 1 || !is_plain_pair(self, args[0]) || call_on_pair(WAIT, self, args[0])) return NULL;
+    Py_RETURN_NONE;
+}
+
+static PyObject *query(PyObject *calls, int which, PyObject *key, PyObject *resource) {
+    Py_INCREF(resource);
+    long code = call(calls, which, Py_NewRef(key), NULL, NULL);
+    Py_DECREF(resource);
+    return code && code != NOT_READY ? NULL : PyBool_FromLong(!code);
+}
+
+static PyObject *quick_Event_done(PyObject *self, PyObject *const *args, Py_ssize_t count) {
+    if (count || AT(self, Event__plain) == Py_None) return NULL;
+    return query(AT(self, Event__calls), QUERY_EVENT, AT(self, Event__key), AT(self, Event__resource));
+}
+
+static PyObject *quick_Stream_done(PyObject *self, PyObject *const *args, Py_ssize_t count) {
+    PyObject *resource = AT(self, Stream__resource);
+    if (count || resource == Py_None || LANE(self, plain) == Py_False || PyList_Size(LANE(self, held))) return NULL;
+    return query(LANE(self, calls), QUERY_STREAM, LANE(self, key), resource);
+}
+
+/* Operations */
+
+/* Stream._enqueue. Takes over the references to `packed` and `blocks`. */
+static PyObject *enqueue(PyObject *stream, int which, PyObject *packed, PyObject *blocks, PyObject *program,
+                         PyObject *arguments) {
+    PyObject *lane = AT(stream, Stream__lane), *resource = AT(stream, Stream__resource), *kind, *error, *trace;
+    if (!blocks || resource == Py_None || AT(lane, Lane_capture) != Py_None) {
+        Py_XDECREF(packed);
+        Py_XDECREF(blocks);
+        return NULL;
+    }
+    Py_INCREF(resource);
+    long code = call(AT(lane, Lane_calls), which, packed, program, arguments);
+    if (code < 0) PyErr_Fetch(&kind, &error, &trace);
+    int lost = PyList_Append(AT(lane, Lane_held), blocks);
+    if (code < 0) PyErr_Restore(kind, error, trace);
+    if (!lost) Py_DECREF(blocks);
+    Py_DECREF(resource);
+    if (code || lost) return NULL;
+    long left = PyLong_AsLong(AT(lane, Lane_until_sweep)) - 1;
+    if (left <= 0) return PyObject_CallMethod(lane, "sweep", NULL);
+    return set_number(lane, Lane_until_sweep, left) ? Py_NewRef(Py_None) : NULL;
+}
+
+/* `access` is Block_reader or Block_writer. */
+static int is_operand(PyObject *buffer, Py_ssize_t access, PyObject *stream) {
+    return Py_IS_TYPE(buffer, Buffer) && AT(AT(buffer, Buffer__block), access) == AT(stream, Stream_device);
+}
+
+/* staging.from_array, for a small C-contiguous array that fits in the ring's shared slot. */
+static PyObject *upload(PyObject *stream, PyObject *dst, PyObject *array, cb_copy_call copy) {
+    if (copy.nbytes > SMALL_UPLOAD || AT(dst, Buffer_pinned) == Py_True) return NULL;
+    PyObject *dtype = PyObject_GetAttr(array, dtype_name), *ring = LANE(stream, ring), *blocks = NULL;
+    int alike = dtype == AT(dst, Buffer_dtype);
+    Py_XDECREF(dtype);
+    if (!alike || AT(stream, Stream__resource) == Py_None) return NULL;
+    PyObject *resource = Py_NewRef(AT(stream, Stream__resource));
+    long capturing = call(LANE(stream, calls), CAPTURING, Py_NewRef(LANE(stream, key)), NULL, NULL);
+    Py_DECREF(resource);
+    Py_buffer view;
+    if (capturing) return NULL;
+    if (PyObject_GetBuffer(array, &view, PyBUF_SIMPLE)) return decline();
+    PyObject *slot = AT(ring, Ring__shared);
+    size_t start = number_at(ring, Ring__used), end = start + copy.nbytes;
+    if (slot != Py_None && (size_t)view.len == copy.nbytes && end <= number_at(slot, Buffer_nbytes) &&
+        is_operand(dst, Block_writer, stream) && set_number(ring, Ring__used, (end + 255) & -256)) {
+        copy.src = number_at(slot, Buffer__ptr) + start;
+        memcpy((void *)copy.src, view.buf, copy.nbytes);
+        /* Held first, since making a tuple may run the collector, and with it any Python code. */
+        PyObject *first = Py_NewRef(AT(dst, Buffer__block)), *second = Py_NewRef(AT(slot, Buffer__block));
+        blocks = PyTuple_Pack(2, first, second);
+        Py_DECREF(first);
+        Py_DECREF(second);
+    }
+    PyBuffer_Release(&view);
+    return blocks ? enqueue(stream, COPY, PACK(copy), blocks, NULL, NULL) : NULL;
+}
+
+static PyObject *quick_Stream_copy(PyObject *self, PyObject *const *args, Py_ssize_t count) {
+    if (count != 2 || !is_operand(args[0], Block_writer, self)) return NULL;
+    PyObject *dst = args[0], *src = args[1];
+    cb_copy_call copy = {key_in(LANE(self, key)), number_at(dst, Buffer__ptr), 0, number_at(dst, Buffer_nbytes)};
+    if (!copy.nbytes) return NULL;
+    if (Py_IS_TYPE(src, ndarray)) return upload(self, dst, src, copy);
+    PyObject *blocks = PyTuple_New(2); /* before the checks, since it may run the collector */
+    if (blocks && is_operand(dst, Block_writer, self) && is_operand(src, Block_reader, self)) {
+        copy.src = number_at(src, Buffer__ptr);
+        if (AT(dst, Buffer_dtype) == AT(src, Buffer_dtype) && number_at(src, Buffer_nbytes) == copy.nbytes &&
+            (AT(dst, Buffer_pinned) == Py_False || AT(src, Buffer_pinned) == Py_False) &&
+            (copy.dst >= copy.src + copy.nbytes || copy.src >= copy.dst + copy.nbytes)) {
+            PyTuple_SetItem(blocks, 0, Py_NewRef(AT(dst, Buffer__block)));
+            PyTuple_SetItem(blocks, 1, Py_NewRef(AT(src, Buffer__block)));
+            return enqueue(self, COPY, PACK(copy), blocks, NULL, NULL);
+        }
+    }
+    Py_XDECREF(blocks);
+    return NULL;
+}
+
+/* An int or a tuple of up to three, each from 1 to its limit. Returns their product, or else 0. */
+static uint64_t read_extents(PyObject *given, const long most[3], uint32_t out[3]) {
+    Py_ssize_t count = PyTuple_CheckExact(given) ? PyTuple_Size(given) : 1;
+    uint64_t product = count >= 1 && count <= 3;
+    for (int axis = 0; axis < 3 && product; axis++) {
+        PyObject *item = axis >= count ? NULL : PyTuple_CheckExact(given) ? PyTuple_GetItem(given, axis) : given;
+        int overflow;
+        long extent = !item ? 1 : PyLong_CheckExact(item) ? PyLong_AsLongAndOverflow(item, &overflow) : 0;
+        product *= out[axis] = extent >= 1 && extent <= most[axis] ? extent : 0;
+    }
+    return product;
+}
+
+/* Puts a scalar's bits in the low end of `bits`, as struct.pack would. Returns its width, or else 0. */
+static size_t read_scalar(char format, PyObject *value, uint64_t *bits) {
+    if (format == '?') return *bits = value == Py_True, PyBool_Check(value);
+    if (format == 'd' || format == 'f') {
+        double wide = PyFloat_AsDouble(value);
+        float narrow = wide;
+        if (format == 'd') return memcpy(bits, &wide, 8), 8;
+        return memcpy(bits, &narrow, 4), isinf(narrow) == isinf(wide) ? 4 : 0;
+    }
+    const char *formats = "bBhHiIlL", *found = strchr(formats, format);
+    if (!found) return 0;
+    int width = 1 << (found - formats) / 2, is_signed = (found - formats) % 2 == 0;
+    long long number = *bits = PyLong_AsLongLong(value);
+    if (width == 8) return is_signed || number >= 0 ? 8 : 0;
+    long long end = 1LL << (8 * width - is_signed);
+    return number >= (is_signed ? -end : 0) && number < end ? width : 0;
+}
+
+static PyObject *quick_Stream_launch(PyObject *self, PyObject *const *args, Py_ssize_t count) {
+    static const long most_blocks[] = {INT32_MAX, 65535, 65535}, most_threads[] = {1024, 1024, 64};
+    if (count < 3 || count > 3 + MOST_ARGUMENTS || !Py_IS_TYPE(args[0], Kernel)) return NULL;
+    PyObject *kernel = args[0], *function = PyDict_GetItem(AT(kernel, Kernel__functions), AT(self, Stream_device));
+    struct {
+        cb_launch_call head;
+        char arguments[8 * MOST_ARGUMENTS];
+    } launch;
+    uint64_t threads = read_extents(args[2], most_threads, launch.head.block);
+    if (!function || !threads || threads > 1024 || !read_extents(args[1], most_blocks, launch.head.grid) ||
+        (count -= 3) != PyBytes_Size(AT(kernel, Kernel__formats)))
+        return NULL;
+    launch.head.stream = key_in(LANE(self, key));
+    launch.head.function = PyLong_AsVoidPtr(function);
+    args += 3;
+
+    PyObject *blocks = PyTuple_New(count), *program = NULL, *arguments = NULL;
+    const char *formats = PyBytes_AsString(AT(kernel, Kernel__formats));
+    size_t nbytes = 0, width = 1;
+    for (Py_ssize_t i = 0; blocks && i < count && width; i++) {
+        PyObject *value = args[i], *block = Py_None, *dtype = PyTuple_GetItem(AT(kernel, Kernel__dtypes), i);
+        uint64_t bits = 0;
+        if (formats[i] != 'r' && formats[i] != 'w') {
+            width = read_scalar(formats[i], value, &bits);
+        } else if (is_operand(value, formats[i] == 'r' ? Block_reader : Block_writer, self) &&
+                   (dtype == Py_None || dtype == AT(value, Buffer_dtype))) {
+            width = 8, bits = number_at(value, Buffer__ptr), block = AT(value, Buffer__block);
+        } else {
+            width = value == Py_None ? 8 : 0;
+        }
+        if (PyErr_Occurred()) width = 0;
+        PyTuple_SetItem(blocks, i, Py_NewRef(block));
+        while (width && nbytes % width) launch.arguments[nbytes++] = 0;
+        memcpy(launch.arguments + nbytes, &bits, width); /* CUDA's hosts are all little-endian */
+        nbytes += width;
+    }
+    if (!width) {
+        Py_DECREF(blocks);
+        return PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception) ? NULL : decline();
+    }
+    launch.head.shared_bytes = 0, launch.head.nbytes = nbytes;
+    if (!launch.head.function) { /* a twin, which needs the arguments as they were given */
+        program = AT(kernel, Kernel__program);
+        if (!(arguments = PyTuple_New(count))) Py_CLEAR(blocks);
+        for (Py_ssize_t i = 0; arguments && i < count; i++) PyTuple_SetItem(arguments, i, Py_NewRef(args[i]));
+    }
+    PyObject *packed = PyBytes_FromStringAndSize((const char *)&launch, sizeof launch.head + nbytes);
+    PyObject *result = enqueue(self, LAUNCH, packed, blocks, program, arguments);
+    Py_XDECREF(arguments);
+    return result;
+}
+
+/* Installation */
+
+static PyObject *call_python(PyObject *method, PyObject *self, PyObject *const *args, Py_ssize_t count,
+                             PyObject *names) {
+    PyObject *positional = PyTuple_New(count + 1), *keywords = names ? PyDict_New() : NULL, *result = NULL;
+    int ready = positional && (keywords || !names);
+    for (Py_ssize_t i = 0; ready && i <= count; i++) PyTuple_SetItem(positional, i, Py_NewRef(i ? args[i - 1] : self));
+    for (Py_ssize_t i = 0; ready && names && i < PyTuple_Size(names); i++)
+        ready = !PyDict_SetItem(keywords, PyTuple_GetItem(names, i), args[count + i]);
+    if (ready) result = PyObject_Call(method, positional, keywords);
+    Py_XDECREF(positional);
+    Py_XDECREF(keywords);
+    return result;
+}
+
+#define DEFINE_METHOD(class, name)                                                                         \
+    static PyObject *python_##class##_##name;                                                              \
+    static PyObject *either_##class##_##name(PyObject *self, PyObject *const *args, Py_ssize_t count,      \
+                                             PyObject *names) {                                            \
+        PyObject *result = names ? NULL : quick_##class##_##name(self, args, count);                       \
+        return result || PyErr_Occurred() ? result : call_python(python_##class##_##name, self, args, count, names); \
+    }
+METHODS(DEFINE_METHOD)
+
+static int find_slot(PyTypeObject *class, const char *name, Py_ssize_t *offset) {
+    for (PyMemberDef *member = PyType_GetSlot(class, Py_tp_members); member && member->name; member++)
+        if (!strcmp(member->name, name)) return *offset = member->offset, 1;
+    return 0;
+}
+
+static int replace(PyTypeObject *class, PyMethodDef *method, PyObject **python, PyObject *document) {
+    if (!*python && !(*python = PyObject_GetAttrString((PyObject *)class, method->ml_name))) return 0;
+    PyObject *text = PyObject_CallFunctionObjArgs(document, *python, NULL); /* kept for good */
+    if (!text || !(method->ml_doc = PyUnicode_AsUTF8AndSize(text, NULL))) return 0;
+    PyObject *descriptor = PyDescr_NewMethod(class, method);
+    int done = descriptor && !PyObject_SetAttrString((PyObject *)class, method->ml_name, descriptor);
+    Py_XDECREF(descriptor);
+    return done;
+}
+
+static const char *install(PyObject *classes, PyObject *document) {
+#define FIND_CLASS(name) \
+    if (!(name = (PyTypeObject *)Py_XNewRef(PyDict_GetItemString(classes, #name)))) return #name;
+#define FIND_SLOT(class, name) \
+    if (!find_slot(class, #name, &class##_##name)) return #class "." #name;
+#define REPLACE(class, name)                                                                               \
+    static PyMethodDef method_##class##_##name = {#name, (PyCFunction)either_##class##_##name,             \
+                                                  METH_FASTCALL | METH_KEYWORDS};                          \
+    if (!replace(class, &method_##class##_##name, &python_##class##_##name, document)) return #class "." #name;
+    if (Stream) return NULL; /* a second import's classes go without, since the first's may be alive */
+    dtype_name = PyUnicode_InternFromString("dtype"), itemsize_name = PyUnicode_InternFromString("itemsize");
+    CLASSES(FIND_CLASS)
+    SLOTS(FIND_SLOT)
+    METHODS(REPLACE)
+    return NULL;
+}
+
+const char *cb_install_shortcuts(uintptr_t classes, uintptr_t document) {
+    PyGILState_STATE gil = PyGILState_Ensure();
+    const char *missing = install((PyObject *)classes, (PyObject *)document);
+    PyErr_Clear();
+    PyGILState_Release(gil);
+    return missing;
+}

@@ -1,0 +1,128 @@
+"""Each shortcut in C does just what the Python method behind it does."""
+
+import inspect
+import sys
+
+import numpy as np
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+import cudabind as cb
+from cudabind.core.shortcuts import python_methods
+from support.kernels import AXPY, SCALARS, axpy
+
+HOST = cb.Device("host")
+
+
+def python_frames_of(call):
+    """The methods behind shortcuts that the call ends up in."""
+    codes, seen = {method.__code__: name for name, method in python_methods.items()}, set()
+    sys.setprofile(lambda frame, event, _: seen.add(codes.get(frame.f_code)))
+    try:
+        call()
+    finally:
+        sys.setprofile(None)
+    return seen - {None}
+
+
+def test_the_plain_cases_take_their_shortcuts(device, stream):
+    array = np.ones(4, "float32")
+    x, y, event = stream.upload(array), device.pinned(4, "float32"), stream.record()
+    AXPY.load(device)
+
+    def plain():
+        (
+            stream.copy(x, array),
+            stream.copy(y, x[:]),
+            axpy(stream, x, y),
+            stream.launch(AXPY, (1, 1), (2, 2), x, y, 1, 4),
+        )
+        stream.record(event), stream.wait(event), event.done()
+        stream.synchronize(), stream.done(), device.empty(4, "int8")
+
+    assert not python_frames_of(plain)
+    assert python_frames_of(lambda: stream.copy(y, x, timeout=1)) == {"Stream.copy"}
+
+
+def test_the_methods_keep_their_signatures_and_docstrings():
+    assert list(inspect.signature(cb.Stream.copy).parameters) == ["self", "dst", "src", "timeout"]
+    assert cb.Event.done.__doc__ == python_methods["Event.done"].__doc__
+
+
+def outcome(method, backend_call, stream, *args):
+    """The error, or what reached the back end and what the stream keeps."""
+    calls = []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(stream._backend, backend_call, lambda *given: calls.append(given))
+        stream._lane.held.clear()
+        stream._lane.until_sweep = 99
+        try:
+            method(stream, *args)
+        except (TypeError, ValueError) as error:
+            return type(error), str(error)
+    return calls, [set(operation) - {None} for operation in stream._lane.held]
+
+
+EDGES = [
+    sign * 2**bits + step for bits in (0, 7, 8, 16, 31, 32, 63, 64) for sign in (1, -1) for step in (-1, 0)
+]
+SCALAR = st.sampled_from(
+    [*EDGES, True, 0.1, -0.0, 1e39, np.inf, np.nan, np.float32(2.5), np.int8(-3), None, "1"]
+)
+EXTENT = st.sampled_from([-1, 0, 1, 2, 32, 64, 65, 1024, 1025, 65535, 65536, 2**31 - 1, 2**31, 2**64, 1.0])
+EXTENTS = EXTENT | st.lists(EXTENT, max_size=4).map(tuple)
+
+
+@settings(max_examples=300)
+@given(position=st.integers(0, 8), value=SCALAR, geometry=st.just((1, 1)) | st.tuples(EXTENTS, EXTENTS))
+@example(position=0, value=None, geometry=((2, 3, 4), (32, 2, 16)))
+def test_a_launch_is_packed_and_refused_alike(position, value, geometry):
+    SCALARS.load(HOST)
+    stream, args = HOST.stream(), [HOST.empty(8, "float64"), False, -1, -(2**40), 9, 0.5, 2**32 - 1, 0.25, 7]
+    args[position] = value
+    quick, reference = (
+        outcome(method, "launch", stream, SCALARS, *geometry, *args)
+        for method in (cb.Stream.launch, python_methods["Stream.launch"])
+    )
+    assert quick == reference
+
+
+SIDE = st.tuples(st.sampled_from(range(5)), st.integers(0, 6), st.sampled_from([0, 2, 2, 2, 3]))
+
+
+@settings(max_examples=200)
+@given(dst=SIDE, src=SIDE)
+def test_a_copy_is_made_and_refused_alike(dst, src):
+    fixed = np.zeros(9, "int32")
+    fixed.flags.writeable = False
+    stream, far = HOST.stream(), cb.Device("host:1")
+    kinds = [HOST.empty(9, "int32"), HOST.empty(9, "float32"), HOST.wrap(fixed), far.pinned(9, "int32")]
+    kinds.append(kinds[0])
+    sides = [kinds[kind][start : start + count] for kind, start, count in (dst, src)]
+    quick, reference = (
+        outcome(method, "copy", stream, *sides) for method in (cb.Stream.copy, python_methods["Stream.copy"])
+    )
+    assert quick == reference or all(side.pinned for side in sides)  # which goes by way of new memory
+
+
+def test_shortcuts_keep_no_references(device, stream):
+    array, scale = np.ones(4, "float32"), 12.5
+    x, y, event = stream.upload(array), device.pinned(4, "float32"), stream.record()
+    watched = [array, scale, x, x._block, y._block, event, event._resource, stream._resource, AXPY._program]
+
+    def counts():
+        for _ in range(5):
+            (
+                stream.copy(x, array),
+                stream.copy(y, x),
+                axpy(stream, x, y, scale),
+                stream.copy(y, x, timeout=scale),
+            )
+            stream.record(event), stream.wait(event), event.done(), x[1:]
+            with pytest.raises(TypeError):
+                stream.launch(AXPY, 1, 1, x, y, scale, scale)
+        stream.synchronize()
+        return [sys.getrefcount(each) for each in watched]
+
+    assert counts() == counts()
