@@ -11,7 +11,7 @@
 #include "extension.h"
 #include "packed.h"
 
-#define CLASSES(X) X(Block) X(Buffer) X(Event) X(Kernel) X(Lane) X(Ring) X(Stream) X(ndarray)
+#define CLASSES(X) X(Block) X(Buffer) X(Event) X(Kernel) X(Lane) X(Layouts) X(Ring) X(Stream) X(ndarray)
 #define SLOTS(X)                                                                                      \
     X(Block, owner) X(Block, reader) X(Block, writer) X(Block, fault) X(Block, _declared)             \
     X(Buffer, device) X(Buffer, _block) X(Buffer, _ptr) X(Buffer, shape) X(Buffer, dtype)             \
@@ -19,9 +19,10 @@
     X(Event, _plain) X(Event, _resource) X(Event, _key) X(Event, _calls)                              \
     X(Kernel, _functions) X(Kernel, _formats) X(Kernel, _dtypes) X(Kernel, _program)                  \
     X(Lane, plain) X(Lane, capture) X(Lane, key) X(Lane, calls) X(Lane, held) X(Lane, until_sweep)    \
-    X(Lane, ring) X(Ring, _shared) X(Ring, _used) X(Stream, device) X(Stream, _lane) X(Stream, _resource)
+    X(Lane, ring) X(Layouts, _known) X(Ring, _shared) X(Ring, _used)                                  \
+    X(Stream, device) X(Stream, _lane) X(Stream, _resource)
 #define METHODS(X)                                                                                    \
-    X(Block, __init__) X(Buffer, __init__) X(Event, done)                                             \
+    X(Block, __init__) X(Buffer, __init__) X(Event, done) X(Layouts, of)                              \
     X(Stream, record) X(Stream, wait) X(Stream, done) X(Stream, copy) X(Stream, launch)
 
 #define DECLARE_CLASS(name) static PyTypeObject *name;
@@ -34,7 +35,7 @@ static PyObject *dtype_name, *itemsize_name;
 #define LANE(stream, name) AT(AT(stream, Stream__lane), Lane_##name)
 
 enum { RECORD, WAIT, QUERY_STREAM, QUERY_EVENT, CAPTURING, COPY, LAUNCH }; /* PackedCalls */
-enum { NOT_READY = 600, MOST_ARGUMENTS = 64, SMALL_UPLOAD = 64 << 10 };
+enum { NOT_READY = 600, MOST_ARGUMENTS = 64, SMALL_UPLOAD = 256 << 10 };
 
 /* A shortcut returns its result, or NULL: with an exception to raise, or without one to decline. */
 
@@ -62,8 +63,11 @@ static cb_key key_in(PyObject *bytes) { return *(cb_key *)PyBytes_AsString(bytes
 
 /* The code of a packed call, or -1 with an exception. Takes over the reference to `packed`. */
 static long call(PyObject *calls, int which, PyObject *packed, PyObject *program, PyObject *arguments) {
-    PyObject *function = PyTuple_GetItem(calls, which);
-    PyObject *result = packed ? PyObject_CallFunctionObjArgs(function, packed, program, arguments, NULL) : NULL;
+    PyObject *function = PyTuple_GetItem(calls, which), *result = NULL;
+    if (packed && PyCFunction_CheckExact(function) && PyCFunction_GetFlags(function) == METH_O)
+        result = PyCFunction_GetFunction(function)(PyCFunction_GetSelf(function), packed); /* cffi's, directly */
+    else if (packed)
+        result = PyObject_CallFunctionObjArgs(function, packed, program, arguments, NULL);
     long code = result ? PyLong_AsLong(result) : -1;
     Py_XDECREF(result);
     Py_XDECREF(packed);
@@ -91,6 +95,17 @@ static PyObject *quick_Buffer___init__(PyObject *self, PyObject *const *args, Py
     set(self, Buffer_shape, args[3]), set(self, Buffer_dtype, args[4]), set(self, Buffer_pinned, args[5]);
     if (!set_number(self, Buffer_size, size) || !set_number(self, Buffer_nbytes, nbytes)) return NULL;
     Py_RETURN_NONE;
+}
+
+static PyObject *quick_Layouts_of(PyObject *self, PyObject *const *args, Py_ssize_t count) {
+    if (count != 2) return NULL;
+    int plain = PyLong_CheckExact(args[0]) || PyTuple_CheckExact(args[0]);
+    for (Py_ssize_t axis = PyTuple_CheckExact(args[0]) ? PyTuple_Size(args[0]) : 0; axis--;)
+        plain &= PyLong_CheckExact(PyTuple_GetItem(args[0], axis)); /* to a dict, 2.0 is 2 */
+    PyObject *key = plain ? PyTuple_Pack(2, args[0], args[1]) : NULL;
+    PyObject *layout = key ? Py_XNewRef(PyDict_GetItem(AT(self, Layouts__known), key)) : NULL;
+    Py_XDECREF(key);
+    return layout;
 }
 
 /* Events. A resource is held during each call, since another thread may close its owner meanwhile. */

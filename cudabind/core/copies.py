@@ -18,10 +18,10 @@ if TYPE_CHECKING:
 
 def as_side(stream: Stream, array: object, writing: bool = False) -> Buffer | NDArray[Any]:
     """A buffer that the stream can address, or else pageable memory as a NumPy array."""
-    if isinstance(array, Buffer):
-        return array.numpy() if array._open().reader is None else array
     if type(array) is np.ndarray:
         return array
+    if isinstance(array, Buffer):
+        return array.numpy() if array._block.reader is None else array  # which raises if it is closed
     if imports.is_on_gpu(array):
         return stream.device.wrap(array, stream)
     return imports.host_view(array) if writing else imports.host_values(array)
@@ -48,7 +48,9 @@ def copy(stream: Stream, dst: object, src: object, timeout: float | None) -> Non
 
 
 def _refuse_capture(stream: Stream) -> None:
-    if stream._backend.is_capturing(stream._lane.handle):  # the capture may be another framework's
+    lane = stream._lane
+    # The driver is asked, since the capture may be another framework's.
+    if lane.calls.capturing(lane.key) and lane.backend.is_capturing(lane.handle):
         raise CaptureError("a copy to or from pageable memory cannot be captured in a graph")
 
 

@@ -18,7 +18,7 @@ from cudabind.core.block import Block
 from cudabind.core.buffer import Buffer, require_operand
 from cudabind.core.event import Event
 from cudabind.core.lane import Lane, forget_lanes, lanes
-from cudabind.core.layout import ShapeLike, as_layout
+from cudabind.core.layout import ShapeLike, layouts
 from cudabind.core.memory import Allocator, Memory
 from cudabind.core.resources import Resources
 from cudabind.core.stream import Stream, require_stream
@@ -108,7 +108,7 @@ class Device:
         """
         if stream is not None:
             self._require_own(stream, "allocate on")
-        extents, element, nbytes = as_layout(shape, dtype)
+        extents, element, nbytes = layouts.of(shape, dtype)
         allocator = self._allocator
         if (owner := allocator.device.reuse(nbytes)) is not None:
             return Buffer(self, Block(owner, self, self), owner.value[0], extents, element, False)
@@ -139,7 +139,7 @@ class Device:
 
     def pinned(self, shape: ShapeLike, dtype: DTypeLike) -> Buffer:
         """Uninitialised page-locked host memory, for copies that need no staging."""
-        extents, element, nbytes = as_layout(shape, dtype)
+        extents, element, nbytes = layouts.of(shape, dtype)
         allocator = self._allocator
         owner = allocator.pinned.reuse(nbytes) or allocator.allocate(allocator.pinned, nbytes)
         return Buffer(self, Block(owner, self, self), owner.value[0], extents, element, True)

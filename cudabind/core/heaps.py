@@ -26,6 +26,7 @@ class Heap:
         self.live = self.peak = self.cached = 0
         self._backend = backend
         self._resources = resources
+        self._on_drop, self._release, self._strict = resources.on_drop, self._take_back, backend.strict
         self._idle: defaultdict[int, deque[int]] = defaultdict(deque)
 
     def reuse(self, nbytes: int) -> Resource | None:
@@ -34,14 +35,13 @@ class Heap:
         size = self._size_class(nbytes)
         if not (idle := self._idle.get(size)):
             return None
-        address = idle.pop()
         self.cached -= size
-        return self._lend(address, nbytes, size)
+        return self._lend((idle.pop(), nbytes, size))
 
     def allocate(self, nbytes: int, stream: int | None) -> Resource:
         """Raises MemoryError."""
         size = self._size_class(nbytes)
-        return self.reuse(nbytes) or self._lend(self._obtain(size, stream), nbytes, size)
+        return self.reuse(nbytes) or self._lend((self._obtain(size, stream), nbytes, size))
 
     def flush(self) -> None:
         """Give the cached blocks back. If `flush_waits`, this may wait for the whole device."""
@@ -53,11 +53,11 @@ class Heap:
     def forget(self) -> None:
         self._idle.clear()
 
-    def _lend(self, address: int, nbytes: int, size: int) -> Resource:
-        self.live += nbytes
-        if self.live > self.peak:
-            self.peak = self.live
-        return self._resources.own((address, nbytes, size), self._take_back)
+    def _lend(self, block: tuple[int, int, int]) -> Resource:
+        self.live = live = self.live + block[1]
+        if live > self.peak:
+            self.peak = live
+        return Resource(block, self._on_drop, (self._release, block))  # `own`, without its overhead
 
     def _take_back(self, block: tuple[int, int, int]) -> None:
         address, nbytes, size = block
@@ -67,7 +67,7 @@ class Heap:
                 return self._give_back(address, size)
             if self.cached + size > MOST_CACHED:
                 self.flush()  # so that sizes which never come again cannot keep the others out
-        if self._backend.strict:
+        if self._strict:
             poison(address, size)
         self.cached += size
         self._idle[size].append(address)

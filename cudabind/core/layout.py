@@ -3,8 +3,8 @@
 import math
 import operator
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any, SupportsIndex
 
 import numpy as np
@@ -49,22 +49,27 @@ def as_dtype(dtype: DTypeLike) -> np.dtype[Any]:
 Layout = tuple[tuple[int, ...], np.dtype[Any], int]  # shape, dtype and bytes
 
 
-def _layout(shape: Any, dtype: Any) -> Layout:
-    extents, element = as_shape(shape), as_dtype(dtype)
-    return extents, element, math.prod(extents) * element.itemsize
+class Layouts:
+    """Remembers the layouts that were asked for, where the shortcut to `of` finds them."""
+
+    __slots__ = ("_known",)
+    _MOST = 4096
+
+    def __init__(self) -> None:
+        self._known: dict[object, Layout] = {}
+
+    def of(self, shape: ShapeLike, dtype: DTypeLike) -> Layout:
+        extents, element = as_shape(shape), as_dtype(dtype)
+        layout = extents, element, math.prod(extents) * element.itemsize
+        if len(self._known) >= self._MOST:
+            self._known.clear()
+        if type(shape) in (int, tuple):
+            with suppress(TypeError):  # a dtype may be given as a list
+                self._known[shape, dtype] = layout
+        return layout
 
 
-_known_layout = lru_cache(maxsize=4096)(_layout)
-
-
-def as_layout(shape: ShapeLike, dtype: DTypeLike) -> Layout:
-    try:
-        # To a cache 2.0 is 2, but a float in the shape shows in its sum.
-        if type(shape) is int or (type(shape) is tuple and type(sum(shape)) is int):
-            return _known_layout(shape, dtype)  # type: ignore[arg-type]
-    except TypeError:  # unhashable, or bad and about to be refused
-        pass
-    return _layout(shape, dtype)
+layouts = Layouts()
 
 
 @dataclass(frozen=True, slots=True)

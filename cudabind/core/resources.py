@@ -45,13 +45,14 @@ class Resources:
 
     def __init__(self) -> None:
         self._dropped: deque[_Claim] = deque()
+        # A builtin: a finalizer written in Python would swallow a Ctrl-C.
+        self.on_drop = self._dropped.append
         self._busy: deque[_Claim] = deque()
         self._spares: dict[Hashable, deque[tuple[Any, Callable[[Any], None]]]] = {}
 
     def own(self, value: Any, release: Callable[[Any], object]) -> Resource:
         """`release(value)` must not block. It returns False to be called again later."""
-        # The callback is a builtin: a finalizer written in Python would swallow a Ctrl-C.
-        return Resource(value, self._dropped.append, (release, value))
+        return Resource(value, self.on_drop, (release, value))
 
     def collect(self) -> None:
         """Release what has been dropped."""
@@ -68,7 +69,7 @@ class Resources:
             del claim  # which may drop more
 
     def forget(self) -> None:
-        """Never release what is owned now."""
+        """Never release anything again."""
         self._dropped, self._busy, self._spares = deque(), deque(), {}
 
     def _keep_spare(self, kind: Hashable, destroy: Callable[[Any], None], value: Any) -> None:

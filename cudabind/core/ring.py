@@ -37,14 +37,20 @@ class Ring:
         self._fenced: deque[tuple[Fence | None, int]] = deque()
         self._fenced_bytes = self._unfenced_bytes = 0
 
+    def take_shared(self, nbytes: int) -> Buffer | None:
+        """Room in the slot that small copies share, if it has that much left."""
+        slot, start = self._shared, self._used
+        if slot is None or start + nbytes > slot.nbytes:
+            return None
+        self._used = (start + nbytes + 255) & -256
+        return slot._bytes(start, nbytes)
+
     def take(
         self, device: Device, lane: Lane, nbytes: int, largest: int, left: Callable[[], float]
     ) -> Buffer:
         """Room for one copy. Waits while the ring is full."""
-        slot, start = self._shared, self._used
-        if slot is not None and start + nbytes <= slot.nbytes:
-            self._used = (start + nbytes + 255) & -256
-            return slot._bytes(start, nbytes)
+        if (room := self.take_shared(nbytes)) is not None:
+            return room
         size = min(max(1 << (nbytes - 1).bit_length(), SMALLEST_SLOT), largest)
         self._wait_for_room(lane, SLOTS * largest - size, left)
         slot = device.pinned(size, "uint8")

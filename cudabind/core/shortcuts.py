@@ -14,6 +14,7 @@ from cudabind.core.buffer import Buffer
 from cudabind.core.event import Event
 from cudabind.core.kernel import Kernel
 from cudabind.core.lane import Lane
+from cudabind.core.layout import Layouts
 from cudabind.core.ring import Ring
 from cudabind.core.stream import Stream
 
@@ -30,7 +31,10 @@ def _document(method: Callable[..., object]) -> str:
 
 
 def install() -> None:
-    classes = {each.__name__: each for each in (Block, Buffer, Event, Kernel, Lane, Ring, Stream, np.ndarray)}
+    classes = {
+        each.__name__: each
+        for each in (Block, Buffer, Event, Kernel, Lane, Layouts, Ring, Stream, np.ndarray)
+    }
     if missing := lib.cb_install_shortcuts(id(classes), id(_document)):
         raise ImportError(
             f"cudabind's extension does not fit its Python code, at {ffi.string(missing).decode()}. "

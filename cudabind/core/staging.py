@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from cudabind.core.lane import Fence
     from cudabind.core.stream import Stream
 
-SMALLEST_CHUNK = 2 << 20
+SMALLEST_CHUNK = 4 << 20
 _BYTES_A_THREAD = 128 << 10  # less than this is copied sooner than a thread wakes
 _UNCACHED_DOWNLOAD = 32 << 20  # a smaller result is worth having in the cache
 
@@ -47,6 +47,9 @@ def from_array(stream: Stream, dst: Buffer, array: NDArray[Any], timeout: float 
 def to_array(stream: Stream, array: NDArray[Any], src: Buffer, timeout: float | None) -> None:
     device, lane, nbytes, left = stream.device, stream._lane, src.nbytes, waits.countdown(timeout)
     direct = array.flags.c_contiguous and array.dtype == src.dtype
+    if direct and (slot := lane.ring.take_shared(nbytes)) is not None:  # where the loop's set-up would show
+        stream.copy(slot, src._bytes(0, nbytes))
+        return _land(stream, array, 0, slot, None, left)
     landing = array if direct else np.empty(array.shape, src.dtype)
     largest = ring.largest_slot(device)
     chunk = _chunk_bytes(nbytes, largest)

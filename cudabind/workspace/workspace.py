@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from cudabind.core import Buffer, Device, Stream, waits
-from cudabind.core.layout import ShapeLike, as_layout
+from cudabind.core.layout import ShapeLike, layouts
 from cudabind.core.stream import require_stream
 from cudabind.errors import Closed, Error, OutOfMemory
 from cudabind.workspace import files
@@ -206,7 +206,7 @@ class Workspace:
 
     def empty(self, shape: ShapeLike, dtype: DTypeLike) -> Buffer:
         """Uninitialised memory for this cycle; the device's, if it is mirrored. Only a spill can wait."""
-        extents, element, nbytes = as_layout(shape, dtype)
+        extents, element, nbytes = layouts.of(shape, dtype)
         arena = self._first
         # `_take` written out, since one more call would show.
         if (end := (start := arena.next) + nbytes) > arena.end:
@@ -231,7 +231,7 @@ class Workspace:
         return buffer
 
     def _take(self, arena: Arena, shape: ShapeLike, dtype: DTypeLike) -> Buffer:
-        extents, element, nbytes = as_layout(shape, dtype)
+        extents, element, nbytes = layouts.of(shape, dtype)
         if (end := (start := arena.next) + nbytes) > arena.end:
             return self._overflow(arena, extents, element, nbytes)
         arena.next = (end + _PADDING) & _ALIGNED

@@ -30,6 +30,7 @@ def test_the_plain_cases_take_their_shortcuts(device, stream):
     array = np.ones(4, "float32")
     x, y, event = stream.upload(array), device.pinned(4, "float32"), stream.record()
     AXPY.load(device)
+    device.empty(4, "int8")
 
     def plain():
         (
