@@ -6,9 +6,9 @@ from cudabind._backends import driver
 from support.running import ROOT
 
 EXAMPLES = {
-    path.name: code
+    f"{path.name}, {number}": code
     for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-    for code in re.findall(r"```python\n(.*?)```", path.read_text(), re.DOTALL)
+    for number, code in enumerate(re.findall(r"```python\n(.*?)```", path.read_text(), re.DOTALL), 1)
 }
 
 
