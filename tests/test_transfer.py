@@ -26,7 +26,14 @@ def is_held_back(stream):
 
 
 @pytest.mark.parametrize("blocking", [False, True])
-def test_copies_record_their_completion_while_compute_is_stalled(device, stream, gate, blocking):
+def test_copies_record_their_completion_while_compute_is_stalled(device, stream, gate, monkeypatch, blocking):
+    spins, poll = set(), device._backend.poll_event
+
+    def watched(event, seconds, spin):
+        spins.update([spin] if seconds else [])
+        return poll(event, seconds, spin)
+
+    monkeypatch.setattr(device._backend, "poll_event", watched)
     on_device, back = device.empty(100, "int32"), pinned(device, 0)
     with cb.Transferer(stream, blocking=blocking) as transferer:
         gate.stall(stream)
@@ -35,7 +42,7 @@ def test_copies_record_their_completion_while_compute_is_stalled(device, stream,
         downloaded = transferer.download(back, on_device)
         transferer.wait_for_download(5)
     assert downloaded.done()
-    assert uploaded.blocking == downloaded.blocking == blocking
+    assert spins == {not blocking}
     assert (back.numpy() == 4).all()
 
 

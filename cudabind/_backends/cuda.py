@@ -10,7 +10,7 @@ from cudabind._backends.protocol import COPY, KEY, NOT_READY, SPIN_SECONDS, Pack
 from cudabind._native import ffi, lib
 from cudabind.errors import CudaError
 
-_INVALID_VALUE, _ALREADY_REGISTERED, _CAPTURING = 1, 712, 906
+_INVALID_VALUE, _ALREADY_REGISTERED, _NOT_REGISTERED, _CAPTURING = 1, 712, 713, 906
 _PAGEABLE, _HOST = 0, 1  # memory types
 
 
@@ -121,7 +121,11 @@ class CudaBackend:
             raise
 
     def unregister(self, address: int) -> None:
-        self._call("cuMemHostUnregister", address)
+        try:
+            self._call("cuMemHostUnregister", address)
+        except CudaError as error:
+            if error.code != _NOT_REGISTERED:
+                raise
 
     def locate(self, address: int, nbytes: int) -> str | None:
         names = ("MEMORY_TYPE", "IS_MANAGED", "DEVICE_ORDINAL", "RANGE_START_ADDR", "RANGE_SIZE")

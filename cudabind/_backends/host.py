@@ -18,6 +18,7 @@ from cudabind._backends.protocol import (
     COPY,
     KEY,
     NOT_READY,
+    PER_THREAD_STREAM,
     PackedCalls,
     Parameter,
     Program,
@@ -29,7 +30,7 @@ from cudabind.errors import Unavailable
 _EXIT_SECONDS = 5.0
 
 # Shared by all host devices, since a stream may wait for another device's event.
-_handles = itertools.count(1)
+_handles = itertools.count(PER_THREAD_STREAM + 1)
 _streams: dict[int, HostStream] = {}
 _events: dict[int, Point | CapturedPoint | None] = {}
 _graphs: dict[int, list[Work]] = {}

@@ -13,6 +13,7 @@ from cudabind.errors import CaptureError, Error
 Work = Callable[[], object]
 
 running = threading.local()
+_exiting = threading.Event()
 
 
 class Point:
@@ -60,6 +61,7 @@ class HostStream:
 
     def halt(self) -> bool:
         """Skip the work that has not started, and say whether any is pending."""
+        _exiting.set()
         with self._lock:
             if busy := self._finished < self._enqueued:
                 self._failure = self._failure or (self._finished + 1, Error("the program is exiting"))
@@ -109,6 +111,8 @@ class HostStream:
             if not self._progress.wait_for(lambda: self._finished >= target, seconds):
                 return False
         if self._failure is not None and self._failure[0] <= target:
+            if _exiting.is_set() and threading.current_thread().daemon:
+                raise SystemExit  # which ends it without a traceback, just ahead of the interpreter
             cause = self._failure[1]
             if isinstance(cause, WorkFailed):  # of a stream that this one waited for
                 raise WorkFailed(*cause.args) from cause.__cause__

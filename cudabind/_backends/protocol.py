@@ -99,7 +99,7 @@ class Backend(Protocol):
         """Page-lock the caller's memory. Raises MemoryError, or ValueError if that memory cannot be."""
 
     def unregister(self, address: int) -> None:
-        """May wait for the whole device."""
+        """May wait for the whole device. Does nothing for an address that is not registered."""
 
     def locate(self, address: int, nbytes: int) -> str | None:
         """The name of the device whose memory this is, or "pinned", or None for pageable memory."""

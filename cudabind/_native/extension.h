@@ -52,6 +52,9 @@ int64_t cb_gather(const cb_field *fields, int field_count, int64_t src_rows, con
 
 /* move.c. Copies between pageable and pinned memory, on at most `threads` threads. */
 
+/* From this size on, pinned memory is filled sooner by writing past the cache. */
+enum { CB_UNCACHED_UPLOAD = 32768 };
+
 void cb_stage(uintptr_t pinned, const char *pageable, size_t nbytes, int threads, int uncached);
 void cb_unstage(char *pageable, uintptr_t pinned, size_t nbytes, int threads, int uncached);
 

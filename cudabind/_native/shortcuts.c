@@ -11,7 +11,7 @@
 #include "extension.h"
 #include "packed.h"
 
-#define CLASSES(X) X(Block) X(Buffer) X(Event) X(Kernel) X(Lane) X(Layouts) X(Ring) X(Stream) X(ndarray)
+#define CLASSES(X) X(Block) X(Buffer) X(Device) X(Event) X(Kernel) X(Lane) X(Layouts) X(Ring) X(Stream) X(ndarray)
 #define SLOTS(X)                                                                                      \
     X(Block, owner) X(Block, reader) X(Block, writer) X(Block, fault) X(Block, _declared)             \
     X(Buffer, device) X(Buffer, _block) X(Buffer, _ptr) X(Buffer, shape) X(Buffer, dtype)             \
@@ -22,14 +22,14 @@
     X(Lane, ring) X(Layouts, _known) X(Ring, _shared) X(Ring, _used)                                  \
     X(Stream, device) X(Stream, _lane) X(Stream, _resource)
 #define METHODS(X)                                                                                    \
-    X(Block, __init__) X(Buffer, __init__) X(Event, done) X(Layouts, of)                              \
+    X(Block, __init__) X(Device, _buffer)  X(Event, done) X(Layouts, of)                              \
     X(Stream, record) X(Stream, wait) X(Stream, done) X(Stream, copy) X(Stream, launch)
 
 #define DECLARE_CLASS(name) static PyTypeObject *name;
 #define DECLARE_SLOT(class, name) static Py_ssize_t class##_##name;
 CLASSES(DECLARE_CLASS)
 SLOTS(DECLARE_SLOT)
-static PyObject *dtype_name, *itemsize_name;
+static PyObject *dtype_name;
 
 #define AT(object, slot) (*(PyObject **)((char *)(object) + (slot)))
 #define LANE(stream, name) AT(AT(stream, Stream__lane), Lane_##name)
@@ -83,18 +83,14 @@ static PyObject *quick_Block___init__(PyObject *self, PyObject *const *args, Py_
     Py_RETURN_NONE;
 }
 
-static PyObject *quick_Buffer___init__(PyObject *self, PyObject *const *args, Py_ssize_t count) {
-    if (count != 6 || !PyTuple_CheckExact(args[3])) return NULL;
-    PyObject *itemsize = PyObject_GetAttr(args[4], itemsize_name);
-    long long size = 1, nbytes = itemsize ? PyLong_AsLongLong(itemsize) : 0;
-    Py_XDECREF(itemsize);
-    for (Py_ssize_t axis = PyTuple_Size(args[3]); axis--;)
-        if (__builtin_mul_overflow(size, PyLong_AsLongLong(PyTuple_GetItem(args[3], axis)), &size)) return decline();
-    if (PyErr_Occurred() || __builtin_mul_overflow(size, nbytes, &nbytes)) return decline();
-    set(self, Buffer_device, args[0]), set(self, Buffer__block, args[1]), set(self, Buffer__ptr, args[2]);
-    set(self, Buffer_shape, args[3]), set(self, Buffer_dtype, args[4]), set(self, Buffer_pinned, args[5]);
-    if (!set_number(self, Buffer_size, size) || !set_number(self, Buffer_nbytes, nbytes)) return NULL;
-    Py_RETURN_NONE;
+static PyObject *quick_Device__buffer(PyObject *self, PyObject *const *args, Py_ssize_t count) {
+    const Py_ssize_t layout[] = {Buffer_shape, Buffer_dtype, Buffer_size, Buffer_nbytes};
+    PyObject *buffer = count == 4 && PyTuple_Size(args[2]) == 4 ? PyType_GenericAlloc(Buffer, 0) : NULL;
+    if (!buffer) return NULL;
+    set(buffer, Buffer_device, self), set(buffer, Buffer__block, args[0]);
+    set(buffer, Buffer__ptr, args[1]), set(buffer, Buffer_pinned, args[3]);
+    for (int i = 0; i < 4; i++) set(buffer, layout[i], PyTuple_GetItem(args[2], i));
+    return buffer;
 }
 
 static PyObject *quick_Layouts_of(PyObject *self, PyObject *const *args, Py_ssize_t count) {
@@ -179,7 +175,8 @@ static PyObject *enqueue(PyObject *stream, int which, PyObject *packed, PyObject
 
 /* `access` is Block_reader or Block_writer. */
 static int is_operand(PyObject *buffer, Py_ssize_t access, PyObject *stream) {
-    return Py_IS_TYPE(buffer, Buffer) && AT(AT(buffer, Buffer__block), access) == AT(stream, Stream_device);
+    return Py_IS_TYPE(buffer, Buffer) && AT(buffer, Buffer__block) &&
+           AT(AT(buffer, Buffer__block), access) == AT(stream, Stream_device);
 }
 
 /* staging.from_array, for a small C-contiguous array that fits in the ring's shared slot. */
@@ -200,7 +197,7 @@ static PyObject *upload(PyObject *stream, PyObject *dst, PyObject *array, cb_cop
     if (slot != Py_None && (size_t)view.len == copy.nbytes && end <= number_at(slot, Buffer_nbytes) &&
         is_operand(dst, Block_writer, stream) && set_number(ring, Ring__used, (end + 255) & -256)) {
         copy.src = number_at(slot, Buffer__ptr) + start;
-        memcpy((void *)copy.src, view.buf, copy.nbytes);
+        cb_stage(copy.src, view.buf, copy.nbytes, 1, copy.nbytes >= CB_UNCACHED_UPLOAD);
         /* Held first, since making a tuple may run the collector, and with it any Python code. */
         PyObject *first = Py_NewRef(AT(dst, Buffer__block)), *second = Py_NewRef(AT(slot, Buffer__block));
         blocks = PyTuple_Pack(2, first, second);
@@ -265,7 +262,9 @@ static size_t read_scalar(char format, PyObject *value, uint64_t *bits) {
 
 static PyObject *quick_Stream_launch(PyObject *self, PyObject *const *args, Py_ssize_t count) {
     static const long most_blocks[] = {INT32_MAX, 65535, 65535}, most_threads[] = {1024, 1024, 64};
-    if (count < 3 || count > 3 + MOST_ARGUMENTS || !Py_IS_TYPE(args[0], Kernel)) return NULL;
+    if (count < 3 || count > 3 + MOST_ARGUMENTS || !Py_IS_TYPE(args[0], Kernel) ||
+        !AT(args[0], Kernel__functions))
+        return NULL;
     PyObject *kernel = args[0], *function = PyDict_GetItem(AT(kernel, Kernel__functions), AT(self, Stream_device));
     struct {
         cb_launch_call head;
@@ -330,11 +329,18 @@ static PyObject *call_python(PyObject *method, PyObject *self, PyObject *const *
     return result;
 }
 
+/* Whether __init__ has filled the slots that the shortcuts read. */
+#define MADE_Block(self) 1
+#define MADE_Device(self) 1
+#define MADE_Event(self) AT(self, Event__plain)
+#define MADE_Layouts(self) AT(self, Layouts__known)
+#define MADE_Stream(self) AT(self, Stream__resource)
+
 #define DEFINE_METHOD(class, name)                                                                         \
     static PyObject *python_##class##_##name;                                                              \
     static PyObject *either_##class##_##name(PyObject *self, PyObject *const *args, Py_ssize_t count,      \
                                              PyObject *names) {                                            \
-        PyObject *result = names ? NULL : quick_##class##_##name(self, args, count);                       \
+        PyObject *result = names || !MADE_##class(self) ? NULL : quick_##class##_##name(self, args, count); \
         return result || PyErr_Occurred() ? result : call_python(python_##class##_##name, self, args, count, names); \
     }
 METHODS(DEFINE_METHOD)
@@ -365,7 +371,7 @@ static const char *install(PyObject *classes, PyObject *document) {
                                                   METH_FASTCALL | METH_KEYWORDS};                          \
     if (!replace(class, &method_##class##_##name, &python_##class##_##name, document)) return #class "." #name;
     if (Stream) return NULL; /* a second import's classes go without, since the first's may be alive */
-    dtype_name = PyUnicode_InternFromString("dtype"), itemsize_name = PyUnicode_InternFromString("itemsize");
+    dtype_name = PyUnicode_InternFromString("dtype");
     CLASSES(FIND_CLASS)
     SLOTS(FIND_SLOT)
     METHODS(REPLACE)

@@ -41,19 +41,19 @@ class Block:
         streams: dict[Hashable, Stream] = self._declared.value[1]
         return streams
 
-    def users(self) -> list[Lane]:
-        return [lane for lane in lanes() if lane.uses(self)]
+    def users(self, declared: bool = False) -> list[Lane]:
+        """The lanes with pending work on this memory and, if asked, those that were declared for it."""
+        users = [lane for lane in lanes() if lane.uses(self)]
+        if declared and (claim := self._declared) is not None:
+            users += [stream._lane for stream in list(claim.value[1].values())]
+        return users
 
-    def revoke(self, fault: str) -> list[Lane]:
-        """Make every buffer over this block unusable. Return the lanes whose pending work may use it."""
+    def revoke(self, fault: str, users: list[Lane]) -> None:
+        """Make every buffer over this block unusable. Its `users` keep the memory for their work."""
         self.fault, self.reader, self.writer = fault, None, None
-        users = self.users()
-        if self._declared is not None:
-            users += [stream._lane for stream in list(self._declared.value[1].values())]
         for lane in users:
             lane.held.append((self.owner,))
         self.owner = self._declared = None
-        return users
 
 
 def _hand_over(declared: tuple[object, dict[Hashable, Stream]]) -> None:

@@ -67,7 +67,8 @@ class Buffer(Exporter, Closeable):
 
     def _bytes(self, start: int, nbytes: int) -> Buffer:
         """An unchecked view."""
-        return Buffer(self.device, self._block, self._ptr + start, (nbytes,), _BYTE, self.pinned)
+        layout = (nbytes,), _BYTE, nbytes, nbytes
+        return self.device._buffer(self._block, self._ptr + start, layout, self.pinned)
 
     def _over(self, block: Block) -> Buffer:
         return Buffer(self.device, block, self._ptr, self.shape, self.dtype, self.pinned)

@@ -10,12 +10,32 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import NamedTuple
 
+from cudabind._backends.protocol import refuse_forked
 from cudabind.core import watch
+from cudabind.errors import Error
 
 THREAD_NAME = "cudabind completion"
 # The oldest event is waited for without the GIL, and the others are looked at this often.
 _ROUND_SECONDS = 0.001
 _EXIT_SECONDS = 1.0
+
+
+class _Future(Future[None]):
+    """Raises in a forked child, where no thread would ever complete it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._process = os.getpid()
+
+    def result(self, timeout: float | None = None) -> None:
+        return super().result(timeout) if self._process == os.getpid() else refuse_forked()
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        return super().exception(timeout) if self._process == os.getpid() else refuse_forked()
+
+
+def _exiting(seconds: float) -> bool:
+    raise Error("the program is exiting, so the completion thread has stopped: use event.synchronize()")
 
 
 class _Pending(NamedTuple):
@@ -51,19 +71,24 @@ class _Completer:
         self._arrivals: SimpleQueue[_Pending | None] = SimpleQueue()
         self._starting = threading.Lock()
         self._thread: threading.Thread | None = None
+        self._stopped = False
 
     def add(self, pending: _Pending) -> None:
         with self._starting:
-            if self._thread is None:
-                thread = threading.Thread(target=self._run, name=THREAD_NAME, daemon=True)
-                thread.start()
-                self._thread = thread
-        self._arrivals.put(pending)
+            if not self._stopped:
+                if self._thread is None:
+                    thread = threading.Thread(target=self._run, name=THREAD_NAME, daemon=True)
+                    thread.start()
+                    self._thread = thread
+                return self._arrivals.put(pending)
+        pending._replace(poll=_exiting).settle()
 
     def stop(self) -> None:
         """The driver may crash if the process ends while a thread is inside it."""
-        if self._thread is not None:
+        with self._starting:
+            self._stopped = True
             self._arrivals.put(None)
+        if self._thread is not None:
             self._thread.join(_EXIT_SECONDS)
 
     def _run(self) -> None:
@@ -76,6 +101,8 @@ class _Completer:
                 waiting[0], min(max(_ROUND_SECONDS, 4 * (time.monotonic() - start)), 0.05)
             ):
                 del waiting[0]
+        for each in waiting:  # a later exit handler may be waiting for it
+            _settled(each._replace(poll=_exiting), 0)
 
     def _admit(self, waiting: list[_Pending]) -> bool:
         """Sleeps while there is nothing to wait for. Returns False at exit."""
@@ -98,7 +125,7 @@ os.register_at_fork(after_in_child=_completer.forget)
 
 
 def future_of(poll: Callable[[float], bool], watches: watch.Watches) -> Future[None]:
-    pending = _Pending(Future(), poll, watches, time.monotonic())
+    pending = _Pending(_Future(), poll, watches, time.monotonic())
     if not pending.settle():
         _completer.add(pending)
     return pending.future

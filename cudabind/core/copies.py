@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from cudabind._backends.host_memory import array_at
 from cudabind.core import imports, staging
 from cudabind.core.buffer import Buffer, overlap, require_alike, require_writable
 from cudabind.core.layout import native
@@ -36,15 +37,25 @@ def copy(stream: Stream, dst: object, src: object, timeout: float | None) -> Non
             return _between_buffers(stream, dst, src)
         require_alike(dst, src, native(src.dtype))
         _refuse_capture(stream)
-        staging.from_array(stream, dst, src, timeout)
+        staging.from_array(stream, dst, src.copy() if _shares_memory(dst, src) else src, timeout)
     elif isinstance(src, Buffer):
         require_alike(src, dst, native(dst.dtype))
         if not dst.flags.writeable:
             raise ValueError("the destination array is read-only")
         _refuse_capture(stream)
-        staging.to_array(stream, dst, src, timeout)
+        if _shares_memory(src, dst):
+            dst[...] = stream.download(src, timeout).reshape(dst.shape)
+        else:
+            staging.to_array(stream, dst, src, timeout)
     else:
         raise TypeError("copy needs a Buffer in device or pinned memory, or a GPU array, on one side")
+
+
+def _shares_memory(buffer: Buffer, array: NDArray[Any]) -> bool:
+    """Then a chunk could land on one that is still to be read."""
+    if not buffer.pinned and buffer.device.kind == "cuda":
+        return False
+    return np.may_share_memory(array_at(buffer._ptr, buffer.shape, buffer.dtype, buffer.nbytes), array)
 
 
 def _refuse_capture(stream: Stream) -> None:

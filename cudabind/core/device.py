@@ -13,12 +13,12 @@ from cudabind._backends import driver
 from cudabind._backends.cuda import CudaBackend
 from cudabind._backends.host import HostBackend
 from cudabind._backends.protocol import Backend, refuse_forked
-from cudabind.core import foreign_streams, imports, waits
+from cudabind.core import exports, foreign_streams, imports, waits
 from cudabind.core.block import Block
 from cudabind.core.buffer import Buffer, require_operand
 from cudabind.core.event import Event
 from cudabind.core.lane import Lane, forget_lanes, lanes
-from cudabind.core.layout import ShapeLike, layouts
+from cudabind.core.layout import Layout, ShapeLike, layouts
 from cudabind.core.memory import Allocator, Memory
 from cudabind.core.resources import Resources
 from cudabind.core.stream import Stream, require_stream
@@ -101,6 +101,10 @@ class Device:
         """A new event. `timing` allows `seconds_since`; with `blocking`, waits sleep and never spin."""
         return Event(self, timing, blocking)
 
+    def _buffer(self, block: Block, ptr: int, layout: Layout, pinned: bool) -> Buffer:
+        """For hot paths, since this has a shortcut."""
+        return Buffer(self, block, ptr, layout[0], layout[1], pinned)
+
     def empty(self, shape: ShapeLike, dtype: DTypeLike, stream: Stream | None = None) -> Buffer:
         """Uninitialised device memory, ready in `stream`'s order or, without one, for any stream.
 
@@ -108,15 +112,15 @@ class Device:
         """
         if stream is not None:
             self._require_own(stream, "allocate on")
-        extents, element, nbytes = layouts.of(shape, dtype)
-        allocator = self._allocator
+        layout, allocator = layouts.of(shape, dtype), self._allocator
+        nbytes = layout[3]
         if (owner := allocator.device.reuse(nbytes)) is not None:
-            return Buffer(self, Block(owner, self, self), owner.value[0], extents, element, False)
+            return self._buffer(Block(owner, self, self), owner.value[0], layout, False)
         # In a capture, the driver would make the allocation part of the graph.
         if stream is not None and self._backend.is_capturing(stream.handle):
             stream = None
         owner = allocator.allocate(allocator.device, nbytes, stream.handle if stream else None)
-        buffer = Buffer(self, Block(owner, self, self), owner.value[0], extents, element, False)
+        buffer = self._buffer(Block(owner, self, self), owner.value[0], layout, False)
         if stream is not None:
             stream._touch((), (buffer,))  # not to be freed before the stream gets here
         return buffer
@@ -139,10 +143,10 @@ class Device:
 
     def pinned(self, shape: ShapeLike, dtype: DTypeLike) -> Buffer:
         """Uninitialised page-locked host memory, for copies that need no staging."""
-        extents, element, nbytes = layouts.of(shape, dtype)
-        allocator = self._allocator
+        layout, allocator = layouts.of(shape, dtype), self._allocator
+        nbytes = layout[3]
         owner = allocator.pinned.reuse(nbytes) or allocator.allocate(allocator.pinned, nbytes)
-        return Buffer(self, Block(owner, self, self), owner.value[0], extents, element, True)
+        return self._buffer(Block(owner, self, self), owner.value[0], layout, True)
 
     @property
     def pinned_limit(self) -> int:
@@ -177,6 +181,9 @@ class Device:
             self._require_own(stream, "wrap for")
         if isinstance(array, Buffer):
             require_operand(array, self, "the array")
+            if array.device is not self:
+                raise ValueError(f"device mismatch: the array is {array}, not on {self}")
+            exports.order(array, stream.handle if stream else None, timeout)
             return array.view()
         if not imports.is_on_gpu(array):
             return imports.wrap_host_array(self, array)

@@ -6,7 +6,7 @@ import threading
 from typing import TYPE_CHECKING, Any
 
 from cudabind._backends.protocol import LEGACY_STREAM
-from cudabind.core import dlpack, foreign_streams
+from cudabind.core import dlpack, foreign_streams, waits
 from cudabind.core.lane import Lane, lanes
 
 if TYPE_CHECKING:
@@ -45,22 +45,23 @@ def to_dlpack(
     if stream == _NO_ORDERING:
         return capsule
     consumer = (stream or LEGACY_STREAM) if place[0] == dlpack.CUDA else None
-    _order(buffer, consumer)
+    order(buffer, consumer)
     named = stream if place[0] == dlpack.CUDA_PINNED else consumer
     if named is not None and (known := foreign_streams.by_number(buffer.device, named)) is not None:
         buffer.used_on(known)
     return capsule
 
 
-def _order(buffer: Buffer, consumer: int | None) -> None:
+def order(buffer: Buffer, consumer: int | None, timeout: float | None = None) -> None:
     """Put the consumer's stream, or else the host, behind every stream that is using the buffer."""
     backend = buffer.device._backend
     # Submitted work has its place in the order already, and a graph cannot wait for outside work.
     if backend.inside_stream() or (consumer is not None and backend.is_capturing(consumer)):
         return
+    left = waits.countdown(timeout)
     for lane in buffer._open().users():
         if consumer is None:
-            lane.drain(None)
+            lane.drain(left())
         elif not _is(lane, buffer, consumer) and (fence := lane.fence()) is not None:
             backend.wait(consumer, fence.event.value)
 

@@ -20,6 +20,8 @@ def handle_of(stream: Any) -> int:
         version, handle = stream.__cuda_stream__()
         if version != 0:
             raise ValueError(f"__cuda_stream__ has version {version}, but only version 0 is known")
+    elif type(stream).__module__ == "cupy.cuda.stream":  # before CuPy 14
+        handle = stream.ptr
     else:
         handle = getattr(stream, "cuda_stream", stream)  # torch before 2.10
     if isinstance(handle, bool) or not hasattr(handle, "__int__") or isinstance(handle, float):
@@ -42,10 +44,10 @@ def borrow(device: Device, owner: object, handle: int) -> Lane:
         raise ValueError("the per-thread default stream cannot be wrapped, since each thread sees another")
     if not device._backend.owns_stream(handle):
         raise ValueError(f"device mismatch: {owner!r} is not a stream of {device}")
-    return Lane(device._backend, device._resources, handle, str(device), partial(_has_let_go, owner, handle))
+    return Lane(device._backend, device._resources, handle, str(device), partial(_has_let_go, handle), owner)
 
 
-def _has_let_go(owner: object, handle: int) -> bool:
+def _has_let_go(handle: int, owner: object) -> bool:
     """A reference keeps a stream from being collected, but not from being closed."""
     try:
         return handle_of(owner) != handle

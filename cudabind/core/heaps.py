@@ -32,7 +32,7 @@ class Heap:
     def reuse(self, nbytes: int) -> Resource | None:
         """A cached block, which is ready for any stream."""
         self._resources.collect()
-        size = self._size_class(nbytes)
+        size = self.size_class(nbytes)
         if not (idle := self._idle.get(size)):
             return None
         self.cached -= size
@@ -40,7 +40,7 @@ class Heap:
 
     def allocate(self, nbytes: int, stream: int | None) -> Resource:
         """Raises MemoryError."""
-        size = self._size_class(nbytes)
+        size = self.size_class(nbytes)
         return self.reuse(nbytes) or self._lend((self._obtain(size, stream), nbytes, size))
 
     def flush(self) -> None:
@@ -72,7 +72,7 @@ class Heap:
         self.cached += size
         self._idle[size].append(address)
 
-    def _size_class(self, nbytes: int) -> int:
+    def size_class(self, nbytes: int) -> int:
         raise NotImplementedError
 
     def _obtain(self, size: int, stream: int | None) -> int:
@@ -90,7 +90,7 @@ class DeviceHeap(Heap):
         self.limit = backend.capacity
         self.flush_waits = not backend.pooled
 
-    def _size_class(self, nbytes: int) -> int:
+    def size_class(self, nbytes: int) -> int:
         return (nbytes + 511) & -512
 
     def _obtain(self, size: int, stream: int | None) -> int:
@@ -117,7 +117,7 @@ class PinnedHeap(Heap):
                 raise MemoryError
             self.locked += size
 
-    def _size_class(self, nbytes: int) -> int:
+    def size_class(self, nbytes: int) -> int:
         """Round up to a page, and by at most a quarter or 2 MiB, so that near sizes share cached blocks."""
         step = min(max(1 << nbytes.bit_length() >> 3, 4096), 2 << 20)
         return (nbytes + step - 1) & -step
@@ -131,5 +131,7 @@ class PinnedHeap(Heap):
             raise
 
     def _give_back(self, address: int, size: int) -> None:
-        self._backend.free_pinned(address)
-        self.locked -= size
+        try:
+            self._backend.free_pinned(address)
+        finally:  # Ctrl-C is raised once the driver has done it
+            self.locked -= size

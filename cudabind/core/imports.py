@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cudabind._backends.protocol import LEGACY_STREAM
-from cudabind.core import dlpack
+from cudabind.core import dlpack, leases
 from cudabind.core.block import Block
 from cudabind.core.buffer import Buffer
 from cudabind.core.layout import Described, as_dtype, as_shape
@@ -141,4 +141,5 @@ def _require_plain(described: Described) -> None:
 
 def _as_buffer(device: Device, described: Described, claim: object, pinned: bool) -> Buffer:
     block = Block((described.owner, claim), device, None if described.readonly else device)
+    leases.join(block, described.address, described.nbytes)
     return Buffer(device, block, described.address, described.shape, described.dtype, pinned)

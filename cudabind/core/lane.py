@@ -78,9 +78,10 @@ class Lane:
         resources: Resources,
         handle: int,
         device_name: str,
-        has_let_go: Callable[[], bool] | None = None,
+        has_let_go: Callable[[object], bool] | None = None,
+        owner: object = None,
     ) -> None:
-        """`has_let_go` is for another framework's stream, and says whether its owner has destroyed it."""
+        """`has_let_go` is for another framework's stream, and says whether an owner has closed it."""
         self.backend = backend
         self.handle = handle
         self.key, self.calls = backend.key(handle), backend.packed
@@ -94,7 +95,7 @@ class Lane:
         self.ring = Ring()
         self.handles: weakref.WeakSet[Stream] = weakref.WeakSet()
         # Other frameworks' objects for this stream. Any may be the one that keeps it alive.
-        self.owners: dict[type, object] = {}
+        self.owners: dict[type, object] = {type(owner): owner}
         self._has_let_go = has_let_go
         self._resources = resources
         self._lock = threading.RLock()
@@ -123,7 +124,10 @@ class Lane:
         return None
 
     def destroyed(self) -> bool:
-        return self not in _lanes or (self._has_let_go is not None and self._has_let_go())
+        has_let_go = self._has_let_go
+        return self not in _lanes or (
+            has_let_go is not None and all(map(has_let_go, [*self.owners.values()]))
+        )
 
     @contextmanager
     def _changing(self) -> Iterator[None]:

@@ -46,7 +46,7 @@ def as_dtype(dtype: DTypeLike) -> np.dtype[Any]:
     return result
 
 
-Layout = tuple[tuple[int, ...], np.dtype[Any], int]  # shape, dtype and bytes
+Layout = tuple[tuple[int, ...], np.dtype[Any], int, int]  # shape, dtype, size and bytes
 
 
 class Layouts:
@@ -60,7 +60,7 @@ class Layouts:
 
     def of(self, shape: ShapeLike, dtype: DTypeLike) -> Layout:
         extents, element = as_shape(shape), as_dtype(dtype)
-        layout = extents, element, math.prod(extents) * element.itemsize
+        layout = extents, element, (size := math.prod(extents)), size * element.itemsize
         if len(self._known) >= self._MOST:
             self._known.clear()
         if type(shape) in (int, tuple):

@@ -56,11 +56,11 @@ class Allocator:
             peak_pinned_bytes=self.pinned.peak,
         )
 
-    def reclaim(self) -> None:
-        """Free all that finished work was keeping. Never waits."""
+    def reclaim(self, everywhere: bool = False) -> None:
+        """Free what finished work was keeping: this device's work, or every device's. Never waits."""
         self._since_sweep = 0
         self._resources.collect()  # first too, since that hands memory to the streams declared for it
-        for lane in lanes(self.backend):
+        for lane in lanes(None if everywhere else self.backend):
             lane.sweep()
             lane.ring.rest(lane)
         self._resources.collect()
@@ -75,42 +75,43 @@ class Allocator:
         if not nbytes:
             return self._resources.own((0, 0, 0), len)
         self.count_growth(nbytes)
-        return self._persist(heap, nbytes, lambda: heap.allocate(nbytes, stream))
+        return self._persist(heap, nbytes, heap.size_class(nbytes), lambda: heap.allocate(nbytes, stream))
 
     def register(self, array: object, address: int, nbytes: int, readonly: bool) -> Resource:
         self.reclaim()
         return self.registry.share(address, nbytes, readonly) or self._persist(
-            self.pinned, nbytes, lambda: self.registry.add(array, address, nbytes, readonly)
+            self.pinned, nbytes, nbytes, lambda: self.registry.add(array, address, nbytes, readonly)
         )
 
     def trim(self) -> None:
         """May wait for the whole device."""
-        self.reclaim()
+        self.reclaim(everywhere=True)
         self.registry.flush()
         self.pinned.flush()
         self.device.flush()
         self.backend.trim()
 
-    def _persist(self, heap: Heap, nbytes: int, attempt: Callable[[], Resource]) -> Resource:
-        if nbytes <= heap.limit:
+    def _persist(self, heap: Heap, nbytes: int, size: int, attempt: Callable[[], Resource]) -> Resource:
+        if size <= heap.limit:
             with suppress(MemoryError):
                 return attempt()
             self._make_room(heap)
             with suppress(MemoryError):
                 return attempt()
-        raise OutOfMemory(self._shortage(heap, nbytes))
+        rounding = f" Rounded up, the block takes {size:,}." if size != nbytes else ""
+        raise OutOfMemory(self._shortage(heap, nbytes) + rounding)
 
     def _make_room(self, heap: Heap) -> None:
         gc.collect()  # for buffers in cycles
-        self.reclaim()
+        self.reclaim(everywhere=True)
         left, drained = waits.countdown(RECLAIM_SECONDS), True
-        for lane in lanes(self.backend):
+        for lane in lanes():
             try:
                 if lane.held:
                     lane.drain(left())
             except Error:  # the stream's owner hears of it
                 drained = False
-        self.reclaim()
+        self.reclaim(everywhere=True)
         if drained or not heap.flush_waits:
             heap.flush()
             if heap is self.pinned:

@@ -22,6 +22,7 @@ class _Range:
     backend: Backend
     heap: PinnedHeap
     users: int = 0
+    certain: bool = False  # or Ctrl-C came, and the driver may or may not have locked it
 
     def share(self, resources: Resources) -> Resource:
         self.users += 1
@@ -31,11 +32,13 @@ class _Range:
         self.users -= 1
 
     def unlock(self) -> None:
+        self.certain = False
+        self.backend.unregister(self.start)
+        self.forget()
+
+    def forget(self) -> None:
+        self.heap.locked -= self.end - self.start
         _ranges.remove(self)
-        try:
-            self.backend.unregister(self.start)
-        finally:
-            self.heap.locked -= self.end - self.start
 
 
 _ranges: list[_Range] = []
@@ -71,7 +74,8 @@ class Registry:
         """A claim on the range that holds these bytes, if there is one that allows this use."""
         with _lock:
             for it in self._overlapping(address, nbytes):
-                if it.start <= address and address + nbytes <= it.end and (readonly or not it.readonly):
+                inside = it.start <= address and address + nbytes <= it.end
+                if it.certain and inside and (readonly or not it.readonly):
                     return it.share(self._resources)
         return None
 
@@ -92,15 +96,15 @@ class Registry:
                 )
             for it in in_the_way:
                 it.unlock()
+            it = _Range(address, address + nbytes, readonly, array, self._backend, self._heap)
             self._heap.reserve(nbytes)
+            _ranges.append(it)  # first, so that Ctrl-C cannot leave freed memory locked
             try:
                 self._backend.register(address, nbytes, readonly)
             except Exception:
-                self._heap.locked -= nbytes
+                it.forget()
                 raise
-            _ranges.append(
-                it := _Range(address, address + nbytes, readonly, array, self._backend, self._heap)
-            )
+            it.certain = True
             return it.share(self._resources)
 
     def _own(self, used: bool) -> list[_Range]:

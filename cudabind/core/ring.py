@@ -13,14 +13,19 @@ if TYPE_CHECKING:
 
 SLOTS = 4  # of the largest size
 LARGEST_SLOT = 16 << 20
-SMALLEST_SLOT = 2 << 20  # small copies share one
+# Small copies share a slot. A small one stays warm, so it is only so large that changing it does not show.
+_SHARED_SLOT = 512 << 10, 2 << 20
+_SHARING_COPIES = 16
 
 
 def largest_slot(device: Device) -> int:
     """Smaller when `pinned_limit` is near. Slots are powers of two, so that few sizes are cached."""
-    heap = device._allocator.pinned
-    share = (heap.limit - heap.locked + heap.cached) // (2 * SLOTS)
-    return LARGEST_SLOT if share >= LARGEST_SLOT else 1 << max(share, 4096).bit_length() - 1
+    allocator = device._allocator
+    heap = allocator.pinned
+    if (room := heap.limit - heap.locked + heap.cached) >= 2 * SLOTS * LARGEST_SLOT:
+        return LARGEST_SLOT
+    share = (room + allocator.registry.nbytes(used=False)) // (2 * SLOTS)
+    return min(1 << max(share, 4096).bit_length() - 1, LARGEST_SLOT)
 
 
 class Ring:
@@ -51,7 +56,8 @@ class Ring:
         """Room for one copy. Waits while the ring is full."""
         if (room := self.take_shared(nbytes)) is not None:
             return room
-        size = min(max(1 << (nbytes - 1).bit_length(), SMALLEST_SLOT), largest)
+        size = 1 << (nbytes - 1).bit_length()
+        size = min(max(size, _SHARED_SLOT[0], min(_SHARING_COPIES * size, _SHARED_SLOT[1])), largest)
         self._wait_for_room(lane, SLOTS * largest - size, left)
         slot = device.pinned(size, "uint8")
         self._unfenced_bytes += size
@@ -72,8 +78,8 @@ class Ring:
             self._clear()
         elif self._unfenced_bytes:
             self.fence(lane)
-        while self._fenced:
-            oldest = fence, nbytes = self._fenced[0]
+        while oldest := next(iter(self._fenced.copy()), None):  # a copy, since other threads change it
+            fence, nbytes = oldest
             if fence is not None:
                 if self._fenced_bytes > allowed:
                     lane.wait_for(fence, left())

@@ -11,6 +11,7 @@ import numpy as np
 from cudabind._native import ffi, lib
 from cudabind.core.block import Block
 from cudabind.core.buffer import Buffer
+from cudabind.core.device import Device
 from cudabind.core.event import Event
 from cudabind.core.kernel import Kernel
 from cudabind.core.lane import Lane
@@ -33,7 +34,7 @@ def _document(method: Callable[..., object]) -> str:
 def install() -> None:
     classes = {
         each.__name__: each
-        for each in (Block, Buffer, Event, Kernel, Lane, Layouts, Ring, Stream, np.ndarray)
+        for each in (Block, Buffer, Device, Event, Kernel, Lane, Layouts, Ring, Stream, np.ndarray)
     }
     if missing := lib.cb_install_shortcuts(id(classes), id(_document)):
         raise ImportError(

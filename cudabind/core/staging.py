@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 SMALLEST_CHUNK = 4 << 20
 _BYTES_A_THREAD = 128 << 10  # less than this is copied sooner than a thread wakes
+_UNCACHED_UPLOAD = lib.CB_UNCACHED_UPLOAD
 _UNCACHED_DOWNLOAD = 32 << 20  # a smaller result is worth having in the cache
 
 _BYTES = ffi.typeof("char[]")
@@ -39,8 +40,8 @@ def from_array(stream: Stream, dst: Buffer, array: NDArray[Any], timeout: float 
     for start in range(0, nbytes or 1, chunk):
         size = chunk if start + chunk <= nbytes else nbytes - start
         slot, threads = lane.ring.take(device, lane, size, largest, left), threads_for(size, _BYTES_A_THREAD)
-        # The link reads slowly from other cores' own caches. Only the largest chunks spill out of those.
-        _stage(slot._ptr, source + start, size, threads, threads > 1 and size < ring.LARGEST_SLOT)
+        # The link reads slowly from the cores' own caches. Only the largest chunks spill out of those.
+        _stage(slot._ptr, source + start, size, threads, _UNCACHED_UPLOAD <= size < ring.LARGEST_SLOT)
         stream.copy(dst._bytes(start, size), slot)
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from cudabind.core import Buffer, Stream
 from cudabind.core.block import CLOSED, Block
 from cudabind.core.lane import Fence, Lane
+from cudabind.core.leases import Lease
 from cudabind.workspace.sizing import aligned
 
 # The work that must finish before a slot is used again.
@@ -14,7 +15,7 @@ _Users = list[tuple[Lane, Fence | None]]
 
 
 class _Cycle(NamedTuple):
-    block: Block
+    lease: Lease
     users: _Users  # its slot's
     spills: list[Buffer]
 
@@ -84,11 +85,15 @@ class Arena:
         if memory is None:  # for empty buffers, which need no memory but expire like the rest
             memory = self._spill(0)
         whole = memory._open()
-        self.block = Block(whole.owner, whole.reader, whole.writer)
-        self._cycles.append(_Cycle(self.block, self._users[slot], []))
-        self._start = self.next = memory._ptr + slot * aligned(self.slot_bytes)
-        self.spilled = 0
-        self.end = self._start + self.slot_bytes
+        block, start = (
+            Block(whole.owner, whole.reader, whole.writer),
+            memory._ptr + slot * aligned(self.slot_bytes),
+        )
+        if self._stream is not None:  # so that exports come after the slot's earlier work too
+            self._stream._touch((), (memory._over(block),))
+        self._cycles.append(_Cycle(Lease(block, start, start + self.slot_bytes), self._users[slot], []))
+        self.block, self._start, self.next, self.spilled = block, start, start, 0
+        self.end = start + self.slot_bytes
 
     def spill(self, nbytes: int) -> Buffer:
         buffer = self._spill(nbytes)
@@ -102,7 +107,11 @@ class Arena:
         self._start = self.next = self.spilled = 0
         own = self._stream._lane if self._stream else None
         while len(self._cycles) > keep:
-            block, users, spills = self._cycles.popleft()
+            lease, slot_users, spills = self._cycles[0]
+            for block in lease.blocks:
+                users = block.users(declared=True)
+                slot_users += [(lane, lane.fence()) for lane in users if lane is not own]
+                block.revoke(fault, users)
             for spill in spills:
-                spill._block.revoke(fault)
-            users += [(lane, lane.fence()) for lane in block.revoke(fault) if lane is not own]
+                spill._block.revoke(fault, spill._block.users(declared=True))
+            self._cycles.popleft()  # last, so that after Ctrl-C the next call does all this again

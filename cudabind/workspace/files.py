@@ -13,7 +13,8 @@ from cudabind.core.block import Block
 
 def _buffer_over(device: Device, mapping: mmap.mmap) -> Buffer:
     array = np.frombuffer(mapping, np.uint8)
-    return Buffer(device, Block(array, None, None), array.ctypes.data, array.shape, array.dtype, False)
+    # In a tuple, since streams compare what they hold with blocks.
+    return Buffer(device, Block((array,), None, None), array.ctypes.data, array.shape, array.dtype, False)
 
 
 def pageable(device: Device, nbytes: int) -> Buffer:

@@ -37,7 +37,7 @@ class Sizing:
         self._overallocate = overallocate
         self._overflow = overflow
         self._to_learn = int(not nbytes) if learn_cycles is None else as_count("learn_cycles", learn_cycles)
-        self.initial = self._bounded(nbytes)
+        self.nbytes = self._bounded(nbytes)
         self.last = self.peak = 0
 
     @property
@@ -56,14 +56,22 @@ class Sizing:
         nbytes = aligned(max(nbytes, self._least))
         return nbytes if self._most is None else min(nbytes, self._most)
 
-    def after_cycle(self, nbytes: int, demand: int, whole: bool) -> int:
-        """The size for the next cycle. One that failed or took nothing shows too little to learn from."""
+    def after_cycle(self, demand: int, whole: bool) -> None:
+        """Set the size for the next cycle. One that failed or took nothing shows too little to learn from."""
         self.last, self.peak = demand, max(self.peak, demand)
         if not (whole and demand):
-            return nbytes
+            return
         if self.learning:
             self._to_learn -= 1
             due = not self.learning
         else:
-            due = self._overflow == "regrow" and demand > nbytes
-        return self._bounded(math.ceil(self.peak * (1 + self._overallocate))) if due else nbytes
+            due = self._overflow == "regrow" and demand > self.nbytes
+        if due:
+            self.nbytes = self._bounded(math.ceil(self.peak * (1 + self._overallocate)))
+
+    def give_up_headroom(self) -> bool:
+        """Settle for the peak itself, and say whether that is less."""
+        if not self.peak or (bare := self._bounded(self.peak)) >= self.nbytes:
+            return False
+        self.nbytes = bare
+        return True

@@ -5,7 +5,7 @@ import threading
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Final, Literal, Self
+from typing import Final, Literal, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -22,7 +22,7 @@ _KINDS = {"device": ["device"], "pinned": ["pinned"], "mirrored": ["device", "pi
 _PADDING, _ALIGNED = ALIGNMENT - 1, -ALIGNMENT
 _ENDED = "is from a workspace's cycle that has ended. Copy out what must last, with detach or to_parent."
 
-_current: ContextVar[Workspace | None] = ContextVar("cudabind workspace", default=None)
+_current: ContextVar[tuple[Workspace, ...]] = ContextVar("cudabind workspaces", default=())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,16 +92,16 @@ class Workspace:
         self._sizing = Sizing(nbytes, learn_cycles, overallocate, min_bytes, max_bytes, overflow)
         self._timeout = waits.seconds_allowed(timeout)
         self._check_file(memory, path, existing)
-        self._entries: list[Workspace | None] = []  # for each open `with`, what was current before it
+        self._depth = 0
+        self._parent: Workspace | None = None
         self._thread: int | None = None
         self._closed = False
         self._cycles = self._spills = self._spilled_bytes = 0
         self._file: files.NewFile | None = None
-        size = self._sizing.initial
         if existing:
             assert path is not None
             size = files.existing_size(path, max(nbytes, min_bytes))
-            size = size if max_bytes is None else min(size, max_bytes)
+            self._sizing.nbytes = size if max_bytes is None else min(size, max_bytes)
             self._arenas = [
                 Arena(
                     "file",
@@ -114,7 +114,7 @@ class Workspace:
             self._arenas = [self._arena(kind, path) for kind in _KINDS[memory]]
         self._first = self._arenas[0]
         try:
-            self._resize(size)
+            self._resize()
         except BaseException:
             if self._file is not None and path is not None:
                 self._file.close()
@@ -144,75 +144,82 @@ class Workspace:
             return files.pageable(device, nbytes)
         return device.pinned(nbytes, np.uint8) if kind == "pinned" else device.empty(nbytes, np.uint8)
 
-    def _resize(self, nbytes: int) -> None:
-        for arena in self._arenas:
-            if arena.slot_bytes != nbytes:
-                arena.resize(nbytes)
+    def _resize(self) -> None:
+        """Bring the arenas to the size that is due. What fails here is tried again at the next entry."""
+        try:
+            for arena in self._arenas:
+                if arena.slot_bytes != self._sizing.nbytes:
+                    arena.resize(self._sizing.nbytes)
+        except OutOfMemory:
+            if not self._sizing.give_up_headroom():
+                raise
+            self._resize()
 
     @staticmethod
     def current() -> Workspace | None:
         """The innermost workspace that this thread or task is in."""
-        return _current.get()
+        # A task inherits its creator's, which may have been left since.
+        return next((each for each in reversed(_current.get()) if each._depth), None)
 
     @property
     def parent(self) -> Workspace | None:
         """The workspace that was current when this cycle began."""
-        return self._entries[0] if self._entries else None
+        return self._parent
 
     def __enter__(self) -> Self:
         """Begin a cycle. Inside one, entering again only nests."""
-        me = threading.get_ident()
+        me, entered = threading.get_ident(), _current.get()
         self.device._refuse_forked()
         if self._closed:
             raise Closed(f"{self} is closed")
-        if self._thread is not None and self._thread != me:
-            raise Error(f"{self} is in a cycle on another thread: give each thread a workspace of its own")
-        self._thread = me
-        if not self._entries:
+        if self._thread is not None and (self._thread != me or self not in entered):
+            raise Error(f"{self} is in a cycle on another thread or task: give each a workspace of its own")
+        if self._thread is None:
+            self._thread = me
             try:
                 self._begin()
             except BaseException:
                 self._thread = None
                 raise
-        self._entries.append(_current.get())
-        _current.set(self)
+        self._depth += 1
+        _current.set((*entered, self))
         return self
 
     def _begin(self) -> None:
         if self.stream is not None:
             self.stream._refuse_capture("a workspace's cycle")
+        self._finish()  # in case Ctrl-C or an error cut the last cycle's end short
+        self._resize()
         slot, left = self._cycles % self._ring, waits.countdown(self._timeout)
         for arena in self._arenas:
             arena.wait_for(slot, left)
         self._cycles += 1
         for arena in self._arenas:
             arena.begin(slot)
+        self._parent = self.current()
+
+    def _finish(self) -> None:
+        for arena in self._arenas:
+            arena.finish(self._keep, _ENDED)
 
     def __exit__(self, *exception: object) -> None:
-        _current.set(self._entries.pop())
-        if self._entries:
-            return
+        self._depth -= 1
         try:
-            if not (self._closed or self.device._forked):
-                demand = self._demand()
-                for arena in self._arenas:
-                    arena.finish(self._keep, _ENDED)
-                self._resize(self._sizing.after_cycle(self._first.slot_bytes, demand, exception[0] is None))
+            _current.set(_current.get()[:-1])
+            if not (self._depth or self._closed or self.device._forked):
+                self._sizing.after_cycle(self._demand(), exception[0] is None)
+                self._finish()
+                self._resize()
         finally:
-            self._thread = None
+            if not self._depth:
+                self._thread = self._parent = None
 
     def _demand(self) -> int:
         return max(arena.offset + arena.spilled for arena in self._arenas)
 
     def empty(self, shape: ShapeLike, dtype: DTypeLike) -> Buffer:
         """Uninitialised memory for this cycle; the device's, if it is mirrored. Only a spill can wait."""
-        extents, element, nbytes = layouts.of(shape, dtype)
-        arena = self._first
-        # `_take` written out, since one more call would show.
-        if (end := (start := arena.next) + nbytes) > arena.end:
-            return self._overflow(arena, extents, element, nbytes)
-        arena.next = (end + _PADDING) & _ALIGNED
-        return Buffer(self.device, arena.block, start, extents, element, arena.pinned)
+        return self._take(self._first, shape, dtype)
 
     def pinned(self, shape: ShapeLike, dtype: DTypeLike) -> Buffer:
         """As `empty`, from the pinned memory of a pinned or a mirrored workspace."""
@@ -226,20 +233,16 @@ class Workspace:
             buffer = self.empty(shape, dtype)
             buffer._bytes(0, buffer.nbytes).numpy().fill(0)
         else:
-            stream = self._ordered(self._stream_for(stream))
+            stream = self._stream_for(stream)
             stream.fill(buffer := self.empty(shape, dtype), 0)
         return buffer
 
     def _take(self, arena: Arena, shape: ShapeLike, dtype: DTypeLike) -> Buffer:
-        extents, element, nbytes = layouts.of(shape, dtype)
-        if (end := (start := arena.next) + nbytes) > arena.end:
-            return self._overflow(arena, extents, element, nbytes)
-        arena.next = (end + _PADDING) & _ALIGNED
-        return Buffer(self.device, arena.block, start, extents, element, arena.pinned)
-
-    def _overflow(
-        self, arena: Arena, extents: tuple[int, ...], element: np.dtype[Any], nbytes: int
-    ) -> Buffer:
+        layout = layouts.of(shape, dtype)
+        start, nbytes = arena.next, layout[3]
+        if (end := start + nbytes) <= arena.end:
+            arena.next = (end + _PADDING) & _ALIGNED
+            return self.device._buffer(arena.block, start, layout, arena.pinned)
         if arena.end < 0:
             raise Closed(f"{self} is closed" if self._closed else f"{self} is not in a cycle: use `with`")
         if nbytes and not self._sizing.may_spill:
@@ -250,19 +253,16 @@ class Workspace:
         spill = arena.spill(nbytes)
         self._spills += 1
         self._spilled_bytes += nbytes
-        return Buffer(self.device, spill._block, spill._ptr, extents, element, arena.pinned)
+        return self.device._buffer(spill._block, spill._ptr, layout, arena.pinned)
 
     def _stream_for(self, stream: Stream | None) -> Stream:
+        """The stream to work on, after the workspace's own, in whose order its buffers are ready."""
         if (chosen := stream or self.stream) is None:
             raise TypeError(f"this needs a stream, since {self} was made without one")
         require_stream(chosen)
+        if self.stream is not None and chosen._lane is not self.stream._lane:
+            chosen.wait(self.stream)
         return chosen
-
-    def _ordered(self, stream: Stream) -> Stream:
-        """Make this cycle's device memory ready in `stream`'s order too."""
-        if self.stream is not None and stream._lane is not self.stream._lane:
-            stream.wait(self.stream)
-        return stream
 
     def copy_in(self, buffer: Buffer, stream: Stream | None = None) -> Buffer:
         """Copy any buffer into this workspace's open cycle, on `stream` or else on the workspace's.
@@ -270,9 +270,10 @@ class Workspace:
         A pinned buffer stays pinned if it can. To or from a file, this waits as `Stream.copy` does.
         """
         arena = self._arenas[-1] if _kind_of(buffer) == "pinned" else self._first
-        if arena.kind == "device":
-            stream = self._ordered(self._stream_for(stream))
-        return self._fill(self._take(arena, buffer.shape, buffer.dtype), buffer, stream)
+        copy = self._fill(self._take(arena, buffer.shape, buffer.dtype), buffer, stream)
+        if self.stream is not None and stream is not None and stream._lane is not self.stream._lane:
+            self.stream.wait(stream)  # its buffers are ready in its own stream's order
+        return copy
 
     def detach(self, buffer: Buffer, stream: Stream | None = None) -> Buffer:
         """As `copy_in`, into ordinary memory of the same kind, which outlasts every cycle."""
@@ -282,7 +283,9 @@ class Workspace:
 
     def to_parent(self, buffer: Buffer, stream: Stream | None = None) -> Buffer:
         """The parent's `copy_in`, or `detach` if there is no parent."""
-        return (self.parent.copy_in if self.parent else self.detach)(buffer, stream or self.stream)
+        if (parent := self._parent) is None:
+            return self.detach(buffer, stream)
+        return parent.copy_in(buffer, self._stream_for(stream) if stream or self.stream else None)
 
     def _fill(self, dst: Buffer, src: Buffer, stream: Stream | None) -> Buffer:
         if _kind_of(dst) == _kind_of(src) == "file":
@@ -305,7 +308,7 @@ class Workspace:
             spilled_bytes=self._spilled_bytes,
             live_spilled_bytes=sum(arena.live_spilled for arena in arenas),
             cycles=self._cycles,
-            laps=(self._cycles - bool(self._entries)) // self._ring,
+            laps=(self._cycles - bool(self._depth)) // self._ring,
             learning=self._sizing.learning,
         )
 

@@ -64,10 +64,21 @@ PAGEABLE = {
 }
 
 
+def check(statement, names, up):
+    """The timed statement does copy: a destination that was spoiled equals its source afterwards."""
+    tensor, gpu_tensor = names["tensor"], names["gpu_tensor"]
+    expected = tensor.cuda()
+    gpu_tensor.copy_(expected)
+    (gpu_tensor if up else tensor).fill_(7)
+    torch.cuda.synchronize()
+    exec(statement, names)
+    assert torch.equal(gpu_tensor if up else tensor.cuda(), expected)
+
+
 def test_pageable_copies(score, device, stream, request):
     words = np.random.default_rng(0).integers(0, 1 << 63, SIZES[-1] // 8)
     whole, pinned = words.view("uint8"), device.pinned(SIZES[-1], "uint8")
-    gpu, checksum = stream.upload(whole), words.sum()
+    gpu = stream.upload(whole)
     stream.copy(pinned, gpu)
     stream.synchronize()
     bandwidths = {way: {} for way in PAGEABLE}
@@ -84,6 +95,7 @@ def test_pageable_copies(score, device, stream, request):
                 torch.from_dlpack(gpu[:nbytes]),
             )
             names["torch_stream"] = torch.cuda.current_stream()
+            check(statements["cudabind"], names, up=way == "to the GPU")
             calls, rounds = max(min((16 << 20) // nbytes, 20), 1), 41 if nbytes < 16 << 20 else 7
             times = race(statements, names, calls, rounds, torch.cuda.synchronize)
             times["torch"] = min(times["torch"], times.pop("torch, non-blocking", np.inf))
@@ -100,7 +112,6 @@ def test_pageable_copies(score, device, stream, request):
         score.hold(f"pageable {way}: time against torch, at worst ({label(worst)})", ratio, at_most=1.1)
     if path := request.config.getoption("plot"):
         plot(bandwidths, path)
-    assert words.sum() == checksum == stream.download(gpu).view(words.dtype).sum()
     score.require_all_met()
 
 

@@ -145,3 +145,22 @@ def test_there_is_one_thread_which_starts_late_and_sleeps_when_idle(device):
                 break
     """
     assert run_python(code, device).split() == ["0", "asleep"]
+
+
+@pytest.mark.only("host")
+def test_a_late_exit_handler_gets_an_error_and_does_not_hang():
+    code = """
+        import atexit, threading
+        def late():
+            print([type(future.exception(30)).__name__ for future in (early, event.future())])
+            opened.set()
+        import cudabind
+        from cudabind.core import completion
+        atexit.register(late)
+        atexit.register(completion._completer.stop)
+        stream, opened = cudabind.Device("host").stream(), threading.Event()
+        stream.submit(opened.wait)
+        event = stream.record()
+        early = event.future()
+    """
+    assert run_python(code) == "['Error', 'Error']"

@@ -167,3 +167,36 @@ def test_a_full_cap_waits_for_pending_work_but_not_for_ever(device, stream, gate
     monkeypatch.undo()
     monkeypatch.setattr(memory.gc, "collect", gate.open)  # so the work ends only once an attempt has failed
     assert device.pinned(2 * MIB, "uint8").pinned
+
+
+@pytest.mark.parametrize("call", ["register", "unregister", "free_pinned"])
+def test_ctrl_c_after_a_slow_driver_call_loses_nothing(device, stream, ledger, monkeypatch, call):
+    def interrupted(*args):
+        monkeypatch.undo()
+        getattr(device._backend, call)(*args)
+        raise KeyboardInterrupt
+
+    def work():
+        device.register(np.arange(9999)), device.pinned(9999, "uint8")
+        device.trim()
+
+    monkeypatch.setattr(device._backend, call, interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        work()
+    assert stream.download(device.register(np.arange(9999)))[-1] == 9998
+    device.trim()
+    assert device.memory().locked_bytes == ledger.locked_bytes() == 0
+
+
+@pytest.mark.only("host")
+def test_memory_that_another_devices_stream_has_finished_with_is_reclaimed(device, limit):
+    limit(3 * MIB)
+    far = cb.Device("host:1").stream()
+    far.fill(device.pinned(2 * MIB, "uint8"), 0)
+    assert device.pinned(2 * MIB, "uint8").pinned
+
+
+def test_a_request_that_only_rounding_puts_past_the_cap_says_so(device, limit):
+    limit(3_000_000)
+    with pytest.raises(cb.OutOfMemory, match="Rounded up, the block takes 3,145,728"):
+        device.pinned(3_000_000, "uint8")

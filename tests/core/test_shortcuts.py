@@ -89,7 +89,7 @@ def test_a_launch_is_packed_and_refused_alike(position, value, geometry):
     assert quick == reference
 
 
-SIDE = st.tuples(st.sampled_from(range(5)), st.integers(0, 6), st.sampled_from([0, 2, 2, 2, 3]))
+SIDE = st.tuples(st.sampled_from(range(7)), st.integers(0, 6), st.sampled_from([0, 2, 2, 2, 3]))
 
 
 @settings(max_examples=200)
@@ -99,12 +99,51 @@ def test_a_copy_is_made_and_refused_alike(dst, src):
     fixed.flags.writeable = False
     stream, far = HOST.stream(), cb.Device("host:1")
     kinds = [HOST.empty(9, "int32"), HOST.empty(9, "float32"), HOST.wrap(fixed), far.pinned(9, "int32")]
-    kinds.append(kinds[0])
+    kinds += [kinds[0], HOST.pinned(9, "int32"), HOST.pinned(9, "int32")]
     sides = [kinds[kind][start : start + count] for kind, start, count in (dst, src)]
     quick, reference = (
         outcome(method, "copy", stream, *sides) for method in (cb.Stream.copy, python_methods["Stream.copy"])
     )
-    assert quick == reference or all(side.pinned for side in sides)  # which goes by way of new memory
+    if all(side.pinned for side in sides) and isinstance(reference[0], list):  # by way of new memory
+        quick, reference = len(quick[0]), len(reference[0])
+    assert quick == reference
+
+
+@pytest.mark.parametrize(
+    "array",
+    [
+        np.arange(4, dtype="int32"),
+        np.arange(4, dtype="int32").reshape(2, 2).T,
+        np.arange(8, dtype="int32")[::2],
+        np.arange(4, dtype=">i4"),
+        np.arange(4, dtype="float32"),
+        np.arange(2, dtype="int64"),
+        np.arange(5, dtype="int32"),
+    ],
+)
+def test_a_small_upload_is_made_and_refused_alike(device, stream, array):
+    def result(method):
+        buffer = stream.upload(np.full(4, -1, "int32"))
+        try:
+            method(stream, buffer, array)
+        except (TypeError, ValueError) as error:
+            return str(error)
+        return stream.download(buffer).tolist()
+
+    assert result(cb.Stream.copy) == result(python_methods["Stream.copy"])
+
+
+def test_an_object_that_was_never_initialized_is_an_error_and_no_crash(stream):
+    blank = {kind: kind.__new__(kind) for kind in (cb.Stream, cb.Event, cb.Buffer, cb.Kernel)}
+    for use in (
+        blank[cb.Stream].done,
+        blank[cb.Event].done,
+        lambda: stream.wait(blank[cb.Event]),
+        lambda: stream.copy(blank[cb.Buffer], blank[cb.Buffer]),
+        lambda: stream.launch(blank[cb.Kernel], 1, 1),
+    ):
+        with pytest.raises(AttributeError):
+            use()
 
 
 def test_shortcuts_keep_no_references(device, stream):

@@ -77,6 +77,30 @@ def test_the_ring_shrinks_to_fit_under_the_cap(device, stream, ledger, limit):
     assert held.nbytes < ledger.locked_bytes() <= MIB
 
 
+def test_dropped_registrations_do_not_shrink_the_ring(device, limit):
+    limit(8 * MIB)
+    device.register(np.zeros(8 * MIB, "uint8"))
+    device.memory()
+    assert ring.largest_slot(device) == MIB
+
+
+@pytest.mark.parametrize("way", ["from the array", "to the array"])
+@pytest.mark.parametrize("shift", [-5000, 5000])
+def test_an_array_may_overlap_the_pinned_buffer(device, stream, small_ring, way, shift):
+    pinned, expected = device.pinned(100_000, "uint8"), NOISE[:100_000].copy()
+    pinned.numpy()[:] = expected
+    dst, src = slice(10_000, 90_000), slice(10_000 + shift, 90_000 + shift)
+    expected[dst] = expected[src]
+    stream.copy(
+        *(
+            (pinned[dst], pinned.numpy()[src])
+            if way == "from the array"
+            else (pinned.numpy()[dst], pinned[src])
+        )
+    )
+    assert np.array_equal(stream.download(pinned), expected)
+
+
 def test_threads_can_share_a_stream_and_its_ring(stream, small_ring):
     def work(seed):
         pieces = [NOISE[seed + i :][: 1 + 997 * i % 9000] for i in range(40)]

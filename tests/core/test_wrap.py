@@ -1,5 +1,7 @@
 """Taking other libraries' arrays and streams. tests/frameworks does so with the real ones."""
 
+import sys
+import types
 import weakref
 
 import ml_dtypes
@@ -10,6 +12,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import cudabind as cb
+from cudabind.core import foreign_streams
 from support.kernels import AXPY, axpy
 from support.ledger import live_bytes
 from support.running import GLANCE
@@ -187,6 +190,56 @@ def test_a_wrapped_array_is_kept_for_a_declared_stream_that_is_closed(device, ga
     gate.open()
     stream.device.synchronize()
     assert alive() is None
+
+
+@pytest.mark.parametrize("pending", ["fill", "allocation"])
+def test_a_wrapped_buffer_is_ready_like_any_other_array(device, stream, other, gate, pending):
+    gate.stall(stream)
+    buffer = device.empty(4, "int8", stream if pending == "allocation" else None)
+    if pending == "fill":
+        stream.fill(buffer, 1)
+    with pytest.raises(cb.Timeout):
+        device.wrap(buffer, timeout=GLANCE)
+    device.wrap(buffer, other)
+    with pytest.raises(cb.Timeout):
+        other.synchronize(GLANCE)
+
+
+@pytest.fixture
+def foreign(device, monkeypatch):
+    """The handle of a stream that cudabind did not make."""
+    monkeypatch.setattr(device._backend, "owns_stream", lambda _: True)
+    handle = device._backend.create_stream(0)
+    yield handle
+    device.synchronize(10)
+    device._backend.destroy_stream(handle)
+
+
+def stream_object(handle):
+    """Each is of a type of its own, as if from another framework."""
+    return type("Stream", (), {"handle": handle, "__cuda_stream__": lambda it: (0, it.handle)})()
+
+
+def test_a_wrapped_stream_keeps_its_work_until_every_owner_has_closed_it(device, gate, foreign):
+    alias, owner = stream_object(foreign), stream_object(foreign)
+    alive, stream = weakref.ref(owner), device.wrap_stream(alias)
+    device.wrap_stream(owner)
+    gate.stall(stream)
+    stream.fill(device.empty(100, "uint8"), 0)
+    alias.handle = 0
+    del owner, stream
+    assert live_bytes(device)[0] == 100
+    gate.open()
+    device.synchronize()
+    assert (live_bytes(device)[0], alive()) == (0, None)
+
+
+def test_an_older_cupys_current_stream_is_recognized(device, foreign, monkeypatch):
+    stream = type("Stream", (), {"ptr": foreign, "__module__": "cupy.cuda.stream"})()
+    cupy = types.SimpleNamespace(cuda=types.SimpleNamespace(get_current_stream=lambda index: stream))
+    monkeypatch.setitem(sys.modules, "cupy", cupy)
+    assert foreign_streams.by_number(device, foreign + 1) is None
+    assert foreign_streams.by_number(device, foreign).handle == foreign
 
 
 def test_wrapping_our_own_stream_gives_another_handle_on_it(device, stream):

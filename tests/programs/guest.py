@@ -22,6 +22,7 @@ class Everything:
         (self.comm,) = cb.Comm.init_all([device], transport="in-process")
         self.event = self.stream.record(self.stream.record())
         self.buffer.used_on(self.transferer.upload_stream)
+        self.spare, self.idle_stream = device.empty(64 << 20, "uint8"), device.stream()
         device.empty(1000, "int64")  # into the cache
         with self.stream.capture() as self.graph:
             self.stream.copy(self.pinned, self.buffer)
@@ -70,7 +71,11 @@ def fork(device):
         future = held.stream.record().future()
         warnings.simplefilter("ignore", DeprecationWarning)
         if not (child := os.fork()):
-            print("not refused:", [index for index, use in enumerate(held.uses()) if not refused(use)])
+            print(
+                "not refused:",
+                [index for index, use in enumerate([*held.uses(), future.result]) if not refused(use)],
+            )
+            held.spare = held.idle_stream = None  # dropped, for the closes to find
             for each in vars(held).values():
                 getattr(each, "close", int)()
             fresh = cb.Device("host:7").stream()

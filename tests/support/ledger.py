@@ -58,7 +58,8 @@ class Ledger:
 
     def _destroying(self, kind, method):
         def destroy(backend, handle):
-            del self._handles[kind, handle]  # raises on a second release
+            if kind != "register" or (kind, handle) in self._handles:
+                del self._handles[kind, handle]  # raises on a second release
             method(backend, handle)
 
         return destroy

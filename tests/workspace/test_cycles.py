@@ -1,12 +1,26 @@
+import asyncio
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import cudabind as cb
+from cudabind.core.lane import Lane
+from support.gate import Gate
 from support.kernels import AXPY, axpy
 from support.ledger import live_bytes
 from support.running import GLANCE, in_threads
+
+
+class Exported:
+    def __init__(self, buffer):
+        self.__dlpack__, self.__dlpack_device__ = buffer.__dlpack__, buffer.__dlpack_device__
+
+
+def assert_held_back(stream):
+    with pytest.raises(cb.Timeout):
+        stream.synchronize(GLANCE)
 
 
 @pytest.mark.parametrize("nbytes", [4096, 256], ids=["in the arena", "spilled"])
@@ -39,7 +53,7 @@ def test_a_buffer_from_an_ended_cycle_raises(device, stream, nbytes):
 
 @pytest.mark.parametrize("memory", ["device", "pinned"])
 @pytest.mark.parametrize("ring", [1, 3])
-@pytest.mark.parametrize("use", ["copy", "declare"])
+@pytest.mark.parametrize("use", ["copy", "declare", "wrap again"])
 def test_a_slot_is_not_handed_out_while_a_stream_uses_it(device, stream, gate, memory, ring, use):
     workspace, out = (
         cb.Workspace(device, 256, memory=memory, ring=ring, timeout=GLANCE),
@@ -51,7 +65,9 @@ def test_a_slot_is_not_handed_out_while_a_stream_uses_it(device, stream, gate, m
         with workspace:
             buffer = workspace.empty(4, "int8")
             addresses.append(buffer.ptr)
-            stream.copy(out, buffer) if use == "copy" else buffer.used_on(stream)
+            if use == "wrap again":
+                buffer = device.wrap(Exported(buffer), stream)
+            buffer.used_on(stream) if use == "declare" else stream.copy(out, buffer)
     for _ in range(2):
         with pytest.raises(cb.Timeout):
             workspace.__enter__()
@@ -73,10 +89,66 @@ def test_with_a_stream_the_device_waits_and_the_host_does_not(device, stream, ot
     for _ in range(3):
         with workspace:
             stream.fill(workspace.empty(4, "int8"), 9)
-    with pytest.raises(cb.Timeout):
-        stream.synchronize(GLANCE)
+    assert_held_back(stream)
     gate.open()
     assert not other.download(out).any()
+
+
+def test_an_export_comes_after_the_work_of_the_slots_last_cycle(device, stream, gate):
+    workspace = cb.Workspace(device, 256, stream=stream)
+    gate.stall(stream)
+    with workspace:
+        workspace.zeros(4, "int8")
+    with workspace, pytest.raises(cb.Timeout):
+        device.wrap(workspace.empty(4, "int8"), timeout=GLANCE)
+
+
+def test_ctrl_c_at_a_cycles_end_does_not_lose_its_pending_work(device, stream, gate, monkeypatch):
+    def interrupted(lane):
+        raise KeyboardInterrupt
+
+    workspace = cb.Workspace(device, 256, timeout=GLANCE)
+    gate.stall(stream)
+    buffer = workspace.__enter__().zeros(4, "int8", stream)
+    with monkeypatch.context() as patch:
+        patch.setattr(Lane, "fence", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            workspace.__exit__(None, None, None)
+    with pytest.raises(cb.Timeout):
+        workspace.__enter__()
+    with pytest.raises(cb.Closed):
+        buffer.view()
+
+
+@pytest.mark.parametrize("call", ["zeros", "detach", "to_parent"])
+def test_work_on_another_stream_comes_after_the_workspaces_own(device, stream, other, gate, call):
+    with cb.Workspace(device, 256), cb.Workspace(device, 512, stream=stream) as workspace:
+        gate.stall(stream)
+        getattr(workspace, call)(*((4, "int8") if call == "zeros" else [workspace.zeros(4, "int8")]), other)
+        assert_held_back(other)
+
+
+def test_a_copy_into_the_parent_is_ready_in_the_parents_stream(device, stream, other, gate):
+    with cb.Workspace(device, 256, stream=other), cb.Workspace(device, 256, stream=stream) as inner:
+        gate.stall(stream)
+        promoted = inner.to_parent(inner.copy_in(stream.upload([3])))
+        assert_held_back(other)
+        gate.open()
+        assert other.download(promoted) == [3]
+
+
+def test_a_failed_collective_reaches_the_stream_that_takes_over_its_slot(team):
+    comms = cb.Comm.init_all(team(2))
+    streams, device = [comm.device.stream() for comm in comms], comms[0].device
+    workspace = cb.Workspace(device, 256, stream=device.stream())
+    with Gate(device) as gate:
+        with workspace:
+            buffers = [workspace.empty(1, "int32"), comms[1].device.empty(1, "int32")]
+            gate.stall(streams[1])
+            in_threads(lambda rank: comms[rank].all_reduce(buffers[rank], stream=streams[rank]), range(2))
+        comms[1].abort()
+        with workspace, pytest.raises(cb.Aborted):
+            workspace.stream.synchronize(5)
 
 
 @pytest.mark.parametrize("ending", ["spill", "regrow", "close"])
@@ -176,7 +248,24 @@ def test_closing_frees_all_even_inside_a_cycle(device):
             use()
 
 
-def test_misuse_is_refused(device):
+def test_two_tasks_cannot_share_a_cycle(device):
+    workspace = cb.Workspace(device, 256)
+
+    async def step():
+        with workspace:
+            await asyncio.sleep(0)
+
+    async def main():
+        return await asyncio.gather(step(), step(), return_exceptions=True)
+
+    first, second = asyncio.run(main())
+    assert first is None
+    assert "another thread or task" in str(second)
+
+
+def test_misuse_is_refused(device, stream):
+    with stream.capture(), pytest.raises(cb.CaptureError):
+        cb.Workspace(device, 256, stream=stream).__enter__()
     with cb.Workspace(device, 256) as workspace:
         (error,) = in_threads(lambda _: workspace.__enter__(), [0])
         assert "another thread" in str(error)

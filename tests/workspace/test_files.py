@@ -50,6 +50,14 @@ def test_mapped_memory_can_be_detached_but_a_device_cannot_address_it(device, st
     assert detached.numpy().tolist() == array.tolist() == [0] * 4
 
 
+def test_a_stream_can_be_declared_for_mapped_memory(device, stream, gate):
+    gate.stall(stream)
+    for _ in range(2):
+        with cb.Workspace(device, 256, memory="file") as workspace:
+            workspace.empty(4, "int8").used_on(stream)
+    assert workspace.stats().cycles == 1
+
+
 def test_a_full_disk_is_an_error_that_leaves_no_file(device, tmp_path, monkeypatch):
     def full(*args):
         raise OSError(28, "No space left on device")

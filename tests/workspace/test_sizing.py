@@ -73,6 +73,16 @@ def test_a_full_workspace_can_refuse(device):
         assert workspace.empty(256, "uint8").nbytes == 256
 
 
+def test_a_size_that_does_not_fit_is_cut_to_the_peak_or_tried_again(device, limit):
+    limit(110 << 10)
+    assert cycle(cb.Workspace(device, memory="pinned"), 96 << 10).nbytes == 96 << 10
+    workspace = cb.Workspace(device, memory="pinned", ring=2, overflow="fail")
+    with pytest.raises(cb.OutOfMemory):
+        cycle(workspace, 96 << 10)
+    limit(1 << 20)
+    assert cycle(workspace, 96 << 10).nbytes == 96 << 10
+
+
 def test_the_statistics(device):
     workspace = cb.Workspace(device, 1024, memory="mirrored", ring=2)
     cycle(workspace, 5000)
