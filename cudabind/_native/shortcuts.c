@@ -193,7 +193,9 @@ static PyObject *upload(PyObject *stream, PyObject *dst, PyObject *array, cb_cop
     if (capturing) return NULL;
     if (PyObject_GetBuffer(array, &view, PyBUF_SIMPLE)) return decline();
     PyObject *slot = AT(ring, Ring__shared);
-    size_t start = number_at(ring, Ring__used), end = start + copy.nbytes;
+    /* A slot that only the ring holds is free again from its start, which is also still warm. */
+    int unused = slot != Py_None && Py_REFCNT(slot) == 1 && Py_REFCNT(AT(slot, Buffer__block)) == 1;
+    size_t start = unused ? 0 : number_at(ring, Ring__used), end = start + copy.nbytes;
     if (slot != Py_None && (size_t)view.len == copy.nbytes && end <= number_at(slot, Buffer_nbytes) &&
         is_operand(dst, Block_writer, stream) && set_number(ring, Ring__used, (end + 255) & -256)) {
         copy.src = number_at(slot, Buffer__ptr) + start;

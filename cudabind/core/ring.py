@@ -13,9 +13,7 @@ if TYPE_CHECKING:
 
 SLOTS = 4  # of the largest size
 LARGEST_SLOT = 16 << 20
-# Small copies share a slot. A small one stays warm, so it is only so large that changing it does not show.
-_SHARED_SLOT = 512 << 10, 2 << 20
-_SHARING_COPIES = 16
+_SMALLEST_SLOT = 1 << 20  # small copies share one
 
 
 def largest_slot(device: Device) -> int:
@@ -56,8 +54,7 @@ class Ring:
         """Room for one copy. Waits while the ring is full."""
         if (room := self.take_shared(nbytes)) is not None:
             return room
-        size = 1 << (nbytes - 1).bit_length()
-        size = min(max(size, _SHARED_SLOT[0], min(_SHARING_COPIES * size, _SHARED_SLOT[1])), largest)
+        size = min(max(1 << (nbytes - 1).bit_length(), _SMALLEST_SLOT), largest)
         self._wait_for_room(lane, SLOTS * largest - size, left)
         slot = device.pinned(size, "uint8")
         self._unfenced_bytes += size

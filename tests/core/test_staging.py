@@ -51,6 +51,17 @@ def test_uploads_wait_only_once_the_ring_is_full(device, stream, other, gate, sm
     assert (stream.download(buffer[:16]) == np.arange(16)[:, None]).all()
 
 
+def test_a_shared_slot_starts_over_only_once_its_copies_are_done(device, stream, gate):
+    buffer = stream.upload(np.zeros((3, 100), "uint8"))
+    stream.synchronize()
+    gate.stall(stream)
+    for row in range(3):
+        stream.copy(buffer[row], np.full(100, row + 1, "uint8"))
+    assert stream._lane.ring._used == 3 * 256
+    gate.open()
+    assert (stream.download(buffer).T == [1, 2, 3]).all()
+
+
 def test_a_large_source_may_be_changed_once_the_call_returns(stream, gate):
     source = NOISE.copy()
     gate.stall(stream)
