@@ -1,6 +1,11 @@
+import os
+
 import pytest
 
 from support.timing import Scoreboard
+
+# The driver's default, as users have it. The suite raises it for the sake of its stalled streams.
+os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "8"
 
 SCOREBOARD = Scoreboard()
 
