@@ -11,18 +11,19 @@
 #include "extension.h"
 #include "packed.h"
 
-#define CLASSES(X) X(Block) X(Buffer) X(Device) X(Event) X(Kernel) X(Lane) X(Layouts) X(Ring) X(Stream) X(ndarray)
-#define SLOTS(X)                                                                                      \
-    X(Block, owner) X(Block, reader) X(Block, writer) X(Block, fault) X(Block, _declared)             \
-    X(Buffer, device) X(Buffer, _block) X(Buffer, _ptr) X(Buffer, shape) X(Buffer, dtype)             \
-    X(Buffer, pinned) X(Buffer, size) X(Buffer, nbytes)                                               \
-    X(Event, _plain) X(Event, _resource) X(Event, _key) X(Event, _calls)                              \
-    X(Kernel, _functions) X(Kernel, _formats) X(Kernel, _dtypes) X(Kernel, _program)                  \
-    X(Lane, plain) X(Lane, capture) X(Lane, key) X(Lane, calls) X(Lane, held) X(Lane, until_sweep)    \
-    X(Lane, ring) X(Layouts, _known) X(Ring, _shared) X(Ring, _used)                                  \
+#define CLASSES(X) \
+    X(Block) X(Buffer) X(Device) X(Event) X(Kernel) X(Lane) X(Layouts) X(Ring) X(Stream) X(ndarray)
+#define SLOTS(X)                                                                                   \
+    X(Block, owner) X(Block, reader) X(Block, writer) X(Block, fault) X(Block, _declared)          \
+    X(Buffer, device) X(Buffer, _block) X(Buffer, _ptr) X(Buffer, shape) X(Buffer, dtype)          \
+    X(Buffer, pinned) X(Buffer, size) X(Buffer, nbytes)                                            \
+    X(Event, _plain) X(Event, _resource) X(Event, _key) X(Event, _calls)                           \
+    X(Kernel, _functions) X(Kernel, _formats) X(Kernel, _dtypes) X(Kernel, _program)               \
+    X(Lane, plain) X(Lane, capture) X(Lane, key) X(Lane, calls) X(Lane, held) X(Lane, until_sweep) \
+    X(Lane, ring) X(Layouts, _known) X(Ring, _shared) X(Ring, _used)                               \
     X(Stream, device) X(Stream, _lane) X(Stream, _resource)
-#define METHODS(X)                                                                                    \
-    X(Block, __init__) X(Device, _buffer)  X(Event, done) X(Layouts, of)                              \
+#define METHODS(X)                                                       \
+    X(Block, __init__) X(Device, _buffer) X(Event, done) X(Layouts, of)  \
     X(Stream, record) X(Stream, wait) X(Stream, done) X(Stream, copy) X(Stream, launch)
 
 #define DECLARE_CLASS(name) static PyTypeObject *name;
@@ -64,8 +65,9 @@ static cb_key key_in(PyObject *bytes) { return *(cb_key *)PyBytes_AsString(bytes
 /* The code of a packed call, or -1 with an exception. Takes over the reference to `packed`. */
 static long call(PyObject *calls, int which, PyObject *packed, PyObject *program, PyObject *arguments) {
     PyObject *function = PyTuple_GetItem(calls, which), *result = NULL;
+    /* cffi's wrappers are entered directly, which saves the interpreter's dispatch. */
     if (packed && PyCFunction_CheckExact(function) && PyCFunction_GetFlags(function) == METH_O)
-        result = PyCFunction_GetFunction(function)(PyCFunction_GetSelf(function), packed); /* cffi's, directly */
+        result = PyCFunction_GetFunction(function)(PyCFunction_GetSelf(function), packed);
     else if (packed)
         result = PyObject_CallFunctionObjArgs(function, packed, program, arguments, NULL);
     long code = result ? PyLong_AsLong(result) : -1;
@@ -145,7 +147,8 @@ static PyObject *quick_Event_done(PyObject *self, PyObject *const *args, Py_ssiz
 
 static PyObject *quick_Stream_done(PyObject *self, PyObject *const *args, Py_ssize_t count) {
     PyObject *resource = AT(self, Stream__resource);
-    if (count || resource == Py_None || LANE(self, plain) == Py_False || PyList_Size(LANE(self, held))) return NULL;
+    if (count || resource == Py_None || LANE(self, plain) == Py_False || PyList_Size(LANE(self, held)))
+        return NULL;
     return query(LANE(self, calls), QUERY_STREAM, LANE(self, key), resource);
 }
 
@@ -213,7 +216,8 @@ static PyObject *upload(PyObject *stream, PyObject *dst, PyObject *array, cb_cop
 static PyObject *quick_Stream_copy(PyObject *self, PyObject *const *args, Py_ssize_t count) {
     if (count != 2 || !is_operand(args[0], Block_writer, self)) return NULL;
     PyObject *dst = args[0], *src = args[1];
-    cb_copy_call copy = {key_in(LANE(self, key)), number_at(dst, Buffer__ptr), 0, number_at(dst, Buffer_nbytes)};
+    cb_copy_call copy = {.stream = key_in(LANE(self, key)), .dst = number_at(dst, Buffer__ptr),
+                         .nbytes = number_at(dst, Buffer_nbytes)};
     if (!copy.nbytes) return NULL;
     if (Py_IS_TYPE(src, ndarray)) return upload(self, dst, src, copy);
     PyObject *blocks = PyTuple_New(2); /* before the checks, since it may run the collector */
@@ -236,7 +240,8 @@ static uint64_t read_extents(PyObject *given, const long most[3], uint32_t out[3
     Py_ssize_t count = PyTuple_CheckExact(given) ? PyTuple_Size(given) : 1;
     uint64_t product = count >= 1 && count <= 3;
     for (int axis = 0; axis < 3 && product; axis++) {
-        PyObject *item = axis >= count ? NULL : PyTuple_CheckExact(given) ? PyTuple_GetItem(given, axis) : given;
+        PyObject *item = axis < count ? given : NULL;
+        if (item && PyTuple_CheckExact(given)) item = PyTuple_GetItem(given, axis);
         int overflow;
         long extent = !item ? 1 : PyLong_CheckExact(item) ? PyLong_AsLongAndOverflow(item, &overflow) : 0;
         product *= out[axis] = extent >= 1 && extent <= most[axis] ? extent : 0;
@@ -267,7 +272,8 @@ static PyObject *quick_Stream_launch(PyObject *self, PyObject *const *args, Py_s
     if (count < 3 || count > 3 + MOST_ARGUMENTS || !Py_IS_TYPE(args[0], Kernel) ||
         !AT(args[0], Kernel__functions))
         return NULL;
-    PyObject *kernel = args[0], *function = PyDict_GetItem(AT(kernel, Kernel__functions), AT(self, Stream_device));
+    PyObject *kernel = args[0];
+    PyObject *function = PyDict_GetItem(AT(kernel, Kernel__functions), AT(self, Stream_device));
     struct {
         cb_launch_call head;
         char arguments[8 * MOST_ARGUMENTS];
@@ -322,7 +328,8 @@ static PyObject *call_python(PyObject *method, PyObject *self, PyObject *const *
                              PyObject *names) {
     PyObject *positional = PyTuple_New(count + 1), *keywords = names ? PyDict_New() : NULL, *result = NULL;
     int ready = positional && (keywords || !names);
-    for (Py_ssize_t i = 0; ready && i <= count; i++) PyTuple_SetItem(positional, i, Py_NewRef(i ? args[i - 1] : self));
+    for (Py_ssize_t i = 0; ready && i <= count; i++)
+        PyTuple_SetItem(positional, i, Py_NewRef(i ? args[i - 1] : self));
     for (Py_ssize_t i = 0; ready && names && i < PyTuple_Size(names); i++)
         ready = !PyDict_SetItem(keywords, PyTuple_GetItem(names, i), args[count + i]);
     if (ready) result = PyObject_Call(method, positional, keywords);
@@ -338,12 +345,14 @@ static PyObject *call_python(PyObject *method, PyObject *self, PyObject *const *
 #define MADE_Layouts(self) AT(self, Layouts__known)
 #define MADE_Stream(self) AT(self, Stream__resource)
 
-#define DEFINE_METHOD(class, name)                                                                         \
-    static PyObject *python_##class##_##name;                                                              \
-    static PyObject *either_##class##_##name(PyObject *self, PyObject *const *args, Py_ssize_t count,      \
-                                             PyObject *names) {                                            \
-        PyObject *result = names || !MADE_##class(self) ? NULL : quick_##class##_##name(self, args, count); \
-        return result || PyErr_Occurred() ? result : call_python(python_##class##_##name, self, args, count, names); \
+#define DEFINE_METHOD(class, name)                                                                    \
+    static PyObject *python_##class##_##name;                                                         \
+    static PyObject *either_##class##_##name(PyObject *self, PyObject *const *args, Py_ssize_t count, \
+                                             PyObject *names) {                                       \
+        PyObject *result = NULL;                                                                      \
+        if (!names && MADE_##class(self)) result = quick_##class##_##name(self, args, count);         \
+        if (result || PyErr_Occurred()) return result;                                                \
+        return call_python(python_##class##_##name, self, args, count, names);                        \
     }
 METHODS(DEFINE_METHOD)
 

@@ -6,7 +6,6 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
@@ -129,13 +128,9 @@ class Lane:
             has_let_go is not None and all(map(has_let_go, [*self.owners.values()]))
         )
 
-    @contextmanager
-    def _changing(self) -> Iterator[None]:
-        with self._lock:
-            self.plain = False
-            yield
-            if not self.watches and self.capture is None:
-                self.plain = self.backend
+    def _set(self, watches: watch.Watches, capture: Capture | None) -> None:
+        plain: Backend | Literal[False] = self.backend if not watches and capture is None else False
+        self.watches, self.capture, self.plain = watches, capture, plain
 
     def ticket(self) -> int:
         with self._lock:
@@ -218,15 +213,16 @@ class Lane:
 
     def join_capture(self, capture: Capture, begin: Callable[[], None]) -> None:
         event = pooled_event(self.backend, self._resources)
-        with self._changing():
+        with self._lock:
             self._before_capture = self._fence(event)
-            self.capture = capture
+            self._set(self.watches, capture)
             capture.lanes.append(self)
             begin()
 
     def leave_capture(self) -> None:
-        with self._changing():
-            self.capture = self._before_capture = None
+        with self._lock:
+            self._before_capture = None
+            self._set(self.watches, None)
 
     def watch_event(self) -> Resource | None:
         """For `put_under_watch`. Got before the work is enqueued, since getting it can be slow or fail."""
@@ -246,9 +242,9 @@ class Lane:
                     self.inherit({trail: watch.Watch(trail, trail.issued, watcher, operation, poll)})
 
     def inherit(self, watches: watch.Watches) -> None:
-        with self._changing():
+        with self._lock:
             news = {trail: each for trail, each in watches.items() if each.number > self._told.get(trail, 0)}
-            self.watches = watch.merge(self.watches, news)
+            self._set(watch.merge(self.watches, news), self.capture)
 
     def done(self, poll: Callable[[float], bool]) -> bool:
         ticket, watches = self.ticket(), self.watches
@@ -295,11 +291,11 @@ class Lane:
             self._prune(failed)
 
     def _prune(self, failed: watch.Watcher | None) -> None:
-        with self._changing():
+        with self._lock:
             kept = {}
             for trail, each in self.watches.items():
                 if each.watcher is failed:
                     self._told[trail], each = each.number, each._replace(reported=True)
                 if not (each.succeeded or (each.reported and each.poll(0))):
                     kept[trail] = each
-            self.watches = kept
+            self._set(kept, self.capture)
