@@ -17,7 +17,7 @@ _Users = list[tuple[Lane, Fence | None]]
 class _Cycle(NamedTuple):
     lease: Lease
     users: _Users  # its slot's
-    spills: list[Buffer]
+    spills: list[Lease]
 
 
 class Arena:
@@ -56,11 +56,13 @@ class Arena:
 
     @property
     def live_spilled(self) -> int:
-        return sum(spill.nbytes for cycle in self._cycles for spill in cycle.spills)
+        return sum(spill.end - spill.start for cycle in self._cycles for spill in cycle.spills)
 
     def resize(self, slot_bytes: int) -> None:
+        # A file that grows keeps its pages, so any new slot may lie over any old one.
+        users = {user for slot in self._users for user in slot} if self.kind == "file" and slot_bytes else ()
         # Dropped first, so that both need not fit. Kept cycles and pending work hold what they use.
-        self._memory, self.slot_bytes, self._users = None, 0, [[] for _ in self._users]
+        self._memory, self.slot_bytes, self._users = None, 0, [list(users) for _ in self._users]
         if slot_bytes:
             self._memory = self._obtain(aligned(slot_bytes) * (len(self._users) - 1) + slot_bytes)
             self.slot_bytes = slot_bytes
@@ -97,7 +99,7 @@ class Arena:
 
     def spill(self, nbytes: int) -> Buffer:
         buffer = self._spill(nbytes)
-        self._cycles[-1].spills.append(buffer)
+        self._cycles[-1].spills.append(Lease(buffer._block, buffer._ptr, buffer._ptr + nbytes))
         self.spilled += aligned(nbytes)
         return buffer
 
@@ -112,6 +114,6 @@ class Arena:
                 users = block.users(declared=True)
                 slot_users += [(lane, lane.fence()) for lane in users if lane is not own]
                 block.revoke(fault, users)
-            for spill in spills:
-                spill._block.revoke(fault, spill._block.users(declared=True))
+            for block in (block for spill in spills for block in spill.blocks):
+                block.revoke(fault, block.users(declared=True))
             self._cycles.popleft()  # last, so that after Ctrl-C the next call does all this again

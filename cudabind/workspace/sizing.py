@@ -38,7 +38,7 @@ class Sizing:
         self._overflow = overflow
         self._to_learn = int(not nbytes) if learn_cycles is None else as_count("learn_cycles", learn_cycles)
         self.nbytes = self._bounded(nbytes)
-        self.last = self.peak = 0
+        self.last = self.peak = self._whole_peak = 0
 
     @property
     def learning(self) -> bool:
@@ -61,17 +61,18 @@ class Sizing:
         self.last, self.peak = demand, max(self.peak, demand)
         if not (whole and demand):
             return
+        self._whole_peak = max(self._whole_peak, demand)
         if self.learning:
             self._to_learn -= 1
             due = not self.learning
         else:
             due = self._overflow == "regrow" and demand > self.nbytes
         if due:
-            self.nbytes = self._bounded(math.ceil(self.peak * (1 + self._overallocate)))
+            self.nbytes = self._bounded(math.ceil(self._whole_peak * (1 + self._overallocate)))
 
     def give_up_headroom(self) -> bool:
         """Settle for the peak itself, and say whether that is less."""
-        if not self.peak or (bare := self._bounded(self.peak)) >= self.nbytes:
+        if not self._whole_peak or (bare := self._bounded(self._whole_peak)) >= self.nbytes:
             return False
         self.nbytes = bare
         return True

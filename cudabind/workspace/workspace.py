@@ -1,8 +1,6 @@
 from __future__ import annotations
 
 import os
-import threading
-from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from typing import Final, Literal, Self
@@ -14,15 +12,13 @@ from cudabind.core import Buffer, Device, Stream, waits
 from cudabind.core.layout import ShapeLike, layouts
 from cudabind.core.stream import require_stream
 from cudabind.errors import Closed, Error, OutOfMemory
-from cudabind.workspace import files
+from cudabind.workspace import files, nesting
 from cudabind.workspace.arena import Arena
 from cudabind.workspace.sizing import ALIGNMENT, Sizing, as_count
 
 _KINDS = {"device": ["device"], "pinned": ["pinned"], "mirrored": ["device", "pinned"], "file": ["file"]}
 _PADDING, _ALIGNED = ALIGNMENT - 1, -ALIGNMENT
 _ENDED = "is from a workspace's cycle that has ended. Copy out what must last, with detach or to_parent."
-
-_current: ContextVar[tuple[Workspace, ...]] = ContextVar("cudabind workspaces", default=())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,14 +90,14 @@ class Workspace:
         self._check_file(memory, path, existing)
         self._depth = 0
         self._parent: Workspace | None = None
-        self._thread: int | None = None
+        self._holder: object = None  # the thread or task that is in a cycle
         self._closed = False
         self._cycles = self._spills = self._spilled_bytes = 0
         self._file: files.NewFile | None = None
         if existing:
             assert path is not None
             size = files.existing_size(path, max(nbytes, min_bytes))
-            self._sizing.nbytes = size if max_bytes is None else min(size, max_bytes)
+            self._sizing.nbytes = size if max_bytes is None else min(size, as_count("max_bytes", max_bytes))
             self._arenas = [
                 Arena(
                     "file",
@@ -158,8 +154,7 @@ class Workspace:
     @staticmethod
     def current() -> Workspace | None:
         """The innermost workspace that this thread or task is in."""
-        # A task inherits its creator's, which may have been left since.
-        return next((each for each in reversed(_current.get()) if each._depth), None)
+        return entered[-1] if (entered := nesting.open_workspaces()) else None
 
     @property
     def parent(self) -> Workspace | None:
@@ -168,21 +163,21 @@ class Workspace:
 
     def __enter__(self) -> Self:
         """Begin a cycle. Inside one, entering again only nests."""
-        me, entered = threading.get_ident(), _current.get()
+        me, entered = nesting.caller(), nesting.open_workspaces()
         self.device._refuse_forked()
         if self._closed:
             raise Closed(f"{self} is closed")
-        if self._thread is not None and (self._thread != me or self not in entered):
+        if self._holder is not None and (self._holder != me or self not in entered):
             raise Error(f"{self} is in a cycle on another thread or task: give each a workspace of its own")
-        if self._thread is None:
-            self._thread = me
+        if self._holder is None:
+            self._holder = me
             try:
                 self._begin()
             except BaseException:
-                self._thread = None
+                self._holder = None
                 raise
         self._depth += 1
-        _current.set((*entered, self))
+        nesting.enter(entered, self)
         return self
 
     def _begin(self) -> None:
@@ -193,9 +188,9 @@ class Workspace:
         slot, left = self._cycles % self._ring, waits.countdown(self._timeout)
         for arena in self._arenas:
             arena.wait_for(slot, left)
-        self._cycles += 1
         for arena in self._arenas:
             arena.begin(slot)
+        self._cycles += 1  # only now, or Ctrl-C could skip a slot and so reach one that is kept
         self._parent = self.current()
 
     def _finish(self) -> None:
@@ -205,14 +200,14 @@ class Workspace:
     def __exit__(self, *exception: object) -> None:
         self._depth -= 1
         try:
-            _current.set(_current.get()[:-1])
+            nesting.leave(self)
             if not (self._depth or self._closed or self.device._forked):
                 self._sizing.after_cycle(self._demand(), exception[0] is None)
                 self._finish()
                 self._resize()
         finally:
             if not self._depth:
-                self._thread = self._parent = None
+                self._holder = self._parent = None
 
     def _demand(self) -> int:
         return max(arena.offset + arena.spilled for arena in self._arenas)
@@ -235,6 +230,7 @@ class Workspace:
         else:
             stream = self._stream_for(stream)
             stream.fill(buffer := self.empty(shape, dtype), 0)
+            self._ready_after(stream)
         return buffer
 
     def _take(self, arena: Arena, shape: ShapeLike, dtype: DTypeLike) -> Buffer:
@@ -264,6 +260,11 @@ class Workspace:
             chosen.wait(self.stream)
         return chosen
 
+    def _ready_after(self, stream: Stream | None) -> None:
+        """Order the workspace's own stream after another that has filled one of its buffers."""
+        if self.stream is not None and stream is not None and stream._lane is not self.stream._lane:
+            self.stream.wait(stream)
+
     def copy_in(self, buffer: Buffer, stream: Stream | None = None) -> Buffer:
         """Copy any buffer into this workspace's open cycle, on `stream` or else on the workspace's.
 
@@ -271,8 +272,7 @@ class Workspace:
         """
         arena = self._arenas[-1] if _kind_of(buffer) == "pinned" else self._first
         copy = self._fill(self._take(arena, buffer.shape, buffer.dtype), buffer, stream)
-        if self.stream is not None and stream is not None and stream._lane is not self.stream._lane:
-            self.stream.wait(stream)  # its buffers are ready in its own stream's order
+        self._ready_after(stream)
         return copy
 
     def detach(self, buffer: Buffer, stream: Stream | None = None) -> Buffer:

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import cudabind as cb
 from cudabind.core.lane import Lane
+from cudabind.workspace.arena import Arena
 from support.gate import Gate
 from support.kernels import AXPY, axpy
 from support.ledger import live_bytes
@@ -29,7 +30,7 @@ def test_a_buffer_from_an_ended_cycle_raises(device, stream, nbytes):
     AXPY.load(device)
     with workspace:
         buffer, pinned = workspace.empty(100, "float32"), workspace.pinned(100, "float32")
-        view = buffer[:]
+        view, wrapped = buffer[:], device.wrap(Exported(buffer))
         with stream.capture() as graph:
             stream.copy(live, buffer)
     with workspace:
@@ -37,6 +38,7 @@ def test_a_buffer_from_an_ended_cycle_raises(device, stream, nbytes):
             lambda: buffer.ptr,
             lambda: stream.copy(live, view),
             lambda: stream.copy(view, live),
+            lambda: stream.fill(wrapped, 0),
             lambda: stream.download(buffer),
             lambda: axpy(stream, live, buffer),
             lambda: stream.replay(graph),
@@ -118,6 +120,27 @@ def test_ctrl_c_at_a_cycles_end_does_not_lose_its_pending_work(device, stream, g
         workspace.__enter__()
     with pytest.raises(cb.Closed):
         buffer.view()
+
+
+def test_ctrl_c_on_entering_does_not_skip_to_a_kept_slot(device, monkeypatch):
+    def interrupted(arena, slot):
+        raise KeyboardInterrupt
+
+    with cb.Workspace(device, 256, ring=2, keep=1) as workspace:
+        kept = workspace.empty(4, "int8")
+    with monkeypatch.context() as patch:
+        patch.setattr(Arena, "begin", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            workspace.__enter__()
+    with workspace:
+        assert workspace.empty(4, "int8").ptr != kept.ptr
+
+
+def test_zeros_made_on_another_stream_are_ready_in_the_workspaces_own(device, stream, other, gate):
+    with cb.Workspace(device, 256, stream=stream) as workspace:
+        gate.stall(other)
+        workspace.zeros(4, "int8", other)
+        assert_held_back(stream)
 
 
 @pytest.mark.parametrize("call", ["zeros", "detach", "to_parent"])
@@ -246,6 +269,38 @@ def test_closing_frees_all_even_inside_a_cycle(device):
     for use in (workspace.__enter__, lambda: workspace.empty(1, "uint8"), *(it.view for it in buffers)):
         with pytest.raises(cb.Closed, match="is closed"):
             use()
+
+
+def test_a_generator_may_leave_its_workspace_out_of_turn(device):
+    def suspended():
+        with cb.Workspace(device, 256):
+            yield
+
+    next(generator := suspended())
+    with cb.Workspace(device, 256) as workspace:
+        generator.close()
+        assert cb.Workspace.current() is workspace
+    assert cb.Workspace.current() is None
+
+
+def test_a_task_is_not_in_its_creators_cycles(device):
+    workspace = cb.Workspace(device, 256)
+
+    async def enter():
+        workspace.__enter__()
+
+    async def current():
+        return cb.Workspace.current()
+
+    async def main():
+        with workspace:
+            with pytest.raises(cb.Error, match="another thread or task"):
+                await asyncio.create_task(enter())
+            late = asyncio.create_task(current())
+        with workspace:
+            return await late
+
+    assert asyncio.run(main()) is None
 
 
 def test_two_tasks_cannot_share_a_cycle(device):

@@ -40,6 +40,24 @@ def test_a_file_grows_to_the_learned_size(device, tmp_path):
     assert (tmp_path / "grown").read_bytes() == bytes([2] * 512)
 
 
+def test_a_file_that_regrows_waits_for_work_on_its_old_mapping(device, stream, gate, tmp_path):
+    workspace = cb.Workspace(device, 256, memory="file", path=tmp_path / "f", overflow="regrow", timeout=0)
+    gate.stall(stream)
+    with workspace:
+        workspace.empty(4, "int8").used_on(stream)
+        workspace.empty(8192, "int8")
+    with pytest.raises(cb.Timeout):
+        workspace.__enter__()
+    workspace.close()
+
+
+def test_max_bytes_bounds_an_existing_file(device, tmp_path):
+    (path := tmp_path / "stored").write_bytes(bytes(range(200)))
+    with cb.Workspace(device, memory="file", path=path, existing=True, max_bytes=np.int64(100)) as workspace:
+        assert workspace.stats().nbytes == 100
+        assert workspace.empty(3, "uint8").numpy().tolist() == [0, 1, 2]
+
+
 def test_mapped_memory_can_be_detached_but_a_device_cannot_address_it(device, stream):
     with cb.Workspace(device, 256, memory="file") as workspace:
         buffer = workspace.zeros(4, "float32")

@@ -41,7 +41,7 @@ def test_the_size_after_each_cycle(device, settings, demands, sizes):
 def test_a_cycle_that_raised_is_not_learned_from(device):
     workspace = cb.Workspace(device, overallocate=0)
     with pytest.raises(ValueError, match="negative"):
-        cycle(workspace, 256, -1)
+        cycle(workspace, 9000, -1)
     assert workspace.stats().learning
     assert cycle(workspace, 256, 512).nbytes == 768
 
