@@ -26,15 +26,19 @@ class _Direction:
                 self._latest = None
 
     def record(self) -> Event:
-        # A new event each time, so that one that was handed out goes on meaning its own copies.
+        """An event for the caller, who may close it or record it again. So it is not the one that is kept."""
+        event = self.stream.record(self.stream.device.event(blocking=self._blocking))
+        self._mark()
+        return event
+
+    def behind_copies(self) -> Event:
+        return self._latest or self._mark()
+
+    def _mark(self) -> Event:
         event = self.stream.device.event(blocking=self._blocking)
         with self._lock:
             self._latest = self.stream.record(event)
         return event
-
-    def behind_copies(self) -> Event:
-        latest = self._latest
-        return latest if latest is not None and latest._resource is not None else self.record()
 
 
 class Transferer(Closeable):
@@ -116,8 +120,8 @@ class Transferer(Closeable):
     def record_compute(self) -> Event:
         """Set the compute point behind all compute so far, and return it."""
         self._open()
-        self._compute_point = point = self.compute_stream.record()
-        return point
+        self._compute_point = self.compute_stream.record()
+        return self.compute_stream.record()  # the caller's own, to close or record again
 
     def upload_after_compute(self, point: Event | None = None) -> None:
         """Hold back later uploads until a compute point: the one given, or else the latest."""

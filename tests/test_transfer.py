@@ -96,6 +96,16 @@ def test_compute_waits_for_an_upload_without_the_host(device, transferer, stream
     assert (stream.download(buffer) == 9).all()
 
 
+def test_the_caller_may_record_the_events_again(device, transferer, stream, other, gate):
+    gate.stall(transferer.upload_stream)
+    other.record(transferer.upload(device.empty(100, "int32"), pinned(device, 1)))
+    transferer.compute_after_upload()
+    other.record(transferer.record_compute())
+    transferer.download_after_compute()
+    assert is_held_back(stream)
+    assert is_held_back(transferer.download_stream)
+
+
 def test_compute_overwrites_a_source_only_after_its_download(device, transferer, stream, gate):
     buffer, back = device.zeros(100, "int32"), pinned(device, 1)
     gate.stall(transferer.download_stream)
