@@ -60,6 +60,7 @@ def _hand_over(declared: tuple[object, dict[Hashable, Stream]]) -> None:
     owner, streams = declared
     for stream in streams.values():
         stream._lane.held.append((owner,))
+    for stream in streams.values():  # apart, so that Ctrl-C in one sweep leaves no stream out
         stream._lane.sweep()
 
 

@@ -4,6 +4,7 @@ import operator
 import os
 import re
 import threading
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any, ClassVar, Literal
 
@@ -94,7 +95,8 @@ class Device:
         own = foreign_streams.find(self, handle) or self._stream_on(
             foreign_streams.borrow(self, stream, handle)
         )
-        own._lane.owners.setdefault(type(stream), stream)
+        if (owners := own._lane.owners) is not None:
+            owners.add(stream, own)
         return own
 
     def event(self, timing: bool = False, blocking: bool = False) -> Event:
@@ -143,9 +145,12 @@ class Device:
 
     def pinned(self, shape: ShapeLike, dtype: DTypeLike) -> Buffer:
         """Uninitialised page-locked host memory, for copies that need no staging."""
+        return self._pinned(shape, dtype, waits.forever)
+
+    def _pinned(self, shape: ShapeLike, dtype: DTypeLike, left: Callable[[], float]) -> Buffer:
         layout, allocator = layouts.of(shape, dtype), self._allocator
         nbytes = layout[3]
-        owner = allocator.pinned.reuse(nbytes) or allocator.allocate(allocator.pinned, nbytes)
+        owner = allocator.pinned.reuse(nbytes) or allocator.allocate(allocator.pinned, nbytes, None, left)
         return self._buffer(Block(owner, self, self), owner.value[0], layout, True)
 
     @property

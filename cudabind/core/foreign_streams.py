@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import operator
 import sys
-from functools import partial
+import weakref
+from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 from cudabind._backends.protocol import LEGACY_STREAM, PER_THREAD_STREAM
@@ -44,15 +45,37 @@ def borrow(device: Device, owner: object, handle: int) -> Lane:
         raise ValueError("the per-thread default stream cannot be wrapped, since each thread sees another")
     if not device._backend.owns_stream(handle):
         raise ValueError(f"device mismatch: {owner!r} is not a stream of {device}")
-    return Lane(device._backend, device._resources, handle, str(device), partial(_has_let_go, handle), owner)
+    return Lane(device._backend, device._resources, handle, str(device), Owners(handle))
 
 
-def _has_let_go(handle: int, owner: object) -> bool:
-    """A reference keeps a stream from being collected, but not from being closed."""
-    try:
-        return handle_of(owner) != handle
-    except Exception:
-        return True
+class Owners:
+    """The objects by which a stream was wrapped. Any may be the one that keeps it alive."""
+
+    def __init__(self, handle: int) -> None:
+        self._handle = handle
+        self._objects: dict[object, object] = {}
+        self._by_number: set[weakref.ref[Stream]] = set()
+
+    def add(self, given: object, wrapper: Stream) -> None:
+        if isinstance(given, Integral):  # the caller vouches for the stream while this wrapper is open
+            self._by_number.add(weakref.ref(wrapper, self._by_number.discard))
+            return
+        # These streams are never destroyed, and their frameworks make a new object at every call.
+        lasting = self._handle == LEGACY_STREAM or type(given).__module__.partition(".")[0] == "torch"
+        self._objects.setdefault(type(given) if lasting else id(given), given)
+
+    def have_let_go(self) -> bool:
+        """A reference keeps a stream from being collected, but not from being closed."""
+        objects = list(self._objects.values())
+        if not objects or any(map(self._still_names_it, objects)):
+            return False
+        return not any((wrapper := each()) and wrapper._resource for each in self._by_number.copy())
+
+    def _still_names_it(self, owner: object) -> bool:
+        try:
+            return handle_of(owner) == self._handle
+        except Exception:
+            return False
 
 
 def by_number(device: Device, handle: int) -> Stream | None:

@@ -16,6 +16,7 @@ from cudabind.core.ring import Ring
 from cudabind.errors import Error
 
 if TYPE_CHECKING:
+    from cudabind.core.foreign_streams import Owners
     from cudabind.core.graph import Capture
     from cudabind.core.stream import Stream
 
@@ -66,7 +67,7 @@ class Lane:
     `held` at some moment is covered by any event recorded later. A ticket counts those operations."""
 
     __slots__ = (
-        "_before_capture", "_has_let_go", "_lock", "_markers", "_released", "_resources", "_spare_events",
+        "_before_capture", "_lock", "_markers", "_released", "_resources", "_spare_events",
         "_told", "_trails", "backend", "calls", "capture", "handle", "handles", "held", "key", "name",
         "owners", "plain", "ring", "until_sweep", "watches",
     )  # fmt: skip
@@ -77,10 +78,9 @@ class Lane:
         resources: Resources,
         handle: int,
         device_name: str,
-        has_let_go: Callable[[object], bool] | None = None,
-        owner: object = None,
+        owners: Owners | None = None,
     ) -> None:
-        """`has_let_go` is for another framework's stream, and says whether an owner has closed it."""
+        """Only another framework's stream has `owners`."""
         self.backend = backend
         self.handle = handle
         self.key, self.calls = backend.key(handle), backend.packed
@@ -93,9 +93,7 @@ class Lane:
         self.plain: Backend | Literal[False] = backend
         self.ring = Ring()
         self.handles: weakref.WeakSet[Stream] = weakref.WeakSet()
-        # Other frameworks' objects for this stream. Any may be the one that keeps it alive.
-        self.owners: dict[type, object] = {type(owner): owner}
-        self._has_let_go = has_let_go
+        self.owners = owners
         self._resources = resources
         self._lock = threading.RLock()
         self._released = 0
@@ -123,10 +121,8 @@ class Lane:
         return None
 
     def destroyed(self) -> bool:
-        has_let_go = self._has_let_go
-        return self not in _lanes or (
-            has_let_go is not None and all(map(has_let_go, [*self.owners.values()]))
-        )
+        owners = self.owners
+        return self not in _lanes or (owners is not None and owners.have_let_go())
 
     def _set(self, watches: watch.Watches, capture: Capture | None) -> None:
         plain: Backend | Literal[False] = self.backend if not watches and capture is None else False
@@ -171,7 +167,7 @@ class Lane:
 
     def retire(self) -> bool:
         """Destroy or give back the stream if our work on it is done, and say whether it was."""
-        borrowed = self._has_let_go is not None
+        borrowed = self.owners is not None
         if borrowed:  # its owner may keep it busy for ever
             self.sweep()
         with self._lock:
@@ -185,7 +181,7 @@ class Lane:
             self.backend.destroy_stream(self.handle)
         self.release(self.ticket())
         self.ring.rest(self)
-        self._has_let_go, self.owners = None, {}
+        self.owners = None
         return True
 
     def uses(self, block: object) -> bool:

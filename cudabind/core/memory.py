@@ -4,6 +4,7 @@ import gc
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 from cudabind._backends.protocol import Backend
 from cudabind.core import waits
@@ -11,12 +12,14 @@ from cudabind.core.heaps import DeviceHeap, Heap, PinnedHeap
 from cudabind.core.lane import lanes
 from cudabind.core.registration import Registry
 from cudabind.core.resources import Resource, Resources
-from cudabind.errors import Error, OutOfMemory
+from cudabind.errors import Error, OutOfMemory, Timeout
 
 # Streams let go of operands in batches of calls. This bounds the bytes that such a batch can strand.
 _SWEEP_BYTES = 16 << 20
 # How long an allocation that has failed waits for pending work to let go of its memory.
 RECLAIM_SECONDS = 5.0
+
+_resources_of_all: list[Resources] = []
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +46,7 @@ class Allocator:
         self._resources = resources
         self._name = name
         self._since_sweep = 0
+        _resources_of_all.append(resources)
 
     def statistics(self) -> Memory:
         return Memory(
@@ -59,28 +63,36 @@ class Allocator:
     def reclaim(self, everywhere: bool = False) -> None:
         """Free what finished work was keeping: this device's work, or every device's. Never waits."""
         self._since_sweep = 0
-        self._resources.collect()  # first too, since that hands memory to the streams declared for it
+        concerned = _resources_of_all if everywhere else [self._resources]
+        for resources in concerned:  # first too, since that hands memory to the streams declared for it
+            resources.collect()
         for lane in lanes(None if everywhere else self.backend):
             lane.sweep()
             lane.ring.rest(lane)
-        self._resources.collect()
+        for resources in concerned:
+            resources.collect()
 
     def count_growth(self, nbytes: int) -> None:
         self._since_sweep += nbytes
         if self._since_sweep >= _SWEEP_BYTES:
             self.reclaim()
 
-    def allocate(self, heap: Heap, nbytes: int, stream: int | None = None) -> Resource:
-        """For a request that the cache could not serve."""
+    def allocate(
+        self, heap: Heap, nbytes: int, stream: int | None = None, left: Callable[[], float] = waits.forever
+    ) -> Resource:
+        """For a request that the cache could not serve. `left` gives the seconds that the caller has."""
         if not nbytes:
             return self._resources.own((0, 0, 0), len)
         self.count_growth(nbytes)
-        return self._persist(heap, nbytes, heap.size_class(nbytes), lambda: heap.allocate(nbytes, stream))
+        return self._persist(
+            heap, nbytes, heap.size_class(nbytes), lambda: heap.allocate(nbytes, stream), left
+        )
 
     def register(self, array: object, address: int, nbytes: int, readonly: bool) -> Resource:
-        self.reclaim()
+        self.reclaim(everywhere=True)  # any device may hold a claim on a range that is in the way
+        add = partial(self.registry.add, array, address, nbytes, readonly)
         return self.registry.share(address, nbytes, readonly) or self._persist(
-            self.pinned, nbytes, nbytes, lambda: self.registry.add(array, address, nbytes, readonly)
+            self.pinned, nbytes, nbytes, add, waits.forever
         )
 
     def trim(self) -> None:
@@ -91,20 +103,27 @@ class Allocator:
         self.device.flush()
         self.backend.trim()
 
-    def _persist(self, heap: Heap, nbytes: int, size: int, attempt: Callable[[], Resource]) -> Resource:
+    def _persist(
+        self, heap: Heap, nbytes: int, size: int, attempt: Callable[[], Resource], left: Callable[[], float]
+    ) -> Resource:
+        notes = f" Rounded up, the block takes {size:,}." if size != nbytes else ""
         if size <= heap.limit:
             with suppress(MemoryError):
                 return attempt()
-            self._make_room(heap)
+            drained = self._make_room(heap, min(RECLAIM_SECONDS, left()))
             with suppress(MemoryError):
                 return attempt()
-        rounding = f" Rounded up, the block takes {size:,}." if size != nbytes else ""
-        raise OutOfMemory(self._shortage(heap, nbytes) + rounding)
+            if not drained:
+                notes += " A stream is still busy, and more may be freed once it has finished."
+                if not left():
+                    raise Timeout(self._shortage(heap, nbytes) + notes)
+        raise OutOfMemory(self._shortage(heap, nbytes) + notes)
 
-    def _make_room(self, heap: Heap) -> None:
+    def _make_room(self, heap: Heap, seconds: float) -> bool:
+        """Says whether all pending work has finished. If not, a cache whose emptying would wait is kept."""
         gc.collect()  # for buffers in cycles
         self.reclaim(everywhere=True)
-        left, drained = waits.countdown(RECLAIM_SECONDS), True
+        left, drained = waits.countdown(seconds), True
         for lane in lanes():
             try:
                 if lane.held:
@@ -118,6 +137,7 @@ class Allocator:
                 self.registry.flush()
             else:
                 self.backend.trim()
+        return drained
 
     def _shortage(self, heap: Heap, nbytes: int) -> str:
         now = self.statistics()

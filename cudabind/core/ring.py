@@ -56,7 +56,7 @@ class Ring:
             return room
         size = min(max(1 << (nbytes - 1).bit_length(), _SMALLEST_SLOT), largest)
         self._wait_for_room(lane, SLOTS * largest - size, left)
-        slot = device.pinned(size, "uint8")
+        slot = device._pinned(size, "uint8", left)
         self._unfenced_bytes += size
         if 2 * nbytes <= size:
             self._shared, self._used = slot, (nbytes + 255) & -256

@@ -18,14 +18,14 @@ def seconds_allowed(timeout: float | None) -> float:
     return timeout
 
 
-def _forever() -> float:
+def forever() -> float:
     return math.inf
 
 
 def countdown(timeout: float | None) -> Callable[[], float]:
     """Return a function that gives the seconds left, for several waits under one deadline."""
     if timeout is None:
-        return _forever
+        return forever
     deadline = time.monotonic() + seconds_allowed(timeout)
     return lambda: max(0.0, deadline - time.monotonic())
 

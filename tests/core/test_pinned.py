@@ -169,6 +169,28 @@ def test_a_full_cap_waits_for_pending_work_but_not_for_ever(device, stream, gate
     assert device.pinned(2 * MIB, "uint8").pinned
 
 
+def test_a_copy_keeps_its_deadline_while_it_cannot_empty_a_full_cache(device, stream, other, gate, limit):
+    out, values = device.empty(4, "int64"), np.arange(4)
+    device.pinned(4 * MIB, "uint8")
+    limit(device.memory().locked_bytes)
+    gate.stall(other)
+    with pytest.raises(cb.Timeout, match="4,194,304 cached.*still busy"):
+        stream.copy(out, values, timeout=GLANCE)
+    gate.open()
+    stream.copy(out, values)
+    assert stream.download(out).tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.only("host")
+def test_a_registration_that_was_dropped_on_another_device_is_out_of_the_way(device):
+    array, far = np.zeros(9999), cb.Device("host:1")
+    far.register(array[:100])
+    assert device.register(array).pinned
+    far.register(array)
+    device.trim()
+    assert device.memory().locked_bytes == far.memory().locked_bytes == 0
+
+
 @pytest.mark.parametrize("call", ["register", "unregister", "free_pinned"])
 def test_ctrl_c_after_a_slow_driver_call_loses_nothing(device, stream, ledger, monkeypatch, call):
     def interrupted(*args):

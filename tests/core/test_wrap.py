@@ -13,6 +13,7 @@ from hypothesis.extra import numpy as arrays
 
 import cudabind as cb
 from cudabind.core import foreign_streams
+from cudabind.core.lane import Lane
 from support.kernels import AXPY, axpy
 from support.ledger import live_bytes
 from support.running import GLANCE
@@ -178,6 +179,20 @@ def test_memory_is_kept_for_work_on_a_declared_stream(device, stream, other, gat
     assert getattr(device, make)(1000, "uint8").ptr == address
 
 
+def test_ctrl_c_while_dropping_leaves_no_declared_stream_out(device, stream, other, gate, monkeypatch):
+    def interrupted(lane):
+        raise KeyboardInterrupt
+
+    buffer = device.empty(100, "uint8")
+    gate.stall(other)
+    buffer.used_on(stream), buffer.used_on(other)
+    with monkeypatch.context() as patch:
+        patch.setattr(Lane, "sweep", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            buffer.close()
+    assert live_bytes(device)[0] == 100
+
+
 def test_a_wrapped_array_is_kept_for_a_declared_stream_that_is_closed(device, gate):
     array, stream = np.zeros(10), cb.Device("host").stream()
     alive, wrapped = weakref.ref(array), stream.device.wrap(array)
@@ -215,13 +230,18 @@ def foreign(device, monkeypatch):
     device._backend.destroy_stream(handle)
 
 
-def stream_object(handle):
-    """Each is of a type of its own, as if from another framework."""
-    return type("Stream", (), {"handle": handle, "__cuda_stream__": lambda it: (0, it.handle)})()
+class TheirStream:
+    """Closed by setting `handle` to 0."""
+
+    def __init__(self, handle, base=None):
+        self.handle, self.base = handle, base
+
+    def __cuda_stream__(self):
+        return 0, self.handle
 
 
 def test_a_wrapped_stream_keeps_its_work_until_every_owner_has_closed_it(device, gate, foreign):
-    alias, owner = stream_object(foreign), stream_object(foreign)
+    alias, owner = TheirStream(foreign), TheirStream(foreign)
     alive, stream = weakref.ref(owner), device.wrap_stream(alias)
     device.wrap_stream(owner)
     gate.stall(stream)
@@ -232,6 +252,35 @@ def test_a_wrapped_stream_keeps_its_work_until_every_owner_has_closed_it(device,
     gate.open()
     device.synchronize()
     assert (live_bytes(device)[0], alive()) == (0, None)
+
+
+def test_a_number_vouches_for_a_stream_only_while_its_wrapper_is_open(device, gate, foreign):
+    stream = device.wrap_stream(owner := TheirStream(foreign))
+    by_number = device.wrap_stream(foreign)
+    gate.stall(stream)
+    owner.handle = 0
+    with pytest.raises(cb.Timeout):
+        device.synchronize(GLANCE)
+    by_number.close()
+    device.synchronize(GLANCE)  # the stall shows that it no longer touches the stream
+    gate.open()
+
+
+def test_torchs_many_objects_for_one_stream_do_not_pile_up(device, foreign):
+    of_torch = type("Stream", (TheirStream,), {"__module__": "torch.cuda.streams"})
+    with device.wrap_stream(of_torch(foreign)):
+        device.wrap_stream(another := of_torch(foreign))
+        alive = weakref.ref(another)
+        del another
+        assert alive() is None
+
+
+def test_their_wrapper_of_our_stream_does_not_keep_it_for_ever(device):
+    stream = device.stream()
+    alive = weakref.ref(stream)
+    device.wrap_stream(TheirStream(stream.handle, stream))
+    del stream
+    assert alive() is None
 
 
 def test_an_older_cupys_current_stream_is_recognized(device, foreign, monkeypatch):
