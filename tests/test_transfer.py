@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import cudabind as cb
+from support.ordering import assert_held_back
 from support.running import GLANCE, PATIENCE, ROOT, output_of, start_python
 
 
@@ -15,14 +16,6 @@ def pinned(device, value):
     buffer = device.pinned(100, "int32")
     buffer.numpy()[:] = value
     return buffer
-
-
-def is_held_back(stream):
-    try:
-        stream.synchronize(GLANCE)
-    except cb.Timeout:
-        return True
-    return False
 
 
 @pytest.mark.parametrize("blocking", [False, True])
@@ -81,7 +74,7 @@ def test_a_copy_stream_waits_for_the_compute_point_and_not_for_later_compute(tra
     after_compute(early)
     copies.synchronize(5)
     after_compute()
-    assert is_held_back(copies)
+    assert_held_back(copies)
     gate.open()
     copies.synchronize(PATIENCE)
 
@@ -91,7 +84,7 @@ def test_compute_waits_for_an_upload_without_the_host(device, transferer, stream
     gate.stall(transferer.upload_stream)
     transferer.enqueue_upload(buffer, np.full(100, 9, "int32"))
     transferer.compute_after_upload()
-    assert is_held_back(stream)
+    assert_held_back(stream)
     gate.open()
     assert (stream.download(buffer) == 9).all()
 
@@ -102,8 +95,8 @@ def test_the_caller_may_record_the_events_again(device, transferer, stream, othe
     transferer.compute_after_upload()
     other.record(transferer.record_compute())
     transferer.download_after_compute()
-    assert is_held_back(stream)
-    assert is_held_back(transferer.download_stream)
+    assert_held_back(stream)
+    assert_held_back(transferer.download_stream)
 
 
 def test_compute_overwrites_a_source_only_after_its_download(device, transferer, stream, gate):
@@ -112,7 +105,7 @@ def test_compute_overwrites_a_source_only_after_its_download(device, transferer,
     transferer.download(back, buffer).close()
     transferer.compute_after_download()
     stream.fill(buffer, 2)
-    assert is_held_back(stream)
+    assert_held_back(stream)
     gate.open()
     transferer.wait_for_download()
     assert not back.numpy().any()

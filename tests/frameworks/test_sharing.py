@@ -12,7 +12,8 @@ import torch
 import cudabind as cb
 import share_with_frameworks
 from adapters import Core, CuPy, Jax, Numba, Torch, read, same_dtype
-from support.running import GLANCE, all_succeed
+from support.ordering import assert_held_back
+from support.running import all_succeed
 
 WITH_STREAMS = [Torch, CuPy, Numba, Core]
 VALUES = np.arange(5000, dtype="float32")
@@ -32,11 +33,6 @@ def samples(theirs):
     for dtype in theirs.dtypes:
         for shape in [(), (0, 3), (2, 3, 4)]:
             yield np.asarray(np.random.default_rng(0).integers(0, 5, shape).astype(dtype))
-
-
-def assert_held_back(stream):
-    with pytest.raises(cb.Timeout):
-        stream.synchronize(GLANCE)
 
 
 @frameworks(*WITH_STREAMS, Jax)

@@ -11,17 +11,13 @@ from cudabind.workspace.arena import Arena
 from support.gate import Gate
 from support.kernels import AXPY, axpy
 from support.ledger import live_bytes
+from support.ordering import assert_held_back
 from support.running import GLANCE, in_threads
 
 
 class Exported:
     def __init__(self, buffer):
         self.__dlpack__, self.__dlpack_device__ = buffer.__dlpack__, buffer.__dlpack_device__
-
-
-def assert_held_back(stream):
-    with pytest.raises(cb.Timeout):
-        stream.synchronize(GLANCE)
 
 
 @pytest.mark.parametrize("nbytes", [4096, 256], ids=["in the arena", "spilled"])
