@@ -45,9 +45,8 @@ class CudaBackend:
         self._cu = driver.bindings()
         self._device = driver.call("cuDeviceGet", index)
         self._context = int(driver.call("cuDevicePrimaryCtxRetain", self._device))
-        self._arch = "sm_{}{}".format(
-            *(self._attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
-        )
+        self.capability = tuple(self._attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
+        self._arch = "sm_{}{}".format(*self.capability)
         self._functions: dict[tuple[str, str, tuple[str, ...]], int] = {}
         self.capacity = int(driver.call("cuDeviceTotalMem", self._device))
         self.pooled = bool(self._attribute("MEMORY_POOLS_SUPPORTED"))

@@ -84,6 +84,7 @@ def _twin_argument(parameter: Parameter, value: Any) -> Any:
 
 class HostBackend:
     pooled = strict = True
+    capability: tuple[int, ...] = ()
 
     def __init__(self, index: int) -> None:
         self._name = f"host:{index}"

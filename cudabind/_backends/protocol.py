@@ -75,6 +75,7 @@ class Backend(Protocol):
     """One device. No method waits for a stream, unless it says so."""
 
     capacity: int  # bytes of device memory
+    capability: tuple[int, ...]  # a GPU's compute capability
     pooled: bool  # or else `free` may wait for the whole device
     strict: bool  # whether memory that goes into a cache is to be poisoned
     packed: PackedCalls

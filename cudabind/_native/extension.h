@@ -34,6 +34,18 @@ int cb_replay(uintptr_t context, uintptr_t stream, uintptr_t graph);
 int cb_poll_stream(uintptr_t context, uintptr_t stream, double seconds, int spin);
 int cb_poll_event(uintptr_t context, uintptr_t event, double seconds, int spin);
 
+/* nccl.c */
+
+/* Of one loaded copy of NCCL. Python looks each up by its field's name. */
+typedef struct {
+    void *ncclGroupStart, *ncclGroupEnd, *ncclCommGetAsyncError, *ncclRedOpCreatePreMulSum, *ncclRedOpDestroy;
+    void *ncclAllReduce, *ncclReduce, *ncclBroadcast, *ncclAllGather, *ncclReduceScatter, *ncclSend, *ncclRecv;
+} cb_nccl_functions;
+
+/* Makes a cb_nccl_batch's calls as one group, and polls for a moment. Returns an ncclResult_t, which is
+   ncclInProgress if the calls are not on their streams yet. */
+int cb_nccl_issue(const char *packed);
+
 /* gather.c */
 
 typedef struct {

@@ -25,11 +25,15 @@ typedef enum {
 
 typedef enum {
     ncclInt8 = 0, ncclUint8 = 1, ncclInt32 = 2, ncclUint32 = 3, ncclInt64 = 4, ncclUint64 = 5,
-    ncclFloat16 = 6, ncclFloat32 = 7, ncclFloat64 = 8, ncclBfloat16 = 9
+    ncclFloat16 = 6, ncclFloat32 = 7, ncclFloat64 = 8, ncclBfloat16 = 9, ncclFloat8e4m3 = 10,
+    ncclFloat8e5m2 = 11
 } ncclDataType_t;
 
 typedef enum { ncclSum = 0, ncclProd = 1, ncclMax = 2, ncclMin = 3, ncclAvg = 4 } ncclRedOp_t;
 
+typedef enum { ncclScalarDevice = 0, ncclScalarHostImmediate = 1 } ncclScalarResidence_t;
+
+ncclResult_t ncclGetVersion(int *);
 const char *ncclGetErrorString(ncclResult_t);
 const char *ncclGetLastError(ncclComm_t);
 ncclResult_t ncclGetUniqueId(ncclUniqueId *);
@@ -44,3 +48,14 @@ ncclResult_t ncclAllReduce(const void *src, void *dst, size_t count, ncclDataTyp
                            ncclComm_t, cudaStream_t);
 ncclResult_t ncclBroadcast(const void *src, void *dst, size_t count, ncclDataType_t, int root,
                            ncclComm_t, cudaStream_t);
+ncclResult_t ncclReduce(const void *src, void *dst, size_t count, ncclDataType_t, ncclRedOp_t, int root,
+                        ncclComm_t, cudaStream_t);
+ncclResult_t ncclAllGather(const void *src, void *dst, size_t count, ncclDataType_t, ncclComm_t,
+                           cudaStream_t);
+ncclResult_t ncclReduceScatter(const void *src, void *dst, size_t count, ncclDataType_t, ncclRedOp_t,
+                               ncclComm_t, cudaStream_t);
+ncclResult_t ncclSend(const void *src, size_t count, ncclDataType_t, int peer, ncclComm_t, cudaStream_t);
+ncclResult_t ncclRecv(void *dst, size_t count, ncclDataType_t, int peer, ncclComm_t, cudaStream_t);
+ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t *, void *scalar, ncclDataType_t, ncclScalarResidence_t,
+                                      ncclComm_t);
+ncclResult_t ncclRedOpDestroy(ncclRedOp_t, ncclComm_t);

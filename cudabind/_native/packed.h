@@ -21,3 +21,18 @@ typedef struct {
     void *function;
     uint32_t grid[3], block[3], shared_bytes, nbytes;
 } cb_launch_call;
+
+/* These two are packed by comm/nccl_handle.py. */
+typedef struct {
+    cb_key stream;
+    void *comm, *src, *dst, *scale;
+    uint64_t count;
+    int32_t kind, dtype, op, rank;
+} cb_nccl_step;
+
+typedef struct {
+    const void *functions;
+    int32_t *threaded; /* set once NCCL has been seen to launch from a thread of its own */
+    uint64_t count;
+    cb_nccl_step steps[];
+} cb_nccl_batch;

@@ -1,42 +1,48 @@
 from __future__ import annotations
 
 import operator
+import os
 import threading
-from collections.abc import Iterable
-from typing import Literal, NoReturn
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Literal, NoReturn, overload
 
-from cudabind.comm import in_process, nccl
-from cudabind.comm.transport import DTYPES, OPS, UNIQUE_ID_BYTES, Collective, Transport
+from cudabind.comm import in_process, launchers, nccl_joining, networks, regrouping
+from cudabind.comm.nccl import NcclTransport
+from cudabind.comm.operations import Operations
+from cudabind.comm.ranks import as_rank
+from cudabind.comm.transport import UNIQUE_ID_BYTES, Settings, Transport
 from cudabind.core import waits
-from cudabind.core.buffer import Buffer, overlap, require_alike, require_operand, require_writable
 from cudabind.core.device import Device
 from cudabind.core.resources import Closeable
-from cudabind.core.stream import Stream, require_stream
 from cudabind.errors import Aborted, Closed
 
 DEFAULT_TIMEOUT = 300.0
-_ABORT_SECONDS = 10.0
+_TEARDOWN_SECONDS = 1.0  # NCCL's abort takes half of this, unless another communicator is stuck
+
+_Network = Literal["tcp", "rdma", "infiniband", "roce"] | None
+_Path = str | os.PathLike[str] | None
 
 
-class _Member:
-    """One rank of a communicator, shared by all copies of its handle."""
+class _Owners:
+    """The open handles on one rank."""
 
-    def __init__(self, transport: Transport, device: Device, rank: int) -> None:
-        self.transport = transport
-        self.device = device
-        self.rank = rank
-        self.handles: set[object] = set()
+    def __init__(self) -> None:
+        self.tokens: set[object] = set()
         self.lock = threading.RLock()
 
 
-class Comm(Closeable):
+class Comm(Operations, Closeable):
     """One rank's handle on a communicator. All ranks must make the same collectives in the same order.
 
     `Comm(device, unique_id, rank, size)` waits until every rank has joined with the same id. GPUs
     join through NCCL, from any process; host devices join from threads of one process.
 
-    Joining, closing, and every host wait behind a collective end after `timeout` seconds. A timeout or
-    an NCCL error aborts the communicator. So does an exception that leaves its `with` block.
+    Joining, closing, and every unfinished call end after `timeout` seconds. A timeout or an NCCL error
+    aborts the communicator on all ranks. So does an exception that leaves its `with` block.
+
+    With `check`, the ranks compare each call before it runs. `network` is the one that NCCL must use
+    between machines, and `library` is the path of the NCCL to load.
     """
 
     def __init__(
@@ -47,34 +53,30 @@ class Comm(Closeable):
         size: int,
         *,
         timeout: float = DEFAULT_TIMEOUT,
+        check: bool = False,
+        network: _Network = None,
+        library: _Path = None,
     ) -> None:
-        device, timeout = Device(device), waits.seconds_allowed(timeout)
         unique_id = bytes(memoryview(unique_id))
         if len(unique_id) != UNIQUE_ID_BYTES:
             raise ValueError(f"a unique id has {UNIQUE_ID_BYTES} bytes, not {len(unique_id)}")
-        rank, size = operator.index(rank), operator.index(size)
-        if not 0 <= rank < size:
-            raise ValueError(f"rank {rank} is outside a communicator of size {size}")
-        transport: Transport
-        if device.kind == "host":
-            transport = in_process.join(unique_id, rank, size, timeout)
-        elif in_process.is_host_id(unique_id):
-            raise ValueError(f"{device} cannot join with an id that was made for a host device")
-        else:
-            transport = nccl.NcclTransport({rank: device}, unique_id, size, timeout)
-        self._attach(_Member(transport, device, rank))
+        settings = _settings(timeout, check, network, library)
+        self._attach(_join(Device(device), rank, size, settings, lambda *_: unique_id), _Owners())
 
-    def _attach(self, member: _Member) -> Comm:
-        self._member = member
-        self._token = object()
-        member.handles.add(self._token)
-        return self
+    def _attach(self, transport: Transport, owners: _Owners) -> None:
+        self._transport, self._owners, self._token = transport, owners, object()
+        owners.tokens.add(self._token)
+
+    @classmethod
+    def _over(cls, transport: Transport, owners: _Owners | None = None) -> Comm:
+        comm = cls.__new__(cls)
+        comm._attach(transport, owners or _Owners())
+        return comm
 
     @staticmethod
-    def unique_id(device: Device | str) -> bytes:
+    def unique_id(device: Device | str, *, library: _Path = None) -> bytes:
         """A new id of 128 bytes, for ranks on this kind of device. One rank makes it and sends it to all."""
-        device = Device(device)
-        return nccl.unique_id(device) if device.kind == "cuda" else in_process.unique_id()
+        return _id_maker(Device(device), _settings(DEFAULT_TIMEOUT, False, None, library))()
 
     @classmethod
     def init_all(
@@ -83,146 +85,238 @@ class Comm(Closeable):
         timeout: float = DEFAULT_TIMEOUT,
         *,
         transport: Literal["nccl", "in-process"] | None = None,
+        check: bool = False,
+        library: _Path = None,
     ) -> list[Comm]:
-        """One handle a device, in rank order, each for a thread of its own.
+        """One handle a device, in rank order. Give each to a thread, or make their calls in a `group`.
 
         The default transport is NCCL for distinct GPUs, and in-process for host devices and shared GPUs.
         """
-        members, timeout = [Device(device) for device in devices], waits.seconds_allowed(timeout)
+        members, settings = [Device(device) for device in devices], _settings(timeout, check, None, library)
         if len({device.kind for device in members}) != 1:
             raise ValueError(f"a communicator needs devices, all GPUs or all host devices, not {members}")
-        distinct_gpus = members[0].kind == "cuda" and len(set(members)) == len(members)
-        shared: Transport
+        distinct_gpus = _takes_nccl(members[0]) and len(set(members)) == len(members)
         if transport == "in-process" or (transport is None and not distinct_gpus):
-            shared = in_process.InProcessTransport(len(members), timeout, members)
-        elif transport not in ("nccl", None):
+            return [cls._over(each) for each in in_process.join_all(members, settings)]
+        if transport not in ("nccl", None):
             raise ValueError(f'transport must be "nccl" or "in-process", not {transport!r}')
-        elif not distinct_gpus:
+        if not distinct_gpus:
             raise ValueError(f"NCCL needs a GPU of its own for each rank, not {members}")
-        else:
-            shared = nccl.NcclTransport(
-                dict(enumerate(members)), nccl.unique_id(members[0]), len(members), timeout
-            )
-        return [
-            cls.__new__(cls)._attach(_Member(shared, device, rank)) for rank, device in enumerate(members)
-        ]
+        unique_id = _id_maker(members[0], settings)()
+        joined = nccl_joining.join(
+            dict(enumerate(members)), unique_id, len(members), settings, settings.timeout
+        )
+        return [cls._over(each) for each in joined]
+
+    @classmethod
+    def connect(
+        cls,
+        device: Device | str,
+        address: str,
+        rank: int,
+        size: int,
+        *,
+        secret: str | bytes | None = None,
+        timeout: float = DEFAULT_TIMEOUT,
+        check: bool = False,
+        network: _Network = None,
+        library: _Path = None,
+    ) -> Comm:
+        """Join with no launcher. Rank 0 serves the id at `address`, "host:port", until all have come.
+
+        Off loopback, all ranks need the same `secret`, which defaults to $CUDABIND_SECRET.
+        """
+        from cudabind.comm import rendezvous  # asyncio is slow to import
+
+        share_id = partial(rendezvous.share_id, address, operator.index(rank), operator.index(size), secret)
+        return cls._over(
+            _join(Device(device), rank, size, _settings(timeout, check, network, library), share_id)
+        )
+
+    @classmethod
+    def from_env(
+        cls,
+        device: Device | str | None = None,
+        *,
+        secret: str | bytes | None = None,
+        timeout: float = DEFAULT_TIMEOUT,
+        check: bool = False,
+        network: _Network = None,
+        library: _Path = None,
+    ) -> Comm:
+        """Join the job that torchrun, mpirun or srun started, by default on the GPU of the local rank.
+
+        The id goes through torchrun's store or MPI where there is one, and otherwise as in `connect`.
+        """
+        from cudabind.comm import launcher_channels  # asyncio is slow to import
+
+        place, settings = launchers.find_place(), _settings(timeout, check, network, library)
+        device = launchers.local_gpu(place) if device is None else Device(device)
+        share_id = partial(launcher_channels.share_id, place, secret)
+        return cls._over(_join(device, place.rank, place.size, settings, share_id))
 
     @property
     def device(self) -> Device:
-        return self._member.device
+        return self._transport.device
 
     @property
     def rank(self) -> int:
-        return self._member.rank
+        return self._transport.rank
 
     @property
     def size(self) -> int:
-        return self._member.transport.size
+        return self._transport.size
 
     @property
     def transport(self) -> str:
         """Either "nccl" or "in-process"."""
-        return self._member.transport.name
+        return self._transport.name
 
     @property
     def capturable(self) -> bool:
         """Whether collectives can go into a graph. Then every rank must capture, or none."""
-        return self._member.transport.capturable
+        return self._transport.capturable
+
+    @property
+    def nccl_version(self) -> tuple[int, ...] | None:
+        """Such as (2, 28, 9), or None on the in-process transport."""
+        return self._transport.handle.library.version if isinstance(self._transport, NcclTransport) else None
+
+    @property
+    def timeout(self) -> float:
+        """The seconds that this rank allows an unfinished call. Can be set, for all copies of the handle."""
+        return self._transport.timeout
+
+    @timeout.setter
+    def timeout(self, seconds: float) -> None:
+        self._transport.timeout = waits.seconds_allowed(seconds)
 
     def _open(self) -> Transport:
-        self.device._refuse_forked()
-        if self._token not in self._member.handles:
+        transport = self._transport
+        transport.device._refuse_forked()
+        if self._token not in self._owners.tokens:
             raise Closed(f"{self} is closed")
-        return self._member.transport
+        return transport
 
     def raise_if_failed(self) -> None:
-        """Raise what a wait would, if the communicator has failed or was aborted. Never waits."""
-        self._open().check(f"a collective on rank {self.rank}", 0)
+        """Raise what a wait would, if the communicator has failed or was aborted. Waits for no work."""
+        transport = self._open()
+        transport.check(transport.latest or "joining", 0)
 
     def copy(self) -> Comm:
         """Another handle on this rank, for another thread. The last one to close leaves the communicator."""
-        with self._member.lock:
-            self._open()
-            return type(self).__new__(type(self))._attach(self._member)
+        with self._owners.lock:
+            return self._over(self._open(), self._owners)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(f"{self} cannot be pickled or copied: use its copy method")
 
-    def _check_call(self, name: str, stream: Stream, *buffers: Buffer) -> Transport:
-        """NCCL would record a bad argument as the communicator's failure, so none may reach it."""
-        transport = self._open()
-        require_stream(stream)
-        if stream.device is not self.device:
-            raise ValueError(f"device mismatch: {self} cannot use {stream}")
-        for buffer in buffers:
-            require_operand(buffer, self.device, f"{name}'s buffer")
-            if buffer.pinned:
-                raise ValueError(f"{name} takes device memory, not {buffer}")
-        require_writable(buffers[-1])
-        if not transport.capturable:
-            stream._refuse_capture(f"{name} on the {transport.name} transport")
-        return transport
+    def _inherited(self, timeout: float | None) -> float:
+        return self.timeout if timeout is None else waits.seconds_allowed(timeout)
 
-    def all_reduce(
-        self, buffer: Buffer, op: str = "sum", out: Buffer | None = None, *, stream: Stream
-    ) -> None:
-        """Enqueue a reduction of all ranks' buffers into each rank's `out`, or in place.
+    def duplicate(self, *, timeout: float | None = None) -> Comm:
+        """An independent communicator of the same ranks. See `split`."""
+        return self.split(0, timeout=timeout)
 
-        `op` is "sum", "prod", "max", "min" or "avg". The stream keeps the buffers alive. The call may
-        wait for the other ranks to make theirs, but not for the device.
+    @overload
+    def split(self, color: int, key: int = 0, *, timeout: float | None = None) -> Comm: ...
+    @overload
+    def split(self, color: int | None, key: int = 0, *, timeout: float | None = None) -> Comm | None: ...
+    def split(self, color: int | None, key: int = 0, *, timeout: float | None = None) -> Comm | None:
+        """An independent communicator of the ranks with this color, ordered by key and then by rank.
+
+        All ranks call this, and wait for each other. One with no color gets None. The new communicator
+        has this one's settings, and its timeout unless another is given.
         """
-        out = buffer if out is None else out
-        transport = self._check_call("all_reduce", stream, buffer, out)
-        if op not in OPS:
-            raise ValueError(f"op must be one of {', '.join(OPS)}, not {op!r}")
-        if buffer.dtype.name not in DTYPES:
-            raise TypeError(f"all_reduce cannot reduce dtype {buffer.dtype}, only {', '.join(DTYPES)}")
-        require_alike(buffer, out)
-        if out._ptr != buffer._ptr and overlap(out, buffer):
-            raise ValueError("all_reduce's out overlaps its buffer in part")
-        transport.enqueue(Collective("all_reduce", self.rank, stream, buffer, out, op=op))
+        child = regrouping.split(self._open(), color, key, self._inherited(timeout))
+        return None if child is None else self._over(child)
 
-    def broadcast(self, buffer: Buffer, root: int = 0, *, stream: Stream) -> None:
-        """Enqueue a copy of `root`'s buffer, of any dtype, into every rank's. Waits as `all_reduce` does."""
-        transport = self._check_call("broadcast", stream, buffer)
-        if not 0 <= (root := operator.index(root)) < self.size:
-            raise ValueError(f"root {root} is outside a communicator of size {self.size}")
-        transport.enqueue(Collective("broadcast", self.rank, stream, buffer, buffer, root=root))
+    def shrink(self, exclude: Iterable[int] | None = None, *, timeout: float | None = None) -> Comm:
+        """As `duplicate`, without some ranks, which do not call it. It works after a failure too.
 
-    def abort(self, *, timeout: float = _ABORT_SECONDS) -> None:
-        """Stop pending collectives, from any thread. Their waits and all later calls raise `Aborted`.
+        By default it leaves out those that have died, have closed, or do not answer. It first waits for
+        this rank's unfinished calls to succeed or fail. Close this communicator afterwards, not before.
+        """
+        return self._over(regrouping.shrink(self._open(), exclude, self._inherited(timeout)))
+
+    def abort(self, *, timeout: float = _TEARDOWN_SECONDS) -> None:
+        """Stop pending calls on all ranks, from any thread. Their waits and all later calls raise `Aborted`.
 
         Waits at most `timeout` for NCCL's clean-up, which otherwise goes on in the background.
         On a closed handle this does nothing.
         """
-        timeout, transport = waits.seconds_allowed(timeout), self._member.transport
-        if self._token in self._member.handles and not self.device._forked:
+        timeout, transport = waits.seconds_allowed(timeout), self._transport
+        if self._token in self._owners.tokens and not self.device._forked:
             transport.abort(Aborted(f"the communicator was aborted by rank {self.rank}"))
             transport.wait_for_teardown(timeout)
 
     def close(self) -> None:
         """Give up this handle.
 
-        With NCCL, a rank's last one waits for its collectives and closes their graphs.
+        With NCCL, a rank's last one waits for its calls and closes their graphs, within the timeout.
         """
-        member, transport = self._member, self._member.transport
+        self._close(_TEARDOWN_SECONDS)
+
+    def _close(self, patience: float) -> None:
+        owners, transport = self._owners, self._transport
         if self.device._forked:  # the communicator is the parent's
             return
-        with member.lock:
-            if self._token not in member.handles:
+        with owners.lock:
+            if self._token not in owners.tokens:
                 return
-            member.handles.remove(self._token)
-            if member.handles:
+            owners.tokens.remove(self._token)
+            if owners.tokens:
                 return
-        if not transport.failed:
-            transport.leave(member.rank)
+        try:
+            if not transport.failed:
+                transport.leave()
+        except BaseException as error:
+            transport.abort_after("close", error)
+            raise
+        finally:
+            transport.release()
         if transport.failed:
-            transport.wait_for_teardown(_ABORT_SECONDS)
+            transport.wait_for_teardown(patience)
 
     def __exit__(self, *exception: object) -> None:
-        if exception[0] is not None:
-            self.abort(timeout=0)  # the peers may never make the calls that closing would wait for
-        self.close()
+        if exception[0] is None:
+            return self.close()
+        self.abort(timeout=0)  # the peers may never make the calls that closing would wait for
+        self._close(0)
 
     def __repr__(self) -> str:
         return f"Comm(rank {self.rank} of {self.size} on {self.device}, {self.transport})"
+
+
+def _settings(timeout: float, check: bool, network: _Network, library: _Path) -> Settings:
+    networks.require(network)
+    path = None if library is None else os.fspath(library)
+    return Settings(waits.seconds_allowed(timeout), bool(check), network, path)
+
+
+def _takes_nccl(device: Device) -> bool:
+    return device.kind == "cuda"
+
+
+def _id_maker(device: Device, settings: Settings) -> Callable[[], bytes]:
+    if not _takes_nccl(device):
+        return in_process.unique_id
+    return partial(nccl_joining.prepare(settings).unique_id, device)
+
+
+def _join(
+    device: Device,
+    rank: int,
+    size: int,
+    settings: Settings,
+    share_id: Callable[[Callable[[], bytes], float], bytes],
+) -> Transport:
+    size = operator.index(size)
+    rank, new_id = as_rank(rank, size), _id_maker(device, settings)
+    left = waits.countdown(settings.timeout)
+    unique_id = share_id(new_id, settings.timeout)
+    if not _takes_nccl(device):
+        return in_process.join(device, unique_id, rank, size, settings, left())
+    if in_process.is_host_id(unique_id):
+        raise ValueError(f"{device} cannot join with an id that was made for a host device")
+    return nccl_joining.join({rank: device}, unique_id, size, settings, left())[0]

@@ -1,250 +1,213 @@
-"""Collectives through NCCL.
-
-Communicators are non-blocking, which is the only mode in which NCCL allows an abort. One thread at a
-time is inside each, and only a thread that has taken the handle away from all others frees it.
-"""
+"""One rank of an NCCL communicator: its calls, its failure, and its word with the other ranks."""
 
 from __future__ import annotations
 
 import threading
 import time
 import weakref
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
-from cudabind._native.libraries import Library, load
-from cudabind.comm.transport import DTYPES, OPS, Collective, Transport
+from cudabind.comm.calls import Call
+from cudabind.comm.nccl_handle import Handle
+from cudabind.comm.nccl_library import IN_PROGRESS, Nccl
+from cudabind.comm.supervisor import Supervisor, supervisors
+from cudabind.comm.transport import Settings, Transport
 from cudabind.core import waits
 from cudabind.core.device import Device
 from cudabind.core.graph import Graph
-from cudabind.core.lane import lanes
-from cudabind.errors import Closed, Error, NcclError, Timeout
+from cudabind.core.watch import Watchers
+from cudabind.errors import Aborted, Error, NcclError, Timeout, Unavailable
 
-_IN_PROGRESS = 7
-_UNSET = -(2**31)
+if TYPE_CHECKING:
+    from cudabind.comm.peers import Peers
 
-
-def _error(library: Library, call: str, code: int) -> NcclError:
-    ffi, lib = library
-    name = ffi.typeof("ncclResult_t").elements.get(code) or ffi.string(lib.ncclGetErrorString(code)).decode()
-    # The last error is one buffer for the whole process, so it is a hint only.
-    hint = ffi.string(lib.ncclGetLastError(ffi.NULL)).decode(errors="replace").strip()
-    return NcclError(
-        call, code, name, f"NCCL last said: {hint}" if hint else "set NCCL_DEBUG=WARN for details"
-    )
-
-
-def _call(library: Library, function: str, *args: object) -> bool:
-    """Return whether the call is still in progress."""
-    code: int = getattr(library.lib, function)(*args)
-    if code and code != _IN_PROGRESS:
-        raise _error(library, function, code)
-    return code == _IN_PROGRESS
-
-
-def unique_id(device: Device) -> bytes:
-    library = load("nccl")
-    out = library.ffi.new("ncclUniqueId *")
-    with device._backend.current():
-        _call(library, "ncclGetUniqueId", out)
-    return bytes(library.ffi.buffer(out))
-
-
-def _config(ffi: Any) -> Any:
-    unset = dict.fromkeys(("cgaClusterSize", "minCTAs", "maxCTAs", "splitShare", "trafficClass"), _UNSET)
-    header = {"size": ffi.sizeof("ncclConfig_t"), "magic": 0xCAFEBEEF, "version": 22600}
-    return ffi.new("ncclConfig_t *", {**header, **unset, "blocking": 0})
-
-
-class _Rank:
-    def __init__(self, ffi: Any, device: Device) -> None:
-        self.device = device
-        self.current = device._backend.current
-        self.lock = threading.Lock()  # guards the rest
-        self.handle = ffi.new("ncclComm_t *")  # NULL once it is being freed
-        self.state = ffi.new("ncclResult_t *")
-        self.graphs: weakref.WeakSet[Graph] = weakref.WeakSet()
-        self.closing = False
-
-    def retire(self) -> None:
-        """Take no more work. NCCL waits without end for graphs that captured it, so those go first."""
-        with self.lock:
-            self.closing = True
-        for graph in list(self.graphs):
-            graph._drop()
+_FAILURES: dict[str, type[Error]] = {each.__name__: each for each in (Aborted, NcclError, Timeout)}
+_LONGEST_NAP = 0.005
 
 
 class NcclTransport(Transport):
     name = "nccl"
     capturable = True
 
-    def __init__(self, devices: Mapping[int, Device], unique_id: bytes, size: int, timeout: float) -> None:
-        super().__init__(size, timeout)
-        self._library = load("nccl")
-        ffi = self._library.ffi
-        self._ranks = {rank: _Rank(ffi, device) for rank, device in devices.items()}
-        self._staying = set(devices)
+    def __init__(
+        self, library: Nccl, device: Device, unique_id: bytes, rank: int, size: int, settings: Settings
+    ) -> None:
+        """Only `nccl_joining` makes one."""
+        self.handle = Handle(library, device)
+        super().__init__(device, rank, size, settings)
+        self.unique_id = unique_id
+        self.compares = settings.check and size > 1
+        self.peers: Peers | None = None
+        self.cut_short: list[tuple[Call, object]] = []  # which NCCL may still launch, until it is aborted
+        self._graphs = weakref.WeakSet[Graph]()
         self._looking = threading.RLock()  # so that one waiter does not make another skip its look
-        self._teardown: list[threading.Thread] = []
-        key = ffi.new("ncclUniqueId *")
-        ffi.buffer(key)[:] = unique_id
-        with self._all_ranks("joining") as ranks:
-            for number, rank in ranks.items():
-                with rank.current():
-                    _call(
-                        self._library,
-                        "ncclCommInitRankConfig",
-                        rank.handle,
-                        size,
-                        key[0],
-                        number,
-                        _config(ffi),
-                    )
+        self.supervisor = Supervisor(self)
 
-    @contextmanager
-    def _aborting(self, operation: str) -> Iterator[None]:
-        try:
-            yield
-        except BaseException as error:
-            if isinstance(error, NcclError):
-                self.abort(error)
-            self.abort_after(operation, error)
-            raise
-
-    @contextmanager
-    def _all_ranks(self, operation: str) -> Iterator[dict[int, _Rank]]:
-        """Group the block's calls, as one thread that drives several ranks must, and see them complete."""
-        with self._aborting(operation), ExitStack() as stack:
-            for rank in self._ranks.values():
-                stack.enter_context(rank.lock)
-            self._check_deadline(operation, 0)
-            stack.enter_context(rank.current())  # or NCCL would put a context on GPU 0
-            _call(self._library, "ncclGroupStart")
-            try:
-                yield self._ranks
-            finally:
-                _call(self._library, "ncclGroupEnd")
-            start = time.monotonic()
-            for number, rank in self._ranks.items():
-                self._settle(rank, f"{operation} as rank {number}", start)
-
-    def _in_progress(self, rank: _Rank, operation: str) -> bool:
-        _call(self._library, "ncclCommGetAsyncError", rank.handle[0], rank.state)
-        if (code := rank.state[0]) and code != _IN_PROGRESS:
-            raise _error(self._library, operation, code)
-        return bool(code)
-
-    def _settle(self, rank: _Rank, operation: str, start: float) -> None:
-        """Until this returns, the call is not on its stream, and the communicator takes no other."""
-        while self._in_progress(rank, operation):
-            waited = time.monotonic() - start
-            self._check_deadline(operation, waited)
-            time.sleep(min(waited / 10, 0.005))
-
-    def enqueue(self, collective: Collective) -> None:
-        rank, operation, stream = self._ranks[collective.rank], str(collective), collective.stream
-        with rank.lock:
-            self._check_deadline(operation, 0)
-            if rank.closing:
-                raise Closed(f"{operation} came after the communicator was closed")
-            if (capture := stream._lane.capture) is not None and capture.graph is not None:
-                rank.graphs.add(capture.graph)
-            args = (rank, collective, operation)
-            reads, writes = (collective.src,), (collective.dst,)
-            with self._aborting(operation):
-                stream._enqueue(self._launch, args, reads, writes, None, {self: operation})
-
-    def _launch(self, stream: int, rank: _Rank, collective: Collective, operation: str) -> None:
-        cast, src = self._library.ffi.cast, collective.src
-        buffers = cast("void *", src._ptr), cast("void *", collective.dst._ptr)
-        if collective.op is not None:
-            function, what = (
-                "ncclAllReduce",
-                (src.size, DTYPES.index(src.dtype.name), OPS.index(collective.op)),
+    @staticmethod
+    def launch(calls: Sequence[Call]) -> list[str | None]:
+        if len(calls) == 1:  # the same as below, for less
+            [call] = calls
+            call.stream._enqueue(
+                _issue, (calls,), call.reads, call.writes, None, {call.transport: call.label}
             )
-        else:
-            function, what = "ncclBroadcast", (src.nbytes, DTYPES.index("uint8"), collective.root or 0)
-        with rank.current():
-            if _call(self._library, function, *buffers, *what, rank.handle[0], cast("cudaStream_t", stream)):
-                self._settle(rank, operation, time.monotonic())
+            return []
+        lanes: dict[object, list[Call]] = {}
+        for call in calls:
+            lanes.setdefault(call.stream._lane, []).append(call)
+        # One launch is an operation of each of the streams, so it is made inside all their doors.
+        enqueue: Callable[[], None] = partial(_issue, None, calls)
+        for own in lanes.values():
+            reads = [buffer for call in own for buffer in call.reads]
+            writes = [buffer for call in own for buffer in call.writes]
+            watchers: Watchers = {call.transport: f"the group of {call.label}" for call in reversed(own)}
+            enqueue = partial(own[0].stream._enqueue, _run, (enqueue,), reads, writes, None, watchers)
+        enqueue()
+        return []
+
+    def _prepare_call(self, call: Call) -> list[bytes]:
+        """The caller holds the handle's lock."""
+        if self._failure is not None:  # the handle may be gone
+            self.admit()
+        if (capture := call.stream._lane.capture) is not None and capture.graph is not None:
+            with self._lock:
+                self._graphs.add(capture.graph)
+        return self.handle.steps(call)
+
+    def _settle(self, operation: str) -> None:
+        """Until this returns, the call is not on its stream, and the communicator takes no other."""
+        start = time.monotonic()
+        while self.poll(operation) == IN_PROGRESS:
+            self.check(operation, waited := time.monotonic() - start)
+            time.sleep(min(waited / 10, _LONGEST_NAP))
+        self.check(operation, 0)
+
+    def poll(self, operation: str) -> int:
+        with self.handle.lock:
+            state = self.handle.state()
+        self.note(operation, state)
+        return state
+
+    def note(self, operation: str, code: int) -> None:
+        if code and code != IN_PROGRESS:
+            self.give_up(self.handle.library.error(f"{operation} on rank {self.rank}", code))
 
     def _look_for_failure(self, operation: str) -> bool:
-        looked = True
         with self._looking:
-            for rank in self._ranks.values():
-                if not rank.lock.acquire(blocking=False):  # a call that is inside may wait for peers
-                    looked = False
-                    continue
-                try:
-                    if rank.handle[0]:
-                        self._in_progress(rank, operation)
-                except NcclError as error:
-                    self.abort(error)
-                finally:
-                    rank.lock.release()
-        return looked
+            if not self.handle.lock.acquire(timeout=_LONGEST_NAP):  # a call may be stuck in the driver
+                return False
+            try:
+                state = self.handle.state()
+            finally:
+                self.handle.lock.release()
+        self.note(operation, state)
+        return True
 
-    def _explain_delay(self) -> str:
-        return "a peer is dead, late, or has made a different call"
+    def require_float8(self) -> None:
+        self.handle.library.require((2, 24), "reducing 8-bit floats")
+        if self.device._backend.capability < (9, 0):
+            raise Unavailable(
+                f"NCCL reduces 8-bit floats from compute capability 9.0, which {self.device} lacks"
+            )
 
-    def leave(self, rank: int) -> None:
-        device = self._ranks[rank].device
-        with self._aborting("closing"):
-            self._ranks[rank].retire()
-            for lane in lanes(device._backend):
-                for watch in lane.watches.values():
-                    if watch.watcher is self:
-                        waits.wait(watch.poll, None, watch.check, watch.operation)
-            device._resources.collect()
+    def post(self, rank: int, topic: str, body: Any) -> None:
+        if rank == self.rank:
+            self.deliver(rank, topic, body)
+        elif self.peers is not None:
+            self.peers.post(rank, topic, body)
+
+    def roll_call(self, patience: float) -> dict[int, str]:
+        return {} if self.peers is None else self.peers.ask_all("status", patience)
+
+    def answer(self, sender: int, topic: str, body: Any) -> str | None:
+        if topic == "status":
+            return self.status()
+        if topic == "failure":
+            self.abort(_FAILURES[body[0]](*body[1]), spread=False)
+        else:
+            self.deliver(sender, topic, body)
+        return None
+
+    def new_id(self) -> bytes:
+        return self.handle.library.unique_id(self.device)
+
+    def join_new(self, unique_id: bytes, rank: int, size: int, timeout: float, seconds: float) -> Transport:
+        from cudabind.comm.nccl_joining import join  # which imports this module
+
+        settings = self.settings._replace(timeout=timeout, library=self.handle.library.path)
+        return join({rank: self.device}, unique_id, size, settings, seconds)[0]
+
+    def drop_graphs(self) -> None:
+        """NCCL waits without end for the graphs that captured it."""
         with self._lock:
-            self._staying.remove(rank)
-            if self._staying:
-                return  # finalizing is collective, so the last rank does it for all
-        with self._all_ranks("closing") as ranks:
-            for each in ranks.values():
-                _call(self._library, "ncclCommFinalize", each.handle[0])
-        self._free_all("ncclCommDestroy")
-        self.wait_for_teardown(self.timeout)
-        if any(thread.is_alive() for thread in self._teardown):
-            raise Timeout(f"ncclCommDestroy did not return in {self.timeout:g} s, and was left running")
+            graphs = list(self._graphs)
+        for graph in graphs:
+            graph._drop()
+        self.device._resources.collect()
 
-    def _start_abort(self) -> None:
-        self._free_all("ncclCommAbort")
-
-    def _free_all(self, function: str) -> None:
-        # Freeing waits for other ranks' kernels and can itself hang: hence a daemon thread for each.
-        with self._lock:
-            for rank in self._ranks.values():
-                self._teardown.append(_start_thread(self._free, rank, function))
-
-    def _free(self, rank: _Rank, function: str) -> None:
-        rank.retire()
-        with rank.lock:
-            handle, rank.handle[0] = rank.handle[0], self._library.ffi.NULL
-        if not handle:
+    def leave(self) -> None:
+        with self.turn:
+            self.leaving = True
+        self.drop_graphs()
+        self.drain()
+        self.supervisor.end()
+        # NCCL may make a rank wait for others of this process, which the same thread may be yet to close.
+        siblings = [each for each in supervisors() if each.transport.unique_id == self.unique_id]
+        if not all(each.ending.is_set() for each in siblings):
             return
+        left = waits.countdown(self.timeout)
+        if not all(each.wait(left()) for each in siblings):
+            self.time_out("close")
+            self.admit()
 
-        def free() -> None:
-            with suppress(Error), rank.current():  # nobody is left to tell
-                _call(self._library, function, handle)
-
-        # NCCL now stops its kernels, then waits for its graphs, which another thread may be slow to drop.
-        freeing = _start_thread(free)
-        while freeing.is_alive():
-            with suppress(Error):
-                rank.device._resources.collect()
-            freeing.join(0.01)
+    def release(self) -> None:
+        self.leaving = True
+        self.supervisor.dismiss()
 
     def wait_for_teardown(self, timeout: float) -> None:
-        deadline = time.monotonic() + timeout
-        with self._lock:
-            threads = self._teardown.copy()
-        for thread in threads:
-            thread.join(min(max(deadline - time.monotonic(), 0), threading.TIMEOUT_MAX))
+        self.supervisor.wait(timeout)
+
+    def _stop(self, failure: Error, spread: bool) -> None:
+        # A rank that has done its part has no cause to end the others' work.
+        if spread and not self.supervisor.ending.is_set() and type(failure).__name__ in _FAILURES:
+            for rank in range(self.size):
+                if rank != self.rank:
+                    self.post(rank, "failure", [type(failure).__name__, failure.args])
+        self.supervisor.end()
 
 
-def _start_thread(target: Any, *args: object) -> threading.Thread:
-    thread = threading.Thread(target=target, args=args, name="cudabind nccl teardown", daemon=True)
-    thread.start()
-    return thread
+def _run(stream: int, work: Callable[[], None]) -> None:
+    work()
+
+
+def _issue(stream: int | None, calls: Sequence[Any]) -> None:
+    try:
+        if len(calls) == 1:
+            transport = calls[0].transport
+            with transport.handle.lock:
+                steps = transport._prepare_call(calls[0])
+                codes = [(transport, code)] if steps and (code := transport.handle.issue(steps)) else []
+        else:
+            codes = _issue_together(calls)
+        for transport, code in codes:
+            transport.note(transport.latest, code)
+            transport._settle(transport.latest)
+    except BaseException:
+        for call in calls:
+            call.transport.cut_short.append((call, call.stream._resource))
+        raise
+
+
+def _issue_together(calls: Sequence[Any]) -> list[tuple[NcclTransport, int]]:
+    transports: list[NcclTransport] = sorted({call.transport for call in calls}, key=id)
+    with ExitStack() as stack:
+        for transport in transports:
+            stack.enter_context(transport.handle.lock)
+        batches: dict[object, tuple[Handle, list[bytes]]] = {}
+        for call in calls:
+            handle = call.transport.handle
+            batches.setdefault(handle.library, (handle, []))[1].extend(call.transport._prepare_call(call))
+        codes = {library: steps and handle.issue(steps) for library, (handle, steps) in batches.items()}
+    return [(each, code) for each in transports if (code := codes[each.handle.library])]

@@ -5,17 +5,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cudabind.comm.transport import DTYPES, OPS
+from cudabind.comm.calls import FIRST_FLOAT8, OPS, type_code
 from cudabind.core.buffer import Buffer
 from cudabind.core.kernel import Kernel
 from cudabind.core.stream import Stream
 
 # One kernel for every dtype and op, so that it can be loaded before the first collective. It spells
-# out the 16-bit types, since cuda_fp16.h may not be installed.
+# out the narrow floats, since cuda_fp16.h may not be installed.
 _SOURCE = r"""
 enum { SUM, PROD, MAX, MIN, AVG };
 struct Half { unsigned short bits; };
 struct Bfloat { unsigned short bits; };
+template <int MANTISSA, int BIAS, int LARGEST> struct Float8 { unsigned char bits; };
 
 template <class T> __device__ T widen(T value) { return value; }
 __device__ float widen(Bfloat value) { return __uint_as_float((unsigned)value.bits << 16); }
@@ -23,6 +24,13 @@ __device__ float widen(Half value) {
     float wide;
     asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));
     return wide;
+}
+
+template <int M, int BIAS, int LARGEST> __device__ float widen(Float8<M, BIAS, LARGEST> value) {
+    int bits = value.bits & 127, exponent = bits >> M, fraction = bits & (1 << M) - 1;
+    float wide = ldexpf(exponent ? fraction + (1 << M) : fraction, max(exponent, 1) - BIAS - M);
+    if (bits > LARGEST) wide = __uint_as_float(fraction ? 0x7fc00000 : 0x7f800000);
+    return value.bits & 128 ? -wide : wide;
 }
 
 template <class T> __device__ void store(T& item, T value) { item = value; }
@@ -33,10 +41,17 @@ __device__ void store(Bfloat& item, float value) {
     unsigned bits = __float_as_uint(value);
     item.bits = value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
+// As in NCCL, 8-bit floats saturate.
+template <int M, int BIAS, int LARGEST> __device__ void store(Float8<M, BIAS, LARGEST>& item, float value) {
+    float magnitude = fminf(fabsf(value), 65536);
+    int exponent = max((int)(__float_as_uint(magnitude) >> 23) - 127, 1 - BIAS);
+    int bits = (exponent + BIAS - 1 << M) + (int)rintf(ldexpf(magnitude, M - exponent));
+    item.bits = value != value ? 127 : min(bits, LARGEST) | __float_as_uint(value) >> 31 << 7;
+}
 
 template <class T>
-__device__ void fold_as(void* total, const void* part, size_t i, int op, int rank, int size) {
-    auto a = widen(((T*)total)[i]), b = widen(((const T*)part)[i]);
+__device__ void fold_as(void* total, const void* part, size_t i, size_t j, int op, int rank, int size) {
+    auto a = widen(((T*)total)[i]), b = widen(((const T*)part)[j]);
     using Wide = decltype(a);
     constexpr bool integer = Wide(0.5) == 0;
     Wide result = a + b;
@@ -49,49 +64,64 @@ __device__ void fold_as(void* total, const void* part, size_t i, int op, int ran
     store(((T*)total)[i], result);
 }
 
-__global__ void fold(void* total, const void* part, size_t count, int dtype, int op, int rank, int size) {
-    size_t i = blockIdx.x * (size_t)blockDim.x + threadIdx.x;
+__global__ void fold(void* total, const void* part, size_t count, int step, int dtype, int op, int rank,
+                     int size) {
+    size_t i = blockIdx.x * (size_t)blockDim.x + threadIdx.x, j = i * step;
     if (i >= count) return;
     switch (dtype) {
-        case 0: return fold_as<signed char>(total, part, i, op, rank, size);
-        case 1: return fold_as<unsigned char>(total, part, i, op, rank, size);
-        case 2: return fold_as<int>(total, part, i, op, rank, size);
-        case 3: return fold_as<unsigned>(total, part, i, op, rank, size);
-        case 4: return fold_as<long long>(total, part, i, op, rank, size);
-        case 5: return fold_as<unsigned long long>(total, part, i, op, rank, size);
-        case 6: return fold_as<Half>(total, part, i, op, rank, size);
-        case 7: return fold_as<float>(total, part, i, op, rank, size);
-        case 8: return fold_as<double>(total, part, i, op, rank, size);
-        case 9: return fold_as<Bfloat>(total, part, i, op, rank, size);
+        case 0: return fold_as<signed char>(total, part, i, j, op, rank, size);
+        case 1: return fold_as<unsigned char>(total, part, i, j, op, rank, size);
+        case 2: return fold_as<int>(total, part, i, j, op, rank, size);
+        case 3: return fold_as<unsigned>(total, part, i, j, op, rank, size);
+        case 4: return fold_as<long long>(total, part, i, j, op, rank, size);
+        case 5: return fold_as<unsigned long long>(total, part, i, j, op, rank, size);
+        case 6: return fold_as<Half>(total, part, i, j, op, rank, size);
+        case 7: return fold_as<float>(total, part, i, j, op, rank, size);
+        case 8: return fold_as<double>(total, part, i, j, op, rank, size);
+        case 9: return fold_as<Bfloat>(total, part, i, j, op, rank, size);
+        case 10: return fold_as<Float8<3, 7, 0x7e>>(total, part, i, j, op, rank, size);
+        case 11: return fold_as<Float8<2, 15, 0x7b>>(total, part, i, j, op, rank, size);
     }
 }
 """
 
 _UFUNCS: dict[str, np.ufunc] = {"sum": np.add, "prod": np.multiply, "max": np.fmax, "min": np.fmin}
+_LARGEST_FLOAT8 = (448, 57344)
 
 
 @np.errstate(all="ignore")
 def _fold(
-    total: NDArray[Any], part: NDArray[Any], count: int, dtype: int, op: int, rank: int, size: int
+    total: NDArray[Any], part: NDArray[Any], count: int, step: int, dtype: int, op: int, rank: int, size: int
 ) -> None:
-    a, b = (each.astype(np.float32) if each.itemsize == 2 else each for each in (total, part))
+    narrow = total.dtype.kind not in "iu" and total.itemsize <= 2
+    a, b = (each.astype(np.float32) if narrow else each for each in (total, part))
     if OPS[op] != "avg":
-        total[...] = _UFUNCS[OPS[op]](a, b)
+        result = _UFUNCS[OPS[op]](a, b)
     elif a.dtype.kind == "f":
-        total[...] = (a / size if rank == 1 else a) + b / size
+        result = (a / size if rank == 1 else a) + b / size
     else:
-        total += b
+        result = a + b
         if rank == size - 1:
-            wide = total.astype(f"{total.dtype.kind}8")
-            total[...] = (wide - np.fmod(wide, size)) // size  # C rounds towards zero
+            wide = result.astype(f"{total.dtype.kind}8")
+            result = (wide - np.fmod(wide, size)) // size  # C rounds towards zero
+    if dtype >= FIRST_FLOAT8:
+        largest = _LARGEST_FLOAT8[dtype - FIRST_FLOAT8]
+        result = np.clip(result, -largest, largest)
+    total[...] = result
 
 
 FOLD = Kernel(_SOURCE, twin=_fold)
 
 
+def _launch(stream: Stream, total: Buffer, part: Buffer, step: int, op: str, rank: int, size: int) -> None:
+    scalars = total.size, step, type_code(total.dtype), OPS.index(op), rank, size
+    stream.launch(FOLD, -(-total.size // 256), 256, total.view(-1), part.view(-1), *scalars)
+
+
 def fold(stream: Stream, total: Buffer, part: Buffer, op: str, rank: int, size: int) -> None:
     """Fold in the part of `rank`. `total` starts as rank 0's part, and the others follow in order."""
-    codes = DTYPES.index(total.dtype.name), OPS.index(op)
-    stream.launch(
-        FOLD, -(-total.size // 256), 256, total.view(-1), part.view(-1), total.size, *codes, rank, size
-    )
+    _launch(stream, total, part, 1, op, rank, size)
+
+
+def multiply(stream: Stream, buffer: Buffer, scalar: Buffer) -> None:
+    _launch(stream, buffer, scalar, 0, "prod", 0, 1)

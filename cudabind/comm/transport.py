@@ -1,94 +1,203 @@
-"""What the two transports share: failure, and the deadline of every wait behind a collective."""
+"""What the two transports share: turns, numbers, mail between ranks, deadlines and failure."""
+
+from __future__ import annotations
 
 import copy
 import threading
 from abc import ABC, abstractmethod
-from typing import ClassVar, NamedTuple
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ClassVar, NamedTuple
 
-from cudabind.core.buffer import Buffer
-from cudabind.core.stream import Stream
-from cudabind.errors import Aborted, Error, Timeout
-
-# In the order of NCCL's enums.
-OPS = ("sum", "prod", "max", "min", "avg")
-DTYPES = ("int8", "uint8", "int32", "uint32", "int64", "uint64", "float16", "float32", "float64", "bfloat16")
+from cudabind.comm.calls import Call
+from cudabind.comm.ranks import census
+from cudabind.core import waits
+from cudabind.core.device import Device
+from cudabind.core.lane import lanes
+from cudabind.core.watch import Watch
+from cudabind.errors import Aborted, Closed, Error, NcclError, Timeout
 
 UNIQUE_ID_BYTES = 128
+ROLL_CALL_SECONDS = 0.5  # that a failure waits to hear what the other ranks are doing
+
+# What a roll call says of a rank that will make no more calls.
+GONE, SILENT, LEFT = "gone", "not answering", "has closed the communicator"
 
 
-class Collective(NamedTuple):
-    """One rank's call."""
-
-    name: str
-    rank: int
-    stream: Stream
-    src: Buffer
-    dst: Buffer
-    op: str | None = None
-    root: int | None = None
-
-    def __str__(self) -> str:
-        return f"{self.name} on rank {self.rank}"
+class Settings(NamedTuple):
+    timeout: float
+    check: bool = False
+    network: str | None = None
+    library: str | None = None
 
 
 class Transport(ABC):
-    """The ranks of one communicator that were created together in this process. They fail together.
-
-    A transport is also the watcher that its collectives attach to their streams.
-    """
+    """One rank of a communicator. It is also the watcher that its calls attach to their streams."""
 
     name: ClassVar[str]
     capturable: ClassVar[bool]
 
-    def __init__(self, size: int, timeout: float) -> None:
-        self.size = size
-        self.timeout = timeout
+    def __init__(self, device: Device, rank: int, size: int, settings: Settings) -> None:
+        self.device, self.rank, self.size, self.settings = device, rank, size, settings
+        self.timeout = settings.timeout
+        self.stream = device.stream()  # for the calls that take none
+        self.compares = False  # whether the ranks must mail each other the terms of each call
+        self.turn = (
+            threading.RLock()
+        )  # held through a call, so that calls go out in the order of their numbers
+        self.latest: str | None = None
+        self.calling = False
+        self.leaving = False
+        self._numbers = Counter[tuple[str, int] | None]()
         self._failure: Error | None = None
         self._lock = threading.RLock()
+        self._explaining = threading.RLock()
+        self._mail: dict[tuple[str, int], Any] = {}
+        self._mail_came = threading.Event()
+
+    @staticmethod
+    @abstractmethod
+    def launch(calls: Sequence[Call]) -> list[str | None]:
+        """Put the calls on their streams, together. They may be of several transports of this class.
+
+        Returns what ranks that disagree are to be told.
+        """
 
     @abstractmethod
-    def enqueue(self, collective: Collective) -> None: ...
+    def require_float8(self) -> None:
+        """Raise if 8-bit floats cannot be reduced here."""
 
     @abstractmethod
-    def leave(self, rank: int) -> None:
-        """The rank's last handle is closing."""
+    def post(self, rank: int, topic: str, body: Any) -> None:
+        """Have something that JSON can hold delivered to a rank, if it is there. Never waits."""
+
+    @abstractmethod
+    def roll_call(self, patience: float) -> dict[int, str]:
+        """The `status` of each other rank."""
+
+    @abstractmethod
+    def new_id(self) -> bytes: ...
+
+    @abstractmethod
+    def join_new(self, unique_id: bytes, rank: int, size: int, timeout: float, seconds: float) -> Transport:
+        """A rank of another communicator with the same device and settings. Waits at most `seconds`."""
+
+    @abstractmethod
+    def leave(self) -> None:
+        """The rank's last handle is closing, and nothing has failed."""
 
     @abstractmethod
     def wait_for_teardown(self, timeout: float) -> None: ...
 
     @abstractmethod
-    def _start_abort(self) -> None:
-        """Called once. Must not block."""
+    def _stop(self, failure: Error, spread: bool) -> None:
+        """End the pending work, and with `spread` the other ranks' too. Called once, and must not wait."""
 
     @abstractmethod
     def _look_for_failure(self, operation: str) -> bool:
         """Abort if there is one. Return False if it was not possible to look."""
 
-    @abstractmethod
-    def _explain_delay(self) -> str: ...
+    def release(self) -> None:
+        """The last step of closing, after a failure too. Never waits."""
+        self.leaving = True
+        self.stream.close()
+
+    def admit(self) -> None:
+        """Raise if this rank takes no more calls."""
+        if self._failure is not None:
+            raise copy.copy(self._failure)
+        if self.leaving:
+            raise Closed(f"rank {self.rank} has closed the communicator")
+
+    def begin(self, call: Call) -> None:
+        """Number a call. The caller has the turn, and clears `calling` afterwards."""
+        series = None if call.peer is None else (call.name, call.peer)
+        call.number = self._numbers[series] = self._numbers[series] + 1
+        call.label = f"{call.name} #{call.number}"
+        if series is not None:
+            call.label += f" {'to' if call.name == 'send' else 'from'} rank {call.peer}"
+        self.latest, self.calling = call.label, True
+
+    def deliver(self, sender: int, topic: str, body: Any) -> None:
+        self._mail[topic, sender] = body
+        self._mail_came.set()
+
+    def discard(self, sender: int, topic: str) -> None:
+        self._mail.pop((topic, sender), None)
+
+    def take(
+        self, senders: Iterable[int], topic: str, check: Callable[[float, list[int]], object]
+    ) -> dict[int, Any]:
+        """Wait for mail from each sender. `check(seconds, missing)` must raise in the end."""
+        missing, bodies = list(senders), {}
+
+        def arrived(seconds: float) -> bool:
+            self._mail_came.clear()
+            for sender in missing:
+                if (topic, sender) in self._mail:
+                    bodies[sender] = self._mail.pop((topic, sender))
+            missing[:] = [sender for sender in missing if sender not in bodies]
+            if missing:
+                self._mail_came.wait(seconds)
+            return not missing
+
+        waits.wait(arrived, None, lambda waited: missing and check(waited, missing), topic)
+        return bodies
+
+    def watches(self) -> list[Watch]:
+        """Of this rank's calls that no wait has seen succeed."""
+        everything = (watch for lane in lanes(self.device._backend) for watch in lane.watches.values())
+        return [watch for watch in everything if watch.watcher is self]
+
+    def drain(self) -> None:
+        for watch in self.watches():
+            waits.wait(watch.poll, None, watch.check, watch.operation)
+
+    def status(self) -> str:
+        """What this rank is doing, for the others' error messages. Asks nothing of the device."""
+        if self.leaving:
+            return LEFT
+        if self._failure is None:
+            for watch in self.watches():
+                if oldest := watch.trail.oldest():
+                    return f"its stream has not finished {oldest[1]}"
+        if self.calling:
+            return f"waiting in {self.latest}"
+        return f"has made no call since {self.latest or 'joining'}"
 
     @property
     def failed(self) -> bool:
         return self._failure is not None
 
-    def abort(self, failure: Error) -> None:
-        """Fail all waits and later calls. The first failure stands. Never blocks."""
+    def abort(self, failure: Error, spread: bool = True) -> None:
+        """Fail all waits and later calls, on every rank. The first failure stands. Never waits."""
         with self._lock:
-            if self._failure is None:
-                self._failure = copy.copy(failure)  # without the traceback, which holds buffers
-                self._start_abort()
+            if self._failure is not None:
+                return
+            self._failure = copy.copy(failure)  # without the traceback, which holds buffers
+        self._stop(self._failure, spread)
 
-    def abort_after(self, operation: str, error: BaseException) -> None:
+    def abort_after(self, operation: str | None, error: BaseException) -> None:
         """A call that was cut short leaves the ranks out of step."""
-        self.abort(Aborted(f"the communicator was aborted: {operation} ended with {error!r}"))
+        self.abort(
+            Aborted(f"the communicator was aborted: {operation} on rank {self.rank} ended with {error!r}")
+        )
+
+    def give_up(self, failure: NcclError | Timeout) -> None:
+        """Abort, with a word on what each of the other ranks is doing."""
+        with self._explaining:
+            if self._failure is None:
+                *head, text = failure.args
+                kind: type[Error] = type(failure)
+                self.abort(kind(*head, f"{text} {census(self.roll_call(ROLL_CALL_SECONDS))}".strip()))
+
+    def time_out(self, operation: str) -> None:
+        self.give_up(Timeout(f"{operation} on rank {self.rank} did not finish in {self.timeout:g} s."))
 
     def check(self, operation: str, waited: float) -> bool:
         looked = self._failure is None and self._look_for_failure(operation)
-        self._check_deadline(operation, waited)
-        return looked
-
-    def _check_deadline(self, operation: str, waited: float) -> None:
         if self._failure is None and waited > self.timeout:
-            self.abort(Timeout(f"{operation} did not finish in {self.timeout:g} s: {self._explain_delay()}"))
+            self.time_out(operation)
         if self._failure is not None:
             raise copy.copy(self._failure)
+        return looked

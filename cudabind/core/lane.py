@@ -175,6 +175,7 @@ class Lane:
                 return False
             _lanes.discard(self)
             self.watches = {}
+            self._trails.clear()
         for event in [*self._spare_events, *(event for event, _ in self._markers)]:
             self.backend.destroy_event(event)
         if not borrowed:
@@ -222,20 +223,24 @@ class Lane:
 
     def watch_event(self) -> Resource | None:
         """For `put_under_watch`. Got before the work is enqueued, since getting it can be slow or fail."""
-        return None if self.backend.is_capturing(self.handle) else pooled_event(self.backend, self._resources)
+        if self.calls.capturing(self.key) and self.backend.is_capturing(self.handle):
+            return None
+        return pooled_event(self.backend, self._resources)
 
     def put_under_watch(self, watchers: watch.Watchers, event: Resource | None) -> None:
         """Have the waits behind the work so far check these watchers."""
         with self._lock:
             if self.capture is not None:
-                self.capture.watchers = {**self.capture.watchers, **watchers}
+                replayed = {watcher: f"a replay of {operation}" for watcher, operation in watchers.items()}
+                self.capture.watchers = {**replayed, **self.capture.watchers}
             elif event is not None:  # or another framework is capturing, and nothing runs
                 self.backend.record(self.handle, event.value)
-                poll = partial(_passed, self.backend, event)
+                watches = {trail: each for trail, each in self.watches.items() if not each.succeeded}
                 for watcher, operation in watchers.items():
-                    trail = self._trails.setdefault(watcher, watch.Trail())
-                    trail.issued += 1
-                    self.inherit({trail: watch.Watch(trail, trail.issued, watcher, operation, poll)})
+                    if (trail := self._trails.get(watcher)) is None:
+                        trail = self._trails[watcher] = watch.Trail(partial(_passed, self.backend))
+                    watches[trail] = watch.Watch(trail, trail.add(event, operation), watcher, operation)
+                self.watches, self.plain = watches, False
 
     def inherit(self, watches: watch.Watches) -> None:
         with self._lock:

@@ -114,7 +114,7 @@ def native(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 def fill_pattern(value: object, dtype: np.dtype[Any]) -> bytes:
     """The shortest pattern whose repetition gives `value`."""
-    if dtype.kind not in "biufc" and dtype.name != "bfloat16":
+    if dtype.kind not in "biufc" and dtype.name not in _ML_DTYPES:
         if value != 0:
             raise TypeError(f"a buffer of dtype {dtype} can be filled with 0 only")
         return b"\0"

@@ -1,7 +1,10 @@
 """Lets a higher layer fail the waits that stand behind its work, for as long as that work is in doubt."""
 
+import time
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, Protocol
+
+from cudabind.core.resources import Resource
 
 
 class Watcher(Protocol):
@@ -17,11 +20,48 @@ Watchers = Mapping[Watcher, str]
 
 
 class Trail:
-    """One watcher's operations on one stream, which finish in the order of their numbers."""
+    """One watcher's operations on one stream, which finish in the order of their numbers.
 
-    def __init__(self) -> None:
+    Any thread may poll it. Its stream's lane adds to it.
+    """
+
+    _UNPOLLED = 64  # operations whose events pile up before `add` looks at them
+
+    def __init__(self, passed: Callable[[Resource, float], bool]) -> None:
         self.issued = 0
         self.succeeded = 0
+        self.moved = 0.0  # when an operation was last seen to finish
+        self._finished = 0
+        self._pending: dict[int, tuple[Resource, str]] = {}
+        self._passed = passed
+
+    def add(self, event: Resource, operation: str) -> int:
+        """`event` has been recorded behind the operation. Returns its number."""
+        number = self.issued + 1
+        self._pending[number] = event, operation
+        self.issued = number
+        if not number % self._UNPOLLED:
+            self.reach(number - 1, 0)
+        return number
+
+    def oldest(self) -> tuple[int, str] | None:
+        """The first operation that has not been seen to finish. Asks nothing of the device."""
+        entry = self._pending.get(number := self._finished + 1)
+        return entry and (number, entry[1])
+
+    def reach(self, number: int, seconds: float) -> bool:
+        """Whether the stream has passed this operation. Takes note of the earlier ones too."""
+        reached = self._has_passed(number, seconds)
+        while (first := self._finished + 1) <= number and (reached or self._has_passed(first, 0)):
+            if first > self._finished:  # or another thread was quicker
+                self._finished = first
+            self._pending.pop(first, None)
+            self.moved = time.monotonic()
+        return self._finished >= number
+
+    def _has_passed(self, number: int, seconds: float) -> bool:
+        entry = self._pending.get(number)
+        return entry is None or self._passed(entry[0], seconds)
 
 
 class Watch(NamedTuple):
@@ -31,23 +71,30 @@ class Watch(NamedTuple):
     number: int
     watcher: Watcher
     operation: str
-    poll: Callable[[float], bool]  # whether its stream has passed it
     reported: bool = False
 
     @property
     def succeeded(self) -> bool:
         return self.number <= self.trail.succeeded
 
+    def poll(self, seconds: float) -> bool:
+        return self.trail.reach(self.number, seconds)
+
     def check(self, waited: float = 0.0) -> None:
+        """The time counts against the oldest unfinished operation, from when the one before it finished."""
         if self.succeeded:
             return
+        trail = self.trail
         # Polled first: an abort drains the stream too, and leaves garbage where the results should be.
         finished = self.poll(0)
+        oldest = None if finished else trail.oldest()
+        operation = oldest[1] if oldest else self.operation
+        stalled = 0 if finished else min(waited, time.monotonic() - trail.moved)
         if not self.reported:
-            if self.watcher.check(self.operation, 0 if finished else waited) and finished:
-                self.trail.succeeded = max(self.trail.succeeded, self.number)
-        elif not finished and waited > self.watcher.timeout:
-            self.watcher.check(self.operation, waited)
+            if self.watcher.check(operation, stalled) and finished:
+                trail.succeeded = max(trail.succeeded, self.number)
+        elif stalled > self.watcher.timeout:
+            self.watcher.check(operation, stalled)
 
 
 # The latest of each trail. Replaced rather than changed, so that it can be shared.

@@ -2,10 +2,11 @@ import gc
 import threading
 import weakref
 
+import numpy as np
 import pytest
 
 import cudabind as cb
-from support.collectives import check_all_reduce
+from support.collectives import check
 from support.running import GLANCE, PATIENCE, all_succeed, in_threads
 
 
@@ -23,14 +24,14 @@ def test_ranks_join_from_a_unique_id(device, team):
 
     def work(rank):
         with cb.Comm(team(size)[rank], unique_id, rank, size, timeout=20) as comm:
-            check_all_reduce(comm, comm.device.stream(), "int32", "sum")
+            check(comm, comm.device.stream(), "all_reduce")
             return comm.rank
 
     assert all_succeed(work, range(size)) == list(range(size))
 
 
 def test_joining_ends_when_a_rank_never_comes():
-    with pytest.raises(cb.Timeout, match="rank 1, 2 did not"):
+    with pytest.raises(cb.Timeout, match="ranks 1, 2 did not"):
         cb.Comm("host:0", cb.Comm.unique_id("host"), 0, 3, timeout=GLANCE)
 
 
@@ -54,24 +55,56 @@ def test_the_last_copy_to_close_leaves(ranks, size):
             original.abort()  # does nothing on a closed handle
             with pytest.raises(cb.Closed, match="Comm"):
                 reduce(original, stream)
-            check_all_reduce(copy, stream, "float32", "sum")
+            check(copy, stream, "all_reduce")
         with pytest.raises(cb.Closed):
             copy.copy()
 
     all_succeed(work, ranks(size))
 
 
+def test_a_collective_waits_for_every_stream_and_keeps_its_buffers(ranks, gate):
+    members = ranks(3)
+    outs = [comm.device.empty(100, "float32") for comm, _ in members]
+    gate.stall(members[2][1])
+
+    def reduce(member):
+        comm, stream = member
+        part = comm.device.empty(100, "float32")
+        stream.fill(part, comm.rank + 1)
+        comm.all_reduce(part, out=outs[comm.rank], stream=stream)
+
+    all_succeed(reduce, members)
+    assert sum(each.memory().device_bytes for each in {comm.device for comm, _ in members}) >= 6 * 400
+    with pytest.raises(cb.Timeout):
+        members[1][1].synchronize(GLANCE)
+    gate.open()
+    for (_, stream), out in zip(members, outs, strict=True):
+        assert (stream.download(out) == 6).all()
+
+
+def test_a_buffer_may_be_closed_while_its_call_waits_for_the_other_ranks(ranks):
+    (comm, stream), (peer, peers_stream) = ranks(2)
+    buffer, total = stream.upload(np.ones(3)), peers_stream.upload(np.ones(3))
+
+    def close_and_join_in():
+        while not comm._transport.calling:
+            comm.raise_if_failed()
+        buffer.close()
+        peer.all_reduce(total, stream=peers_stream)
+
+    all_succeed(lambda call: call(), [lambda: comm.all_reduce(buffer, stream=stream), close_and_join_in])
+    assert (peers_stream.download(total) == 2).all()
+
+
 def test_a_missing_rank_is_named_and_fails_the_communicator(ranks):
     members = ranks(2, timeout=GLANCE)
-    with pytest.raises(cb.Timeout, match="all_reduce on rank 0.*rank 1 did not make the call"):
+    with pytest.raises(cb.Timeout, match="all_reduce #1 on rank 0.*Rank 1: has made no call"):
         reduce(*members[0])
     with pytest.raises(cb.Timeout):
         reduce(*members[1])
 
 
-@pytest.mark.parametrize(
-    ("ending", "cause"), [("abort", "aborted by rank 1"), ("close", "rank 1 has closed")]
-)
+@pytest.mark.parametrize(("ending", "cause"), [("abort", "aborted by rank 1"), ("close", "rank 1 closed")])
 def test_a_peer_that_ends_frees_a_waiting_rank(ranks, ending, cause):
     waiting, (peer, _) = ranks(2, timeout=None)
     error, _ = in_threads(lambda call: call(), [lambda: reduce(*waiting), getattr(peer, ending)])
@@ -103,7 +136,7 @@ def test_the_deadline_holds_for_a_wait_without_one_and_the_stream_recovers(ranks
     gate.stall(streams[1])
     reduce_all(members)
     for _ in range(2):
-        with pytest.raises(cb.Timeout, match="all_reduce on rank 0 did not finish in 0.5 s"):
+        with pytest.raises(cb.Timeout, match="all_reduce #1 on rank 0 did not finish in 0.5 s"):
             streams[0].synchronize()
     gate.open()
     assert streams[0].download(streams[0].upload([1])) == 1
@@ -194,7 +227,7 @@ def test_a_wait_notices_a_collective_that_came_after_it_began(device, ranks, gat
 
 def test_a_stream_lets_go_of_a_failure_that_it_has_reported(device, stream):
     [comm] = cb.Comm.init_all([device], transport="in-process")
-    transport = weakref.ref(comm._member.transport)
+    transport = weakref.ref(comm._transport)
     reduce(comm, stream)
     comm.abort()
     with pytest.raises(cb.Aborted):

@@ -1,152 +1,132 @@
-"""Holds the NCCL transport to NCCL's calling rules, with a stand-in for the library.
-
-This reaches what one GPU cannot, several ranks in one process, but says nothing of NCCL's results.
-"""
+"""What the NCCL transport does when the library misbehaves, shown with the stand-in."""
 
 import threading
 
 import pytest
 
 import cudabind as cb
-from cudabind._native.libraries import Library, declarations
-from cudabind.comm import nccl
-from cudabind.comm.transport import Collective
+from cudabind._backends.host import HostBackend
+from support.collectives import DTYPES, check
 from support.running import GLANCE, PATIENCE
+from support.stand_in_nccl import REMOTE_ERROR
 
-IN_PROGRESS, REMOTE_ERROR = 7, 6
-
-
-class StrictNccl:
-    """Every call stays in progress for three polls. A broken rule goes into `faults`."""
-
-    def __init__(self):
-        self.ffi = declarations("nccl")
-        self.calls, self.faults = [], []
-        self.polls_left = {}
-        self.state = None  # overrides every communicator's
-        self.grouped = False
-        self.aborts = None  # a barrier, which real aborts amount to
-
-    def _begin(self, name, comm, needs_group=False):
-        rank = int(self.ffi.cast("int", comm)) - 1
-        if self.polls_left.get(rank) != 0 or needs_group != self.grouped:
-            self.faults.append(name)
-        self.calls.append((name, rank))
-        self.polls_left[rank] = 3
-        return rank
-
-    def ncclGroupStart(self):
-        self.grouped = True
-        return 0
-
-    def ncclGroupEnd(self):
-        self.grouped = False
-        return IN_PROGRESS
-
-    def ncclCommInitRankConfig(self, out, size, unique_id, rank, config):
-        if config.blocking or bytes(self.ffi.buffer(unique_id.internal)) != bytes(range(128)):
-            self.faults.append("config or id")
-        out[0], self.polls_left[rank] = self.ffi.cast("ncclComm_t", rank + 1), 0
-        self._begin("init", out[0], needs_group=True)
-        return 0
-
-    def ncclCommGetAsyncError(self, comm, out):
-        rank = int(self.ffi.cast("int", comm)) - 1
-        self.polls_left[rank] = max(self.polls_left[rank] - 1, 0)
-        out[0] = self.state or (IN_PROGRESS if self.polls_left[rank] else 0)
-        return 0
-
-    def ncclAllReduce(self, src, dst, count, dtype, op, comm, stream):
-        self._begin("all_reduce", comm)
-        return IN_PROGRESS
-
-    def ncclCommFinalize(self, comm):
-        self._begin("finalize", comm, needs_group=True)
-        return 0
-
-    def ncclCommDestroy(self, comm):
-        del self.polls_left[self._begin("destroy", comm)]
-        return 0
-
-    def ncclCommAbort(self, comm):
-        if self.aborts is not None:
-            self.aborts.wait(PATIENCE)
-        rank = int(self.ffi.cast("int", comm)) - 1
-        self.calls.append(("abort", rank))
-        del self.polls_left[rank]
-        return 0
-
-    def ncclGetLastError(self, comm):
-        return self.ffi.new("char[]", b"the peer hung up")
+pytestmark = pytest.mark.only("host")
 
 
 @pytest.fixture
-def library(monkeypatch):
-    strict = StrictNccl()
-    monkeypatch.setattr(nccl, "load", lambda _: Library(strict.ffi, strict))
-    yield strict
-    assert not strict.faults
+def comm(device, stand_in):
+    with cb.Comm.init_all([device], 20)[0] as comm:
+        yield comm
 
 
-def join(device, timeout=20):
-    return nccl.NcclTransport({0: device, 1: device}, bytes(range(128)), 2, timeout)
+def reduce(comm, stream):
+    comm.all_reduce(comm.device.empty(1, "int32"), stream=stream)
 
 
-def reduce(transport, stream, rank=0):
-    buffer = stream.device.empty(1, "int32")
-    transport.enqueue(Collective("all_reduce", rank, stream, buffer, buffer, op="sum"))
+def fail(library, code=REMOTE_ERROR):
+    for each in library.comms.values():
+        each.error = code
 
 
-def test_calls_are_grouped_and_complete_before_the_next(device, stream, library):
-    transport = join(device)
-    for rank in (0, 0, 1):
-        reduce(transport, stream, rank)
-    transport.leave(1)
-    assert library.calls[-1] == ("all_reduce", 1)
-    transport.leave(0)
-    names = [name for name, _ in library.calls]
-    assert names == ["init"] * 2 + ["all_reduce"] * 3 + ["finalize"] * 2 + ["destroy"] * 2
+def test_a_communicator_is_finalized_and_then_destroyed(comm, stream, stand_in):
+    reduce(comm, stream)
+    comm.close()
+    assert [name for name, _ in stand_in.calls] == ["init", "all_reduce", "finalize", "destroy"]
 
 
-def test_a_join_that_never_completes_aborts_all_ranks_at_once(device, library):
-    library.state, library.aborts = IN_PROGRESS, threading.Barrier(3)
+def test_a_join_that_never_completes_aborts_every_rank(team, stand_in):
+    stand_in.hold.add("init")
     with pytest.raises(cb.Timeout, match="joining as rank 0"):
-        join(device, GLANCE)
-    library.aborts.wait(PATIENCE)
+        cb.Comm.init_all(team(2), GLANCE)
 
 
-def test_an_async_error_ends_a_wait_and_drops_graphs(device, stream, library, gate):
-    transport = join(device)
+def test_a_close_that_never_completes_becomes_an_abort(comm, stand_in):
+    stand_in.hold.add("finalize")
+    comm.timeout = GLANCE
+    with pytest.raises(cb.Timeout, match="close on rank 0"):
+        comm.close()
+    comm._transport.wait_for_teardown(PATIENCE)
+    assert stand_in.calls[-1] == ("abort", 0)
+
+
+def test_a_call_that_was_cut_short_keeps_its_memory_until_nccl_is_aborted(device, comm, stream, stand_in):
+    stand_in.hold.add("launch")
+    comm.timeout, may_abort, abort = GLANCE, threading.Event(), stand_in.ncclCommAbort
+    stand_in._lib.ncclCommAbort = lambda pointer: may_abort.wait(PATIENCE) and abort(pointer)
+    with pytest.raises(cb.Timeout, match="all_reduce #1 on rank 0"):
+        reduce(comm, stream)
+    with pytest.raises(cb.Timeout):
+        stream.synchronize()
+    stream.synchronize()
+    assert device.memory().device_bytes == 4
+    may_abort.set()
+
+
+def test_an_async_error_ends_a_wait_and_drops_graphs(comm, stream, stand_in, gate):
     with stream.capture() as graph:
-        reduce(transport, stream)
+        reduce(comm, stream)
     gate.stall(stream)
     stream.replay(graph)
-    library.state = REMOTE_ERROR
-    with pytest.raises(cb.NcclError, match=r"all_reduce on rank 0.*ncclRemoteError \(6\).*peer hung up"):
+    fail(stand_in)
+    with pytest.raises(
+        cb.NcclError, match=r"replay of all_reduce #1 on rank 0.*ncclRemoteError \(6\).*hung up"
+    ):
         stream.synchronize()
-    transport.wait_for_teardown(PATIENCE)
-    assert sorted(library.calls[-2:]) == [("abort", 0), ("abort", 1)]
-    for use in (lambda: stream.replay(graph), lambda: reduce(transport, stream)):
+    comm.abort()
+    for use in (lambda: stream.replay(graph), lambda: reduce(comm, stream), comm.raise_if_failed):
         with pytest.raises(cb.NcclError):
             use()
 
 
-def test_closing_waits_for_collectives_and_aborts_if_they_are_stuck(device, stream, library, gate):
-    transport = join(device, 0.5)
-    gate.stall(stream)
-    reduce(transport, stream)
-    with pytest.raises(cb.Timeout, match="all_reduce on rank 0"):
-        transport.leave(0)
-    transport.wait_for_teardown(PATIENCE)
-    assert [name for name, _ in library.calls[-3:]] == ["all_reduce", "abort", "abort"]
+def test_a_wait_that_could_not_look_for_errors_does_not_vouch_for_a_collective(comm, stream, stand_in):
+    inside, leave = threading.Event(), threading.Event()
 
+    def call_and_stay_inside():
+        with comm._transport.handle.lock:
+            reduce(comm, stream)
+            fail(stand_in)
+            inside.set()
+            leave.wait(PATIENCE)
 
-def test_a_wait_that_could_not_look_for_errors_does_not_vouch_for_a_collective(device, stream, library):
-    transport = join(device)
-    reduce(transport, stream)
-    library.state = REMOTE_ERROR
-    with transport._ranks[0].lock, transport._ranks[1].lock:  # as calls on other threads would
-        stream.synchronize()
+    gatekeeper = threading.Thread(target=call_and_stay_inside)
+    gatekeeper.start()
+    inside.wait(PATIENCE)
+    stream.synchronize()
+    leave.set()
+    gatekeeper.join()
     with pytest.raises(cb.NcclError):
         stream.synchronize()
-    transport.wait_for_teardown(PATIENCE)
+
+
+def test_the_events_of_finished_calls_do_not_pile_up(device, stream, ledger):
+    with cb.Comm.init_all([device], transport="in-process")[0] as comm:
+        for _ in range(500):
+            reduce(comm, stream)
+            device._backend.poll_stream(stream.handle, PATIENCE)
+    assert len(ledger.calls("create_event")) < 100
+
+
+def test_the_oldest_nccl_does_all_but_reduce_8_bit_floats(device, stream, stand_in):
+    stand_in.version = 21801
+    with cb.Comm.init_all([device])[0] as comm:
+        assert comm.nccl_version == (2, 18, 1)
+        with pytest.raises(cb.Unavailable, match="8-bit floats needs NCCL 2.24 or newer, but .* is 2.18.1"):
+            check(comm, stream, "all_reduce", DTYPES[-1])
+        check(comm, stream, "all_to_all", DTYPES[-1])
+
+
+def test_8_bit_floats_need_a_recent_gpu(comm, stream, monkeypatch):
+    monkeypatch.setattr(HostBackend, "capability", (8, 9))
+    with pytest.raises(cb.Unavailable, match="compute capability 9.0"):
+        check(comm, stream, "all_reduce", DTYPES[-1])
+
+
+def test_a_setting_that_would_take_the_deadlines_away_is_refused(device, stand_in, monkeypatch):
+    monkeypatch.setenv("NCCL_COMM_BLOCKING", "1")
+    with pytest.raises(cb.Unavailable, match="NCCL_COMM_BLOCKING=1"):
+        cb.Comm.init_all([device])
+
+
+def test_an_id_of_other_bytes_is_refused(device, stand_in):
+    with pytest.raises(ValueError, match="did not come from Comm.unique_id"):
+        cb.Comm(device, bytes(128), 0, 2)

@@ -1,8 +1,11 @@
+import importlib.util
+
 import pytest
 from cuda import pathfinder
 
 import cudabind as cb
 from cudabind._native import libraries
+from cudabind.comm import nccl_library
 
 
 @pytest.fixture
@@ -12,6 +15,9 @@ def _nothing_installed(monkeypatch):
 
     monkeypatch.setattr(pathfinder, "load_nvidia_dynamic_lib", not_found)
     libraries.load.cache_clear()
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)  # torch's NCCL would do
+    monkeypatch.delenv("CUDABIND_NCCL_LIBRARY", raising=False)
+    nccl_library._usual_path.cache_clear()
 
 
 pytestmark = pytest.mark.usefixtures("_nothing_installed")

@@ -6,7 +6,7 @@ import threading
 import cudabind as cb
 from cudabind._backends.cuda import CudaBackend
 from cudabind._backends.host import HostBackend
-from cudabind.comm import nccl
+from cudabind.comm.nccl_library import Nccl
 from cudabind.core.completion import THREAD_NAME
 from cudabind.libs.handle import Calls
 
@@ -45,7 +45,7 @@ class Ledger:
                 patch.setattr(backend, create, self._creating(create, getattr(backend, create)))
                 patch.setattr(backend, destroy, self._destroying(create, getattr(backend, destroy)))
         patch.setattr(Calls, "__call__", self._counting(Calls.__call__))
-        patch.setattr(nccl, "_call", self._counting(nccl._call))
+        patch.setattr(Nccl, "call", self._counting(Nccl.call))
 
     def _creating(self, kind, method):
         def create(*args):

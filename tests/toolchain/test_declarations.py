@@ -7,7 +7,7 @@ import pytest
 from cuda import pathfinder
 
 from cudabind._native.libraries import declarations, load
-from cudabind.comm.transport import DTYPES, OPS
+from cudabind.comm.calls import DTYPES, OPS
 from support.running import ROOT
 
 NATIVE = ROOT / "cudabind/_native"
@@ -77,8 +77,11 @@ def test_the_drivers_declarations_agree_with_its_header():
 
 
 def test_dtypes_and_ops_are_in_nccls_order():
+    dtypes = [name.replace("_", "").removesuffix("fn") for name in DTYPES]
     lines = [
-        claim(f"nccl{name.title()} == {code}") for names in (DTYPES, OPS) for code, name in enumerate(names)
+        claim(f"nccl{name.capitalize()} == {code}")
+        for names in (dtypes, OPS)
+        for code, name in enumerate(names)
     ]
     assert not complaints("\n".join(["#include <nccl.h>", *lines]))
 

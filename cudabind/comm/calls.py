@@ -1,0 +1,101 @@
+"""One rank's call, as the transports get it: checked, and holding its operands."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from cudabind.comm.ranks import census
+from cudabind.core.buffer import Buffer
+from cudabind.core.stream import Stream
+
+if TYPE_CHECKING:
+    from cudabind.comm.transport import Transport
+
+# In the order of NCCL's enums.
+OPS = ("sum", "prod", "max", "min", "avg")
+DTYPES = (
+    "int8", "uint8", "int32", "uint32", "int64", "uint64", "float16", "float32", "float64", "bfloat16",
+    "float8_e4m3fn", "float8_e5m2",
+)  # fmt: skip
+FIRST_FLOAT8 = DTYPES.index("float8_e4m3fn")
+
+
+@lru_cache(64)  # a dtype's name is slow to get
+def type_code(dtype: np.dtype[Any]) -> int | None:
+    return DTYPES.index(dtype.name) if dtype.name in DTYPES else None
+
+
+@dataclass(slots=True, eq=False)
+class Call:
+    """`src` or `dst` is None where this rank reads or writes nothing."""
+
+    transport: Transport
+    name: str
+    stream: Stream
+    src: Buffer | None = None
+    dst: Buffer | None = None
+    count: int = 0  # elements in the buffer or, where it is shared out, in one rank's part
+    dtype: np.dtype[Any] | None = None
+    op: str | None = None
+    scale: Buffer | None = None
+    root: int | None = None
+    peer: int | None = None
+    # Given when the call's turn comes:
+    number: int = 0
+    label: str = ""
+
+    @property
+    def reads(self) -> tuple[Buffer, ...]:
+        if self.src is None:
+            return ()
+        return (self.src,) if self.scale is None else (self.src, self.scale)
+
+    @property
+    def writes(self) -> tuple[Buffer, ...]:
+        return () if self.dst is None else (self.dst,)
+
+    @property
+    def route(self) -> tuple[int, int] | None:
+        """The sender and the receiver, or None for a collective. Each route numbers its own calls."""
+        if self.peer is None:
+            return None
+        rank = self.transport.rank
+        return (rank, self.peer) if self.name == "send" else (self.peer, rank)
+
+    @property
+    def topic(self) -> str:
+        """The same on all ranks whose calls go together."""
+        return f"call {self.number} of {self.route}"
+
+    def terms(self) -> dict[str, str]:
+        """What the ranks must agree on."""
+        name = self.name if self.peer is None else "transfer"
+        op = self.op if self.scale is None else "scaled sum"
+        terms = {"operation": name, "count": self.count, "dtype": self.dtype, "op": op, "root": self.root}
+        return {term: str(value) for term, value in terms.items()}
+
+
+def difference(call: Call, terms: Mapping[int, Mapping[str, str]]) -> str | None:
+    """Says how the ranks' terms for this call differ, if they do."""
+    differing = [term for term in call.terms() if len({each[term] for each in terms.values()}) > 1]
+    if not differing:
+        return None
+    shown = differing[:1] if differing[0] == "operation" else differing
+    said = {rank: ", ".join(f"{term} {each[term]}" for term in shown) for rank, each in terms.items()}
+    return f"the ranks disagree on {call.label}, so it was not run. {census(said)}"
+
+
+def refuse(differences: Iterable[str | None]) -> None:
+    if found := [each for each in differences if each]:
+        raise ValueError("\n".join(found))
+
+
+def part(whole: Buffer, rank: int, size: int) -> Buffer:
+    """One rank's share of a buffer, as bytes."""
+    nbytes = whole.nbytes // size
+    return whole._bytes(rank * nbytes, nbytes)

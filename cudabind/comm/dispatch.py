@@ -1,0 +1,152 @@
+"""Takes calls to their transports: at once, or together at the end of a group."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+from cudabind.comm.calls import Call, difference, refuse
+from cudabind.comm.transport import Transport
+from cudabind.errors import CaptureError
+
+
+class _ThisThread(threading.local):
+    group: list[Call] | None = None
+
+
+_thread = _ThisThread()
+
+
+def submit(call: Call) -> None:
+    transport = call.transport
+    if (open_group := _thread.group) is not None:
+        return open_group.append(call)
+    if transport.compares or call.peer == transport.rank:
+        return run([call])
+    # As `run`, without the overhead that only groups and comparing need.
+    with transport.turn:
+        transport.admit()
+        try:
+            transport.begin(call)
+            differences = transport.launch((call,))
+        except BaseException as error:
+            transport.abort_after(call.label, error)
+            raise
+        finally:
+            transport.calling = False
+    if differences:
+        refuse(differences)
+
+
+def refuse_group(what: str) -> None:
+    if _thread.group is not None:
+        raise ValueError(f"{what} waits for the other ranks, so it cannot be in a group")
+
+
+@contextmanager
+def group() -> Iterator[None]:
+    outer = _thread.group
+    calls: list[Call] = []
+    try:
+        _thread.group = calls
+        yield
+    finally:
+        _thread.group = outer
+    if outer is not None:
+        outer += calls
+    elif calls:
+        run(calls)
+
+
+def run(calls: Sequence[Call]) -> None:
+    _require_runnable(calls)
+    transports = sorted({call.transport for call in calls}, key=id)  # one order, so that turns cannot cross
+    with ExitStack() as stack:
+        for transport in transports:
+            stack.enter_context(transport.turn)
+            transport.admit()
+        try:
+            for call in calls:
+                call.transport.begin(call)
+            differences = _compare([call for call in calls if call.transport.compares])
+            told = list(differences.values())
+            for kind in sorted({type(each) for each in transports}, key=lambda kind: kind.name):
+                agreed = [
+                    call for call in calls if type(call.transport) is kind and not differences.get(call)
+                ]
+                told += kind.launch(agreed) if agreed else []
+        except BaseException as error:
+            for transport in transports:
+                transport.abort_after(transport.latest, error)
+            raise
+        finally:
+            for transport in transports:
+                transport.calling = False
+    refuse(told)
+
+
+def _compare(calls: Sequence[Call]) -> dict[Call, str | None]:
+    """All terms are sent before any are awaited, so ranks need not group their calls alike."""
+
+    def others(call: Call) -> list[int]:
+        concerned = range(call.transport.size) if call.peer is None else [call.peer]
+        return [rank for rank in concerned if rank != call.transport.rank]
+
+    for call in calls:
+        for rank in others(call):
+            call.transport.post(rank, call.topic, call.terms())
+    differences = {}
+    for call in calls:
+        terms = call.transport.take(others(call), call.topic, partial(check_in_call, call))
+        differences[call] = difference(call, {**terms, call.transport.rank: call.terms()})
+    return differences
+
+
+def check_in_call(call: Call, waited: float, missing: object) -> None:
+    call.transport.check(call.label, waited)
+
+
+def _require_runnable(calls: Sequence[Call]) -> None:
+    """What can be told only of a whole group, or may have changed since its calls were made."""
+    captures: dict[Transport, object] = {}
+    for call in calls:
+        stream, transport = call.stream, call.transport
+        stream._open()
+        for buffer in (*call.reads, *call.writes):
+            buffer._open()
+        if not transport.capturable:
+            stream._refuse_capture(f"{call.name} on the {transport.name} transport")
+        if captures.setdefault(transport, stream._lane.capture) is not stream._lane.capture:
+            raise CaptureError(
+                "a group's calls on one communicator must all be in the same capture, or in none"
+            )
+    for transport in captures:
+        own = [call for call in calls if call.transport is transport and call.peer == transport.rank]
+        sent, received = ([call.terms() for call in own if call.name == name] for name in ("send", "receive"))
+        if sent != received:
+            raise ValueError(
+                f"rank {transport.rank} can send to itself only in a group that receives the like"
+            )
+    _require_apart(calls)
+
+
+def _require_apart(calls: Sequence[Call]) -> None:
+    """A group's calls run at the same time, so none may touch what another writes."""
+    spans = sorted(
+        (buffer._ptr, buffer._ptr + buffer.nbytes, index, written)
+        for index, call in enumerate(calls)
+        for written, buffers in enumerate((call.reads, call.writes))
+        for buffer in buffers
+        if buffer.nbytes
+    )
+    reaching: list[tuple[int, int, int]] = []
+    for start, end, index, written in spans:
+        reaching = [span for span in reaching if span[0] > start]
+        for _, other, other_written in reaching:
+            if other != index and (written or other_written):
+                first, second = sorted((other, index))
+                raise ValueError(
+                    f"calls {first} and {second} of the group ({calls[first].name} and {calls[second].name}) "
+                    "overlap in memory that one of them writes"
+                )
+        reaching.append((end, index, written))

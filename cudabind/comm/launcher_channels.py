@@ -1,0 +1,150 @@
+"""Hands the unique id from rank 0 to the others through what their launcher offers."""
+
+import ctypes
+import importlib.util
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from datetime import timedelta
+from typing import Any, TypeVar
+
+from cudabind.comm import rendezvous, wire
+from cudabind.comm.launchers import Place
+from cudabind.comm.ranks import name_ranks
+from cudabind.comm.transport import UNIQUE_ID_BYTES
+from cudabind.core import waits
+from cudabind.errors import Aborted, Timeout, Unavailable
+
+_T = TypeVar("_T")
+_POLL_SECONDS = 0.02
+_LONGEST_STORE_WAIT = 86400.0
+
+_abandoned: list[object] = []  # buffers that MPI may still write to
+
+
+def share_id(place: Place, secret: str | bytes | None, new_id: Callable[[], bytes], timeout: float) -> bytes:
+    if place.size == 1:
+        return new_id()
+    patience = _Patience(place, timeout)
+    if place.launcher == "torchrun" and (store := _find_store(place, patience)) is not None:
+        try:
+            return _through_store(store, place, new_id, patience)
+        except RuntimeError as error:
+            raise Aborted(f"torchrun's store at {place.address} failed: {error}") from error
+    if place.launcher == "mpirun" and importlib.util.find_spec("mpi4py"):
+        return _through_mpi(place, new_id, patience)
+    if place.address is None:
+        other_way = ", or install mpi4py" * (place.launcher == "mpirun")
+        raise Unavailable(f"the ranks cannot find rank 0: set MASTER_ADDR and MASTER_PORT{other_way}")
+    return rendezvous.share_id(place.address, place.rank, place.size, secret, new_id, timeout)
+
+
+class _Patience:
+    """One deadline for all the waits of joining."""
+
+    def __init__(self, place: Place, timeout: float) -> None:
+        self.left = waits.countdown(timeout)
+        self._late = f"joining under {place.launcher} as rank {place.rank} did not finish in {timeout:g} s"
+
+    def pause(self, delay: Callable[[], str]) -> None:
+        if not self.left():
+            raise Timeout(f"{self._late}: {delay()}")
+        time.sleep(_POLL_SECONDS)
+
+    def bear(self, blocking: Callable[[], _T], delay: str) -> _T:
+        """Make a call that has no deadline and ignores Ctrl-C, on a thread that can be abandoned."""
+        outcome = Future[_T]()
+
+        def run() -> None:
+            try:
+                outcome.set_result(blocking())
+            except BaseException as error:
+                outcome.set_exception(error)
+
+        threading.Thread(target=run, name="cudabind launcher", daemon=True).start()
+        if not wire.finishes(outcome, self.left()):
+            raise Timeout(f"{self._late}: {delay}")
+        return outcome.result()
+
+
+def _find_store(place: Place, patience: _Patience) -> Any | None:
+    """Where a store exists it holds MASTER_PORT, so rank 0 could not serve there."""
+    loaded = sys.modules.get("torch.distributed")
+    if loaded is not None and loaded.is_available() and loaded.is_initialized():
+        return loaded.distributed_c10d._get_default_store()
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True" or place.address is None:
+        return None
+    from torch.distributed import TCPStore
+
+    host, _, port = place.address.rpartition(":")
+    # Later than our own deadline, whose error says more.
+    timeout = timedelta(seconds=min(patience.left(), _LONGEST_STORE_WAIT) + 1)
+    return patience.bear(
+        lambda: TCPStore(host, int(port), is_master=False, timeout=timeout),
+        f"torchrun's store at {place.address} did not answer",
+    )
+
+
+def _through_store(store: Any, place: Place, new_id: Callable[[], bytes], patience: _Patience) -> bytes:
+    """The store outlives joins and workers. So rank 0 opens a new round, in which each rank signs once."""
+    latest = f"cudabind/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{place.size}"
+    joined: str | None = None
+
+    def missing() -> list[int]:
+        return [rank for rank in range(1, place.size) if not store.check([f"{joined}/{rank}"])]
+
+    def delay() -> str:
+        return f"{name_ranks((joined and missing()) or [0])} did not arrive"
+
+    if place.rank == 0:
+        store.set(latest, joined := f"{latest}/{os.urandom(8).hex()}")
+        while not store.check([f"{joined}/{rank}" for rank in range(1, place.size)]):
+            patience.pause(delay)
+        store.set(f"{joined}/id", unique_id := new_id())
+        return unique_id
+    while not (joined and store.check([f"{joined}/id"])):
+        if store.check([latest]) and (offered := store.get(latest).decode()) != joined:
+            joined = offered if store.add(f"{offered}/{place.rank}", 1) == 1 else None
+        patience.pause(delay)
+    return bytes(store.get(f"{joined}/id"))
+
+
+def _through_mpi(place: Place, new_id: Callable[[], bytes], patience: _Patience) -> bytes:
+    delay = "another rank has not called Comm.from_env"
+    world = _start_mpi(patience, delay).COMM_WORLD
+    if (world.rank, world.size) != (place.rank, place.size):
+        raise Unavailable(
+            f"mpirun says rank {place.rank} of {place.size}, but mpi4py says {world.rank} of {world.size}: "
+            "it was built for another MPI"
+        )
+
+    def finish(request: Any) -> None:
+        while not request.Test():
+            patience.pause(lambda: delay)
+
+    finish(world.Ibarrier())  # first, since NCCL cannot take an unused id back
+    _abandoned.append(unique_id := bytearray(new_id() if place.rank == 0 else UNIQUE_ID_BYTES))
+    finish(world.Ibcast(unique_id))
+    _abandoned.pop()
+    return bytes(unique_id)
+
+
+def _start_mpi(patience: _Patience, delay: str) -> Any:
+    """MPI_Init waits for all ranks, and mpi4py would hold the GIL through it."""
+    import mpi4py
+
+    if "mpi4py.MPI" not in sys.modules:
+        mpi4py.rc(initialize=False, finalize=True)
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        raise Unavailable(f"mpi4py is installed, but cannot load MPI: {error}") from error
+    if not MPI.Is_initialized():
+        start, provided = ctypes.CDLL(MPI.__file__).MPI_Init_thread, ctypes.c_int()
+        patience.bear(lambda: start(None, None, MPI.THREAD_MULTIPLE, ctypes.byref(provided)), delay)
+        for comm in (MPI.COMM_SELF, MPI.COMM_WORLD):
+            comm.Set_errhandler(MPI.ERRORS_RETURN)  # as mpi4py's own start would have left them
+    return MPI

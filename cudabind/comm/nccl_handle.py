@@ -1,0 +1,109 @@
+"""One `ncclComm_t`, and calls in the form that NCCL takes them. No policy.
+
+It is non-blocking, which is the only mode in which NCCL allows an abort.
+"""
+
+from __future__ import annotations
+
+import struct
+import threading
+
+from cudabind._native import ffi, lib
+from cudabind.comm.calls import OPS, Call, part, type_code
+from cudabind.comm.nccl_library import Nccl
+from cudabind.core.buffer import Buffer
+from cudabind.core.device import Device
+
+_UNSET = -(2**31)
+_BYTE = 1  # ncclUint8, as which every dtype is moved
+# The layouts of _native/packed.h. A step starts with its stream's key.
+_BATCH, _STEP = struct.Struct("PPQ"), struct.Struct("16sPPPPQiiii")
+_KINDS = {"all_reduce": 0, "barrier": 0, "reduce": 1, "broadcast": 2, "all_gather": 3, "reduce_scatter": 4}
+_SEND, _RECEIVE = 5, 6
+
+
+class Handle:
+    """Whoever calls a method holds `lock`, but for `free`, which takes the handle away from all others."""
+
+    def __init__(self, library: Nccl, device: Device) -> None:
+        self.library = library
+        self.lock = threading.RLock()
+        self.address = 0
+        self._current = device._backend.current
+        self._comm = library.ffi.new("ncclComm_t *")
+        self._state = library.ffi.new("ncclResult_t *")
+        self._threaded = ffi.new("int32_t *")
+        self._head = library.functions, int(ffi.cast("uintptr_t", self._threaded))
+
+    def start_joining(self, unique_id: bytes, rank: int, size: int, net_name: str | None) -> None:
+        types = self.library.ffi
+        key = types.new("ncclUniqueId *")
+        types.buffer(key)[:] = unique_id
+        self._net_name = types.new("char[]", net_name.encode()) if net_name else types.NULL
+        unset = dict.fromkeys(("cgaClusterSize", "minCTAs", "maxCTAs", "splitShare", "trafficClass"), _UNSET)
+        header = {"size": types.sizeof("ncclConfig_t"), "magic": 0xCAFEBEEF, "version": 22600}
+        config = types.new("ncclConfig_t *", {**header, **unset, "blocking": 0, "netName": self._net_name})
+        try:
+            with self._current():  # or NCCL would put a context on GPU 0
+                self.library.call("ncclCommInitRankConfig", self._comm, size, key[0], rank, config)
+        finally:
+            self.address = int(types.cast("uintptr_t", self._comm[0]))
+
+    def start_finalizing(self) -> None:
+        with self._current():
+            self.library.call("ncclCommFinalize", self._comm[0])
+
+    def state(self) -> int:
+        """An `ncclResult_t`."""
+        if not self.address:
+            return 0
+        return int(self.library.lib.ncclCommGetAsyncError(self._comm[0], self._state) or self._state[0])
+
+    def free(self, function: str) -> None:
+        """Waits for the communicator's kernels and graphs, and perhaps for other ranks."""
+        with self.lock:
+            address, self.address = self.address, 0
+        if address:
+            with self._current():
+                self.library.call(function, self._comm[0])
+
+    def issue(self, steps: list[bytes]) -> int:
+        """The steps may be of other handles of this library too. Returns an `ncclResult_t`."""
+        return int(lib.cb_nccl_issue(_BATCH.pack(*self._head, len(steps)) + b"".join(steps)))
+
+    def steps(self, call: Call) -> list[bytes]:
+        if not call.count or call.dtype is None:
+            return []
+        if (kind := _KINDS.get(call.name)) is None:
+            return self._transfers(call)
+        src, dst = call.src or call.dst, call.dst or call.src  # NCCL ignores the one that a rank lacks
+        assert src is not None
+        assert dst is not None
+        if call.op is None:
+            what = call.count * call.dtype.itemsize, kind, _BYTE, 0
+        else:
+            what = call.count, kind, type_code(call.dtype) or 0, OPS.index(call.op)
+        scale = 0 if call.scale is None else call.scale._ptr
+        return [
+            _STEP.pack(call.stream._lane.key, self.address, src._ptr, dst._ptr, scale, *what, call.root or 0)
+        ]
+
+    def _transfers(self, call: Call) -> list[bytes]:
+        """All-to-all, gather and scatter too, as which NCCL itself runs them. It has them only from 2.28."""
+        size, steps = call.transport.size, []
+        partner = call.root if call.peer is None else call.peer
+        sides: list[tuple[int, Buffer | None, str]] = [
+            (_SEND, call.src, "scatter"),
+            (_RECEIVE, call.dst, "gather"),
+        ]
+        for kind, buffer, shared_out_by in sides:
+            if buffer is None:
+                continue
+            if partner is None or call.name == shared_out_by:
+                pieces = {rank: part(buffer, rank, size) for rank in range(size)}
+            else:
+                pieces = {partner: buffer}
+            for peer, piece in pieces.items():
+                where = call.stream._lane.key, self.address, piece._ptr, piece._ptr, 0
+                steps.append(_STEP.pack(*where, piece.nbytes, kind, _BYTE, 0, peer))
+        return steps

@@ -1,0 +1,102 @@
+"""Brings this process's ranks of an NCCL communicator into being."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from cudabind.comm import nccl_library, networks
+from cudabind.comm.calls import Call
+from cudabind.comm.nccl import NcclTransport
+from cudabind.comm.ranks import census
+from cudabind.comm.transport import Settings, Transport
+from cudabind.core import waits
+from cudabind.core.buffer import Buffer
+from cudabind.core.device import Device
+from cudabind.errors import NcclError, Timeout, Unavailable
+
+_CARD_BYTES = 256
+
+
+def prepare(settings: Settings) -> nccl_library.Nccl:
+    """Raise what can be known before any other rank is involved."""
+    if networks.setting("NCCL_COMM_BLOCKING") == "1":
+        raise Unavailable("NCCL_COMM_BLOCKING=1 makes NCCL wait where no deadline reaches: unset it")
+    networks.require(settings.network)
+    return nccl_library.load(settings.library)
+
+
+def join(
+    devices: Mapping[int, Device], unique_id: bytes, size: int, settings: Settings, seconds: float
+) -> list[Transport]:
+    from cudabind.comm import peers  # asyncio is slow to import
+
+    library, left = prepare(settings), waits.countdown(seconds)
+    transports: list[NcclTransport] = []
+    with ExitStack() as unless_joined:
+        listeners = [unless_joined.enter_context(peers.listen_beside(unique_id)) for _ in devices if size > 1]
+        # Allocated first, since that can wait for a kernel of a rank that has joined already.
+        cards = [device.pinned((size, _CARD_BYTES), "uint8") for device in devices.values() if size > 1]
+        try:
+            for rank, device in devices.items():
+                transports.append(NcclTransport(library, device, unique_id, rank, size, settings))
+                transports[-1].supervisor.start()
+            for transport in transports:
+                _wait(transport, transport.supervisor.joined.wait, left)
+            prepare(settings)  # again, now that NCCL has read its configuration files
+            if size > 1:
+                own = [[peers.address_of(each), settings.check, os.urandom(32).hex()] for each in listeners]
+                introduced = _swap_cards(transports, cards, own, left)
+                for transport, listener, everyone in zip(transports, listeners, introduced, strict=True):
+                    addresses, checks, secrets = zip(*everyone, strict=True)
+                    if len(set(checks)) > 1:
+                        said = census({rank: f"check={check}" for rank, check in enumerate(checks)})
+                        raise ValueError(f"the ranks disagree on check. {said}")
+                    secret = secrets[0].encode()
+                    transport.peers = peers.Peers(
+                        transport.rank, listener, addresses, secret, transport.answer
+                    )
+        except BaseException as error:
+            for transport in transports:
+                transport.abort_after("joining", error)
+                transport.release()
+            if settings.network and isinstance(error, NcclError) and error.code == nccl_library.INVALID_USAGE:
+                raise networks.refusal(settings.network, f"NCCL could not use it: {error}") from error
+            raise
+        unless_joined.pop_all()
+    return list(transports)
+
+
+def _wait(transport: NcclTransport, poll: Callable[[float], bool], left: Callable[[], float]) -> None:
+    def check(waited: float) -> None:
+        if waited and not left():
+            cause = "a rank has not arrived, or cannot be reached (see NCCL_SOCKET_IFNAME)"
+            late = f"joining as rank {transport.rank} did not finish in {transport.timeout:g} s: {cause}"
+            transport.abort(Timeout(late))
+        transport.admit()
+
+    waits.wait(poll, None, check, "joining")
+
+
+def _swap_cards(
+    transports: Sequence[NcclTransport],
+    cards: Sequence[Buffer],
+    own: Sequence[object],
+    left: Callable[[], float],
+) -> list[list[Any]]:
+    """An all-gather of what each rank has to say for itself. It also shows that data gets through."""
+    calls = []
+    for transport, table, card in zip(transports, cards, own, strict=True):
+        table.numpy()[transport.rank] = list(json.dumps(card).encode().ljust(_CARD_BYTES))
+        mine = table[transport.rank]
+        calls.append(Call(transport, "all_gather", transport.stream, mine, table, mine.size, mine.dtype))
+        transport.latest = calls[-1].label = "joining"
+        transport.timeout = left()
+    NcclTransport.launch(calls)
+    for transport in transports:
+        transport.stream.synchronize()
+        transport.timeout = transport.settings.timeout
+    return [[json.loads(row.tobytes()) for row in table.numpy()] for table in cards]

@@ -1,0 +1,146 @@
+"""The two threads that see one NCCL rank from joining to its end.
+
+The keeper makes and frees the handle, which can take long or never end, and enforces the deadline of
+enqueued calls. So the deadline holds while the program is stuck where cudabind cannot see it: in another
+framework's wait, or in a launch on a full queue. The keeper asks nothing of the driver in between, since
+a thread that is stuck there can hold up every other. The lookout does the asking.
+"""
+
+from __future__ import annotations
+
+import atexit
+import os
+import threading
+import time
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from cudabind.comm import networks
+from cudabind.comm.nccl_library import IN_PROGRESS
+from cudabind.core import waits
+from cudabind.errors import Aborted, Error, NcclError
+
+if TYPE_CHECKING:
+    from cudabind.comm.nccl import NcclTransport
+
+_ROUND_SECONDS = 0.1
+_NAP_SECONDS = 0.002
+_FAREWELL_SECONDS = 0.25  # for the other ranks to hear the last of this one
+_EXIT_SECONDS = 3.0
+
+_supervisors: set[Supervisor] = set()
+
+
+def supervisors() -> set[Supervisor]:
+    return _supervisors.copy()
+
+
+class Supervisor:
+    def __init__(self, transport: NcclTransport) -> None:
+        self.transport = transport
+        self.joined = threading.Event()
+        self.ending = threading.Event()
+        self._freed = threading.Event()
+        self._dismissed = threading.Event()
+        name = f"cudabind rank {transport.rank}"
+        self._keeper = threading.Thread(target=self._keep, name=f"{name} keeper", daemon=True)
+        self._lookout = threading.Thread(target=self._look_out, name=f"{name} lookout", daemon=True)
+
+    def start(self) -> None:
+        _supervisors.add(self)
+        self._keeper.start()
+        self._lookout.start()
+
+    def end(self) -> None:
+        """Have the handle freed: in good order, or by an abort if the transport has failed."""
+        self.ending.set()
+
+    def dismiss(self) -> None:
+        """Until now the rank has answered the others, which a failed one must for `shrink`."""
+        self._dismissed.set()
+
+    def wait(self, timeout: float) -> bool:
+        """Whether the handle was freed in time."""
+        left = waits.countdown(timeout)
+        while not self._freed.wait(min(left(), waits.SLICE_SECONDS)) and left():
+            pass
+        return self._freed.is_set()
+
+    def _keep(self) -> None:
+        transport, handle = self.transport, self.transport.handle
+        try:
+            with handle.lock:
+                net_name = networks.require(transport.settings.network)
+                handle.start_joining(transport.unique_id, transport.rank, transport.size, net_name)
+            if self._settle("joining"):
+                self.joined.set()
+                self._enforce_deadline()
+            if not transport.failed:
+                with handle.lock:
+                    handle.start_finalizing()
+                self._settle("close")
+        except NcclError as error:
+            transport.abort(error)
+        except Exception as error:
+            transport.abort_after("the keeper", error)
+        # An aborted kernel may hand on garbage, so the others are to hear of the failure first.
+        if transport.peers is not None:
+            transport.peers.flush(_FAREWELL_SECONDS)
+        with suppress(Error):  # nobody is left to tell
+            handle.free("ncclCommAbort" if transport.failed else "ncclCommDestroy")
+        self._freed.set()
+
+    def _settle(self, operation: str) -> bool:
+        while not self.transport.failed and self.transport.poll(operation) == IN_PROGRESS:
+            time.sleep(_NAP_SECONDS)
+        return not self.transport.failed
+
+    def _enforce_deadline(self) -> None:
+        transport = self.transport
+        first_seen: dict[tuple[object, int, str], float] = {}
+        while not self.ending.wait(_ROUND_SECONDS):
+            now = time.monotonic()
+            oldest = [(watch.trail, *each) for watch in transport.watches() if (each := watch.trail.oldest())]
+            first_seen = {key: first_seen.get(key, now) for key in oldest}
+            for (_, _, operation), since in first_seen.items():
+                # Two rounds more, so that the lookout has had the time to see it finish.
+                if now - since > transport.timeout + 2 * _ROUND_SECONDS:
+                    transport.time_out(operation)
+
+    def _look_out(self) -> None:
+        transport = self.transport
+        while not self.ending.wait(_ROUND_SECONDS):
+            for watch in transport.watches():
+                with suppress(Error):  # the waits report it
+                    watch.check()
+        # Again and again, since another thread may be capturing or replaying one just now.
+        while True:
+            with suppress(Error):
+                transport.drop_graphs()
+            if self._freed.wait(_ROUND_SECONDS):
+                break
+        for call, _ in transport.cut_short:
+            call.stream._lane.held.append((call.src, call.dst, call.scale))
+        transport.cut_short.clear()
+        self._dismissed.wait()
+        if transport.peers is not None:
+            transport.peers.close(_FAREWELL_SECONDS)
+        with suppress(Error):
+            transport.stream.close()
+        _supervisors.discard(self)
+
+
+@atexit.register
+def _abort_all() -> None:
+    """The driver's own exit can wait for a stuck kernel, or crash under a thread that is inside it."""
+    everyone, left = supervisors(), waits.countdown(_EXIT_SECONDS)
+    for each in everyone:
+        if not each.ending.is_set():
+            each.transport.abort(Aborted("the program is exiting"), spread=False)
+        each.dismiss()
+    for each in everyone:
+        if each._lookout.is_alive():
+            each._lookout.join(left())
+
+
+os.register_at_fork(after_in_child=_supervisors.clear)  # their threads stay with the parent

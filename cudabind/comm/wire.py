@@ -1,0 +1,183 @@
+"""Small authenticated messages over TCP, for ranks to find and question each other.
+
+The server greets with a random challenge and the client answers with its own. After that, each message
+is a length, an HMAC and JSON. The HMAC covers both challenges, the direction and the message's number,
+so nothing can be replayed. Nothing is encrypted, as in NCCL's own traffic.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import hmac
+import json
+import os
+import socket
+import struct
+import threading
+from collections.abc import Awaitable, Callable, Coroutine
+from concurrent import futures
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from cudabind.core import waits
+
+_T = TypeVar("_T")
+
+GREETING = b"cudabind ranks 1"
+LARGEST_MESSAGE = 256 << 10
+STRANGER_SECONDS = 5.0  # that a client has to prove the secret
+_CHALLENGE_BYTES = 16
+_HEADER = struct.Struct("!I32s")
+
+# All the ways in which the other end can vanish.
+BROKEN = (OSError, EOFError)
+
+
+class Stranger(ValueError):
+    """The other end is not cudabind, or has another secret."""
+
+
+class Link:
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader, self._writer = reader, writer
+        self._keys = b"", b""  # for sending and for receiving
+        self._sent = self._received = 0
+
+    async def _greet(self, secret: bytes, serving: bool) -> None:
+        own = os.urandom(_CHALLENGE_BYTES)
+        self._writer.write(GREETING + own)
+        if await self._reader.readexactly(len(GREETING)) != GREETING:
+            raise Stranger("is not a cudabind rank")
+        other = await self._reader.readexactly(_CHALLENGE_BYTES)
+        challenges = own + other if serving else other + own
+        down, up = (hmac.digest(secret, way + challenges, "sha256") for way in (b"down", b"up"))
+        self._keys = (down, up) if serving else (up, down)
+
+    @property
+    def ended(self) -> bool:
+        return self._reader.at_eof() or self._writer.is_closing()
+
+    async def send(self, message: Any) -> None:
+        body = json.dumps(message).encode()
+        self._sent += 1
+        self._writer.write(_HEADER.pack(len(body), _signature(self._keys[0], self._sent, body)) + body)
+        await self._writer.drain()
+
+    async def receive(self) -> Any:
+        length, signature = _HEADER.unpack(await self._reader.readexactly(_HEADER.size))
+        if length > LARGEST_MESSAGE:
+            raise Stranger(f"sent a message of {length} bytes")
+        body = await self._reader.readexactly(length)
+        self._received += 1
+        if not hmac.compare_digest(signature, _signature(self._keys[1], self._received, body)):
+            self._writer.write(bytes(_HEADER.size))  # which tells the other end as much, and reveals nothing
+            raise Stranger("has another secret")
+        return json.loads(body)
+
+    async def ask(self, question: Any) -> Any:
+        await self.send(question)
+        return await self.receive()
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+def _signature(key: bytes, number: int, body: bytes) -> bytes:
+    return hmac.digest(key, number.to_bytes(8) + body, "sha256")
+
+
+async def dial(host: str, port: int, secret: bytes) -> Link:
+    reader, writer = await asyncio.open_connection(host, port)
+    link = Link(reader, writer)
+    try:
+        # With no server there, TCP can connect a port to itself.
+        if writer.get_extra_info("sockname") == writer.get_extra_info("peername"):
+            raise ConnectionRefusedError
+        await link._greet(secret, serving=False)
+    except BaseException:
+        link.close()
+        raise
+    return link
+
+
+async def serve(
+    listener: socket.socket, secret: bytes, answer: Callable[[Link, Any], Awaitable[Any]]
+) -> None:
+    """Answer every client's questions until cancelled. Whatever a client does wrong ends only its link."""
+    clients: set[asyncio.Task[Any] | None] = set()  # the loop holds tasks weakly
+
+    async def attend(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        link = Link(reader, writer)
+        clients.add(asyncio.current_task())
+        try:
+            with suppress(Exception, asyncio.CancelledError):
+                async with asyncio.timeout(STRANGER_SECONDS):
+                    await link._greet(secret, serving=True)
+                    question = await link.receive()
+                while True:
+                    await link.send(await answer(link, question))
+                    question = await link.receive()
+        finally:
+            link.close()
+            clients.discard(asyncio.current_task())
+
+    server = await asyncio.start_server(attend, sock=listener, backlog=socket.SOMAXCONN)
+    try:
+        await asyncio.Future()
+    finally:
+        server.close()
+
+
+class Loop:
+    """An event loop on a thread of its own, so that the caller's waits obey Ctrl-C."""
+
+    def __init__(self, name: str) -> None:
+        self._loop = asyncio.SelectorEventLoop()
+        self._stopping = asyncio.Event()
+        self._tasks: set[futures.Future[Any]] = set()
+        self._lock = threading.RLock()
+        self._closed = False
+        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
+        self._thread.start()
+
+    def _run(self) -> None:
+        loop = self._loop
+        loop.run_until_complete(self._stopping.wait())
+        while tasks := asyncio.all_tasks(loop):
+            for task in tasks:
+                task.cancel()
+            loop.run_until_complete(asyncio.wait(tasks))
+        loop.run_until_complete(asyncio.sleep(0))  # for the sockets to close
+        loop.close()
+
+    def start(self, coroutine: Coroutine[Any, Any, _T]) -> futures.Future[_T]:
+        """The future is cancelled when the loop stops."""
+        with self._lock:
+            if self._closed:
+                coroutine.close()
+                future = futures.Future[_T]()
+                future.cancel()
+                return future
+            future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+            self._tasks.add(future)
+        future.add_done_callback(self._tasks.discard)
+        return future
+
+    def stop(self) -> None:
+        """Cancel everything. Never waits."""
+        with self._lock:
+            if not self._closed:
+                self._closed = True
+                self._loop.call_soon_threadsafe(self._stopping.set)
+
+    def join(self, timeout: float) -> None:
+        self._thread.join(timeout)
+
+
+def finishes(future: futures.Future[Any], timeout: float) -> bool:
+    """Waits in slices, since Ctrl-C may come to another thread, and would not wake this one."""
+    left = waits.countdown(timeout)
+    while not future.done() and (seconds := left()):
+        with suppress(TimeoutError, futures.CancelledError):
+            future.exception(min(seconds, waits.SLICE_SECONDS))
+    return future.done()

@@ -1,0 +1,115 @@
+"""Under the real torchrun and mpirun, on this machine. Without a GPU, the ranks only share an id."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from support.crews import free_address
+from support.running import PATIENCE, ROOT, run_python
+
+PROGRAM = ROOT / "tests/programs/launched.py"
+# Each rank gets a host id of its own, so that NCCL lets them share the GPU.
+OWN_HOST = ["sh", "-c", 'NCCL_HOSTID=cudabind-$RANK$OMPI_COMM_WORLD_RANK exec "$@"', "sh", sys.executable]
+
+
+def torchrun(size, *options):
+    host, port = free_address().split(":")
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--no-python", f"--nproc-per-node={size}"]
+    return [*launcher, f"--master-addr={host}", f"--master-port={port}", *options]
+
+
+def mpirun(size):
+    loopback = ["--mca", "btl", "self,vader", "--mca", "pml", "ob1", "--mca", "oob_tcp_if_include", "lo"]
+    return [
+        "mpirun",
+        "--allow-run-as-root",
+        "--oversubscribe",
+        "--bind-to",
+        "none",
+        *loopback,
+        "-n",
+        str(size),
+    ]
+
+
+def lines_of(launcher, *program, succeeds=True):
+    path = os.pathsep.join([str(ROOT / "tests"), *sys.path])
+    with subprocess.Popen(
+        [*launcher, *OWN_HOST, "-u", *program],
+        env={**os.environ, "PYTHONPATH": path, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    ) as process:
+        try:
+            out, err = process.communicate(timeout=1.5 * PATIENCE)
+        finally:
+            process.send_signal(signal.SIGTERM)  # which a launcher passes on to its ranks
+    assert (process.returncode == 0) == succeeds, f"{out}\n{err}"
+    return out.splitlines()
+
+
+@pytest.mark.parametrize("launcher", [torchrun, mpirun])
+def test_all_ranks_get_each_new_id(launcher):
+    lines = lines_of(launcher(3), PROGRAM, "share_ids")
+    assert len(lines) == 9
+    assert len(set(lines)) == 3
+
+
+def test_restarted_workers_get_no_stale_id():
+    lines = lines_of(torchrun(2, "--max-restarts=1"), PROGRAM, "share_and_fail_once")
+    assert len(set(lines)) == 2
+    assert lines[-1] == lines[-2]
+
+
+def test_torchruns_store_names_a_rank_that_never_joins():
+    for line in (lines := lines_of(torchrun(3), PROGRAM, "without_rank_1")):
+        assert line.endswith("did not finish in 5 s: rank 1 did not arrive")
+    assert len(lines) == 2
+
+
+def test_mpis_start_has_a_deadline():
+    first, *_ = lines_of(mpirun(2), PROGRAM, "with_rank_1_stuck", succeeds=False)
+    assert first.endswith("did not finish in 1 s: another rank has not called Comm.from_env")
+
+
+@pytest.mark.only("cuda")
+@pytest.mark.parametrize("size", [2, 4])
+def test_every_operation_matches_torch_distributed_under_torchrun(size):
+    assert lines_of(torchrun(size), PROGRAM, "beside_torch") == ["passed"] * size
+
+
+@pytest.mark.only("cuda")
+def test_every_operation_matches_numpy_under_mpirun():
+    assert lines_of(mpirun(2), PROGRAM, "against_numpy") == ["passed"] * 2
+
+
+@pytest.mark.only("cuda")
+@pytest.mark.parametrize("launcher", [torchrun, mpirun])
+def test_the_sample_runs_under_a_launcher(launcher):
+    lines = lines_of(launcher(2), ROOT / "samples/allreduce_perf.py", "-e", "1M", "-f", "64", "--network=tcp")
+    print(*lines, sep="\n")
+    assert lines[0].startswith("# 2 ranks over nccl")
+    assert lines[-2].endswith("0 OK")
+
+
+@pytest.mark.only("cuda")
+@pytest.mark.parametrize("order", ["torch, join", "join, torch"])
+def test_one_libnccl_serves_torch_too_in_either_order(order):
+    code = """
+        import sys
+        import cudabind as cb
+        for step in sys.argv[1].split(", "):
+            if step == "join":
+                comm = cb.Comm.init_all(["cuda:0"])[0]
+                assert sys.argv[1].startswith("torch") == ("torch" in sys.modules)
+            else:
+                import torch
+        comm.barrier()
+        assert comm.nccl_version == torch.cuda.nccl.version()
+        print(len({line.split()[-1] for line in open("/proc/self/maps") if "libnccl" in line}))
+    """
+    assert run_python(code, order, CUDABIND_NCCL_LIBRARY="") == "1"

@@ -1,0 +1,217 @@
+"""Runs one function on every rank, over each way of having several ranks.
+
+NCCL refuses two ranks on one GPU of one host. A host id for each lets them share it, over loopback.
+"""
+
+import ctypes
+import multiprocessing
+import os
+import shutil
+import signal
+import socket
+import tempfile
+import time
+import traceback
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
+
+import cloudpickle
+
+import cudabind as cb
+from cudabind.comm import nccl_library
+from support.running import PATIENCE, in_threads
+
+_SPAWN = multiprocessing.get_context("spawn")
+_MOST_RANKS, _FINISHED = 8, 2**30
+DIED = "died"
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as holder:
+        return f"127.0.0.1:{holder.getsockname()[1]}"
+
+
+class Died(BaseException):
+    """Ends a rank that is a thread, which cannot be killed."""
+
+
+class Member:
+    """What a rank's function is given. What it joins is closed when it returns."""
+
+    def __init__(self, crew, rank, size, device, meetings, connect, vanish):
+        self.crew, self.rank, self.size, self.device = crew, rank, size, device
+        self._meetings, self._connect, self._vanish = meetings, connect, vanish
+        self._stack = ExitStack()
+
+    def join(self, timeout=None, **options):
+        """`timeout` is for the calls only, since joining can take seconds."""
+        comm = self.own(self._connect(self, timeout=PATIENCE / 2, **options))
+        comm.timeout = timeout or comm.timeout
+        return comm
+
+    def own(self, closeable):
+        return self._stack.enter_context(closeable)
+
+    def stream(self):
+        return self.own(self.device.stream())
+
+    def meet(self):
+        """A barrier that owes nothing to the communicator. Ranks that have ended count as there."""
+        self._meetings[self.rank] += 1
+        deadline = time.monotonic() + PATIENCE
+        while min(self._meetings[: self.size]) < self._meetings[self.rank]:
+            assert time.monotonic() < deadline, "a rank did not come to the meeting"
+            time.sleep(0.001)
+
+    def die(self, comm):
+        self._vanish(comm)
+        raise Died
+
+    def run(self, work):
+        try:
+            with self._stack:
+                return work(self)
+        except Died:
+            return DIED
+        finally:
+            self._meetings[self.rank] = _FINISHED
+
+
+def _first_cause(results):
+    errors = [each for each in results if isinstance(each, BaseException)]
+    if errors:
+        raise next((each for each in errors if "Aborted" not in repr(each)), errors[0])
+    return results
+
+
+def _connect(address, member, **options):
+    return cb.Comm.connect(member.device, address, member.rank, member.size, **options)
+
+
+def _run_threads(crew, devices, work, connect, vanish):
+    meetings, size = [0] * len(devices), len(devices)
+    members = [Member(crew, rank, size, devices[rank], meetings, connect, vanish) for rank in range(size)]
+    return _first_cause(in_threads(lambda member: member.run(work), members))
+
+
+def run_in_process(devices, work):
+    comms = []
+
+    def connect(member, **options):
+        member.meet()
+        if member.rank == 0:
+            comms[:] = cb.Comm.init_all(devices, transport="in-process", **options)
+        member.meet()
+        return comms[member.rank]
+
+    return _run_threads("in-process", devices, work, connect, lambda comm: None)
+
+
+def run_stand_in(library, devices, work):
+    def vanish(comm):
+        transport = comm._transport
+        transport.peers.close(1)
+        library.kill(transport.handle.address)
+        transport.abort(cb.Aborted("killed"), spread=False)
+
+    return _run_threads("stand-in", devices, work, partial(_connect, free_address()), vanish)
+
+
+@cache
+def _library_copy(folder, rank):
+    """NCCL reads its host id once for each loaded copy, at the first communicator."""
+    original = os.environ.get(nccl_library.PATH_VARIABLE) or nccl_library._usual_path()
+    path = shutil.copy(original, f"{folder}/libnccl-{rank}.so")
+    os.environ["NCCL_HOSTID"] = f"cudabind-thread-{rank}"
+    cb.Comm.init_all(["cuda:0"], library=path)[0].close()
+    return path
+
+
+def _run_library_copies(folder, size, work, member):
+    paths, address = [_library_copy(folder, rank) for rank in range(size)], free_address()
+
+    def connect(member, **options):
+        return _connect(address, member, library=paths[member.rank], **options)
+
+    return _run_threads("threads", [member.device] * size, work, connect, None)
+
+
+def _serve(rank, pipe, meetings, variables):
+    os.environ.update(variables, NCCL_HOSTID=f"cudabind-{rank}")
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    device = cb.Device("cuda:0")
+    device.memory()
+
+    def vanish(comm):
+        meetings[rank] = _FINISHED
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    while (job := pipe.recv()) is not None:
+        size, address, work = cloudpickle.loads(job)
+        try:
+            member = Member("processes", rank, size, device, meetings, partial(_connect, address), vanish)
+            pipe.send(member.run(work))
+        except BaseException:
+            pipe.send(AssertionError(f"rank {rank}:\n{traceback.format_exc()}"))
+
+
+class Processes:
+    """Kept from test to test, since each takes seconds to start. All are replaced after a failure."""
+
+    def __init__(self, **variables):
+        self._variables = variables
+        self._meetings = _SPAWN.RawArray(ctypes.c_int, _MOST_RANKS)
+        self._workers = {}
+
+    def _worker(self, rank):
+        if rank not in self._workers:
+            near, far = _SPAWN.Pipe()
+            process = _SPAWN.Process(
+                target=_serve, args=(rank, far, self._meetings, self._variables), daemon=True
+            )
+            process.start()
+            far.close()
+            self._workers[rank] = process, near
+        return self._workers[rank][1]
+
+    def run(self, size, work):
+        self._meetings[:] = [0] * _MOST_RANKS
+        job, deadline = cloudpickle.dumps((size, free_address(), work)), time.monotonic() + PATIENCE
+        try:
+            for pipe in [self._worker(rank) for rank in range(size)]:
+                pipe.send(job)
+            return _first_cause([self._result(rank, deadline) for rank in range(size)])
+        except BaseException:
+            self.close()
+            raise
+
+    def _result(self, rank, deadline):
+        process, pipe = self._workers[rank]
+        if not pipe.poll(max(deadline - time.monotonic(), 0)):
+            return AssertionError(f"rank {rank} hangs")
+        try:
+            return pipe.recv()
+        except EOFError:
+            process.join()
+            del self._workers[rank]
+            killed = process.exitcode == -signal.SIGKILL
+            return DIED if killed else AssertionError(f"rank {rank} ended with {process.exitcode}")
+
+    def close(self):
+        for process, _ in self._workers.values():
+            process.kill()
+        for process, pipe in self._workers.values():
+            process.join()
+            pipe.close()
+        self._workers.clear()
+
+
+@contextmanager
+def threads_on_library_copies():
+    """In a process of their own. Loading a kernel late would wait for the other rank's spinning one."""
+    host = Processes(CUDA_MODULE_LOADING="EAGER")
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            yield lambda size, work: host.run(1, partial(_run_library_copies, folder, size, work))[0]
+        finally:
+            host.close()
