@@ -37,9 +37,10 @@ def time_rank(address, calls, rounds, me):
         names |= {f"peer{blocking}": peer, f"group{blocking}": group}
         # A non-blocking call is on its stream, and the next may be made, only once this says so.
         settle = "" if blocking else f"\nwhile bindings.comm_get_async_error({raw}): pass"
+        bare = f"bindings.all_reduce(ptr, ptr, 256, 7, 0, {raw}, handle)"
         statements |= {
             f"nccl4py, {mode}": f"peer{blocking}.allreduce(tensor, tensor, SUM, stream=handle){settle}",
-            f"nccl4py's bare bindings, {mode}": f"bindings.all_reduce(ptr, ptr, 256, 7, 0, {raw}, handle){settle}",
+            f"nccl4py's bare bindings, {mode}": bare + settle,
             f"torch's function, {mode}": f"dist.all_reduce(tensor, group=group{blocking})",
             f"torch's method, {mode}": f"group{blocking}.allreduce(tensors, options)",
         }

@@ -14,7 +14,7 @@ import cudabind as cb
 from support.collectives import check
 from support.crews import DIED, free_address
 from support.gate import Gate
-from support.running import GLANCE
+from support.running import GLANCE, output_of, start_python
 
 DEADLINE = 1.0
 NCCL = ("stand-in", "processes")
@@ -299,3 +299,24 @@ def test_ctrl_c_ends_a_wait_on_real_nccl(crew, where):
         me.meet()
 
     crew(2, work)
+
+
+@pytest.mark.only("cuda")
+def test_a_program_ends_although_it_closed_nothing_and_its_collective_is_stuck():
+    code = """if True:
+        import sys
+        import cudabind as cb
+        comm = cb.Comm.connect("cuda:0", sys.argv[1], int(sys.argv[2]), 2)
+        comm.barrier()
+        if comm.rank:
+            sys.stdin.read()
+        else:
+            comm.barrier(stream=comm.device.stream())
+        print("ending")
+    """
+    address = free_address()
+    with (
+        start_python("-c", code, address, 0, NCCL_HOSTID="stuck") as stuck,
+        start_python("-c", code, address, 1, NCCL_HOSTID="idle") as idle,
+    ):
+        assert [output_of(stuck), output_of(idle)] == ["ending"] * 2

@@ -19,12 +19,6 @@ WITH_STREAMS = [Torch, CuPy, Numba, Core]
 VALUES = np.arange(5000, dtype="float32")
 
 
-@pytest.fixture
-def theirs(request):
-    yield request.param()
-    numba.cuda.current_context().deallocations.clear()
-
-
 def frameworks(*kinds):
     return pytest.mark.parametrize("theirs", kinds, indirect=True)
 
