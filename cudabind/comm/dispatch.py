@@ -14,12 +14,12 @@ class _ThisThread(threading.local):
     group: list[Call] | None = None
 
 
-_thread = _ThisThread()
+this_thread = _ThisThread()
 
 
 def submit(call: Call) -> None:
     transport = call.transport
-    if (open_group := _thread.group) is not None:
+    if (open_group := this_thread.group) is not None:
         return open_group.append(call)
     if transport.compares or call.peer == transport.rank:
         return run([call])
@@ -39,19 +39,19 @@ def submit(call: Call) -> None:
 
 
 def refuse_group(what: str) -> None:
-    if _thread.group is not None:
+    if this_thread.group is not None:
         raise ValueError(f"{what} waits for the other ranks, so it cannot be in a group")
 
 
 @contextmanager
 def group() -> Iterator[None]:
-    outer = _thread.group
+    outer = this_thread.group
     calls: list[Call] = []
     try:
-        _thread.group = calls
+        this_thread.group = calls
         yield
     finally:
-        _thread.group = outer
+        this_thread.group = outer
     if outer is not None:
         outer += calls
     elif calls:

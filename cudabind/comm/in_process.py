@@ -19,6 +19,7 @@ from cudabind.comm.ranks import name_ranks
 from cudabind.comm.reduction import FOLD
 from cudabind.comm.transport import GONE, UNIQUE_ID_BYTES, Settings, Transport
 from cudabind.core import waits
+from cudabind.core.buffer import Buffer
 from cudabind.core.device import Device
 from cudabind.errors import Aborted, Error, Timeout
 
@@ -74,7 +75,7 @@ class InProcessTransport(Transport):
             waits.wait(meeting.over.wait, None, partial(_check_meeting, call, meeting), call.label)
         return [difference(call, meeting.terms) for call, meeting in zip(calls, meetings, strict=True)]
 
-    def require_float8(self) -> None:
+    def prepare_float8(self, call: Call, src: Buffer) -> None:
         pass
 
     def post(self, rank: int, topic: str, body: Any) -> None:

@@ -13,11 +13,14 @@ from typing import TYPE_CHECKING, Any
 from cudabind.comm.calls import Call
 from cudabind.comm.nccl_handle import Handle
 from cudabind.comm.nccl_library import IN_PROGRESS, Nccl
+from cudabind.comm.reduction import multiply
 from cudabind.comm.supervisor import Supervisor, supervisors
 from cudabind.comm.transport import Settings, Transport
 from cudabind.core import waits
+from cudabind.core.buffer import Buffer
 from cudabind.core.device import Device
 from cudabind.core.graph import Graph
+from cudabind.core.lane import Lane
 from cudabind.core.watch import Watchers
 from cudabind.errors import Aborted, Error, NcclError, Timeout, Unavailable
 
@@ -41,7 +44,8 @@ class NcclTransport(Transport):
         self.unique_id = unique_id
         self.compares = settings.check and size > 1
         self.peers: Peers | None = None
-        self.cut_short: list[tuple[Call, object]] = []  # which NCCL may still launch, until it is aborted
+        # The lane, operands and stream of each call that NCCL may still launch, until it is aborted.
+        self.cut_short: list[tuple[Lane, tuple[object, ...], object]] = []
         self._graphs = weakref.WeakSet[Graph]()
         self._looking = threading.RLock()  # so that one waiter does not make another skip its look
         self.supervisor = Supervisor(self)
@@ -76,8 +80,9 @@ class NcclTransport(Transport):
                 self._graphs.add(capture.graph)
         return self.handle.steps(call)
 
-    def _settle(self, operation: str) -> None:
-        """Until this returns, the call is not on its stream, and the communicator takes no other."""
+    def finish(self, operation: str, code: int) -> None:
+        """For a call that NCCL has not put on its stream at once. The communicator takes no other yet."""
+        self.note(operation, code)
         start = time.monotonic()
         while self.poll(operation) == IN_PROGRESS:
             self.check(operation, waited := time.monotonic() - start)
@@ -105,12 +110,20 @@ class NcclTransport(Transport):
         self.note(operation, state)
         return True
 
-    def require_float8(self) -> None:
+    def prepare_float8(self, call: Call, src: Buffer) -> None:
         self.handle.library.require((2, 24), "reducing 8-bit floats")
         if self.device._backend.capability < (9, 0):
             raise Unavailable(
                 f"NCCL reduces 8-bit floats from compute capability 9.0, which {self.device} lacks"
             )
+        # On a lone rank NCCL has no kernel to scale them, which is also how it averages.
+        if self.size == 1 and call.op == "avg":
+            call.op = "sum"
+        if self.size == 1 and call.scale is not None:
+            call.src = self.device.empty(src.shape, src.dtype, call.stream)
+            call.stream.copy(call.src, src)
+            multiply(call.stream, call.src, call.scale)
+            call.scale = None
 
     def post(self, rank: int, topic: str, body: Any) -> None:
         if rank == self.rank:
@@ -192,11 +205,11 @@ def _issue(stream: int | None, calls: Sequence[Any]) -> None:
         else:
             codes = _issue_together(calls)
         for transport, code in codes:
-            transport.note(transport.latest, code)
-            transport._settle(transport.latest)
+            transport.finish(transport.latest, code)
     except BaseException:
         for call in calls:
-            call.transport.cut_short.append((call, call.stream._resource))
+            blocks = tuple(buffer._block for buffer in (*call.reads, *call.writes))
+            call.transport.cut_short.append((call.stream._lane, blocks, call.stream._resource))
         raise
 
 

@@ -15,10 +15,10 @@ from cudabind.core.buffer import Buffer
 from cudabind.core.device import Device
 
 _UNSET = -(2**31)
-_BYTE = 1  # ncclUint8, as which every dtype is moved
+BYTE = 1  # ncclUint8, as which every dtype is moved
 # The layouts of _native/packed.h. A step starts with its stream's key.
-_BATCH, _STEP = struct.Struct("PPQ"), struct.Struct("16sPPPPQiiii")
-_KINDS = {"all_reduce": 0, "barrier": 0, "reduce": 1, "broadcast": 2, "all_gather": 3, "reduce_scatter": 4}
+_BATCH, STEP = struct.Struct("PPQ"), struct.Struct("16sPPPPQiiii")
+KINDS = {"all_reduce": 0, "barrier": 0, "reduce": 1, "broadcast": 2, "all_gather": 3, "reduce_scatter": 4}
 _SEND, _RECEIVE = 5, 6
 
 
@@ -34,6 +34,7 @@ class Handle:
         self._state = library.ffi.new("ncclResult_t *")
         self._threaded = ffi.new("int32_t *")
         self._head = library.functions, int(ffi.cast("uintptr_t", self._threaded))
+        self.head_of_one = _BATCH.pack(*self._head, 1)
 
     def start_joining(self, unique_id: bytes, rank: int, size: int, net_name: str | None) -> None:
         types = self.library.ffi
@@ -74,18 +75,18 @@ class Handle:
     def steps(self, call: Call) -> list[bytes]:
         if not call.count or call.dtype is None:
             return []
-        if (kind := _KINDS.get(call.name)) is None:
+        if (kind := KINDS.get(call.name)) is None:
             return self._transfers(call)
         src, dst = call.src or call.dst, call.dst or call.src  # NCCL ignores the one that a rank lacks
         assert src is not None
         assert dst is not None
         if call.op is None:
-            what = call.count * call.dtype.itemsize, kind, _BYTE, 0
+            what = call.count * call.dtype.itemsize, kind, BYTE, 0
         else:
             what = call.count, kind, type_code(call.dtype) or 0, OPS.index(call.op)
         scale = 0 if call.scale is None else call.scale._ptr
         return [
-            _STEP.pack(call.stream._lane.key, self.address, src._ptr, dst._ptr, scale, *what, call.root or 0)
+            STEP.pack(call.stream._lane.key, self.address, src._ptr, dst._ptr, scale, *what, call.root or 0)
         ]
 
     def _transfers(self, call: Call) -> list[bytes]:
@@ -105,5 +106,5 @@ class Handle:
                 pieces = {partner: buffer}
             for peer, piece in pieces.items():
                 where = call.stream._lane.key, self.address, piece._ptr, piece._ptr, 0
-                steps.append(_STEP.pack(*where, piece.nbytes, kind, _BYTE, 0, peer))
+                steps.append(STEP.pack(*where, piece.nbytes, kind, BYTE, 0, peer))
         return steps

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager
 
 import numpy as np
 
-from cudabind.comm import dispatch
+from cudabind.comm import dispatch, shortcut
 from cudabind.comm.calls import DTYPES, FIRST_FLOAT8, OPS, Call, part, type_code
 from cudabind.comm.ranks import as_rank
 from cudabind.comm.transport import Transport
@@ -41,6 +41,8 @@ class Operations:
         `op` is "sum", "prod", "max", "min" or "avg". A sum may take `scale`, a number or a one-element
         array by which this rank's values are multiplied first. All ranks give one, or none.
         """
+        if scale is None and shortcut.enqueued(self._open(), "all_reduce", buffer, out, op, 0, stream):
+            return
         call = self._call("all_reduce", stream)
         src = _read(call, buffer)
         _write_alike(call, src, out)
@@ -58,6 +60,8 @@ class Operations:
         stream: Stream,
     ) -> None:
         """As `all_reduce`, but only `root` gets the result. The others write nothing, and ignore `out`."""
+        if scale is None and shortcut.enqueued(self._open(), "reduce", buffer, out, op, root, stream):
+            return
         call = self._call("reduce", stream)
         src = _read(call, buffer)
         if _is_root(call, root):
@@ -67,6 +71,8 @@ class Operations:
 
     def broadcast(self, buffer: object, root: int = 0, *, out: object = None, stream: Stream) -> None:
         """Copy `root`'s buffer into each rank's `out`, or in place. With `out`, others ignore `buffer`."""
+        if shortcut.enqueued(self._open(), "broadcast", buffer, out, "", root, stream):
+            return
         call = self._call("broadcast", stream)
         if not _is_root(call, root):
             _write(call, buffer if out is None else out)
@@ -81,6 +87,8 @@ class Operations:
 
         In place, `buffer` is this rank's part of `out`.
         """
+        if shortcut.enqueued(self._open(), "all_gather", buffer, out, "", 0, stream):
+            return
         call = self._call("all_gather", stream)
         _require_share(call, _read(call, buffer), _write(call, out))
         dispatch.submit(call)
@@ -92,6 +100,8 @@ class Operations:
 
         In place, `out` is this rank's part of `buffer`.
         """
+        if scale is None and shortcut.enqueued(self._open(), "reduce_scatter", buffer, out, op, 0, stream):
+            return
         call = self._call("reduce_scatter", stream)
         src = _read(call, buffer)
         _require_share(call, _write(call, out), src)
@@ -224,13 +234,16 @@ def _reducing(call: Call, src: Buffer, op: str, scale: object) -> None:
         raise ValueError(f"op must be one of {', '.join(OPS)}, not {op!r}")
     if (code := type_code(src.dtype)) is None:
         raise TypeError(f"{call.name} cannot reduce dtype {src.dtype}, only {', '.join(DTYPES)}")
-    if code >= FIRST_FLOAT8:
-        call.transport.require_float8()
     call.op = op
-    if scale is None:
-        return
-    if op != "sum":
-        raise ValueError(f'only op "sum" takes a scale, not {op!r}')
+    if scale is not None:
+        _scaling(call, src, scale)
+    if code >= FIRST_FLOAT8:
+        call.transport.prepare_float8(call, src)
+
+
+def _scaling(call: Call, src: Buffer, scale: object) -> None:
+    if call.op != "sum":
+        raise ValueError(f'only op "sum" takes a scale, not {call.op!r}')
     if isinstance(scale, int | float | np.generic):
         call.scale = call.stream.device.empty(1, src.dtype, call.stream)
         call.stream.fill(call.scale, scale)

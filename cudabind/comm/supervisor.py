@@ -119,8 +119,8 @@ class Supervisor:
                 transport.drop_graphs()
             if self._freed.wait(_ROUND_SECONDS):
                 break
-        for call, _ in transport.cut_short:
-            call.stream._lane.held.append((call.src, call.dst, call.scale))
+        for lane, blocks, _ in transport.cut_short:
+            lane.held.append(blocks)
         transport.cut_short.clear()
         self._dismissed.wait()
         if transport.peers is not None:

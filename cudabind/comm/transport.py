@@ -12,6 +12,7 @@ from typing import Any, ClassVar, NamedTuple
 from cudabind.comm.calls import Call
 from cudabind.comm.ranks import census
 from cudabind.core import waits
+from cudabind.core.buffer import Buffer
 from cudabind.core.device import Device
 from cudabind.core.lane import lanes
 from cudabind.core.watch import Watch
@@ -42,13 +43,13 @@ class Transport(ABC):
         self.timeout = settings.timeout
         self.stream = device.stream()  # for the calls that take none
         self.compares = False  # whether the ranks must mail each other the terms of each call
-        self.turn = (
-            threading.RLock()
-        )  # held through a call, so that calls go out in the order of their numbers
+        # Held through a call, so that calls go out in the order of their numbers.
+        self.turn = threading.RLock()
+        self.collectives = 0
         self.latest: str | None = None
         self.calling = False
         self.leaving = False
-        self._numbers = Counter[tuple[str, int] | None]()
+        self._transfers = Counter[tuple[str, int]]()
         self._failure: Error | None = None
         self._lock = threading.RLock()
         self._explaining = threading.RLock()
@@ -64,8 +65,8 @@ class Transport(ABC):
         """
 
     @abstractmethod
-    def require_float8(self) -> None:
-        """Raise if 8-bit floats cannot be reduced here."""
+    def prepare_float8(self, call: Call, src: Buffer) -> None:
+        """Make a reduction of 8-bit floats one that can run here, or raise."""
 
     @abstractmethod
     def post(self, rank: int, topic: str, body: Any) -> None:
@@ -111,11 +112,13 @@ class Transport(ABC):
 
     def begin(self, call: Call) -> None:
         """Number a call. The caller has the turn, and clears `calling` afterwards."""
-        series = None if call.peer is None else (call.name, call.peer)
-        call.number = self._numbers[series] = self._numbers[series] + 1
-        call.label = f"{call.name} #{call.number}"
-        if series is not None:
-            call.label += f" {'to' if call.name == 'send' else 'from'} rank {call.peer}"
+        name, peer = call.name, call.peer
+        if peer is None:
+            call.number = self.collectives = self.collectives + 1
+            call.label = f"{name} #{call.number}"
+        else:
+            call.number = self._transfers[name, peer] = self._transfers[name, peer] + 1
+            call.label = f"{name} #{call.number} {'to' if name == 'send' else 'from'} rank {peer}"
         self.latest, self.calling = call.label, True
 
     def deliver(self, sender: int, topic: str, body: Any) -> None:

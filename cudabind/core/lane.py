@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from cudabind.core.stream import Stream
 
 BATCH = 256  # operations that one marker event covers
+_new_watch = partial(tuple.__new__, watch.Watch)  # at a third of the cost of its own constructor
 
 # Rooted here rather than in the Stream, so that dropping a busy stream frees nothing early.
 _lanes: set[Lane] = set()
@@ -221,26 +222,41 @@ class Lane:
             self._before_capture = None
             self._set(self.watches, None)
 
-    def watch_event(self) -> Resource | None:
-        """For `put_under_watch`. Got before the work is enqueued, since getting it can be slow or fail."""
-        if self.calls.capturing(self.key) and self.backend.is_capturing(self.handle):
-            return None
-        return pooled_event(self.backend, self._resources)
+    def trail_of(self, watcher: watch.Watcher) -> watch.Trail:
+        trails = self._trails
+        return trails.get(watcher) or trails.setdefault(watcher, watch.Trail(partial(_passed, self.backend)))
 
-    def put_under_watch(self, watchers: watch.Watchers, event: Resource | None) -> None:
-        """Have the waits behind the work so far check these watchers."""
+    def event_for(self, trail: watch.Trail) -> Resource:
+        """For `extend`. Got before the work is enqueued, since getting it can be slow or fail."""
+        try:
+            return trail.spare_events.pop()
+        except IndexError:
+            return pooled_event(self.backend, self._resources)
+
+    def extend(self, trail: watch.Trail, event: Resource, watcher: watch.Watcher, operation: str) -> None:
+        """Have the waits behind the work so far check this watcher."""
         with self._lock:
-            if self.capture is not None:
-                replayed = {watcher: f"a replay of {operation}" for watcher, operation in watchers.items()}
-                self.capture.watchers = {**replayed, **self.capture.watchers}
-            elif event is not None:  # or another framework is capturing, and nothing runs
-                self.backend.record(self.handle, event.value)
-                watches = {trail: each for trail, each in self.watches.items() if not each.succeeded}
-                for watcher, operation in watchers.items():
-                    if (trail := self._trails.get(watcher)) is None:
-                        trail = self._trails[watcher] = watch.Trail(partial(_passed, self.backend))
-                    watches[trail] = watch.Watch(trail, trail.add(event, operation), watcher, operation)
-                self.watches, self.plain = watches, False
+            self.backend.record(self.handle, event.value)
+            latest = _new_watch((trail, trail.add(event, operation), watcher, operation, False))
+            if len(watches := self.watches) == 1 and trail in watches:
+                self.watches = {trail: latest}
+            else:
+                self._set(watch.merge(watches, {}) | {trail: latest}, self.capture)
+
+    def watch_events(self, watchers: watch.Watchers) -> list[Resource]:
+        """For `put_under_watch`. There are none in a capture, another framework's too, since nothing runs."""
+        if self.calls.capturing(self.key) and self.backend.is_capturing(self.handle):
+            return []
+        return [self.event_for(self.trail_of(watcher)) for watcher in watchers]
+
+    def put_under_watch(self, watchers: watch.Watchers, events: Sequence[Resource]) -> None:
+        if (capture := self.capture) is not None:
+            replayed = {watcher: f"a replay of {operation}" for watcher, operation in watchers.items()}
+            with self._lock:
+                capture.watchers = {**replayed, **capture.watchers}
+            return
+        for (watcher, operation), event in zip(watchers.items(), events, strict=False):
+            self.extend(self.trail_of(watcher), event, watcher, operation)
 
     def inherit(self, watches: watch.Watches) -> None:
         with self._lock:

@@ -67,7 +67,7 @@ class Stream(Closeable):
         blocks = [buffer._open() for buffer in (*reads, *writes)]
         for buffer in writes:
             require_writable(buffer)
-        event = lane.watch_event() if watchers else None
+        events = lane.watch_events(watchers) if watchers else ()
         try:
             call(resource.value, *args)
         finally:  # a call that Ctrl-C or an error cut short may have enqueued something
@@ -76,7 +76,7 @@ class Stream(Closeable):
             else:
                 capture.held.append((blocks, reads, writes, keep))
             if watchers:
-                lane.put_under_watch(watchers, event)
+                lane.put_under_watch(watchers, events)
         lane.until_sweep -= 1
         if lane.until_sweep <= 0:
             lane.sweep()

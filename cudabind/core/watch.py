@@ -31,6 +31,7 @@ class Trail:
         self.issued = 0
         self.succeeded = 0
         self.moved = 0.0  # when an operation was last seen to finish
+        self.spare_events: list[Resource] = []  # of finished operations; quicker than the device's pool
         self._finished = 0
         self._pending: dict[int, tuple[Resource, str]] = {}
         self._passed = passed
@@ -51,12 +52,17 @@ class Trail:
 
     def reach(self, number: int, seconds: float) -> bool:
         """Whether the stream has passed this operation. Takes note of the earlier ones too."""
-        reached = self._has_passed(number, seconds)
-        while (first := self._finished + 1) <= number and (reached or self._has_passed(first, 0)):
-            if first > self._finished:  # or another thread was quicker
-                self._finished = first
-            self._pending.pop(first, None)
+        known = last = self._finished
+        if self._has_passed(number, seconds):
+            last = number
+        while last < number - 1 and self._has_passed(last + 1, 0):
+            last += 1
+        if last > known:
             self.moved = time.monotonic()
+            if last > self._finished:  # or another thread was quicker
+                self._finished = last
+            pop = self._pending.pop
+            self.spare_events += [entry[0] for each in range(known, last) if (entry := pop(each + 1, None))]
         return self._finished >= number
 
     def _has_passed(self, number: int, seconds: float) -> bool:
@@ -106,7 +112,7 @@ def check(watches: Watches, waited: float = 0.0) -> None:
         watch.check(waited)
 
 
-def merge(first: Watches, second: Watches) -> Watches:
+def merge(first: Watches, second: Watches) -> dict[Trail, Watch]:
     merged = {trail: watch for trail, watch in first.items() if not watch.succeeded}
     for trail, watch in second.items():
         if watch.succeeded:

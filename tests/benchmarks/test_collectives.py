@@ -31,10 +31,10 @@ def time_rank(address, calls, rounds, me):
         dist.broadcast_object_list(ids := [bytes(nccl.core.get_unique_id()) if me.rank == 0 else None])
         config = nccl.core.NCCLConfig(blocking=bool(blocking))
         peer = nccl.core.Communicator.init(me.size, me.rank, nccl.core.UniqueId.from_bytes(ids[0]), config)
-        while bindings.comm_get_async_error(peer.ptr):
+        while bindings.comm_get_async_error(peer._comm):
             pass
-        group, raw = dist.new_group(backend="nccl", pg_options=settings), peer.ptr
-        names |= {f"peer{blocking}": peer, f"group{blocking}": group}
+        group, raw = dist.new_group(backend="nccl", pg_options=settings), f"raw{blocking}"
+        names |= {f"peer{blocking}": peer, f"group{blocking}": group, raw: peer._comm}
         # A non-blocking call is on its stream, and the next may be made, only once this says so.
         settle = "" if blocking else f"\nwhile bindings.comm_get_async_error({raw}): pass"
         bare = f"bindings.all_reduce(ptr, ptr, 256, 7, 0, {raw}, handle)"

@@ -52,16 +52,18 @@ def test_a_buffer_may_have_more_than_2_to_the_31_elements(crew):
     crew(2, work)
 
 
-def test_a_sum_scales_each_ranks_values_by_its_own_number_or_array(crew):
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_sum_scales_each_ranks_values_by_its_own_number_or_array(crew, size):
     def work(me):
-        comm, stream, scales = me.join(), me.stream(), np.array([[2], [1]])
+        comm, stream, scales = me.join(), me.stream(), np.array([[2], [1]])[:size]
         for number, dtype in enumerate(DTYPES if (comm.nccl_version or (3,)) >= (2, 24) else DTYPES[:-2]):
             for name in REDUCTIONS:
-                case, scale = Case(comm, stream, name, dtype, in_place=number % 2, root=1), scales[me.rank]
+                case = Case(comm, stream, name, dtype, in_place=number % 2, root=size - 1)
+                scale = scales[me.rank]
                 case.enqueue(scale=stream.upload(scale.astype(dtype)) if number % 3 else scale.item())
                 case.verify(case.rows * scales)
 
-    crew(2, work)
+    crew(size, work)
 
 
 @pytest.mark.parametrize("dtype", DTYPES[-2:])

@@ -11,7 +11,7 @@ import socket
 import struct
 import threading
 from collections import Counter
-from functools import partial, reduce
+from functools import cache, partial, reduce
 from types import SimpleNamespace
 
 import numpy as np
@@ -22,7 +22,7 @@ from cudabind._native.libraries import declarations
 from cudabind.comm.nccl_library import Nccl
 from support.collectives import DTYPES
 
-INVALID_USAGE, REMOTE_ERROR, IN_PROGRESS = 5, 6, 7
+INVALID_ARGUMENT, INVALID_USAGE, REMOTE_ERROR, IN_PROGRESS = 4, 5, 6, 7
 _SCALED = 5  # and up
 _COMMON = "ncclComm_t, cudaStream_t"
 _REDUCING = "void *, void *, size_t, int, int"
@@ -184,11 +184,16 @@ class StandIn:
 
     def ncclGroupEnd(self):
         group, self._thread.group = self._thread.group, None
-        for comm in {id(comm): comm for comm, *_ in group}.values():
+        comms = list({id(comm): comm for comm, *_ in group}.values())
+
+        @cache  # once and in the group's order, whichever communicator is polled first
+        def launch_all():
+            for comm in comms:
+                self._launch(comm, [step for step in group if step[0] is comm])
+
+        for comm in comms:
             comm.group = None
-            self._start(
-                comm, "launch", partial(self._launch, comm, [step for step in group if step[0] is comm])
-            )
+            self._start(comm, "launch", launch_all)
         return IN_PROGRESS
 
     def _launch(self, comm, steps):
@@ -225,6 +230,8 @@ class StandIn:
 
     def _reducing(self, name, src, dst, count, dtype, op, comm, stream, root=None, parts=1):
         source, scalar = _array(_number(src), count * parts, dtype), self._scalars.get(op)
+        if dtype >= 10 and op >= 4 and self.comms[_number(comm)].world.size == 1:
+            return INVALID_ARGUMENT  # a lone rank cannot scale or average 8-bit floats
 
         def give():
             return source * _array(scalar, 1, dtype) if scalar else source.copy()
