@@ -17,7 +17,7 @@ import cudabind as cb
 from cudabind import train
 
 REFERENCES = {"sum": np.sum, "prod": np.prod, "max": np.max, "min": np.min, "avg": np.mean}
-LAUNCHERS_SET = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
+LAUNCHERS_SET = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_STEP_ID")
 PERIOD = 4099  # of the test data: a prime, so that a misplaced chunk shows
 
 

@@ -38,13 +38,17 @@ int cb_poll_event(uintptr_t context, uintptr_t event, double seconds, int spin);
 
 /* Of one loaded copy of NCCL. Python looks each up by its field's name. */
 typedef struct {
-    void *ncclGroupStart, *ncclGroupEnd, *ncclCommGetAsyncError, *ncclRedOpCreatePreMulSum, *ncclRedOpDestroy;
+    void *ncclGroupStart, *ncclGroupEnd, *ncclCommGetAsyncError, *ncclCommCount;
+    void *ncclRedOpCreatePreMulSum, *ncclRedOpDestroy;
     void *ncclAllReduce, *ncclReduce, *ncclBroadcast, *ncclAllGather, *ncclReduceScatter, *ncclSend, *ncclRecv;
 } cb_nccl_functions;
 
 /* Makes a cb_nccl_batch's calls as one group, and polls for a moment. Returns an ncclResult_t, which is
    ncclInProgress if the calls are not on their streams yet. */
 int cb_nccl_issue(const char *packed);
+
+/* mpi.c. Takes the addresses of MPI_Finalized and MPI_Finalize. */
+void cb_finalize_mpi_at_exit(uintptr_t finalized, uintptr_t finalize);
 
 /* gather.c */
 

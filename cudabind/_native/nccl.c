@@ -72,7 +72,8 @@ static int settle(const cb_nccl_functions *nccl, const cb_nccl_batch *batch) {
             if (state != ncclInProgress || cb_now() - start > POLL_SECONDS) break;
             sched_yield();
         }
-        if (state) return state;
+        int size; /* see Handle.reap */
+        if (state || (state = NCCL(ncclCommCount)(batch->steps[i].comm, &size))) return state;
     }
     return ncclSuccess;
 }
@@ -96,10 +97,7 @@ int cb_nccl_issue(const char *packed) {
     cpu_set_t allowed;
     int staying = *batch->threaded && stay_on_this_core(&allowed);
     int result = call_all(batch->functions, batch);
-    if (result == ncclInProgress) {
-        *batch->threaded = 1;
-        result = settle(batch->functions, batch);
-    }
+    if ((*batch->threaded = result == ncclInProgress)) result = settle(batch->functions, batch);
     if (staying) sched_setaffinity(0, sizeof allowed, &allowed);
     if (context) cb_leave(mode);
     return result;

@@ -32,7 +32,7 @@ typedef struct {
 
 typedef struct {
     const void *functions;
-    int32_t *threaded; /* set once NCCL has been seen to launch from a thread of its own */
+    int32_t *threaded; /* whether NCCL made the last launch from a thread of its own */
     uint64_t count;
     cb_nccl_step steps[];
 } cb_nccl_batch;

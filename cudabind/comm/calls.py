@@ -45,6 +45,7 @@ class Call:
     scale: Buffer | None = None
     root: int | None = None
     peer: int | None = None
+    timeout: float | None = None  # for the other ranks to make the call, if not the communicator's
     # Given when the call's turn comes:
     number: int = 0
     label: str = ""

@@ -65,6 +65,7 @@ class Comm(Operations, Closeable):
 
     def _attach(self, transport: Transport, owners: _Owners) -> None:
         self._transport, self._owners, self._token = transport, owners, object()
+        self._leaving = False
         owners.tokens.add(self._token)
 
     @classmethod
@@ -236,6 +237,9 @@ class Comm(Operations, Closeable):
 
         By default it leaves out those that have died, have closed, or do not answer. It first waits for
         this rank's unfinished calls to succeed or fail. Close this communicator afterwards, not before.
+
+        So that a job cannot go on in two halves, the default needs most of the ranks to stay, or half of
+        them with rank 0. Otherwise it raises `Aborted`.
         """
         return self._over(regrouping.shrink(self._open(), exclude, self._inherited(timeout)))
 
@@ -246,7 +250,7 @@ class Comm(Operations, Closeable):
         On a closed handle this does nothing.
         """
         timeout, transport = waits.seconds_allowed(timeout), self._transport
-        if self._token in self._owners.tokens and not self.device._forked:
+        if (self._token in self._owners.tokens or self._leaving) and not self.device._forked:
             transport.abort(Aborted(f"the communicator was aborted by rank {self.rank}"))
             transport.wait_for_teardown(timeout)
 
@@ -264,6 +268,7 @@ class Comm(Operations, Closeable):
         with owners.lock:
             if self._token not in owners.tokens:
                 return
+            self._leaving = len(owners.tokens) == 1
             owners.tokens.remove(self._token)
             if owners.tokens:
                 return
@@ -274,12 +279,13 @@ class Comm(Operations, Closeable):
             transport.abort_after("close", error)
             raise
         finally:
+            self._leaving = False
             transport.release()
         if transport.failed:
             transport.wait_for_teardown(patience)
 
     def __exit__(self, *exception: object) -> None:
-        if exception[0] is None:
+        if exception[0] is None or (isinstance(exception[1], SystemExit) and exception[1].code in (0, None)):
             return self.close()
         self.abort(timeout=0)  # the peers may never make the calls that closing would wait for
         self._close(0)

@@ -103,7 +103,7 @@ def _compare(calls: Sequence[Call]) -> dict[Call, str | None]:
 
 
 def check_in_call(call: Call, waited: float, missing: object) -> None:
-    call.transport.check(call.label, waited)
+    call.transport.check(call.label, waited, call.timeout)
 
 
 def _require_runnable(calls: Sequence[Call]) -> None:

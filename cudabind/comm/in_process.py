@@ -82,6 +82,9 @@ class InProcessTransport(Transport):
         if (member := self._hub.present().get(rank)) is not None:
             member.deliver(self.rank, topic, body)
 
+    def flush(self, timeout: float) -> None:
+        pass  # mail arrives at once
+
     def roll_call(self, patience: float) -> dict[int, str]:
         members = self._hub.present()
         for member in members.values():
@@ -143,7 +146,7 @@ def _check_meeting(call: Call, meeting: _Meeting, waited: float) -> None:
     if deserters:
         cause = f"{name_ranks(deserters)} closed the communicator"
         transport.abort(Aborted(f"{call.label} on rank {transport.rank} cannot finish: {cause}"))
-    transport.check(call.label, waited)
+    transport.check(call.label, waited, call.timeout)
 
 
 def join_all(devices: Sequence[Device], settings: Settings) -> list[Transport]:

@@ -11,6 +11,7 @@ from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any, TypeVar
 
+from cudabind._native import lib
 from cudabind.comm import rendezvous, wire
 from cudabind.comm.launchers import Place
 from cudabind.comm.ranks import name_ranks
@@ -22,18 +23,19 @@ _T = TypeVar("_T")
 _POLL_SECONDS = 0.02
 _LONGEST_STORE_WAIT = 86400.0
 
-_abandoned: list[object] = []  # buffers that MPI may still write to
+_abandoned: list[object] = []  # of an attempt that MPI is still in, and may still write to
+_signed: set[str] = set()  # rounds of a store from which this process has not had the id
 
 
 def share_id(place: Place, secret: str | bytes | None, new_id: Callable[[], bytes], timeout: float) -> bytes:
     if place.size == 1:
         return new_id()
     patience = _Patience(place, timeout)
-    if place.launcher == "torchrun" and (store := _find_store(place, patience)) is not None:
+    if (store := _find_store(place, patience)) is not None:
         try:
             return _through_store(store, place, new_id, patience)
         except RuntimeError as error:
-            raise Aborted(f"torchrun's store at {place.address} failed: {error}") from error
+            raise Aborted(f"torch's store at {place.address} failed: {error}") from error
     if place.launcher == "mpirun" and importlib.util.find_spec("mpi4py"):
         return _through_mpi(place, new_id, patience)
     if place.address is None:
@@ -73,9 +75,10 @@ class _Patience:
 def _find_store(place: Place, patience: _Patience) -> Any | None:
     """Where a store exists it holds MASTER_PORT, so rank 0 could not serve there."""
     loaded = sys.modules.get("torch.distributed")
-    if loaded is not None and loaded.is_available() and loaded.is_initialized():
+    if loaded and loaded.is_available() and loaded.is_initialized() and loaded.get_world_size() == place.size:
         return loaded.distributed_c10d._get_default_store()
-    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True" or place.address is None:
+    agent_has_one = place.launcher == "torchrun" and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    if not agent_has_one or place.address is None:
         return None
     from torch.distributed import TCPStore
 
@@ -90,7 +93,7 @@ def _find_store(place: Place, patience: _Patience) -> Any | None:
 
 def _through_store(store: Any, place: Place, new_id: Callable[[], bytes], patience: _Patience) -> bytes:
     """The store outlives joins and workers. So rank 0 opens a new round, in which each rank signs once."""
-    latest = f"cudabind/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{place.size}"
+    latest = f"cudabind/{place.size}"  # without the restart count, which differs between machines
     joined: str | None = None
 
     def missing() -> list[int]:
@@ -107,12 +110,19 @@ def _through_store(store: Any, place: Place, new_id: Callable[[], bytes], patien
         return unique_id
     while not (joined and store.check([f"{joined}/id"])):
         if store.check([latest]) and (offered := store.get(latest).decode()) != joined:
-            joined = offered if store.add(f"{offered}/{place.rank}", 1) == 1 else None
+            if store.add(signature := f"{offered}/{place.rank}", 1) == 1:
+                _signed.add(signature)
+            joined = offered if signature in _signed else None
         patience.pause(delay)
+    _signed.remove(f"{joined}/{place.rank}")
     return bytes(store.get(f"{joined}/id"))
 
 
 def _through_mpi(place: Place, new_id: Callable[[], bytes], patience: _Patience) -> bytes:
+    if _abandoned:
+        raise Aborted(
+            "MPI is still in a Comm.from_env that did not finish, and cannot leave: use Comm.connect"
+        )
     delay = "another rank has not called Comm.from_env"
     world = _start_mpi(patience, delay).COMM_WORLD
     if (world.rank, world.size) != (place.rank, place.size):
@@ -125,8 +135,10 @@ def _through_mpi(place: Place, new_id: Callable[[], bytes], patience: _Patience)
         while not request.Test():
             patience.pause(lambda: delay)
 
+    _abandoned.append(unique_id := bytearray(UNIQUE_ID_BYTES))
     finish(world.Ibarrier())  # first, since NCCL cannot take an unused id back
-    _abandoned.append(unique_id := bytearray(new_id() if place.rank == 0 else UNIQUE_ID_BYTES))
+    if place.rank == 0:
+        unique_id[:] = new_id()
     finish(world.Ibcast(unique_id))
     _abandoned.pop()
     return bytes(unique_id)
@@ -137,14 +149,18 @@ def _start_mpi(patience: _Patience, delay: str) -> Any:
     import mpi4py
 
     if "mpi4py.MPI" not in sys.modules:
-        mpi4py.rc(initialize=False, finalize=True)
+        mpi4py.rc(initialize=False, finalize=False)
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
         raise Unavailable(f"mpi4py is installed, but cannot load MPI: {error}") from error
     if not MPI.Is_initialized():
-        start, provided = ctypes.CDLL(MPI.__file__).MPI_Init_thread, ctypes.c_int()
-        patience.bear(lambda: start(None, None, MPI.THREAD_MULTIPLE, ctypes.byref(provided)), delay)
+        mpi = ctypes.CDLL(MPI.__file__)
+        _abandoned.append(provided := ctypes.pointer(ctypes.c_int()))
+        patience.bear(lambda: mpi.MPI_Init_thread(None, None, MPI.THREAD_MULTIPLE, provided), delay)
+        _abandoned.pop()
+        ends = (ctypes.cast(each, ctypes.c_void_p).value for each in (mpi.MPI_Finalized, mpi.MPI_Finalize))
+        lib.cb_finalize_mpi_at_exit(*ends)
         for comm in (MPI.COMM_SELF, MPI.COMM_WORLD):
             comm.Set_errhandler(MPI.ERRORS_RETURN)  # as mpi4py's own start would have left them
     return MPI

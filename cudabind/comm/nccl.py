@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 _FAILURES: dict[str, type[Error]] = {each.__name__: each for each in (Aborted, NcclError, Timeout)}
 _LONGEST_NAP = 0.005
+_ABORT_SECONDS = 1.0
 
 
 class NcclTransport(Transport):
@@ -84,9 +85,17 @@ class NcclTransport(Transport):
         """For a call that NCCL has not put on its stream at once. The communicator takes no other yet."""
         self.note(operation, code)
         start = time.monotonic()
-        while self.poll(operation) == IN_PROGRESS:
-            self.check(operation, waited := time.monotonic() - start)
-            time.sleep(min(waited / 10, _LONGEST_NAP))
+        try:
+            while self.poll(operation) == IN_PROGRESS:
+                self.check(operation, waited := time.monotonic() - start)
+                time.sleep(min(waited / 10, _LONGEST_NAP))
+        except Error:
+            if self.handle.library.borrows_callers:  # so this thread must outlive the abort
+                self.supervisor.wait(_ABORT_SECONDS)
+            raise
+        with self.handle.lock:
+            code = self.handle.reap() if self._failure is None else 0
+        self.note(operation, code)
         self.check(operation, 0)
 
     def poll(self, operation: str) -> int:
@@ -131,6 +140,10 @@ class NcclTransport(Transport):
         elif self.peers is not None:
             self.peers.post(rank, topic, body)
 
+    def flush(self, timeout: float) -> None:
+        if self.peers is not None:
+            self.peers.flush(timeout)
+
     def roll_call(self, patience: float) -> dict[int, str]:
         return {} if self.peers is None else self.peers.ask_all("status", patience)
 
@@ -171,9 +184,14 @@ class NcclTransport(Transport):
         if not all(each.ending.is_set() for each in siblings):
             return
         left = waits.countdown(self.timeout)
-        if not all(each.wait(left()) for each in siblings):
-            self.time_out("close")
-            self.admit()
+        try:
+            if not all(each.wait(left()) for each in siblings):
+                self.time_out("close", self.timeout)
+                self.admit()
+        except BaseException as error:
+            for each in siblings:
+                each.transport.abort_after("close", error)
+            raise
 
     def release(self) -> None:
         self.leaving = True

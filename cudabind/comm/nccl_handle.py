@@ -15,6 +15,7 @@ from cudabind.core.buffer import Buffer
 from cudabind.core.device import Device
 
 _UNSET = -(2**31)
+_STUCK_SECONDS = 0.3
 BYTE = 1  # ncclUint8, as which every dtype is moved
 # The layouts of _native/packed.h. A step starts with its stream's key.
 _BATCH, STEP = struct.Struct("PPQ"), struct.Struct("16sPPPPQiiii")
@@ -60,10 +61,20 @@ class Handle:
             return 0
         return int(self.library.lib.ncclCommGetAsyncError(self._comm[0], self._state) or self._state[0])
 
+    def reap(self) -> int:
+        """For the thread whose call has just settled. Older versions clear that thread's state only at the
+        next call on the communicator, which may come from another. Returns an `ncclResult_t`."""
+        size = self.library.ffi.new("int *")
+        return self.address and int(self.library.lib.ncclCommCount(self._comm[0], size))
+
     def free(self, function: str) -> None:
         """Waits for the communicator's kernels and graphs, and perhaps for other ranks."""
-        with self.lock:
-            address, self.address = self.address, 0
+        # A caller that is stuck in a launch, on a full queue, gets out only through the abort.
+        rescuing = function == "ncclCommAbort" and self.library.borrows_callers
+        locked = self.lock.acquire(timeout=_STUCK_SECONDS if rescuing else -1)
+        address, self.address = self.address, 0
+        if locked:
+            self.lock.release()
         if address:
             with self._current():
                 self.library.call(function, self._comm[0])

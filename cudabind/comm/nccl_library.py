@@ -31,6 +31,8 @@ class Nccl:
         major, rest = divmod(code[0], 10000 if code[0] >= 10000 else 1000)  # 2.9 brought another digit
         self.version = (major, *divmod(rest, 100))
         self.require(OLDEST, "cudabind")
+        # Older versions keep a launch's state in the calling thread, and may also launch from it.
+        self.borrows_callers = self.version < (2, 27)
         self._functions = _native.ffi.new("cb_nccl_functions *")
         for name in dir(self._functions):
             setattr(self._functions, name, _native.ffi.cast("void *", getattr(lib, name)))

@@ -7,6 +7,8 @@ It works when NCCL is stuck or aborted, and carries roll calls, failures, and th
 from __future__ import annotations
 
 import asyncio
+import errno
+import os
 import socket
 import struct
 from collections import defaultdict
@@ -20,6 +22,7 @@ from cudabind.core import waits
 from cudabind.errors import Unavailable
 
 Address = tuple[str, int]
+_OUR_OWN_FAULTS = errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM, errno.EADDRNOTAVAIL
 
 
 def listen_beside(unique_id: bytes) -> socket.socket:
@@ -86,9 +89,11 @@ class Peers:
                 if rank not in self._links:
                     self._links[rank] = await wire.dial(*self._addresses[rank], self._secret)
                 return await self._links[rank].ask([self._rank, topic, body])
-            except (*wire.BROKEN, wire.Stranger):  # a stranger has taken over a dead rank's port
+            except (*wire.BROKEN, wire.Stranger) as error:  # a stranger has taken over a dead rank's port
                 if link := self._links.pop(rank, None):
                     link.close()
+                if isinstance(error, OSError) and error.errno in _OUR_OWN_FAULTS:
+                    return f"could not be asked ({os.strerror(error.errno)})"
                 return GONE
 
     def post(self, rank: int, topic: str, body: Any) -> None:

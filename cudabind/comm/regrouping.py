@@ -5,6 +5,7 @@ idle and free of errors, which it is not once a peer has died.
 """
 
 import operator
+import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
@@ -14,7 +15,7 @@ from cudabind.comm.calls import Call
 from cudabind.comm.ranks import as_rank, census, name_ranks
 from cudabind.comm.transport import GONE, LEFT, ROLL_CALL_SECONDS, SILENT, Transport
 from cudabind.core import waits
-from cudabind.errors import Closed, Error, Timeout
+from cudabind.errors import Aborted, Closed, Error, Timeout
 
 _SILENCE_SECONDS = 5.0  # after which a rank counts as lost
 _TEARDOWN_SECONDS = 5.0
@@ -23,12 +24,12 @@ _TEARDOWN_SECONDS = 5.0
 def split(parent: Transport, color: int | None, key: int, timeout: float) -> Transport | None:
     choice = None if color is None else operator.index(color), operator.index(key)
     dispatch.refuse_group("split")
-    left, call = waits.countdown(timeout), Call(parent, "split", parent.stream)
+    left, call = waits.countdown(timeout), Call(parent, "split", parent.stream, timeout=timeout)
 
     def check(waited: float, missing: list[int]) -> None:
         parent.check(call.label, 0)
         if not left():
-            parent.give_up(Timeout(f"{call.label} on rank {parent.rank} did not finish in {timeout:g} s."))
+            parent.time_out(call.label, timeout)
 
     with parent.turn:
         dispatch.submit(call)  # it moves nothing, but is numbered and compared like any other
@@ -39,6 +40,7 @@ def split(parent: Transport, color: int | None, key: int, timeout: float) -> Tra
                 choices = parent.take(range(parent.size), f"choice in {call.topic}", check)
                 for rank, members in _sort_out(choices).items():
                     parent.post(rank, f"members in {call.topic}", members)
+            parent.flush(left())  # this rank may close next, with nothing else to wait for
             if color is None:
                 return None
             [members] = parent.take([0], f"members in {call.topic}", check).values()
@@ -75,6 +77,11 @@ def shrink(parent: Transport, exclude: Iterable[int] | None, timeout: float) -> 
         if excluded is None:
             statuses = parent.roll_call(min(left() / 2, _SILENCE_SECONDS))
             excluded = {rank for rank, status in statuses.items() if status in (GONE, SILENT, LEFT)}
+            if 2 * len(excluded) + (0 in excluded) > parent.size:
+                raise Aborted(
+                    f"shrink on rank {parent.rank} finds {name_ranks(excluded)} of {parent.size} lost, and "
+                    "the job may have gone on there. To go on here, name them in exclude."
+                )
         members = [rank for rank in range(parent.size) if rank not in excluded]
         label = f"shrink without {name_ranks(excluded) if excluded else 'any rank'}"
 
@@ -99,11 +106,16 @@ def _share_id(
 ) -> bytes:
     """The first member makes the id once all are there, since NCCL cannot take an unused one back."""
     leader, take = members[0], partial(parent.take, check=check)
-    parent.discard(leader, f"id for {topic}")  # of an attempt that timed out
-    parent.post(leader, f"ready for {topic}", None)
-    if parent.rank == leader:
-        take(members, f"ready for {topic}")
-        unique_id = parent.new_id().hex()
-        for rank in members:
-            parent.post(rank, f"id for {topic}", unique_id)
-    return bytes.fromhex(take([leader], f"id for {topic}")[leader])
+    ready, reply = f"ready for {topic}", os.urandom(8).hex()  # so that no earlier attempt's id is taken
+    try:
+        parent.post(leader, ready, reply)
+        if parent.rank == leader:
+            replies, unique_id = take(members, ready), parent.new_id().hex()
+            for rank in members:
+                parent.post(rank, replies[rank], unique_id)
+        return bytes.fromhex(take([leader], reply)[leader])
+    except BaseException as error:
+        parent.post(leader, ready, None)
+        if isinstance(error, Timeout):
+            parent.flush(ROLL_CALL_SECONDS)
+        raise

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 _ROUND_SECONDS = 0.1
 _NAP_SECONDS = 0.002
 _FAREWELL_SECONDS = 0.25  # for the other ranks to hear the last of this one
+_GRACE_SECONDS = 1.0  # that a program's exit allows its unfinished calls
 _EXIT_SECONDS = 3.0
 
 _supervisors: set[Supervisor] = set()
@@ -66,6 +67,11 @@ class Supervisor:
             pass
         return self._freed.is_set()
 
+    def unfinished(self) -> str | None:
+        """A call that the lookout has not seen finish, and that has not failed."""
+        oldest = (watch.trail.oldest() for watch in self.transport.watches() if not self.transport.failed)
+        return next((each[1] for each in oldest if each), None)
+
     def _keep(self) -> None:
         transport, handle = self.transport, self.transport.handle
         try:
@@ -84,8 +90,7 @@ class Supervisor:
         except Exception as error:
             transport.abort_after("the keeper", error)
         # An aborted kernel may hand on garbage, so the others are to hear of the failure first.
-        if transport.peers is not None:
-            transport.peers.flush(_FAREWELL_SECONDS)
+        transport.flush(_FAREWELL_SECONDS)
         with suppress(Error):  # nobody is left to tell
             handle.free("ncclCommAbort" if transport.failed else "ncclCommDestroy")
         self._freed.set()
@@ -99,13 +104,15 @@ class Supervisor:
         transport = self.transport
         first_seen: dict[tuple[object, int, str], float] = {}
         while not self.ending.wait(_ROUND_SECONDS):
+            if transport.failed:  # and Ctrl-C has cut the abort short
+                self.end()
             now = time.monotonic()
             oldest = [(watch.trail, *each) for watch in transport.watches() if (each := watch.trail.oldest())]
             first_seen = {key: first_seen.get(key, now) for key in oldest}
             for (_, _, operation), since in first_seen.items():
                 # Two rounds more, so that the lookout has had the time to see it finish.
                 if now - since > transport.timeout + 2 * _ROUND_SECONDS:
-                    transport.time_out(operation)
+                    transport.time_out(operation, transport.timeout)
 
     def _look_out(self) -> None:
         transport = self.transport
@@ -133,11 +140,15 @@ class Supervisor:
 @atexit.register
 def _abort_all() -> None:
     """The driver's own exit can wait for a stuck kernel, or crash under a thread that is inside it."""
-    everyone, left = supervisors(), waits.countdown(_EXIT_SECONDS)
+    everyone, left = supervisors(), waits.countdown(_GRACE_SECONDS)
+    while any(each.unfinished() for each in everyone) and left():
+        time.sleep(_NAP_SECONDS)
     for each in everyone:
-        if not each.ending.is_set():
-            each.transport.abort(Aborted("the program is exiting"), spread=False)
+        unfinished = each.unfinished()  # or the other ranks have had all that they need from this one
+        cause = f"rank {each.transport.rank} has exited" + f" before {unfinished} finished" * bool(unfinished)
+        each.transport.abort(Aborted(cause), spread=bool(unfinished))
         each.dismiss()
+    left = waits.countdown(_EXIT_SECONDS)
     for each in everyone:
         if each._lookout.is_alive():
             each._lookout.join(left())

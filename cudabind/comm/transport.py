@@ -70,7 +70,14 @@ class Transport(ABC):
 
     @abstractmethod
     def post(self, rank: int, topic: str, body: Any) -> None:
-        """Have something that JSON can hold delivered to a rank, if it is there. Never waits."""
+        """Have something that JSON can hold delivered to a rank, if it is there. Never waits.
+
+        It replaces mail on the same topic that has not been taken, which None withdraws.
+        """
+
+    @abstractmethod
+    def flush(self, timeout: float) -> None:
+        """Wait until what was posted has been delivered, or cannot be."""
 
     @abstractmethod
     def roll_call(self, patience: float) -> dict[int, str]:
@@ -125,26 +132,24 @@ class Transport(ABC):
         self._mail[topic, sender] = body
         self._mail_came.set()
 
-    def discard(self, sender: int, topic: str) -> None:
-        self._mail.pop((topic, sender), None)
-
     def take(
         self, senders: Iterable[int], topic: str, check: Callable[[float, list[int]], object]
     ) -> dict[int, Any]:
         """Wait for mail from each sender. `check(seconds, missing)` must raise in the end."""
-        missing, bodies = list(senders), {}
+        missing: list[int] = []
+        bodies: dict[int, Any] = dict.fromkeys(senders)
 
         def arrived(seconds: float) -> bool:
             self._mail_came.clear()
-            for sender in missing:
-                if (topic, sender) in self._mail:
-                    bodies[sender] = self._mail.pop((topic, sender))
-            missing[:] = [sender for sender in missing if sender not in bodies]
+            bodies.update({sender: self._mail.get((topic, sender)) for sender in bodies})
+            missing[:] = [sender for sender, body in bodies.items() if body is None]
             if missing:
                 self._mail_came.wait(seconds)
             return not missing
 
         waits.wait(arrived, None, lambda waited: missing and check(waited, missing), topic)
+        for sender in bodies:
+            self._mail.pop((topic, sender), None)
         return bodies
 
     def watches(self) -> list[Watch]:
@@ -194,13 +199,14 @@ class Transport(ABC):
                 kind: type[Error] = type(failure)
                 self.abort(kind(*head, f"{text} {census(self.roll_call(ROLL_CALL_SECONDS))}".strip()))
 
-    def time_out(self, operation: str) -> None:
-        self.give_up(Timeout(f"{operation} on rank {self.rank} did not finish in {self.timeout:g} s."))
+    def time_out(self, operation: str, timeout: float) -> None:
+        self.give_up(Timeout(f"{operation} on rank {self.rank} did not finish in {timeout:g} s."))
 
-    def check(self, operation: str, waited: float) -> bool:
+    def check(self, operation: str, waited: float, timeout: float | None = None) -> bool:
+        timeout = self.timeout if timeout is None else timeout
         looked = self._failure is None and self._look_for_failure(operation)
-        if self._failure is None and waited > self.timeout:
-            self.time_out(operation)
+        if self._failure is None and waited > timeout:
+            self.time_out(operation, timeout)
         if self._failure is not None:
             raise copy.copy(self._failure)
         return looked

@@ -24,7 +24,11 @@ def time_rank(address, calls, rounds, me):
     names = {"comm": me.join(), "buffer": me.device.wrap(tensor.clone()), "stream": stream, "tensor": tensor}
     names |= {"dist": dist, "tensors": [tensor], "options": options, "handle": torch_stream.cuda_stream}
     names |= {"SUM": nccl.core.SUM, "bindings": bindings, "ptr": tensor.data_ptr()}
-    statements = {"cudabind": "comm.all_reduce(buffer, stream=stream)"}
+    # Each gets the operand that is quickest for it, which for nccl4py is torch's tensor.
+    statements = {
+        "cudabind": "comm.all_reduce(buffer, stream=stream)",
+        "cudabind, wrapping torch's tensor each time": "comm.all_reduce(tensor, stream=stream)",
+    }
     for blocking, mode in enumerate(MODES):
         settings = dist.ProcessGroupNCCL.Options()
         settings.config.blocking = blocking

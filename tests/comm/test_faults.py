@@ -126,7 +126,7 @@ def test_a_peer_is_gone_before_close(crew, how):
         if me.rank == 0 and how == "killed":
             me.meet()
         start = time.monotonic()
-        with suppress(cb.Timeout):  # where NCCL waits for the peer
+        with suppress(cb.Timeout if how == "killed" else ()):  # where NCCL waits for the peer
             comm.close()
         assert time.monotonic() - start < DEADLINE + 2
         if me.crew != "in-process":
@@ -223,6 +223,23 @@ def test_the_deadline_holds_while_the_program_is_stuck_elsewhere(crew, block):
     crew(2, work)
 
 
+@pytest.mark.crews("processes")
+def test_a_loop_that_runs_ahead_of_a_missing_peer_fills_the_queue_and_still_ends(crew):
+    def work(me):
+        comm, stream, buffer = warmed_up(me)
+        if me.rank == 0:
+            with ends_in_time(match="all_reduce #2 on rank 0.*Rank 1: has made no call"):
+                for _ in range(100_000):
+                    comm.all_reduce(buffer, stream=stream)
+            with suppress(cb.Timeout):
+                stream.synchronize()
+            comm.abort(timeout=10)
+            assert_usable(stream)
+        me.meet()
+
+    crew(2, work)
+
+
 def test_the_deadline_is_for_each_call_and_not_for_a_queue_that_moves(crew):
     def work(me):
         comm, stream, buffer = warmed_up(me)
@@ -271,34 +288,55 @@ def test_one_thread_drops_buffers_while_another_waits_in_a_collective(crew):
     crew(2, work)
 
 
+WAITS = ["connect", "join", "first call", "wait", "check", "split", "shrink", "close"]
+
+
+def seconds_to_obey_ctrl_c(comm, stream, buffer, where):
+    """The other rank makes no call."""
+    device, sent = comm.device, []
+    waits = {
+        "connect": lambda: cb.Comm.connect(device, free_address(), 0, 2),
+        "join": lambda: cb.Comm(device, cb.Comm.unique_id(device), 0, 2),
+        "first call": lambda: comm.receive(buffer, 1, stream=stream) or stream.synchronize(),
+        "split": comm.duplicate,
+        "shrink": lambda: comm.shrink([]),
+        "close": lambda: comm.all_reduce(buffer, stream=stream) or comm.close(),
+    }
+    comm.timeout = 20
+    timer = threading.Timer(0.3, lambda: sent.append(time.monotonic()) or os.kill(os.getpid(), signal.SIGINT))
+    timer.start()
+    try:
+        with pytest.raises(KeyboardInterrupt), comm:
+            waits.get(where, lambda: reduce_and_wait(comm, stream, buffer))()
+    finally:
+        timer.cancel()
+    return time.monotonic() - sent[0]
+
+
 @pytest.mark.crews("processes")
-@pytest.mark.parametrize(
-    "where", ["connect", "join", "first call", "wait", "check", "split", "shrink", "close"]
-)
+@pytest.mark.parametrize("where", WAITS)
 def test_ctrl_c_ends_a_wait_on_real_nccl(crew, where):
     def work(me):
         comm, stream, buffer = warmed_up(me, check=where == "check")
-        comm.timeout, sent = 20, []
-        waits = {
-            "connect": lambda: cb.Comm.connect(me.device, free_address(), 0, 2),
-            "join": lambda: cb.Comm(me.device, cb.Comm.unique_id(me.device), 0, 2),
-            "first call": lambda: comm.receive(buffer, 1, stream=stream) or stream.synchronize(),
-            "split": comm.duplicate,
-            "shrink": lambda: comm.shrink([]),
-            "close": lambda: comm.all_reduce(buffer, stream=stream) or comm.close(),
-        }
-        if me.rank == 0:
-            threading.Timer(
-                0.3, lambda: sent.append(time.monotonic()) or os.kill(os.getpid(), signal.SIGINT)
-            ).start()
-            with pytest.raises(KeyboardInterrupt), comm:
-                waits.get(where, lambda: reduce_and_wait(comm, stream, buffer))()
-            delay = time.monotonic() - sent[0]
-            print(f"Ctrl-C in {where}: {delay * 1000:.0f} ms")
-            assert delay < 0.2
+        delay = me.rank or seconds_to_obey_ctrl_c(comm, stream, buffer, where)
         me.meet()
+        return delay
 
-    crew(2, work)
+    delay, _ = crew(2, work)
+    print(f"Ctrl-C in {where}: {delay * 1000:.0f} ms")
+    assert delay < 0.2
+
+
+@pytest.mark.parametrize("transport", ["in-process", pytest.param("nccl", marks=pytest.mark.only("host"))])
+@pytest.mark.parametrize("where", WAITS)
+def test_ctrl_c_ends_a_wait_for_another_thread(request, team, transport, where):
+    if transport == "nccl":
+        request.getfixturevalue("stand_in")
+    comm, idle = cb.Comm.init_all(team(2), transport=transport, check=where == "check")
+    with comm.device.stream() as stream:
+        assert seconds_to_obey_ctrl_c(comm, stream, stream.upload([1]), where) < 2
+    idle.abort()
+    idle.close()
 
 
 @pytest.mark.only("cuda")

@@ -1,13 +1,17 @@
 """What the NCCL transport does when the library misbehaves, shown with the stand-in."""
 
+import errno
 import threading
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
 import cudabind as cb
 from cudabind._backends.host import HostBackend
+from cudabind.comm import shortcut, supervisor, wire
 from support.collectives import DTYPES, check
-from support.running import GLANCE, PATIENCE
+from support.running import GLANCE, PATIENCE, all_succeed
 from support.stand_in_nccl import REMOTE_ERROR
 
 pytestmark = pytest.mark.only("host")
@@ -130,3 +134,81 @@ def test_a_setting_that_would_take_the_deadlines_away_is_refused(device, stand_i
 def test_an_id_of_other_bytes_is_refused(device, stand_in):
     with pytest.raises(ValueError, match="did not come from Comm.unique_id"):
         cb.Comm(device, bytes(128), 0, 2)
+
+
+def test_an_old_nccl_is_aborted_under_a_caller_that_is_stuck_in_a_launch(team, stand_in, monkeypatch):
+    stand_in.version, aborted, abort = 22005, threading.Event(), stand_in.ncclCommAbort
+    stand_in._lib.ncclCommAbort = lambda pointer: abort(pointer) or aborted.set() or 0
+    comm, idle = cb.Comm.init_all(team(2), 20)
+    comm.timeout, stream = 0.3, comm.device.stream()
+    reduce(comm, stream)
+    monkeypatch.setattr(shortcut, "lib", SimpleNamespace(cb_nccl_issue=lambda _: not aborted.wait(PATIENCE)))
+    idle._transport.abort = lambda *args, **options: None  # so that only the stuck rank can set `aborted`
+    reduce(comm, stream)
+    assert aborted.is_set()
+    with pytest.raises(cb.Timeout, match="all_reduce #1 on rank 0"):
+        stream.synchronize()
+    del idle._transport.abort
+    idle.abort()
+    comm.close()
+    idle.close()
+
+
+@pytest.fixture
+def pair(team, stand_in):
+    comms = cb.Comm.init_all(team(2), 20)
+    yield comms
+    for each in comms:
+        each.abort()
+        each.close()
+
+
+def test_an_abort_that_ctrl_c_cuts_short_still_reaches_nccl(pair, stand_in, monkeypatch):
+    monkeypatch.setattr(pair[0]._transport, "post", Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        pair[0].abort()
+    pair[0].abort(timeout=PATIENCE)
+    assert ("abort", 0) in stand_in.calls
+
+
+def test_an_abort_ends_a_close_that_is_stuck(pair, monkeypatch):
+    comm, transport = pair[0], pair[0]._transport
+    reduce(comm, comm.device.stream())
+    drain = transport.drain
+    monkeypatch.setattr(transport, "drain", lambda: all_succeed(cb.Comm.abort, [comm]) and drain())
+    with pytest.raises(cb.Aborted, match="aborted by rank 0"):
+        comm.close()
+
+
+def test_a_close_that_times_out_aborts_the_ranks_that_were_closed_before(pair, stand_in):
+    stand_in.hold.add("finalize")
+    pair[0].close()
+    pair[1].timeout = GLANCE
+    with pytest.raises(cb.Timeout, match="close on rank 1"):
+        pair[1].close()
+    pair[0]._transport.wait_for_teardown(PATIENCE)
+    assert ("abort", 0) in stand_in.calls
+
+
+def test_an_exit_tells_the_other_ranks_of_its_unfinished_call(pair, monkeypatch):
+    reduce(pair[0], pair[0].device.stream())
+    monkeypatch.setattr(supervisor, "_GRACE_SECONDS", GLANCE)
+    with monkeypatch.context() as patch:
+        patch.setattr(supervisor, "supervisors", lambda: {pair[0]._transport.supervisor})
+        supervisor._abort_all()
+    with pytest.raises(cb.Aborted, match="rank 0 has exited before all_reduce #1 finished"):
+        pair[1].barrier(stream=(stream := pair[1].device.stream())) or stream.synchronize()
+
+
+@pytest.mark.parametrize("status", [0, None, 1])
+def test_an_exit_from_a_with_block_aborts_only_with_a_failing_status(comm, stand_in, status):
+    with pytest.raises(SystemExit), comm:
+        raise SystemExit(status)
+    comm._transport.wait_for_teardown(PATIENCE)
+    assert stand_in.calls[-1] == ("abort" if status else "destroy", 0)
+
+
+def test_a_rank_that_is_out_of_descriptors_does_not_take_its_peers_for_dead(pair, monkeypatch):
+    monkeypatch.setattr(wire, "dial", Mock(side_effect=OSError(errno.EMFILE, "")))
+    with pytest.raises(cb.Timeout, match=r"without any rank.*could not be asked \(Too many open files"):
+        pair[0].shrink(timeout=0.5)

@@ -56,13 +56,17 @@ def test_shrink_renumbers_and_leaves_a_sound_communicator_usable(crew):
     assert crew(3, work) == [None, [1, 2], [1, 2]]
 
 
-def test_shrink_names_the_rank_that_does_not_come_and_can_be_tried_again(crew):
+@pytest.mark.parametrize("early", [0, 1])
+def test_shrink_names_the_rank_that_does_not_come_and_can_be_tried_again(crew, early):
     def work(me):
         comm = me.join()
-        if me.rank == 0:
-            with pytest.raises(cb.Timeout, match="shrink without rank 2 on rank 0.*Rank 1: has made no call"):
-                comm.shrink([2], timeout=0.3)
-        me.meet()
+        for rank in (early, 1 - early):
+            if me.rank == rank:
+                with pytest.raises(
+                    cb.Timeout, match=f"shrink without rank 2 on rank {rank}.*Rank {1 - rank}: "
+                ):
+                    comm.shrink([2], timeout=0.3)
+            me.meet()
         found = me.rank < 2 and members(me.own(comm.shrink([2])), me.stream(), me.rank)
         me.meet()
         return found
@@ -70,14 +74,34 @@ def test_shrink_names_the_rank_that_does_not_come_and_can_be_tried_again(crew):
     assert crew(3, work) == [[0, 1], [0, 1], False]
 
 
-def test_split_names_the_rank_that_does_not_come(crew):
+@pytest.mark.parametrize(("size", "staying", "goes_on"), [(2, 0, True), (2, 1, False), (3, 0, False)])
+def test_a_minority_shrinks_only_when_told_whom_to_leave_out(crew, size, staying, goes_on):
     def work(me):
-        comm = me.join(0.3)
+        comm = me.join()
+        me.meet()
+        if me.rank != staying:
+            comm.abort()
+            comm.close()
+        me.meet()
+        if me.rank != staying:
+            return 1
+        if goes_on:
+            return me.own(comm.shrink()).size
+        with pytest.raises(cb.Aborted, match=f"of {size} lost.*name them in exclude"):
+            comm.shrink()
+        return me.own(comm.shrink(set(range(size)) - {staying})).size
+
+    assert crew(size, work) == [1] * size
+
+
+@pytest.mark.parametrize("checked", [False, True])
+def test_split_names_the_rank_that_does_not_come(crew, checked):
+    def work(me):
+        comm = me.join(check=checked)
         if me.rank == 0:
-            with pytest.raises(
-                cb.Timeout, match="split #1 on rank 0.*Rank 1: has made no call since joining"
-            ):
-                comm.duplicate()
+            cause = "split #1 on rank 0 did not finish in 0.3 s. Rank 1: has made no call since joining"
+            with pytest.raises(cb.Timeout, match=cause):
+                comm.duplicate(timeout=0.3)
         me.meet()
 
     crew(2, work)

@@ -26,8 +26,6 @@ def operands(device):
 def test_the_shortcut_agrees_with_the_long_way(crew, rank, monkeypatch):
     issued, taken, enqueued = [], Counter(), shortcut.enqueued
     recorder = SimpleNamespace(cb_nccl_issue=lambda packed: issued.append(packed) or 0)
-    monkeypatch.setattr(shortcut, "lib", recorder)
-    monkeypatch.setattr(nccl_handle, "lib", recorder)
     monkeypatch.setattr(shortcut, "enqueued", lambda *args: False)
 
     def step(name, root):
@@ -37,6 +35,9 @@ def test_the_shortcut_agrees_with_the_long_way(crew, rank, monkeypatch):
 
     def work(me):
         comm, stream, arrays = me.join(), me.stream(), operands(me.device)
+        me.meet()
+        monkeypatch.setattr(shortcut, "lib", recorder)
+        monkeypatch.setattr(nccl_handle, "lib", recorder)
         for name, src, dst in itertools.product(NAMES, arrays, arrays) if me.rank == rank else ():
             ops = [{"op": op} for op in ("max", "avg", "mean")] if "reduce" in name else [{}]
             roots = [{"root": root} for root in (-1, 0, 1, 2)] if name in ("reduce", "broadcast") else [{}]

@@ -72,8 +72,20 @@ def test_torchruns_store_names_a_rank_that_never_joins():
 
 
 def test_mpis_start_has_a_deadline():
-    first, *_ = lines_of(mpirun(2), PROGRAM, "with_rank_1_stuck", succeeds=False)
+    first, again, *_ = lines_of(mpirun(2), PROGRAM, "with_rank_1_stuck", succeeds=False)
     assert first.endswith("did not finish in 1 s: another rank has not called Comm.from_env")
+    assert again.startswith("MPI is still in a Comm.from_env")
+
+
+def test_a_rank_that_fails_under_mpirun_ends_the_job():
+    assert lines_of(mpirun(2), PROGRAM, "fail_while_rank_1_is_stuck", succeeds=False)
+
+
+def test_torchs_own_store_serves_under_any_launcher_and_takes_a_retry(monkeypatch):
+    for name, value in zip(("MASTER_ADDR", "MASTER_PORT"), free_address().split(":"), strict=True):
+        monkeypatch.setenv(name, value)
+    lines = lines_of(mpirun(3), PROGRAM, "retry_while_rank_2_is_late")
+    assert (len(lines), len(set(lines))) == (3, 1)
 
 
 @pytest.mark.only("cuda")

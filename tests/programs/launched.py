@@ -6,6 +6,7 @@ import sys
 import threading
 
 import numpy as np
+import pytest
 
 import cudabind as cb
 from cudabind.comm import launcher_channels, launchers
@@ -39,8 +40,10 @@ def share_ids():
 
 
 def share_and_fail_once():
+    first = os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
+    os.environ["TORCHELASTIC_RESTART_COUNT"] = str(PLACE.rank)  # each machine's agent has its own
     say(share_id())
-    sys.exit(os.environ["TORCHELASTIC_RESTART_COUNT"] == "0" and PLACE.rank == 1)
+    sys.exit(first and PLACE.rank == 1)
 
 
 def report_timeout(seconds):
@@ -61,7 +64,33 @@ def with_rank_1_stuck():
     if PLACE.rank == 1:
         threading.Event().wait(60)
     report_timeout(1)
+    try:
+        share_id()
+    except cb.Aborted as error:
+        say(error)
     sys.exit(1)
+
+
+def fail_while_rank_1_is_stuck():
+    say(share_id())
+    if PLACE.rank == 1:
+        threading.Event().wait()
+    sys.exit(1)
+
+
+def retry_while_rank_2_is_late():
+    import torch
+    import torch.distributed as dist
+
+    dist.init_process_group("gloo", "env://", rank=PLACE.rank, world_size=PLACE.size)
+    if PLACE.rank == 1:
+        with pytest.raises(cb.Timeout, match="rank 2 did not arrive"):
+            share_id(2)
+        dist.send(torch.zeros(1), 2)
+    if PLACE.rank == 2:
+        dist.recv(torch.zeros(1), 1)
+    say(share_id())
+    dist.barrier()
 
 
 def against_numpy():

@@ -30,6 +30,7 @@ _FROM_C = {
     "ncclGroupStart": "void",
     "ncclGroupEnd": "void",
     "ncclCommGetAsyncError": "ncclComm_t, ncclResult_t *",
+    "ncclCommCount": "ncclComm_t, int *",
     "ncclRedOpCreatePreMulSum": "int *, void *, int, int, ncclComm_t",
     "ncclRedOpDestroy": "int, ncclComm_t",
     "ncclAllReduce": f"{_REDUCING}, {_COMMON}",
@@ -99,10 +100,13 @@ class StandIn:
         self.calls.append((name, comm.rank))
         if comm.polls or comm.group not in (None, threading.get_ident()):
             self.faults.append(f"{name} came while another call was in progress")
+        if comm.caller is not None:
+            self.faults.append(f"{name} came before the last launch was reaped")
         return comm
 
     def _start(self, comm, name, work=None, ready=lambda: True):
         comm.polls, comm.doing, comm.work, comm.ready = 3, name, work, ready
+        comm.caller = threading.get_ident() if name == "launch" else None
         return IN_PROGRESS
 
     def ncclGetVersion(self, out):
@@ -139,6 +143,13 @@ class StandIn:
                 work, comm.work = comm.work, None
                 work()
         out[0] = comm.error or (IN_PROGRESS if comm.polls else 0)
+        return 0
+
+    def ncclCommCount(self, pointer, out):
+        comm = self.comms[_number(pointer)]
+        if comm.caller not in (None, threading.get_ident()):
+            self.faults.append("a launch was reaped by another thread")
+        comm.caller, out[0] = None, comm.world.size
         return 0
 
     def ncclCommFinalize(self, pointer):
