@@ -47,6 +47,11 @@ typedef struct {
    ncclInProgress if the calls are not on their streams yet. */
 int cb_nccl_issue(const char *packed);
 
+/* nccl_shortcut.c. `tables` is the function type_code, and a dict of each op's code. Appends to the list `out`
+   plain_step(rank, kind, src, dst, op, root, stream), where `rank` is Transport.plain. That returns the two
+   blocks, the stream's resource and the packed batch, or None if the call is not plain. */
+void cb_nccl_shortcut(uintptr_t out, uintptr_t tables);
+
 /* mpi.c. Takes the addresses of MPI_Finalized and MPI_Finalize. */
 void cb_finalize_mpi_at_exit(uintptr_t finalized, uintptr_t finalize);
 

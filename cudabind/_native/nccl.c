@@ -11,8 +11,6 @@
 #include "packed.h"
 #include "pool.h"
 
-enum { ALL_REDUCE, REDUCE, BROADCAST, ALL_GATHER, REDUCE_SCATTER, SEND, RECEIVE };
-
 #define POLL_SECONDS 1e-3 /* a launch that takes longer is connecting to a peer, and Python waits for it */
 #define NCCL(name) ((__typeof__(&name))nccl->name)
 

@@ -22,6 +22,8 @@ typedef struct {
     uint32_t grid[3], block[3], shared_bytes, nbytes;
 } cb_launch_call;
 
+enum { ALL_REDUCE, REDUCE, BROADCAST, ALL_GATHER, REDUCE_SCATTER, SEND, RECEIVE }; /* a step's kind */
+
 /* These two are packed by comm/nccl_handle.py. */
 typedef struct {
     cb_key stream;

@@ -2,40 +2,25 @@
    case only: it checks, packs, makes the back end's packed call and keeps the operands. Every other
    case, and every error, goes to the Python method. Nothing here knows CUDA, so host devices run it too. */
 
-#include <Python.h>
+#include "shortcuts.h"
+
 #include <math.h>
 #include <stdint.h>
 #include <string.h>
 #include <structmember.h>
 
 #include "extension.h"
-#include "packed.h"
 
-#define CLASSES(X) \
-    X(Block) X(Buffer) X(Device) X(Event) X(Kernel) X(Lane) X(Layouts) X(Ring) X(Stream) X(ndarray)
-#define SLOTS(X)                                                                                   \
-    X(Block, owner) X(Block, reader) X(Block, writer) X(Block, fault) X(Block, _declared)          \
-    X(Buffer, device) X(Buffer, _block) X(Buffer, _ptr) X(Buffer, shape) X(Buffer, dtype)          \
-    X(Buffer, pinned) X(Buffer, size) X(Buffer, nbytes)                                            \
-    X(Event, _plain) X(Event, _resource) X(Event, _key) X(Event, _calls)                           \
-    X(Kernel, _functions) X(Kernel, _formats) X(Kernel, _dtypes) X(Kernel, _program)               \
-    X(Lane, plain) X(Lane, capture) X(Lane, key) X(Lane, calls) X(Lane, held) X(Lane, until_sweep) \
-    X(Lane, ring) X(Layouts, _known) X(Ring, _shared) X(Ring, _used)                               \
-    X(Stream, device) X(Stream, _lane) X(Stream, _resource)
 #define METHODS(X)                                                       \
     X(Block, __init__) X(Device, _buffer) X(Event, done) X(Layouts, of)  \
     X(Stream, record) X(Stream, wait) X(Stream, done) X(Stream, copy) X(Stream, launch)
 
-#define DECLARE_CLASS(name) static PyTypeObject *name;
-#define DECLARE_SLOT(class, name) static Py_ssize_t class##_##name;
-CLASSES(DECLARE_CLASS)
-SLOTS(DECLARE_SLOT)
+#define DEFINE_CLASS(name) PyTypeObject *name;
+#define DEFINE_SLOT(class, name) Py_ssize_t class##_##name;
+CLASSES(DEFINE_CLASS)
+SLOTS(DEFINE_SLOT)
 static PyObject *dtype_name;
 
-#define AT(object, slot) (*(PyObject **)((char *)(object) + (slot)))
-#define LANE(stream, name) AT(AT(stream, Stream__lane), Lane_##name)
-
-enum { RECORD, WAIT, QUERY_STREAM, QUERY_EVENT, CAPTURING, COPY, LAUNCH }; /* PackedCalls */
 enum { NOT_READY = 600, MOST_ARGUMENTS = 64, SMALL_UPLOAD = 256 << 10 };
 
 /* A shortcut returns its result, or NULL: with an exception to raise, or without one to decline. */
@@ -58,12 +43,7 @@ static int set_number(PyObject *object, Py_ssize_t slot, long long value) {
     return number != NULL;
 }
 
-static size_t number_at(PyObject *object, Py_ssize_t slot) { return PyLong_AsSize_t(AT(object, slot)); }
-
-static cb_key key_in(PyObject *bytes) { return *(cb_key *)PyBytes_AsString(bytes); }
-
-/* The code of a packed call, or -1 with an exception. Takes over the reference to `packed`. */
-static long call(PyObject *calls, int which, PyObject *packed, PyObject *program, PyObject *arguments) {
+long call_packed(PyObject *calls, int which, PyObject *packed, PyObject *program, PyObject *arguments) {
     PyObject *function = PyTuple_GetItem(calls, which), *result = NULL;
     /* cffi's wrappers are entered directly, which saves the interpreter's dispatch. */
     if (packed && PyCFunction_CheckExact(function) && PyCFunction_GetFlags(function) == METH_O)
@@ -116,7 +96,7 @@ static int is_plain_pair(PyObject *stream, PyObject *event) {
 static long call_on_pair(int which, PyObject *stream, PyObject *event) {
     cb_pair pair = {key_in(LANE(stream, key)), key_in(AT(event, Event__key))};
     PyObject *first = Py_NewRef(AT(stream, Stream__resource)), *second = Py_NewRef(AT(event, Event__resource));
-    long code = call(LANE(stream, calls), which, PACK(pair), NULL, NULL);
+    long code = call_packed(LANE(stream, calls), which, PACK(pair), NULL, NULL);
     Py_DECREF(first);
     Py_DECREF(second);
     return code;
@@ -135,7 +115,7 @@ static PyObject *quick_Stream_wait(PyObject *self, PyObject *const *args, Py_ssi
 
 static PyObject *query(PyObject *calls, int which, PyObject *key, PyObject *resource) {
     Py_INCREF(resource);
-    long code = call(calls, which, Py_NewRef(key), NULL, NULL);
+    long code = call_packed(calls, which, Py_NewRef(key), NULL, NULL);
     Py_DECREF(resource);
     return code && code != NOT_READY ? NULL : PyBool_FromLong(!code);
 }
@@ -164,7 +144,7 @@ static PyObject *enqueue(PyObject *stream, int which, PyObject *packed, PyObject
         return NULL;
     }
     Py_INCREF(resource);
-    long code = call(AT(lane, Lane_calls), which, packed, program, arguments);
+    long code = call_packed(AT(lane, Lane_calls), which, packed, program, arguments);
     if (code < 0) PyErr_Fetch(&kind, &error, &trace);
     int lost = PyList_Append(AT(lane, Lane_held), blocks);
     if (code < 0) PyErr_Restore(kind, error, trace);
@@ -176,12 +156,6 @@ static PyObject *enqueue(PyObject *stream, int which, PyObject *packed, PyObject
     return set_number(lane, Lane_until_sweep, left) ? Py_NewRef(Py_None) : NULL;
 }
 
-/* `access` is Block_reader or Block_writer. */
-static int is_operand(PyObject *buffer, Py_ssize_t access, PyObject *stream) {
-    return Py_IS_TYPE(buffer, Buffer) && AT(buffer, Buffer__block) &&
-           AT(AT(buffer, Buffer__block), access) == AT(stream, Stream_device);
-}
-
 /* staging.from_array, for a small C-contiguous array that fits in the ring's shared slot. */
 static PyObject *upload(PyObject *stream, PyObject *dst, PyObject *array, cb_copy_call copy) {
     if (copy.nbytes > SMALL_UPLOAD || AT(dst, Buffer_pinned) == Py_True) return NULL;
@@ -190,7 +164,7 @@ static PyObject *upload(PyObject *stream, PyObject *dst, PyObject *array, cb_cop
     Py_XDECREF(dtype);
     if (!alike || AT(stream, Stream__resource) == Py_None) return NULL;
     PyObject *resource = Py_NewRef(AT(stream, Stream__resource));
-    long capturing = call(LANE(stream, calls), CAPTURING, Py_NewRef(LANE(stream, key)), NULL, NULL);
+    long capturing = call_packed(LANE(stream, calls), CAPTURING, Py_NewRef(LANE(stream, key)), NULL, NULL);
     Py_DECREF(resource);
     Py_buffer view;
     if (capturing) return NULL;

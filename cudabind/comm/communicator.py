@@ -194,8 +194,8 @@ class Comm(Operations, Closeable):
 
     def _open(self) -> Transport:
         transport = self._transport
-        transport.device._refuse_forked()
-        if self._token not in self._owners.tokens:
+        if transport.device._forked or self._token not in self._owners.tokens:
+            transport.device._refuse_forked()
             raise Closed(f"{self} is closed")
         return transport
 

@@ -16,7 +16,7 @@ from cudabind.core.device import Device
 
 _UNSET = -(2**31)
 _STUCK_SECONDS = 0.3
-BYTE = 1  # ncclUint8, as which every dtype is moved
+_BYTE = 1  # ncclUint8, as which every dtype is moved
 # The layouts of _native/packed.h. A step starts with its stream's key.
 _BATCH, STEP = struct.Struct("PPQ"), struct.Struct("16sPPPPQiiii")
 KINDS = {"all_reduce": 0, "barrier": 0, "reduce": 1, "broadcast": 2, "all_gather": 3, "reduce_scatter": 4}
@@ -35,7 +35,6 @@ class Handle:
         self._state = library.ffi.new("ncclResult_t *")
         self._threaded = ffi.new("int32_t *")
         self._head = library.functions, int(ffi.cast("uintptr_t", self._threaded))
-        self.head_of_one = _BATCH.pack(*self._head, 1)
 
     def start_joining(self, unique_id: bytes, rank: int, size: int, net_name: str | None) -> None:
         types = self.library.ffi
@@ -83,6 +82,10 @@ class Handle:
         """The steps may be of other handles of this library too. Returns an `ncclResult_t`."""
         return int(lib.cb_nccl_issue(_BATCH.pack(*self._head, len(steps)) + b"".join(steps)))
 
+    def blank_batch(self) -> bytes:
+        """Of one step, for the shortcut to fill in."""
+        return _BATCH.pack(*self._head, 1) + STEP.pack(b"", self.address, *[0] * 8)
+
     def steps(self, call: Call) -> list[bytes]:
         if not call.count or call.dtype is None:
             return []
@@ -92,7 +95,7 @@ class Handle:
         assert src is not None
         assert dst is not None
         if call.op is None:
-            what = call.count * call.dtype.itemsize, kind, BYTE, 0
+            what = call.count * call.dtype.itemsize, kind, _BYTE, 0
         else:
             what = call.count, kind, type_code(call.dtype) or 0, OPS.index(call.op)
         scale = 0 if call.scale is None else call.scale._ptr
@@ -117,5 +120,5 @@ class Handle:
                 pieces = {partner: buffer}
             for peer, piece in pieces.items():
                 where = call.stream._lane.key, self.address, piece._ptr, piece._ptr, 0
-                steps.append(STEP.pack(*where, piece.nbytes, kind, BYTE, 0, peer))
+                steps.append(STEP.pack(*where, piece.nbytes, kind, _BYTE, 0, peer))
         return steps

@@ -67,6 +67,8 @@ def join(
                 raise networks.refusal(settings.network, f"NCCL could not use it: {error}") from error
             raise
         unless_joined.pop_all()
+    for each in transports:
+        each.plain = None if each.compares else (each.device, each.handle.blank_batch(), each.rank, size)
     return list(transports)
 
 

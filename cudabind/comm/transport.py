@@ -46,6 +46,9 @@ class Transport(ABC):
         # Held through a call, so that calls go out in the order of their numbers.
         self.turn = threading.RLock()
         self.collectives = 0
+        # For the shortcut, where it applies: the device, a blank batch, the rank and the size.
+        self.plain: tuple[Device, bytes, int, int] | None = None
+        self.recent: tuple[object, object] = None, None  # the shortcut's last lane, and its trail
         self.latest: str | None = None
         self.calling = False
         self.leaving = False

@@ -236,7 +236,8 @@ class Lane:
     def extend(self, trail: watch.Trail, event: Resource, watcher: watch.Watcher, operation: str) -> None:
         """Have the waits behind the work so far check this watcher."""
         with self._lock:
-            self.backend.record(self.handle, event.value)
+            if self.calls.record(self.key + self.backend.key(event.value)):
+                self.backend.record(self.handle, event.value)
             latest = _new_watch((trail, trail.add(event, operation), watcher, operation, False))
             if len(watches := self.watches) == 1 and trail in watches:
                 self.watches = {trail: latest}

@@ -4,6 +4,7 @@ NCCL refuses two ranks on one GPU of one host. A host id for each lets them shar
 """
 
 import ctypes
+import faulthandler
 import multiprocessing
 import os
 import shutil
@@ -80,6 +81,7 @@ class Member:
 def _first_cause(results):
     errors = [each for each in results if isinstance(each, BaseException)]
     if errors:
+        print(*errors, sep="\n")
         raise next((each for each in errors if "Aborted" not in repr(each)), errors[0])
     return results
 
@@ -148,11 +150,13 @@ def _serve(rank, pipe, meetings, variables):
 
     while (job := pipe.recv()) is not None:
         size, address, work = cloudpickle.loads(job)
+        faulthandler.dump_traceback_later(0.8 * PATIENCE)  # shows where a rank hangs
         try:
             member = Member("processes", rank, size, device, meetings, partial(_connect, address), vanish)
             pipe.send(member.run(work))
         except BaseException:
             pipe.send(AssertionError(f"rank {rank}:\n{traceback.format_exc()}"))
+        faulthandler.cancel_dump_traceback_later()
 
 
 class Processes:
