@@ -52,8 +52,12 @@ int cb_nccl_issue(const char *packed);
    blocks, the stream's resource and the packed batch, or None if the call is not plain. */
 void cb_nccl_shortcut(uintptr_t out, uintptr_t tables);
 
-/* mpi.c. Takes the addresses of MPI_Finalized and MPI_Finalize. */
+/* exit.c */
+
+/* Takes the addresses of MPI_Finalized and MPI_Finalize. */
 void cb_finalize_mpi_at_exit(uintptr_t finalized, uintptr_t finalize);
+/* The process is to end with its own status, but without the clean-up of the C libraries loaded so far. */
+void cb_skip_destructors_at_exit(void);
 
 /* gather.c */
 

@@ -59,15 +59,19 @@ static int call_all(const cb_nccl_functions *nccl, const cb_nccl_batch *batch) {
     return failed(result) ? result : ended;
 }
 
+/* Whatever the calls returned, since older versions report success for one that is in progress. */
 static int settle(const cb_nccl_functions *nccl, const cb_nccl_batch *batch) {
-    double start = cb_now();
+    double start = 0;
     for (uint64_t i = 0; i < batch->count; i++) {
         if (i && batch->steps[i].comm == batch->steps[i - 1].comm) continue;
         ncclResult_t state;
         while (1) {
             int result = NCCL(ncclCommGetAsyncError)(batch->steps[i].comm, &state);
             if (result) return result;
-            if (state != ncclInProgress || cb_now() - start > POLL_SECONDS) break;
+            if (state != ncclInProgress) break;
+            *batch->threaded = 1;
+            if (!start) start = cb_now();
+            if (cb_now() - start > POLL_SECONDS) break;
             sched_yield();
         }
         int size; /* see Handle.reap */
@@ -87,6 +91,13 @@ static int stay_on_this_core(cpu_set_t *allowed) {
     return !sched_setaffinity(0, sizeof only, &only);
 }
 
+static __thread int left_in_progress;
+
+/* If that launch was aborted, 2.18 would give its error to this thread's next call, on any communicator. */
+static void forget_last_launch(const cb_nccl_functions *nccl) {
+    if (NCCL(ncclGroupStart)() == ncclSuccess) NCCL(ncclGroupEnd)();
+}
+
 int cb_nccl_issue(const char *packed) {
     const cb_nccl_batch *batch = (const cb_nccl_batch *)packed;
     uintptr_t context = (uintptr_t)batch->steps->stream.context; /* a host device has none */
@@ -94,8 +105,11 @@ int cb_nccl_issue(const char *packed) {
     if (context && cb_enter(context, &mode)) return ncclUnhandledCudaError;
     cpu_set_t allowed;
     int staying = *batch->threaded && stay_on_this_core(&allowed);
+    if (left_in_progress) forget_last_launch(batch->functions);
     int result = call_all(batch->functions, batch);
-    if ((*batch->threaded = result == ncclInProgress)) result = settle(batch->functions, batch);
+    *batch->threaded = result == ncclInProgress;
+    if (!failed(result)) result = settle(batch->functions, batch);
+    left_in_progress = result != ncclSuccess;
     if (staying) sched_setaffinity(0, sizeof allowed, &allowed);
     if (context) cb_leave(mode);
     return result;

@@ -87,7 +87,9 @@ class NcclTransport(Transport):
         start = time.monotonic()
         try:
             while self.poll(operation) == IN_PROGRESS:
-                self.check(operation, waited := time.monotonic() - start)
+                waited = time.monotonic() - start
+                # On a full queue, the call to blame is the one at its head.
+                self.check((waited > self.timeout and self.supervisor.unfinished()) or operation, waited)
                 time.sleep(min(waited / 10, _LONGEST_NAP))
         except Error:
             if self.handle.library.borrows_callers:  # so this thread must outlive the abort

@@ -111,14 +111,27 @@ class Handle:
             (_SEND, call.src, "scatter"),
             (_RECEIVE, call.dst, "gather"),
         ]
+        own = self._copy_own_part(call) if self.library.version < (2, 22) and call.peer is None else None
         for kind, buffer, shared_out_by in sides:
             if buffer is None:
                 continue
             if partner is None or call.name == shared_out_by:
-                pieces = {rank: part(buffer, rank, size) for rank in range(size)}
+                pieces: dict[int | None, Buffer] = {rank: part(buffer, rank, size) for rank in range(size)}
             else:
                 pieces = {partner: buffer}
+            pieces.pop(own, None)
             for peer, piece in pieces.items():
                 where = call.stream._lane.key, self.address, piece._ptr, piece._ptr, 0
                 steps.append(STEP.pack(*where, piece.nbytes, kind, _BYTE, 0, peer))
         return steps
+
+    def _copy_own_part(self, call: Call) -> int | None:
+        """Older versions can crash on a group in which a rank sends to itself. Returns the rank, if copied."""
+        src, dst, rank, size = call.src, call.dst, call.transport.rank, call.transport.size
+        if src is None or dst is None or (src.pinned and dst.pinned):  # the driver would wait for that copy
+            return None
+        src = src if call.name == "gather" else part(src, rank, size)
+        dst = dst if call.name == "scatter" else part(dst, rank, size)
+        if src._ptr != dst._ptr:
+            call.stream._backend.copy(call.stream._lane.handle, dst._ptr, src._ptr, src.nbytes)
+        return rank

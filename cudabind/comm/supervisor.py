@@ -15,6 +15,7 @@ import time
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from cudabind._native import lib
 from cudabind.comm import networks
 from cudabind.comm.nccl_library import IN_PROGRESS
 from cudabind.core import waits
@@ -152,6 +153,8 @@ def _abort_all() -> None:
     for each in everyone:
         if each._lookout.is_alive():
             each._lookout.join(left())
+    if any(each._keeper.is_alive() for each in everyone):
+        lib.cb_skip_destructors_at_exit()
 
 
 os.register_at_fork(after_in_child=_supervisors.clear)  # their threads stay with the parent

@@ -14,7 +14,7 @@ import cudabind as cb
 from support.collectives import check
 from support.crews import DIED, free_address
 from support.gate import Gate
-from support.running import GLANCE, output_of, start_python
+from support.running import GLANCE, PATIENCE, output_of, start_python
 
 DEADLINE = 1.0
 NCCL = ("stand-in", "processes")
@@ -91,6 +91,7 @@ def test_a_peer_never_calls_and_is_named(crew, call):
             assert "Rank 1: has made no call" in str(caught.value)
             with suppress(cb.Timeout):  # a stream is told once
                 stream.synchronize()
+            comm.timeout = None  # older versions of NCCL take seconds to drain
             assert_usable(stream)
         me.meet()
         with ends_in_time(match=cause):  # the late rank too
@@ -180,11 +181,12 @@ def test_two_stuck_communicators_with_graphs_end_in_time(crew, ending):
                 with suppress(cb.Timeout):
                     getattr(comm, ending)()
                 assert time.monotonic() - start < DEADLINE + 2
-            for (_, stream, _), graph in zip(stuck, graphs, strict=True):
+            for (comm, stream, _), graph in zip(stuck, graphs, strict=True):
                 with ends_in_time((cb.Aborted, cb.Timeout), "aborted by rank 0|a replay of all_reduce #2"):
                     stream.synchronize()
                 with pytest.raises((cb.Aborted, cb.Timeout)):
                     stream.replay(graph)
+                comm.timeout = None
                 assert_usable(stream)
         me.meet()
 
@@ -233,7 +235,7 @@ def test_a_loop_that_runs_ahead_of_a_missing_peer_fills_the_queue_and_still_ends
                     comm.all_reduce(buffer, stream=stream)
             with suppress(cb.Timeout):
                 stream.synchronize()
-            comm.abort(timeout=10)
+            comm.timeout = None
             assert_usable(stream)
         me.meet()
 
@@ -358,3 +360,24 @@ def test_a_program_ends_although_it_closed_nothing_and_its_collective_is_stuck()
         start_python("-c", code, address, 1, NCCL_HOSTID="idle") as idle,
     ):
         assert [output_of(stuck), output_of(idle)] == ["ending"] * 2
+
+
+def test_a_program_keeps_its_status_and_output_although_nccl_is_still_being_aborted(device):
+    code = """if True:
+        import ctypes, sys, threading
+        import cudabind as cb
+        from cudabind.comm import communicator, nccl_handle, nccl_library, supervisor
+        if sys.argv[1].startswith("host"):
+            from support.stand_in_nccl import StandIn
+            communicator._takes_nccl, nccl_library.load = lambda device: True, StandIn().load
+            nccl_handle.Handle.free = lambda *_: threading.Event().wait()
+            libc = ctypes.CDLL(None)
+            libc.on_exit(libc.abort, None)  # a library that crashes under the thread
+        supervisor._EXIT_SECONDS = 0.05  # a tenth of what NCCL takes
+        comm = cb.Comm.init_all([sys.argv[1]])[0]
+        sys.stdout.reconfigure(write_through=False)
+        print("kept", end="")
+        sys.exit(3)
+    """
+    with start_python("-c", code, device) as process:
+        assert (process.communicate(timeout=PATIENCE)[0], process.returncode) == ("kept", 3)

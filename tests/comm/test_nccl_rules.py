@@ -10,7 +10,7 @@ import pytest
 import cudabind as cb
 from cudabind._backends.host import HostBackend
 from cudabind.comm import shortcut, supervisor, wire
-from support.collectives import DTYPES, check
+from support.collectives import DTYPES, check, check_everything
 from support.running import GLANCE, PATIENCE, all_succeed
 from support.stand_in_nccl import REMOTE_ERROR
 
@@ -117,6 +117,12 @@ def test_the_oldest_nccl_does_all_but_reduce_8_bit_floats(device, stream, stand_
         with pytest.raises(cb.Unavailable, match="8-bit floats needs NCCL 2.24 or newer, but .* is 2.18.1"):
             check(comm, stream, "all_reduce", DTYPES[-1])
         check(comm, stream, "all_to_all", DTYPES[-1])
+
+
+@pytest.mark.crews("stand-in")
+def test_the_oldest_nccl_is_polled_after_every_call_and_never_sends_to_itself(crew, stand_in):
+    stand_in.version = 21801
+    crew(2, lambda me: check_everything(me.join(), me.stream()))
 
 
 def test_8_bit_floats_need_a_recent_gpu(comm, stream, monkeypatch):

@@ -229,12 +229,15 @@ class StandIn:
     def _call(self, name, pointer, stream, route, give, take):
         comm = self._idle(name, pointer)
         route = route and route(comm.rank)
+        if route == (comm.rank, comm.rank) and self.version < 22200:
+            self.faults.append("a rank sent to itself")
         comm.numbers[name in ("send", "receive") and name, route] += 1
         key = route, comm.numbers[name in ("send", "receive") and name, route]
         senders = 0 if name == "send" else 1 if route else comm.world.size
         step = comm, _number(stream), key, give, senders, take and partial(take, comm.rank)
         if (group := getattr(self._thread, "group", None)) is None:
-            return self._start(comm, "launch", partial(self._launch, comm, [step]))
+            code = self._start(comm, "launch", partial(self._launch, comm, [step]))
+            return 0 if self.version < 22400 else code  # older versions hide that it is in progress
         comm.group = threading.get_ident()
         group.append(step)
         return 0
