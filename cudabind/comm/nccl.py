@@ -196,7 +196,7 @@ class NcclTransport(Transport):
             raise
 
     def release(self) -> None:
-        self.leaving = True
+        self.leaving, self.recent = True, (None, None)
         self.supervisor.dismiss()
 
     def wait_for_teardown(self, timeout: float) -> None:

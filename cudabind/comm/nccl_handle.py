@@ -126,7 +126,7 @@ class Handle:
         return steps
 
     def _copy_own_part(self, call: Call) -> int | None:
-        """Older versions can crash on a group in which a rank sends to itself. Returns the rank, if copied."""
+        """Older versions can crash on a group in which a rank sends to itself. Returns the rank if done."""
         src, dst, rank, size = call.src, call.dst, call.transport.rank, call.transport.size
         if src is None or dst is None or (src.pinned and dst.pinned):  # the driver would wait for that copy
             return None
