@@ -17,7 +17,8 @@
 static int failed(int result) { return result != ncclSuccess && result != ncclInProgress; }
 
 static int call(const cb_nccl_functions *nccl, const cb_nccl_step *it, ncclRedOp_t op) {
-    void *src = it->src, *dst = it->dst, *comm = it->comm, *stream = it->stream.handle;
+    void *src = it->src, *dst = it->dst, *comm = *it->comm, *stream = it->stream.handle;
+    if (!comm) return ncclInvalidUsage;
     switch (it->kind) {
         case ALL_REDUCE: return NCCL(ncclAllReduce)(src, dst, it->count, it->dtype, op, comm, stream);
         case REDUCE: return NCCL(ncclReduce)(src, dst, it->count, it->dtype, op, it->rank, comm, stream);
@@ -32,10 +33,12 @@ static int call(const cb_nccl_functions *nccl, const cb_nccl_step *it, ncclRedOp
 
 static int call_scaled(const cb_nccl_functions *nccl, const cb_nccl_step *it) {
     ncclRedOp_t op;
-    int result = NCCL(ncclRedOpCreatePreMulSum)(&op, it->scale, it->dtype, ncclScalarDevice, it->comm);
+    void *comm = *it->comm;
+    if (!comm) return ncclInvalidUsage;
+    int result = NCCL(ncclRedOpCreatePreMulSum)(&op, it->scale, it->dtype, ncclScalarDevice, comm);
     if (failed(result)) return result;
     result = call(nccl, it, op);
-    NCCL(ncclRedOpDestroy)(op, it->comm);
+    if (*it->comm) NCCL(ncclRedOpDestroy)(op, comm);
     return result;
 }
 
@@ -65,8 +68,10 @@ static int settle(const cb_nccl_functions *nccl, const cb_nccl_batch *batch) {
     for (uint64_t i = 0; i < batch->count; i++) {
         if (i && batch->steps[i].comm == batch->steps[i - 1].comm) continue;
         ncclResult_t state;
+        void *comm;
         while (1) {
-            int result = NCCL(ncclCommGetAsyncError)(batch->steps[i].comm, &state);
+            if (!(comm = *batch->steps[i].comm)) return ncclInvalidUsage;
+            int result = NCCL(ncclCommGetAsyncError)(comm, &state);
             if (result) return result;
             if (state != ncclInProgress) break;
             *batch->threaded = 1;
@@ -75,7 +80,7 @@ static int settle(const cb_nccl_functions *nccl, const cb_nccl_batch *batch) {
             sched_yield();
         }
         int size; /* see Handle.reap */
-        if (state || (state = NCCL(ncclCommCount)(batch->steps[i].comm, &size))) return state;
+        if (state || (state = NCCL(ncclCommCount)(comm, &size))) return state;
     }
     return ncclSuccess;
 }

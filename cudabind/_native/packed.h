@@ -27,7 +27,8 @@ enum { ALL_REDUCE, REDUCE, BROADCAST, ALL_GATHER, REDUCE_SCATTER, SEND, RECEIVE 
 /* These two are packed by comm/nccl_handle.py. */
 typedef struct {
     cb_key stream;
-    void *comm, *src, *dst, *scale;
+    void *volatile *comm; /* holds NULL once the communicator is about to be freed */
+    void *src, *dst, *scale;
     uint64_t count;
     int32_t kind, dtype, op, rank;
 } cb_nccl_step;

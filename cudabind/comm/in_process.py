@@ -82,8 +82,8 @@ class InProcessTransport(Transport):
         if (member := self._hub.present().get(rank)) is not None:
             member.deliver(self.rank, topic, body)
 
-    def flush(self, timeout: float) -> None:
-        pass  # mail arrives at once
+    def flush(self, timeout: float) -> bool:
+        return True  # mail arrives at once
 
     def roll_call(self, patience: float) -> dict[int, str]:
         members = self._hub.present()

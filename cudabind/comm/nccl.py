@@ -83,22 +83,22 @@ class NcclTransport(Transport):
 
     def finish(self, operation: str, code: int) -> None:
         """For a call that NCCL has not put on its stream at once. The communicator takes no other yet."""
-        self.note(operation, code)
         start = time.monotonic()
         try:
+            self.note(operation, code)
             while self.poll(operation) == IN_PROGRESS:
                 waited = time.monotonic() - start
                 # On a full queue, the call to blame is the one at its head.
                 self.check((waited > self.timeout and self.supervisor.unfinished()) or operation, waited)
                 time.sleep(min(waited / 10, _LONGEST_NAP))
+            with self.handle.lock:
+                code = self.handle.reap() if self._failure is None else 0
+            self.note(operation, code)
+            self.check(operation, 0)
         except Error:
             if self.handle.library.borrows_callers:  # so this thread must outlive the abort
                 self.supervisor.wait(_ABORT_SECONDS)
             raise
-        with self.handle.lock:
-            code = self.handle.reap() if self._failure is None else 0
-        self.note(operation, code)
-        self.check(operation, 0)
 
     def poll(self, operation: str) -> int:
         with self.handle.lock:
@@ -142,9 +142,8 @@ class NcclTransport(Transport):
         elif self.peers is not None:
             self.peers.post(rank, topic, body)
 
-    def flush(self, timeout: float) -> None:
-        if self.peers is not None:
-            self.peers.flush(timeout)
+    def flush(self, timeout: float) -> bool:
+        return self.peers is None or self.peers.flush(timeout)
 
     def roll_call(self, patience: float) -> dict[int, str]:
         return {} if self.peers is None else self.peers.ask_all("status", patience)

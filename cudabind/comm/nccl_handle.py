@@ -33,6 +33,8 @@ class Handle:
         self._current = device._backend.current
         self._comm = library.ffi.new("ncclComm_t *")
         self._state = library.ffi.new("ncclResult_t *")
+        self._for_steps = ffi.new("uintptr_t *")  # the address again, which C reads before each call
+        self._cell = int(ffi.cast("uintptr_t", self._for_steps))
         self._threaded = ffi.new("int32_t *")
         self._head = library.functions, int(ffi.cast("uintptr_t", self._threaded))
 
@@ -48,7 +50,7 @@ class Handle:
             with self._current():  # or NCCL would put a context on GPU 0
                 self.library.call("ncclCommInitRankConfig", self._comm, size, key[0], rank, config)
         finally:
-            self.address = int(types.cast("uintptr_t", self._comm[0]))
+            self.address = self._for_steps[0] = int(types.cast("uintptr_t", self._comm[0]))
 
     def start_finalizing(self) -> None:
         with self._current():
@@ -68,7 +70,9 @@ class Handle:
 
     def free(self, function: str) -> None:
         """Waits for the communicator's kernels and graphs, and perhaps for other ranks."""
-        # A caller that is stuck in a launch, on a full queue, gets out only through the abort.
+        # A caller that is stuck in a launch, on a full queue, gets out only through the abort, and must
+        # then make no other call.
+        self._for_steps[0] = 0
         rescuing = function == "ncclCommAbort" and self.library.borrows_callers
         locked = self.lock.acquire(timeout=_STUCK_SECONDS if rescuing else -1)
         address, self.address = self.address, 0
@@ -84,7 +88,7 @@ class Handle:
 
     def blank_batch(self) -> bytes:
         """Of one step, for the shortcut to fill in."""
-        return _BATCH.pack(*self._head, 1) + STEP.pack(b"", self.address, *[0] * 8)
+        return _BATCH.pack(*self._head, 1) + STEP.pack(b"", self._cell, *[0] * 8)
 
     def steps(self, call: Call) -> list[bytes]:
         if not call.count or call.dtype is None:
@@ -100,7 +104,7 @@ class Handle:
             what = call.count, kind, type_code(call.dtype) or 0, OPS.index(call.op)
         scale = 0 if call.scale is None else call.scale._ptr
         return [
-            STEP.pack(call.stream._lane.key, self.address, src._ptr, dst._ptr, scale, *what, call.root or 0)
+            STEP.pack(call.stream._lane.key, self._cell, src._ptr, dst._ptr, scale, *what, call.root or 0)
         ]
 
     def _transfers(self, call: Call) -> list[bytes]:
@@ -121,7 +125,7 @@ class Handle:
                 pieces = {partner: buffer}
             pieces.pop(own, None)
             for peer, piece in pieces.items():
-                where = call.stream._lane.key, self.address, piece._ptr, piece._ptr, 0
+                where = call.stream._lane.key, self._cell, piece._ptr, piece._ptr, 0
                 steps.append(STEP.pack(*where, piece.nbytes, kind, _BYTE, 0, peer))
         return steps
 

@@ -100,11 +100,9 @@ class Peers:
         self._posted.add(future := self._loop.start(self._ask(rank, topic, body)))
         future.add_done_callback(self._posted.discard)
 
-    def flush(self, timeout: float) -> None:
-        """Wait until what was posted has been delivered, or cannot be."""
+    def flush(self, timeout: float) -> bool:
         left = waits.countdown(timeout)
-        for future in self._posted.copy():
-            wire.finishes(future, left())
+        return all(wire.finishes(future, left()) for future in self._posted.copy())
 
     def ask_all(self, topic: str, timeout: float) -> dict[int, Any]:
         others = (rank for rank in range(len(self._addresses)) if rank != self._rank)

@@ -40,7 +40,8 @@ def split(parent: Transport, color: int | None, key: int, timeout: float) -> Tra
                 choices = parent.take(range(parent.size), f"choice in {call.topic}", check)
                 for rank, members in _sort_out(choices).items():
                     parent.post(rank, f"members in {call.topic}", members)
-            parent.flush(left())  # this rank may close next, with nothing else to wait for
+            # This rank may close next, with nothing else to wait for.
+            waits.wait(parent.flush, None, lambda waited: check(waited, []) if waited else None, call.label)
             if color is None:
                 return None
             [members] = parent.take([0], f"members in {call.topic}", check).values()

@@ -73,6 +73,12 @@ class Supervisor:
         oldest = (watch.trail.oldest() for watch in self.transport.watches() if not self.transport.failed)
         return next((each[1] for each in oldest if each), None)
 
+    def abort_at_exit(self) -> None:
+        unfinished = self.unfinished()  # or the other ranks have had all that they need from this one
+        cause = f"rank {self.transport.rank} has exited" + f" before {unfinished} finished" * bool(unfinished)
+        self.transport.abort(Aborted(cause), spread=bool(unfinished))
+        self.dismiss()
+
     def _keep(self) -> None:
         transport, handle = self.transport, self.transport.handle
         try:
@@ -142,19 +148,19 @@ class Supervisor:
 def _abort_all() -> None:
     """The driver's own exit can wait for a stuck kernel, or crash under a thread that is inside it."""
     everyone, left = supervisors(), waits.countdown(_GRACE_SECONDS)
-    while any(each.unfinished() for each in everyone) and left():
-        time.sleep(_NAP_SECONDS)
-    for each in everyone:
-        unfinished = each.unfinished()  # or the other ranks have had all that they need from this one
-        cause = f"rank {each.transport.rank} has exited" + f" before {unfinished} finished" * bool(unfinished)
-        each.transport.abort(Aborted(cause), spread=bool(unfinished))
-        each.dismiss()
-    left = waits.countdown(_EXIT_SECONDS)
-    for each in everyone:
-        if each._lookout.is_alive():
-            each._lookout.join(left())
-    if any(each._keeper.is_alive() for each in everyone):
-        lib.cb_skip_destructors_at_exit()
+    try:
+        with suppress(KeyboardInterrupt):  # which ends the grace, and not the aborts
+            while any(each.unfinished() for each in everyone) and left():
+                time.sleep(_NAP_SECONDS)
+        for each in everyone:
+            each.abort_at_exit()
+        left = waits.countdown(_EXIT_SECONDS)
+        for each in everyone:
+            if each._lookout.is_alive():
+                each._lookout.join(left())
+    finally:
+        if any(each._keeper.is_alive() for each in everyone):
+            lib.cb_skip_destructors_at_exit()
 
 
 os.register_at_fork(after_in_child=_supervisors.clear)  # their threads stay with the parent

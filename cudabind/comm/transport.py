@@ -79,8 +79,8 @@ class Transport(ABC):
         """
 
     @abstractmethod
-    def flush(self, timeout: float) -> None:
-        """Wait until what was posted has been delivered, or cannot be."""
+    def flush(self, timeout: float) -> bool:
+        """Wait until what was posted has been delivered, or cannot be. Return False if time ran out."""
 
     @abstractmethod
     def roll_call(self, patience: float) -> dict[int, str]:

@@ -1,7 +1,9 @@
 """What the NCCL transport does when the library misbehaves, shown with the stand-in."""
 
+import asyncio
 import errno
 import threading
+import time
 from types import SimpleNamespace
 from unittest.mock import Mock
 
@@ -160,6 +162,32 @@ def test_an_old_nccl_is_aborted_under_a_caller_that_is_stuck_in_a_launch(team, s
     idle.close()
 
 
+@pytest.mark.parametrize("scale", [None, 2.0])
+def test_a_caller_that_an_abort_sets_free_leaves_the_communicator_alone(device, stream, stand_in, scale):
+    stand_in.version, freed, abort = 22005, threading.Event(), stand_in.ncclCommAbort
+    stand_in._lib.ncclCommAbort = lambda pointer: abort(pointer) or freed.set() or 0
+    comm, buffer = cb.Comm.init_all([device], 20)[0], stream.upload([1.0])
+    stand_in._call = lambda *args: comm.abort(timeout=0) or not freed.wait(PATIENCE)
+    with pytest.raises(cb.Aborted, match="aborted by rank 0"):
+        comm.all_reduce(buffer, scale=scale, stream=stream)
+    with pytest.raises(cb.Aborted):
+        stream.synchronize()
+    comm.close()
+
+
+def test_a_thread_whose_call_failed_outlives_an_old_nccls_abort(device, stream, stand_in):
+    stand_in.version, abort = 22005, stand_in.ncclCommAbort
+    stand_in._lib.ncclCommAbort = lambda pointer: threading.Event().wait(GLANCE) or abort(pointer)
+    comm = cb.Comm.init_all([device], 20)[0]
+    stand_in._call = lambda *args: REMOTE_ERROR
+    with pytest.raises(cb.NcclError):
+        reduce(comm, stream)
+    assert ("abort", 0) in stand_in.calls
+    with pytest.raises(cb.NcclError):
+        stream.synchronize()
+    comm.close()
+
+
 @pytest.fixture
 def pair(team, stand_in):
     comms = cb.Comm.init_all(team(2), 20)
@@ -196,10 +224,24 @@ def test_a_close_that_times_out_aborts_the_ranks_that_were_closed_before(pair, s
     assert ("abort", 0) in stand_in.calls
 
 
-def test_an_exit_tells_the_other_ranks_of_its_unfinished_call(pair, monkeypatch):
+def test_an_abort_ends_a_split_whose_mail_is_not_taken(pair, monkeypatch):
+    async def abort_and_stay_silent(*address):
+        pair[1].abort(timeout=0)
+        await asyncio.Event().wait()
+
+    monkeypatch.setattr(wire, "dial", abort_and_stay_silent)
+    with pytest.raises(cb.Aborted, match="aborted by rank 1"):
+        pair[1].split(None, timeout=PATIENCE)
+
+
+@pytest.mark.parametrize("ctrl_c", [False, True])
+def test_an_exit_tells_the_other_ranks_of_its_unfinished_call(pair, monkeypatch, ctrl_c):
     reduce(pair[0], pair[0].device.stream())
     monkeypatch.setattr(supervisor, "_GRACE_SECONDS", GLANCE)
     with monkeypatch.context() as patch:
+        if ctrl_c:
+            nap = Mock(side_effect=KeyboardInterrupt)
+            patch.setattr(supervisor, "time", SimpleNamespace(monotonic=time.monotonic, sleep=nap))
         patch.setattr(supervisor, "supervisors", lambda: {pair[0]._transport.supervisor})
         supervisor._abort_all()
     with pytest.raises(cb.Aborted, match="rank 0 has exited before all_reduce #1 finished"):
