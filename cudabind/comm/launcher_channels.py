@@ -24,7 +24,6 @@ _POLL_SECONDS = 0.02
 _LONGEST_STORE_WAIT = 86400.0
 
 _abandoned: list[object] = []  # of an attempt that MPI is still in, and may still write to
-_signed: set[str] = set()  # rounds of a store from which this process has not had the id
 
 
 def share_id(place: Place, secret: str | bytes | None, new_id: Callable[[], bytes], timeout: float) -> bytes:
@@ -108,13 +107,15 @@ def _through_store(store: Any, place: Place, new_id: Callable[[], bytes], patien
             patience.pause(delay)
         store.set(f"{joined}/id", unique_id := new_id())
         return unique_id
-    while not (joined and store.check([f"{joined}/id"])):
-        if store.check([latest]) and (offered := store.get(latest).decode()) != joined:
-            if store.add(signature := f"{offered}/{place.rank}", 1) == 1:
-                _signed.add(signature)
-            joined = offered if signature in _signed else None
-        patience.pause(delay)
-    _signed.remove(f"{joined}/{place.rank}")
+    try:
+        while not (joined and store.check([f"{joined}/id"])):
+            if store.check([latest]) and (offered := store.get(latest).decode()) != joined:
+                joined = offered if store.add(f"{offered}/{place.rank}", 1) == 1 else None
+            patience.pause(delay)
+    except (Timeout, KeyboardInterrupt):
+        if joined and not store.check([f"{joined}/id"]):  # so that rank 0 waits for this rank's next try
+            store.delete_key(f"{joined}/{place.rank}")
+        raise
     return bytes(store.get(f"{joined}/id"))
 
 
@@ -156,11 +157,15 @@ def _start_mpi(patience: _Patience, delay: str) -> Any:
         raise Unavailable(f"mpi4py is installed, but cannot load MPI: {error}") from error
     if not MPI.Is_initialized():
         mpi = ctypes.CDLL(MPI.__file__)
-        _abandoned.append(provided := ctypes.pointer(ctypes.c_int()))
-        patience.bear(lambda: mpi.MPI_Init_thread(None, None, MPI.THREAD_MULTIPLE, provided), delay)
+        ends = [ctypes.cast(each, ctypes.c_void_p).value for each in (mpi.MPI_Finalized, mpi.MPI_Finalize)]
+
+        def start() -> None:  # all of it, since it may finish after it was abandoned
+            mpi.MPI_Init_thread(None, None, MPI.THREAD_MULTIPLE, ctypes.pointer(ctypes.c_int()))
+            lib.cb_finalize_mpi_at_exit(*ends)
+            for comm in (MPI.COMM_SELF, MPI.COMM_WORLD):
+                comm.Set_errhandler(MPI.ERRORS_RETURN)  # as mpi4py's own start would have left them
+
+        _abandoned.append(start)
+        patience.bear(start, delay)
         _abandoned.pop()
-        ends = (ctypes.cast(each, ctypes.c_void_p).value for each in (mpi.MPI_Finalized, mpi.MPI_Finalize))
-        lib.cb_finalize_mpi_at_exit(*ends)
-        for comm in (MPI.COMM_SELF, MPI.COMM_WORLD):
-            comm.Set_errhandler(MPI.ERRORS_RETURN)  # as mpi4py's own start would have left them
     return MPI

@@ -88,6 +88,17 @@ def test_torchs_own_store_serves_under_any_launcher_and_takes_a_retry(monkeypatc
     assert (len(lines), len(set(lines))) == (3, 1)
 
 
+def test_a_rank_that_gave_up_no_longer_counts_in_the_store():
+    lines = lines_of(torchrun(3), PROGRAM, "retry_after_rank_1_has_left_early")
+    assert (len(lines), len(set(lines))) == (3, 1)
+
+
+def test_an_mpi_that_starts_after_the_deadline_is_still_finalized(tmp_path):
+    os.mkfifo(gate := tmp_path / "gate")
+    [line] = lines_of(mpirun(2), PROGRAM, "finish_after_mpi_started_late", gate)
+    assert "did not finish in 0.5 s" in line
+
+
 @pytest.mark.only("cuda")
 @pytest.mark.parametrize("size", [2, 4])
 def test_every_operation_matches_torch_distributed_under_torchrun(size):

@@ -4,6 +4,7 @@ import itertools
 import os
 import sys
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -91,6 +92,44 @@ def retry_while_rank_2_is_late():
         dist.recv(torch.zeros(1), 1)
     say(share_id())
     dist.barrier()
+
+
+def retry_after_rank_1_has_left_early():
+    """Rank 1 gives up before rank 2 comes, so rank 0 must not count it."""
+    import torch
+    import torch.distributed as dist
+
+    dist.init_process_group("gloo")
+    if PLACE.rank == 1:
+        with pytest.raises(cb.Timeout, match="rank 2 did not arrive"):
+            share_id(1)
+        dist.send(torch.zeros(1), 2)
+    else:
+        if PLACE.rank == 2:
+            dist.recv(torch.zeros(1), 1)
+        with pytest.raises(cb.Timeout, match="rank 1 did not arrive"):
+            share_id(3)
+    dist.barrier()
+    say(share_id())
+    dist.barrier()
+
+
+def finish_after_mpi_started_late():
+    import mpi4py
+
+    mpi4py.rc(initialize=False, finalize=False)
+    from mpi4py import MPI
+
+    timed_out = Path(sys.argv[2])
+    if PLACE.rank == 1:
+        timed_out.read_text()
+        MPI.Init()
+        return MPI.Finalize()
+    report_timeout(0.5)
+    timed_out.write_text("")
+    for thread in threading.enumerate():
+        if thread.name == "cudabind launcher":
+            thread.join()
 
 
 def against_numpy():
