@@ -11,7 +11,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from cudabind.comm.calls import Call
-from cudabind.comm.nccl_handle import Handle
+from cudabind.comm.nccl_handle import KINDS, Handle
 from cudabind.comm.nccl_library import IN_PROGRESS, Nccl
 from cudabind.comm.reduction import multiply
 from cudabind.comm.supervisor import Supervisor, supervisors
@@ -217,19 +217,28 @@ def _run(stream: int, work: Callable[[], None]) -> None:
 def _issue(stream: int | None, calls: Sequence[Any]) -> None:
     try:
         if len(calls) == 1:
-            transport = calls[0].transport
+            transport: Any = calls[0].transport
             with transport.handle.lock:
                 steps = transport._prepare_call(calls[0])
-                codes = [(transport, code)] if steps and (code := transport.handle.issue(steps)) else []
+                code = steps and transport.handle.issue(steps)
+            if code:
+                transport.finish(transport.latest, code)
         else:
-            codes = _issue_together(calls)
-        for transport, code in codes:
-            transport.finish(transport.latest, code)
+            for together in _launches(calls):
+                for transport, code in _issue_together(together):
+                    transport.finish(transport.latest, code)
     except BaseException:
         for call in calls:
             blocks = tuple(buffer._block for buffer in (*call.reads, *call.writes))
             call.transport.cut_short.append((call.stream._lane, blocks, call.stream._resource))
         raise
+
+
+def _launches(calls: Sequence[Any]) -> list[Sequence[Any]]:
+    """Older versions crash on collectives and transfers in one kernel, which would run them in this order."""
+    if all(call.transport.handle.library.sound_groups for call in calls):
+        return [calls]
+    return [[call for call in calls if (call.name in KINDS) is collective] for collective in (True, False)]
 
 
 def _issue_together(calls: Sequence[Any]) -> list[tuple[NcclTransport, int]]:

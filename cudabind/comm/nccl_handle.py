@@ -115,7 +115,7 @@ class Handle:
             (_SEND, call.src, "scatter"),
             (_RECEIVE, call.dst, "gather"),
         ]
-        own = self._copy_own_part(call) if self.library.version < (2, 22) and call.peer is None else None
+        own = self._copy_own_part(call) if not self.library.sound_groups and call.peer is None else None
         for kind, buffer, shared_out_by in sides:
             if buffer is None:
                 continue

@@ -33,6 +33,7 @@ class Nccl:
         self.require(OLDEST, "cudabind")
         # Older versions keep a launch's state in the calling thread, and may also launch from it.
         self.borrows_callers = self.version < (2, 27)
+        self.sound_groups = self.version >= (2, 22)  # which rewrote how a group becomes a kernel
         self._functions = _native.ffi.new("cb_nccl_functions *")
         for name in dir(self._functions):
             setattr(self._functions, name, _native.ffi.cast("void *", getattr(lib, name)))

@@ -12,7 +12,7 @@ import pytest
 import cudabind as cb
 from cudabind._backends.host import HostBackend
 from cudabind.comm import shortcut, supervisor, wire
-from support.collectives import DTYPES, check, check_everything
+from support.collectives import DTYPES, Case, check, check_everything
 from support.running import GLANCE, PATIENCE, all_succeed
 from support.stand_in_nccl import REMOTE_ERROR
 
@@ -127,6 +127,22 @@ def test_the_oldest_nccl_is_polled_after_every_call_and_never_sends_to_itself(cr
     crew(2, lambda me: check_everything(me.join(), me.stream()))
 
 
+@pytest.mark.crews("stand-in")
+def test_the_oldest_nccl_gets_a_groups_collectives_and_transfers_apart(crew, stand_in):
+    stand_in.version = 21801
+
+    def work(me):
+        comm, stream = me.join(), me.stream()
+        cases = [Case(comm, stream, name) for name in ("ring", "all_reduce", "all_to_all", "broadcast")]
+        with cb.Comm.group():
+            for case in cases:
+                case.enqueue()
+        for case in cases:
+            case.verify()
+
+    crew(3, work)
+
+
 def test_8_bit_floats_need_a_recent_gpu(comm, stream, monkeypatch):
     monkeypatch.setattr(HostBackend, "capability", (8, 9))
     with pytest.raises(cb.Unavailable, match="compute capability 9.0"):
@@ -173,6 +189,7 @@ def test_a_caller_that_an_abort_sets_free_leaves_the_communicator_alone(device, 
     with pytest.raises(cb.Aborted):
         stream.synchronize()
     comm.close()
+    del stand_in._call  # which holds the communicator
 
 
 def test_a_thread_whose_call_failed_outlives_an_old_nccls_abort(device, stream, stand_in):

@@ -208,6 +208,8 @@ class StandIn:
         return IN_PROGRESS
 
     def _launch(self, comm, steps):
+        if self.version < 22200 and len({route is None for _, _, (route, _), *_ in steps}) > 1:
+            self.faults.append("collectives and transfers in one kernel")
         for stream in {stream for _, stream, *_ in steps}:
             own = [step[2:] for step in steps if step[1] == stream]
             host._streams[stream].enqueue(partial(self._kernel, comm, own, itertools.count()))
