@@ -12,7 +12,7 @@ import pytest
 import cudabind as cb
 from cudabind._backends.host import HostBackend
 from cudabind.comm import shortcut, supervisor, wire
-from support.collectives import DTYPES, Case, check, check_everything
+from support.collectives import DTYPES, Case, check, check_everything, check_in_one_group
 from support.running import GLANCE, PATIENCE, all_succeed
 from support.stand_in_nccl import REMOTE_ERROR
 
@@ -134,11 +134,7 @@ def test_the_oldest_nccl_gets_a_groups_collectives_and_transfers_apart(crew, sta
     def work(me):
         comm, stream = me.join(), me.stream()
         cases = [Case(comm, stream, name) for name in ("ring", "all_reduce", "all_to_all", "broadcast")]
-        with cb.Comm.group():
-            for case in cases:
-                case.enqueue()
-        for case in cases:
-            case.verify()
+        check_in_one_group(cases)
 
     crew(3, work)
 

@@ -4,7 +4,17 @@ import numpy as np
 import pytest
 
 import cudabind as cb
-from support.collectives import DTYPES, MOVES, REDUCTIONS, Case, check, check_everything, enqueue, expected
+from support.collectives import (
+    DTYPES,
+    MOVES,
+    REDUCTIONS,
+    Case,
+    check,
+    check_everything,
+    check_in_one_group,
+    enqueue,
+    expected,
+)
 from support.gate import Gate
 from support.least_squares import combined_reference, train_share
 from support.running import GLANCE, all_succeed
@@ -160,11 +170,7 @@ def test_a_group_mixes_operations_streams_and_communicators(crew):
         cases = [
             Case(comms[index % 3 == 0], streams[index % 2], name, in_place=True) for index, name in names
         ]
-        with cb.Comm.group():
-            for case in cases:
-                case.enqueue()
-        for case in cases:
-            case.verify()
+        check_in_one_group(cases)
 
     crew(3, work)
 

@@ -94,6 +94,14 @@ def check(comm, stream, *args, meet=lambda: None, **options):
     case.verify()
 
 
+def check_in_one_group(cases):
+    with cases[0].comm.group():
+        for case in cases:
+            case.enqueue()
+    for case in cases:
+        case.verify()
+
+
 def check_everything(comm, stream, meet=lambda: None):
     dtypes = DTYPES if (comm.nccl_version or (3,)) >= (2, 24) else DTYPES[:-2]
     for number, (dtype, op, name) in enumerate(itertools.product(dtypes, REFERENCES, REDUCTIONS)):
