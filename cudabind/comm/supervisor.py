@@ -63,10 +63,7 @@ class Supervisor:
 
     def wait(self, timeout: float) -> bool:
         """Whether the handle was freed in time."""
-        left = waits.countdown(timeout)
-        while not self._freed.wait(min(left(), waits.SLICE_SECONDS)) and left():
-            pass
-        return self._freed.is_set()
+        return waits.ends_in_time(self._freed.wait, timeout)
 
     def unfinished(self) -> str | None:
         """A call that the lookout has not seen finish, and that has not failed."""

@@ -176,8 +176,10 @@ class Loop:
 
 def finishes(future: futures.Future[Any], timeout: float) -> bool:
     """Waits in slices, since Ctrl-C may come to another thread, and would not wake this one."""
-    left = waits.countdown(timeout)
-    while not future.done() and (seconds := left()):
+
+    def poll(seconds: float) -> bool:
         with suppress(TimeoutError, futures.CancelledError):
-            future.exception(min(seconds, waits.SLICE_SECONDS))
-    return future.done()
+            future.exception(seconds)
+        return future.done()
+
+    return waits.ends_in_time(poll, timeout)

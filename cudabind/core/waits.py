@@ -48,3 +48,12 @@ def wait(
             raise Timeout(f"{what} was still busy after {waited:.3g} s")
     if check:
         check(0)
+
+
+def ends_in_time(poll: Callable[[float], bool], timeout: float) -> bool:
+    """As `wait`, for a caller that goes on either way."""
+    try:
+        wait(poll, timeout, None, None)
+    except Timeout:
+        return False
+    return True
