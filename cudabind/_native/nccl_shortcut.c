@@ -4,8 +4,8 @@
 #include "shortcuts.h"
 
 #include "extension.h"
+#include "nccl_api.h"
 
-enum { BYTE = 1, FIRST_FLOAT8 = 10 }; /* of ncclDataType_t */
 enum { RANK, KIND, SRC, DST, OP, ROOT, STREAM, ARGUMENTS };
 enum { RANK_DEVICE, RANK_BATCH, RANK_NUMBER, RANK_SIZE };
 enum { TYPE_CODE, OP_CODES };
@@ -34,14 +34,14 @@ static int fill_in(cb_nccl_step *step, PyObject *tables, PyObject *const *args, 
     step->src = (void *)number_at(src, Buffer__ptr), step->dst = (void *)number_at(dst, Buffer__ptr);
     step->rank = root;
     if (step->kind == BROADCAST || step->kind == ALL_GATHER)
-        return step->count = number_at(share, Buffer_nbytes), step->dtype = BYTE, 1;
+        return step->count = number_at(share, Buffer_nbytes), step->dtype = ncclUint8, 1;
     if (!PyUnicode_CheckExact(args[OP])) return 0;
     step->count = number_at(share, Buffer_size);
     step->op = small_number(PyDict_GetItem(PyTuple_GetItem(tables, OP_CODES), args[OP]));
     PyObject *code = PyObject_CallFunctionObjArgs(PyTuple_GetItem(tables, TYPE_CODE), AT(src, Buffer_dtype), NULL);
     step->dtype = small_number(code);
     Py_XDECREF(code);
-    return step->op >= 0 && step->dtype >= 0 && step->dtype < FIRST_FLOAT8;
+    return step->op >= 0 && step->dtype >= 0 && step->dtype < ncclFloat8e4m3;
 }
 
 static PyObject *plain_step(PyObject *tables, PyObject *const *args, Py_ssize_t count) {
