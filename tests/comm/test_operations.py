@@ -14,6 +14,7 @@ from support.collectives import (
     check_in_one_group,
     enqueue,
     expected,
+    reducible_dtypes,
 )
 from support.gate import Gate
 from support.least_squares import combined_reference, train_share
@@ -66,7 +67,7 @@ def test_a_buffer_may_have_more_than_2_to_the_31_elements(crew):
 def test_a_sum_scales_each_ranks_values_by_its_own_number_or_array(crew, size):
     def work(me):
         comm, stream, scales = me.join(), me.stream(), np.array([[2], [1]])[:size]
-        for number, dtype in enumerate(DTYPES if (comm.nccl_version or (3,)) >= (2, 24) else DTYPES[:-2]):
+        for number, dtype in enumerate(reducible_dtypes(comm)):
             for name in REDUCTIONS:
                 case = Case(comm, stream, name, dtype, in_place=number % 2, root=size - 1)
                 scale = scales[me.rank]
@@ -264,11 +265,6 @@ def test_one_thread_drives_all_ranks_in_groups_and_closes_them_in_turn(request, 
         request.getfixturevalue("stand_in")
     comms = cb.Comm.init_all(team(3), 20, transport=transport, check=True)
     for name in REDUCTIONS + MOVES:
-        cases = [Case(comm, comm.device.stream(), name) for comm in comms]
-        with cb.Comm.group():
-            for case in cases:
-                case.enqueue()
-        for case in cases:
-            case.verify()
+        check_in_one_group([Case(comm, comm.device.stream(), name) for comm in comms])
     for comm in comms:
         comm.close()

@@ -102,8 +102,12 @@ def check_in_one_group(cases):
         case.verify()
 
 
+def reducible_dtypes(comm):
+    return DTYPES if (comm.nccl_version or (3,)) >= (2, 24) else DTYPES[:-2]
+
+
 def check_everything(comm, stream, meet=lambda: None):
-    dtypes = DTYPES if (comm.nccl_version or (3,)) >= (2, 24) else DTYPES[:-2]
+    dtypes = reducible_dtypes(comm)
     for number, (dtype, op, name) in enumerate(itertools.product(dtypes, REFERENCES, REDUCTIONS)):
         check(comm, stream, name, dtype, op, in_place=number % 2, root=number % comm.size, meet=meet)
     for name, dtype in itertools.product(MOVES, [*DTYPES, "bool", "int16", "complex64"]):
