@@ -96,7 +96,9 @@ def _through_store(store: Any, place: Place, new_id: Callable[[], bytes], patien
     joined: str | None = None
 
     def missing() -> list[int]:
-        return [rank for rank in range(1, place.size) if not store.check([f"{joined}/{rank}"])]
+        """Those that never came, if any, since the others may have given up on them."""
+        absent = [rank for rank in range(1, place.size) if not store.check([f"{joined}/{rank}"])]
+        return [rank for rank in absent if not store.check([f"{joined}/gave up/{rank}"])] or absent
 
     def delay() -> str:
         return f"{name_ranks((joined and missing()) or [0])} did not arrive"
@@ -114,6 +116,7 @@ def _through_store(store: Any, place: Place, new_id: Callable[[], bytes], patien
             patience.pause(delay)
     except (Timeout, KeyboardInterrupt):
         if joined and not store.check([f"{joined}/id"]):  # so that rank 0 waits for this rank's next try
+            store.set(f"{joined}/gave up/{place.rank}", "")
             store.delete_key(f"{joined}/{place.rank}")
         raise
     return bytes(store.get(f"{joined}/id"))

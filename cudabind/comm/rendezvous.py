@@ -114,7 +114,9 @@ class _Host(_Role):
             ) from None
 
     def _missing(self) -> list[int]:
-        return [rank for rank in range(1, self.size) if rank not in self._links or self._links[rank].ended]
+        """Those that never came, if any, since the others may have given up on them."""
+        never_came = [rank for rank in range(1, self.size) if rank not in self._links]
+        return never_came or sorted(rank for rank, link in self._links.items() if link.ended)
 
     async def _answer(self, link: wire.Link, question: Any) -> dict[str, str]:
         rank, size = question

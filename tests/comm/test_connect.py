@@ -110,6 +110,21 @@ def test_a_timeout_names_the_ranks_that_did_not_arrive(address):
         join(address, 1, timeout=GLANCE)
 
 
+def test_a_rank_that_gave_up_is_named_only_when_all_have_come(address, pool):
+    first = pool.submit(join, address, 0, 4, timeout=2)
+    assert ask(address, [1, 4]) == [{"missing": "ranks 2, 3"}]
+    with pytest.raises(cb.Timeout, match=": rank 3 did not arrive"):
+        join(address, 2, 4, timeout=0.5)
+    assert ": rank 3 did not arrive" in str(first.exception(PATIENCE))
+
+    first = pool.submit(join, address, 0, 3, timeout=2)
+    with pytest.raises(cb.Timeout, match=": rank 2 did not arrive"):
+        join(address, 1, 3, timeout=0.5)
+    with pytest.raises(cb.Timeout, match=": rank 1 did not arrive"):
+        join(address, 2, 3, timeout=0.5)
+    first.exception(PATIENCE)
+
+
 def test_a_duplicate_rank_and_another_size_are_refused_and_the_rest_go_on(address, pool):
     first = pool.submit(join, address, 0, 3)
 

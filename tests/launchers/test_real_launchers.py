@@ -93,6 +93,11 @@ def test_a_rank_that_gave_up_no_longer_counts_in_the_store():
     assert (len(lines), len(set(lines))) == (3, 1)
 
 
+def test_a_rank_that_gave_up_is_not_blamed_beside_one_that_never_came():
+    lines = lines_of(torchrun(3), PROGRAM, "without_rank_1_after_rank_2_has_given_up")
+    assert [line.rpartition(": ")[2] for line in lines] == ["rank 1 did not arrive"] * 2
+
+
 def test_an_mpi_that_starts_after_the_deadline_is_still_finalized(tmp_path):
     os.mkfifo(gate := tmp_path / "gate")
     [line] = lines_of(mpirun(2), PROGRAM, "finish_after_mpi_started_late", gate)

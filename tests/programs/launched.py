@@ -114,6 +114,15 @@ def retry_after_rank_1_has_left_early():
     dist.barrier()
 
 
+def without_rank_1_after_rank_2_has_given_up():
+    import torch.distributed as dist
+
+    dist.init_process_group("gloo")
+    if PLACE.rank != 1:
+        report_timeout(1 if PLACE.rank else 3)
+    dist.barrier()
+
+
 def finish_after_mpi_started_late():
     import mpi4py
 
