@@ -9,18 +9,21 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from datetime import timedelta
+from functools import partial
 from typing import Any, TypeVar
 
 from cudabind._native import lib
 from cudabind.comm import rendezvous, wire
 from cudabind.comm.launchers import Place
-from cudabind.comm.ranks import name_ranks
+from cudabind.comm.store_rounds import Rounds
 from cudabind.comm.transport import UNIQUE_ID_BYTES
 from cudabind.core import waits
 from cudabind.errors import Aborted, Timeout, Unavailable
 
 _T = TypeVar("_T")
 _POLL_SECONDS = 0.02
+_ANSWER_SECONDS = 1.5  # past the deadline, for the store to tell who is missing
+_TIDY_SECONDS = 0.1  # after Ctrl-C
 _LONGEST_STORE_WAIT = 86400.0
 
 _abandoned: list[object] = []  # of an attempt that MPI is still in, and may still write to
@@ -55,8 +58,8 @@ class _Patience:
             raise Timeout(f"{self._late}: {delay()}")
         time.sleep(_POLL_SECONDS)
 
-    def bear(self, blocking: Callable[[], _T], delay: str) -> _T:
-        """Make a call that has no deadline and ignores Ctrl-C, on a thread that can be abandoned."""
+    def bear(self, blocking: Callable[[], _T], delay: str, grace: float = 0) -> _T:
+        """Make calls that have no deadline and ignore Ctrl-C, on a thread that can be abandoned."""
         outcome = Future[_T]()
 
         def run() -> None:
@@ -66,8 +69,13 @@ class _Patience:
                 outcome.set_exception(error)
 
         threading.Thread(target=run, name="cudabind launcher", daemon=True).start()
-        if not wire.finishes(outcome, self.left()):
-            raise Timeout(f"{self._late}: {delay}")
+        try:
+            if not wire.finishes(outcome, self.left() + grace):
+                raise Timeout(f"{self._late}: {delay}")
+        except KeyboardInterrupt:
+            self.left = lambda: 0.0  # so that the thread gives up at its next pause
+            wire.finishes(outcome, _TIDY_SECONDS)
+            raise
         return outcome.result()
 
 
@@ -91,35 +99,13 @@ def _find_store(place: Place, patience: _Patience) -> Any | None:
 
 
 def _through_store(store: Any, place: Place, new_id: Callable[[], bytes], patience: _Patience) -> bytes:
-    """The store outlives joins and workers. So rank 0 opens a new round, in which each rank signs once."""
-    latest = f"cudabind/{place.size}"  # without the restart count, which differs between machines
-    joined: str | None = None
-
-    def missing() -> list[int]:
-        """Those that never came, if any, since the others may have given up on them."""
-        absent = [rank for rank in range(1, place.size) if not store.check([f"{joined}/{rank}"])]
-        return [rank for rank in absent if not store.check([f"{joined}/gave up/{rank}"])] or absent
-
-    def delay() -> str:
-        return f"{name_ranks((joined and missing()) or [0])} did not arrive"
-
-    if place.rank == 0:
-        store.set(latest, joined := f"{latest}/{os.urandom(8).hex()}")
-        while not store.check([f"{joined}/{rank}" for rank in range(1, place.size)]):
-            patience.pause(delay)
-        store.set(f"{joined}/id", unique_id := new_id())
-        return unique_id
-    try:
-        while not (joined and store.check([f"{joined}/id"])):
-            if store.check([latest]) and (offered := store.get(latest).decode()) != joined:
-                joined = offered if store.add(f"{offered}/{place.rank}", 1) == 1 else None
-            patience.pause(delay)
-    except (Timeout, KeyboardInterrupt):
-        if joined and not store.check([f"{joined}/id"]):  # so that rank 0 waits for this rank's next try
-            store.set(f"{joined}/gave up/{place.rank}", "")
-            store.delete_key(f"{joined}/{place.rank}")
-        raise
-    return bytes(store.get(f"{joined}/id"))
+    rounds = Rounds(store, place.rank, place.size, patience.pause)
+    silent = f"torch's store at {place.address} did not answer"
+    if place.rank:
+        return patience.bear(rounds.sign_and_take_id, silent, _ANSWER_SECONDS)
+    patience.bear(rounds.open_and_wait, silent, _ANSWER_SECONDS)
+    patience.bear(partial(rounds.publish, unique_id := new_id()), silent, _ANSWER_SECONDS)
+    return unique_id
 
 
 def _through_mpi(place: Place, new_id: Callable[[], bytes], patience: _Patience) -> bytes:

@@ -107,7 +107,7 @@ def retry_after_rank_1_has_left_early():
     else:
         if PLACE.rank == 2:
             dist.recv(torch.zeros(1), 1)
-        with pytest.raises(cb.Timeout, match="rank 1 did not arrive"):
+        with pytest.raises(cb.Timeout, match="rank 1 gave up"):
             share_id(3)
     dist.barrier()
     say(share_id())

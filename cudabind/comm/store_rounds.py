@@ -1,0 +1,68 @@
+"""Passes the unique id through one of torch's stores, which outlives joins and workers.
+
+So that none takes a stale id, rank 0 opens a new round for each join, in which each other rank signs once.
+"""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from cudabind.comm.ranks import name_ranks
+from cudabind.errors import Timeout
+
+
+class Rounds:
+    def __init__(self, store: Any, rank: int, size: int, pause: Callable[[Callable[[], str]], None]) -> None:
+        """`pause(delay)` naps, or raises a `Timeout` that quotes `delay()`."""
+        self._store, self._rank, self._signers, self._pause = store, rank, range(1, size), pause
+        self._latest = f"cudabind/{size}"  # without the restart count, which differs between machines
+        self._round: str | None = None
+
+    def open_and_wait(self) -> None:
+        self._round = f"{self._latest}/{os.urandom(8).hex()}"
+        self._store.set(self._latest, self._round)
+        while not self._all_marked("here", self._signers):
+            self._pause(self._delay)
+
+    def publish(self, unique_id: bytes) -> None:
+        self._store.set(f"{self._round}/id", unique_id)
+
+    def sign_and_take_id(self) -> bytes:
+        try:
+            while not self._has_id(self._round):
+                self._sign_latest()
+                self._pause(self._delay)
+        except Timeout:
+            if self._round:  # so that rank 0 waits for this rank's next try
+                self._store.delete_key(f"{self._round}/here/{self._rank}")
+            raise
+        return bytes(self._store.get(f"{self._round}/id"))
+
+    def _sign_latest(self) -> None:
+        store = self._store
+        if store.check([self._latest]) and (offered := store.get(self._latest).decode()) != self._round:
+            self._round = None
+            if not self._has_id(offered) and store.add(f"{offered}/here/{self._rank}", 1) == 1:
+                self._round = offered
+                store.set(f"{offered}/came/{self._rank}", "")
+
+    def _has_id(self, round_: str | None) -> bool:
+        return bool(round_ and self._store.check([f"{round_}/id"]))
+
+    def _all_marked(self, mark: str, ranks: Sequence[int]) -> bool:
+        return bool(self._store.check([f"{self._round}/{mark}/{rank}" for rank in ranks]))
+
+    def _unmarked(self, mark: str, ranks: Sequence[int]) -> list[int]:
+        """By halves, since every rank of a large job asks at once."""
+        if self._all_marked(mark, ranks):
+            return []
+        half = len(ranks) // 2
+        return self._unmarked(mark, ranks[:half]) + self._unmarked(mark, ranks[half:]) if half else [*ranks]
+
+    def _delay(self) -> str:
+        """Those that never came, if any, since the others may have given up on them."""
+        if self._round and (absent := self._unmarked("came", self._signers)):
+            return f"{name_ranks(absent)} did not arrive"
+        if self._round and (left := self._unmarked("here", self._signers)):
+            return f"{name_ranks(left)} gave up" + ", or rank 0 is gone" * bool(self._rank)
+        return "rank 0 did not arrive" if self._rank else "the last rank arrived too late"
