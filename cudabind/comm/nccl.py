@@ -20,7 +20,6 @@ from cudabind.core import waits
 from cudabind.core.buffer import Buffer
 from cudabind.core.device import Device
 from cudabind.core.graph import Graph
-from cudabind.core.lane import Lane
 from cudabind.core.watch import Watchers
 from cudabind.errors import Aborted, Error, NcclError, Timeout, Unavailable
 
@@ -45,10 +44,9 @@ class NcclTransport(Transport):
         self.unique_id = unique_id
         self.compares = settings.check and size > 1
         self.peers: Peers | None = None
-        # The lane, operands and stream of each call that NCCL may still launch, until it is aborted.
-        self.cut_short: list[tuple[Lane, tuple[object, ...], object]] = []
         self._graphs = weakref.WeakSet[Graph]()
         self._looking = threading.RLock()  # so that one waiter does not make another skip its look
+        self._abort_left: Callable[[], float] = lambda: _ABORT_SECONDS
         self.supervisor = Supervisor(self)
 
     @staticmethod
@@ -84,21 +82,21 @@ class NcclTransport(Transport):
     def finish(self, operation: str, code: int) -> None:
         """For a call that NCCL has not put on its stream at once. The communicator takes no other yet."""
         start = time.monotonic()
-        try:
-            self.note(operation, code)
-            while self.poll(operation) == IN_PROGRESS:
-                waited = time.monotonic() - start
-                # On a full queue, the call to blame is the one at its head.
-                self.check((waited > self.timeout and self.supervisor.unfinished()) or operation, waited)
-                time.sleep(min(waited / 10, _LONGEST_NAP))
-            with self.handle.lock:
-                code = self.handle.reap() if self._failure is None else 0
-            self.note(operation, code)
-            self.check(operation, 0)
-        except Error:
-            if self.handle.library.borrows_callers:  # so this thread must outlive the abort
-                self.supervisor.wait(_ABORT_SECONDS)
-            raise
+        self.note(operation, code)
+        while self.poll(operation) == IN_PROGRESS:
+            waited = time.monotonic() - start
+            # On a full queue, the call to blame is the one at its head.
+            self.check((waited > self.timeout and self.supervisor.unfinished()) or operation, waited)
+            time.sleep(min(waited / 10, _LONGEST_NAP))
+        with self.handle.lock:
+            code = self.handle.reap() if self._failure is None else 0
+        self.note(operation, code)
+        self.check(operation, 0)
+
+    def outlive_abort(self, error: BaseException) -> None:
+        """For a thread whose launch has failed, and whose state NCCL may still use. Ctrl-C cannot wait."""
+        if self.handle.library.borrows_callers and isinstance(error, Error):
+            self.supervisor.wait(self._abort_left())
 
     def poll(self, operation: str) -> int:
         with self.handle.lock:
@@ -202,6 +200,7 @@ class NcclTransport(Transport):
         self.supervisor.wait(timeout)
 
     def _stop(self, failure: Error, spread: bool) -> None:
+        self._abort_left = waits.countdown(_ABORT_SECONDS)
         # A rank that has done its part has no cause to end the others' work.
         if spread and not self.supervisor.ending.is_set() and type(failure).__name__ in _FAILURES:
             for rank in range(self.size):
@@ -225,12 +224,18 @@ def _issue(stream: int | None, calls: Sequence[Any]) -> None:
                 transport.finish(transport.latest, code)
         else:
             for together in _launches(calls):
-                for transport, code in _issue_together(together):
+                # The code is the whole launch's, so one that has failed knows the cause best.
+                for transport, code in sorted(_issue_together(together), key=lambda each: not each[0].failed):
                     transport.finish(transport.latest, code)
-    except BaseException:
+    except BaseException as error:
         for call in calls:
             blocks = tuple(buffer._block for buffer in (*call.reads, *call.writes))
-            call.transport.cut_short.append((call.stream._lane, blocks, call.stream._resource))
+            call.transport.supervisor.hold(call.stream._lane, blocks, call.stream._resource)
+        transports = {call.transport for call in calls}
+        for transport in transports:
+            transport.abort_after(transport.latest, error)
+        for transport in transports:
+            transport.outlive_abort(error)
         raise
 
 

@@ -45,8 +45,9 @@ def enqueued(transport: Any, name: str, src: object, dst: object, op: str, root:
                 lane.held.append((read, written))
                 lane.extend(trail, event, transport, label)
         except BaseException as error:
-            transport.cut_short.append((lane, (read, written), resource))
+            transport.supervisor.hold(lane, (read, written), resource)
             transport.abort_after(label, error)
+            transport.outlive_abort(error)
             raise
     lane.until_sweep -= 1
     if lane.until_sweep <= 0:

@@ -19,6 +19,7 @@ from cudabind._native import lib
 from cudabind.comm import networks
 from cudabind.comm.nccl_library import IN_PROGRESS
 from cudabind.core import waits
+from cudabind.core.lane import Lane
 from cudabind.errors import Aborted, Error, NcclError
 
 if TYPE_CHECKING:
@@ -44,6 +45,7 @@ class Supervisor:
         self.ending = threading.Event()
         self._freed = threading.Event()
         self._dismissed = threading.Event()
+        self._cut_short: list[tuple[Lane, tuple[object, ...], object]] = []
         name = f"cudabind rank {transport.rank}"
         self._keeper = threading.Thread(target=self._keep, name=f"{name} keeper", daemon=True)
         self._lookout = threading.Thread(target=self._look_out, name=f"{name} lookout", daemon=True)
@@ -64,6 +66,18 @@ class Supervisor:
     def wait(self, timeout: float) -> bool:
         """Whether the handle was freed in time."""
         return waits.ends_in_time(self._freed.wait, timeout)
+
+    def hold(self, lane: Lane, operands: tuple[object, ...], stream: object) -> None:
+        """For a call that was cut short, which NCCL may still launch until it is aborted."""
+        self._cut_short.append((lane, operands, stream))
+        if self._freed.is_set():
+            self._let_go()
+
+    def _let_go(self) -> None:
+        with suppress(IndexError):  # two threads may be at it
+            while True:
+                lane, operands, _ = self._cut_short.pop()
+                lane.held.append(operands)
 
     def unfinished(self) -> str | None:
         """A call that the lookout has not seen finish, and that has not failed."""
@@ -130,9 +144,7 @@ class Supervisor:
                 transport.drop_graphs()
             if self._freed.wait(_ROUND_SECONDS):
                 break
-        for lane, blocks, _ in transport.cut_short:
-            lane.held.append(blocks)
-        transport.cut_short.clear()
+        self._let_go()
         self._dismissed.wait()
         if transport.peers is not None:
             transport.peers.close(_FAREWELL_SECONDS)

@@ -201,6 +201,42 @@ def test_a_thread_whose_call_failed_outlives_an_old_nccls_abort(device, stream, 
     comm.close()
 
 
+def reduce_in_one_group(comms, stream):
+    with cb.Comm.group():
+        for comm in comms:
+            reduce(comm, stream)
+
+
+@pytest.fixture
+def two_old_communicators(device, stand_in):
+    stand_in.version = 22304
+    with cb.Comm.init_all([device], 20)[0] as first, cb.Comm.init_all([device], 20)[0] as second:
+        yield first, second
+    del stand_in._call  # which holds them
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_an_abort_in_the_midst_of_a_group_is_its_error_on_every_communicator(
+    device, stand_in, two_old_communicators, victim
+):
+    comms = two_old_communicators
+    stand_in._call = lambda *args: comms[victim].abort(timeout=PATIENCE) or 0
+    with device.stream() as stream, pytest.raises(cb.Aborted, match="aborted by rank 0"):
+        reduce_in_one_group(comms, stream)
+    with pytest.raises(cb.Aborted, match="aborted by rank 0"):
+        comms[1 - victim].raise_if_failed()
+
+
+def test_a_thread_whose_group_failed_outlives_all_its_aborts(device, stand_in, two_old_communicators):
+    abort = stand_in.ncclCommAbort
+    stand_in._lib.ncclCommAbort = lambda pointer: threading.Event().wait(GLANCE) or abort(pointer)
+    stand_in._call = lambda *args: REMOTE_ERROR
+    with device.stream() as stream:
+        with pytest.raises(cb.NcclError):
+            reduce_in_one_group(two_old_communicators, stream)
+        assert stand_in.calls.count(("abort", 0)) == 2
+
+
 @pytest.fixture
 def pair(team, stand_in):
     comms = cb.Comm.init_all(team(2), 20)
