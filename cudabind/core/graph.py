@@ -69,10 +69,12 @@ class Graph(Closeable):
                 self._contents = _Contents(executable, body, [*reads.values()], [*writes.values()], kept)
 
     def _open(self) -> _Contents:
-        if (contents := self._contents) is not None:
-            return contents
+        contents = self._contents
         for watcher, operation in self._watchers.items():
-            watcher.check(operation, 0)  # an abort closes graphs, and is the more useful thing to hear of
+            if watcher.failed:  # which closes the graph soon after, and is the more useful thing to hear of
+                watcher.check(operation, 0)
+        if contents is not None:
+            return contents
         if self._closed:
             raise Closed(f"{self} is closed")
         raise CaptureError(f"{self} cannot be replayed, since its capture has not finished")

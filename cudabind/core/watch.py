@@ -11,6 +11,9 @@ class Watcher(Protocol):
     @property
     def timeout(self) -> float: ...
 
+    @property
+    def failed(self) -> bool: ...
+
     def check(self, operation: str, waited: float) -> bool:
         """Raise if `operation` has failed, or `waited` is too long for it. Return whether that is sure."""
 

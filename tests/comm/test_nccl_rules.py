@@ -84,6 +84,15 @@ def test_an_async_error_ends_a_wait_and_drops_graphs(comm, stream, stand_in, gat
             use()
 
 
+def test_a_graph_is_refused_from_the_moment_that_its_communicator_fails(comm, stream, monkeypatch):
+    with stream.capture() as graph:
+        reduce(comm, stream)
+    monkeypatch.setattr(type(comm._transport), "drop_graphs", lambda self: None)  # a slow lookout
+    comm.abort(timeout=0)
+    with pytest.raises(cb.Aborted):
+        stream.replay(graph)
+
+
 def test_a_wait_that_could_not_look_for_errors_does_not_vouch_for_a_collective(comm, stream, stand_in):
     inside, leave = threading.Event(), threading.Event()
 
