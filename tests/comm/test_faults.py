@@ -44,7 +44,8 @@ def reduce_and_wait(comm, stream, buffer):
 
 
 def assert_usable(stream):
-    assert stream.download(stream.upload([5]), timeout=20) == 5
+    """An aborted NCCL still runs each queued kernel, and a full queue takes half a minute."""
+    assert stream.download(stream.upload([5]), timeout=45) == 5
 
 
 @pytest.mark.parametrize("victim", [0, 2])
