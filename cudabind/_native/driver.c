@@ -120,7 +120,7 @@ static int capturing(CUstream stream) {
 
 int cb_capturing(const char *packed) {
     const cb_key *stream = (const cb_key *)packed;
-    RETURN_IN_CONTEXT(stream->context, capturing(stream->handle));
+    RETURN_ON_STREAM(*stream, capturing(stream->handle));
 }
 
 int cb_replay(uintptr_t context, uintptr_t stream, uintptr_t graph) {

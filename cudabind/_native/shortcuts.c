@@ -11,17 +11,17 @@
 
 #include "extension.h"
 
-#define METHODS(X)                                                       \
-    X(Block, __init__) X(Device, _buffer) X(Event, done) X(Layouts, of)  \
+#define METHODS(X)                                                                      \
+    X(Block, __init__) X(Device, _buffer) X(Event, done) X(Lane, extend) X(Layouts, of) \
     X(Stream, record) X(Stream, wait) X(Stream, done) X(Stream, copy) X(Stream, launch)
 
 #define DEFINE_CLASS(name) PyTypeObject *name;
 #define DEFINE_SLOT(class, name) Py_ssize_t class##_##name;
 CLASSES(DEFINE_CLASS)
 SLOTS(DEFINE_SLOT)
-static PyObject *dtype_name;
+static PyObject *dtype_name, *value_name, *acquire_name, *release_name;
 
-enum { NOT_READY = 600, MOST_ARGUMENTS = 64, SMALL_UPLOAD = 256 << 10 };
+enum { NOT_READY = 600, MOST_ARGUMENTS = 64, SMALL_UPLOAD = 256 << 10, UNPOLLED = 64 /* as in Trail */ };
 
 /* A shortcut returns its result, or NULL: with an exception to raise, or without one to decline. */
 
@@ -130,6 +130,52 @@ static PyObject *quick_Stream_done(PyObject *self, PyObject *const *args, Py_ssi
     if (count || resource == Py_None || LANE(self, plain) == Py_False || PyList_Size(LANE(self, held)))
         return NULL;
     return query(LANE(self, calls), QUERY_STREAM, LANE(self, key), resource);
+}
+
+/* Watches */
+
+/* Whether the trail is the lane's only one, and is not due to be polled. */
+static int is_plain_trail(PyObject *lane, PyObject *trail) {
+    PyObject *watches = AT(lane, Lane_watches);
+    return Py_IS_TYPE(trail, Trail) && PyDict_CheckExact(watches) && PyDict_Size(watches) == 1 &&
+           PyDict_GetItem(watches, trail) && (number_at(trail, Trail_issued) + 1) % UNPOLLED;
+}
+
+/* Lane.extend inside its lock. The trail is looked at again, since it may have changed until then. */
+static int extend(PyObject *lane, PyObject *trail, PyObject *event, PyObject *watcher, PyObject *operation) {
+    /* Made first, since that may run the collector, and with it any Python code. */
+    PyObject *entry = PyTuple_Pack(2, event, operation), *watch = entry ? PyType_GenericAlloc(Watch, 5) : NULL;
+    PyObject *watches = watch ? PyDict_New() : NULL, *number = NULL;
+    PyObject *handle = watches ? PyObject_GetAttr(event, value_name) : NULL;
+    cb_key stream = key_in(AT(lane, Lane_key));
+    cb_pair pair = {stream, {stream.context, handle ? PyLong_AsVoidPtr(handle) : NULL}};
+    int done = !PyErr_Occurred() && !call_packed(AT(lane, Lane_calls), RECORD, PACK(pair), NULL, NULL) &&
+               is_plain_trail(lane, trail) && (number = PyLong_FromSize_t(number_at(trail, Trail_issued) + 1));
+    if (done) {
+        PyObject *fields[] = {trail, number, watcher, operation, Py_False};
+        for (int i = 0; i < 5; i++) PyTuple_SetItem(watch, i, Py_NewRef(fields[i]));
+        done = !PyDict_SetItem(watches, trail, watch) && !PyDict_SetItem(AT(trail, Trail__pending), number, entry);
+    }
+    if (done) set(trail, Trail_issued, number), set(lane, Lane_watches, watches);
+    PyObject *made[] = {entry, watch, watches, number, handle};
+    for (int i = 0; i < 5; i++) Py_XDECREF(made[i]);
+    return done;
+}
+
+static PyObject *quick_Lane_extend(PyObject *self, PyObject *const *args, Py_ssize_t count) {
+    if (count != 4 || !is_plain_trail(self, args[0])) return NULL;
+    PyObject *lock = Py_NewRef(AT(self, Lane__lock)), *released = NULL, *kind, *error, *trace;
+    PyObject *acquired = PyObject_CallMethodObjArgs(lock, acquire_name, NULL);
+    int done = acquired && extend(self, args[0], args[1], args[2], args[3]);
+    if (acquired) {
+        PyErr_Fetch(&kind, &error, &trace);
+        released = PyObject_CallMethodObjArgs(lock, release_name, NULL);
+        PyErr_Restore(kind, error, trace);
+    }
+    Py_XDECREF(released);
+    Py_XDECREF(acquired);
+    Py_DECREF(lock);
+    return done ? Py_NewRef(Py_None) : NULL;
 }
 
 /* Operations */
@@ -316,6 +362,7 @@ static PyObject *call_python(PyObject *method, PyObject *self, PyObject *const *
 #define MADE_Block(self) 1
 #define MADE_Device(self) 1
 #define MADE_Event(self) AT(self, Event__plain)
+#define MADE_Lane(self) AT(self, Lane__lock)
 #define MADE_Layouts(self) AT(self, Layouts__known)
 #define MADE_Stream(self) AT(self, Stream__resource)
 
@@ -356,7 +403,8 @@ static const char *install(PyObject *classes, PyObject *document) {
                                                   METH_FASTCALL | METH_KEYWORDS};                          \
     if (!replace(class, &method_##class##_##name, &python_##class##_##name, document)) return #class "." #name;
     if (Stream) return NULL; /* a second import's classes go without, since the first's may be alive */
-    dtype_name = PyUnicode_InternFromString("dtype");
+    dtype_name = PyUnicode_InternFromString("dtype"), value_name = PyUnicode_InternFromString("value");
+    acquire_name = PyUnicode_InternFromString("acquire"), release_name = PyUnicode_InternFromString("release");
     CLASSES(FIND_CLASS)
     SLOTS(FIND_SLOT)
     METHODS(REPLACE)

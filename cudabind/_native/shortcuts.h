@@ -4,8 +4,9 @@
 
 #include "packed.h"
 
-#define CLASSES(X) \
-    X(Block) X(Buffer) X(Device) X(Event) X(Kernel) X(Lane) X(Layouts) X(Ring) X(Stream) X(ndarray)
+#define CLASSES(X)                                                                                 \
+    X(Block) X(Buffer) X(Device) X(Event) X(Kernel) X(Lane) X(Layouts) X(Ring) X(Stream) X(Trail)  \
+    X(Watch) X(ndarray)
 #define SLOTS(X)                                                                                   \
     X(Block, owner) X(Block, reader) X(Block, writer) X(Block, fault) X(Block, _declared)          \
     X(Buffer, device) X(Buffer, _block) X(Buffer, _ptr) X(Buffer, shape) X(Buffer, dtype)          \
@@ -13,8 +14,9 @@
     X(Event, _plain) X(Event, _resource) X(Event, _key) X(Event, _calls)                           \
     X(Kernel, _functions) X(Kernel, _formats) X(Kernel, _dtypes) X(Kernel, _program)               \
     X(Lane, plain) X(Lane, capture) X(Lane, key) X(Lane, calls) X(Lane, held) X(Lane, until_sweep) \
-    X(Lane, ring) X(Layouts, _known) X(Ring, _shared) X(Ring, _used)                               \
-    X(Stream, device) X(Stream, _lane) X(Stream, _resource)
+    X(Lane, ring) X(Lane, watches) X(Lane, _lock) X(Layouts, _known) X(Ring, _shared)              \
+    X(Ring, _used) X(Stream, device) X(Stream, _lane) X(Stream, _resource)                         \
+    X(Trail, issued) X(Trail, _pending)
 
 #pragma GCC visibility push(hidden)
 #define DECLARE_CLASS(name) extern PyTypeObject *name;

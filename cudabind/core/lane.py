@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from cudabind.core.stream import Stream
 
 BATCH = 256  # operations that one marker event covers
-_new_watch = partial(tuple.__new__, watch.Watch)  # at a third of the cost of its own constructor
 
 # Rooted here rather than in the Stream, so that dropping a busy stream frees nothing early.
 _lanes: set[Lane] = set()
@@ -236,13 +235,9 @@ class Lane:
     def extend(self, trail: watch.Trail, event: Resource, watcher: watch.Watcher, operation: str) -> None:
         """Have the waits behind the work so far check this watcher."""
         with self._lock:
-            if self.calls.record(self.key + self.backend.key(event.value)):
-                self.backend.record(self.handle, event.value)
-            latest = _new_watch((trail, trail.add(event, operation), watcher, operation, False))
-            if len(watches := self.watches) == 1 and trail in watches:
-                self.watches = {trail: latest}
-            else:
-                self._set(watch.merge(watches, {}) | {trail: latest}, self.capture)
+            self.backend.record(self.handle, event.value)
+            latest = watch.Watch(trail, trail.add(event, operation), watcher, operation)
+            self._set(watch.merge(self.watches, {}) | {trail: latest}, self.capture)
 
     def watch_events(self, watchers: watch.Watchers) -> list[Resource]:
         """For `put_under_watch`. There are none in a capture, another framework's too, since nothing runs."""

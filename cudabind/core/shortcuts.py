@@ -18,6 +18,7 @@ from cudabind.core.lane import Lane
 from cudabind.core.layout import Layouts
 from cudabind.core.ring import Ring
 from cudabind.core.stream import Stream
+from cudabind.core.watch import Trail, Watch
 
 # What each shortcut stands in front of, by qualified name.
 python_methods: dict[str, Callable[..., object]] = {}
@@ -34,7 +35,20 @@ def _document(method: Callable[..., object]) -> str:
 def install() -> None:
     classes = {
         each.__name__: each
-        for each in (Block, Buffer, Device, Event, Kernel, Lane, Layouts, Ring, Stream, np.ndarray)
+        for each in (
+            Block,
+            Buffer,
+            Device,
+            Event,
+            Kernel,
+            Lane,
+            Layouts,
+            Ring,
+            Stream,
+            Trail,
+            Watch,
+            np.ndarray,
+        )
     }
     if missing := lib.cb_install_shortcuts(id(classes), id(_document)):
         raise ImportError(

@@ -28,6 +28,9 @@ class Trail:
     Any thread may poll it. Its stream's lane adds to it.
     """
 
+    __slots__ = (
+        "__weakref__", "_finished", "_passed", "_pending", "issued", "moved", "spare_events", "succeeded",
+    )  # fmt: skip
     _UNPOLLED = 64  # operations whose events pile up before `add` looks at them
 
     def __init__(self, passed: Callable[[Resource, float], bool]) -> None:

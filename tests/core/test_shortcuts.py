@@ -9,7 +9,9 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import cudabind as cb
+from cudabind.core.lane import Lane
 from cudabind.core.shortcuts import python_methods
+from support.gate import Gate
 from support.kernels import AXPY, SCALARS, axpy
 
 HOST = cb.Device("host")
@@ -164,5 +166,50 @@ def test_shortcuts_keep_no_references(device, stream):
                 stream.launch(AXPY, 1, 1, x, y, scale, scale)
         stream.synchronize()
         return [sys.getrefcount(each) for each in watched]
+
+    assert counts() == counts()
+
+
+class Watcher:
+    timeout = 60
+
+    def check(self, operation, waited):
+        return True
+
+
+@pytest.mark.parametrize("owners", [[0] * 130, [0, 0, 1, 1, 0, 0]], ids=["one watcher", "two"])
+def test_a_watch_is_the_same_either_way(device, owners):
+    def history(extend):
+        watchers, states = [Watcher(), Watcher()], []
+        with device.stream() as stream, Gate(device) as gate:
+            gate.stall(stream)
+            lane = stream._lane
+            trails = [lane.trail_of(each) for each in watchers]
+            for number, owner in enumerate(owners):
+                extend(lane, trails[owner], lane.event_for(trails[owner]), watchers[owner], f"call {number}")
+                states += [
+                    (trails.index(each.trail), watchers.index(each.watcher), each.number, *each[3:])
+                    for each in lane.watches.values()
+                ]
+            pending = [[(number, entry[1]) for number, entry in each._pending.items()] for each in trails]
+            assert not trails[0].reach(trails[0].issued, 0)
+            gate.open()
+            stream.synchronize()
+        return states, pending, [(each.succeeded, len(each.spare_events)) for each in trails]
+
+    assert history(Lane.extend) == history(python_methods["Lane.extend"])
+
+
+def test_a_lone_watchers_later_calls_take_the_shortcut_and_leave_no_references(stream):
+    lane, watcher, operation = stream._lane, Watcher(), f"call on {stream}"
+    trail = lane.trail_of(watcher)
+
+    def extend():
+        lane.extend(trail, lane.event_for(trail), watcher, operation)
+
+    def counts():
+        assert [python_frames_of(extend) for _ in range(3)] == [{"Lane.extend"}, set(), set()]
+        stream.synchronize()
+        return [sys.getrefcount(each) for each in (trail, watcher, operation, lane._lock)]
 
     assert counts() == counts()
