@@ -23,7 +23,7 @@ from cudabind.errors import Aborted, Timeout, Unavailable
 _T = TypeVar("_T")
 _POLL_SECONDS = 0.02
 _ANSWER_SECONDS = 1.5  # past the deadline, for the store to tell who is missing
-_TIDY_SECONDS = 0.1  # after Ctrl-C
+_TIDY_SECONDS = 0.1  # for an abandoned thread to withdraw
 _LONGEST_STORE_WAIT = 86400.0
 
 _abandoned: list[object] = []  # of an attempt that MPI is still in, and may still write to
@@ -52,8 +52,11 @@ class _Patience:
     def __init__(self, place: Place, timeout: float) -> None:
         self.left = waits.countdown(timeout)
         self._late = f"joining under {place.launcher} as rank {place.rank} did not finish in {timeout:g} s"
+        self._abandoned = False
 
     def pause(self, delay: Callable[[], str]) -> None:
+        if self._abandoned:
+            raise Timeout(self._late)
         if not self.left():
             raise Timeout(f"{self._late}: {delay()}")
         time.sleep(_POLL_SECONDS)
@@ -72,8 +75,8 @@ class _Patience:
         try:
             if not wire.finishes(outcome, self.left() + grace):
                 raise Timeout(f"{self._late}: {delay}")
-        except KeyboardInterrupt:
-            self.left = lambda: 0.0  # so that the thread gives up at its next pause
+        except BaseException:
+            self._abandoned = True
             wire.finishes(outcome, _TIDY_SECONDS)
             raise
         return outcome.result()

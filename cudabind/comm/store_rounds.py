@@ -4,11 +4,14 @@ So that none takes a stale id, rank 0 opens a new round for each join, in which 
 """
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 from cudabind.comm.ranks import name_ranks
 from cudabind.errors import Timeout
+
+_MOST_SOUGHT = 64  # missing ranks, each of which costs round trips
 
 
 class Rounds:
@@ -52,17 +55,26 @@ class Rounds:
     def _all_marked(self, mark: str, ranks: Sequence[int]) -> bool:
         return bool(self._store.check([f"{self._round}/{mark}/{rank}" for rank in ranks]))
 
-    def _unmarked(self, mark: str, ranks: Sequence[int]) -> list[int]:
+    def _unmarked(self, mark: str, ranks: Sequence[int]) -> Iterator[int]:
         """By halves, since every rank of a large job asks at once."""
         if self._all_marked(mark, ranks):
-            return []
-        half = len(ranks) // 2
-        return self._unmarked(mark, ranks[:half]) + self._unmarked(mark, ranks[half:]) if half else [*ranks]
+            return
+        if half := len(ranks) // 2:
+            yield from self._unmarked(mark, ranks[:half])
+            yield from self._unmarked(mark, ranks[half:])
+        else:
+            yield from ranks
+
+    def _name_unmarked(self, mark: str) -> str | None:
+        found = [*islice(self._unmarked(mark, self._signers), _MOST_SOUGHT + 1)] if self._round else []
+        return (
+            name_ranks(found[:_MOST_SOUGHT]) + " and others" * (len(found) > _MOST_SOUGHT) if found else None
+        )
 
     def _delay(self) -> str:
         """Those that never came, if any, since the others may have given up on them."""
-        if self._round and (absent := self._unmarked("came", self._signers)):
-            return f"{name_ranks(absent)} did not arrive"
-        if self._round and (left := self._unmarked("here", self._signers)):
-            return f"{name_ranks(left)} gave up" + ", or rank 0 is gone" * bool(self._rank)
+        if absent := self._name_unmarked("came"):
+            return f"{absent} did not arrive"
+        if left := self._name_unmarked("here"):
+            return f"{left} gave up" + ", or rank 0 is gone" * bool(self._rank)
         return "rank 0 did not arrive" if self._rank else "the last rank arrived too late"

@@ -6,6 +6,7 @@ import threading
 import time
 from contextlib import suppress
 from datetime import timedelta
+from unittest.mock import Mock
 
 import pytest
 from torch.distributed import HashStore, TCPStore
@@ -61,12 +62,19 @@ def test_the_deadline_and_ctrl_c_hold_when_the_store_stops_answering(use, frozen
         share(rank, 2, 10 * PATIENCE)
 
 
-def test_a_rank_that_ctrl_c_has_ended_can_try_again_in_the_same_round(use):
+@pytest.fixture(params=[KeyboardInterrupt, SystemExit])
+def interruption(request):
+    usual = signal.signal(signal.SIGINT, Mock(side_effect=request.param))
+    yield request.param
+    signal.signal(signal.SIGINT, usual)
+
+
+def test_a_rank_that_a_signal_has_ended_can_try_again_in_the_same_round(use, interruption):
     use(HashStore())
     first = threading.Thread(target=share, args=(0, 3, PATIENCE))
     first.start()
     press_ctrl_c_soon()
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(interruption):
         share(1, 3, PATIENCE)
     assert all_succeed(lambda rank: share(rank, 3, 10), [1, 2]) == [b"new"] * 2
     first.join()
@@ -98,3 +106,10 @@ def test_each_rank_is_told_who_is_missing_from_a_round_that_rank_0_has_left(use)
     ]:
         with pytest.raises(cb.Timeout, match=f": {cause}$"):
             share(rank, 5, GLANCE)
+
+
+def test_naming_the_missing_ranks_of_a_huge_job_takes_few_requests(use):
+    store = use(Mock(wraps=HashStore()))
+    with pytest.raises(cb.Timeout, match="ranks 1-64 and others did not arrive"):
+        share(0, 20_000, 0)
+    assert store.check.call_count < 200
