@@ -143,14 +143,15 @@ static int is_plain_trail(PyObject *lane, PyObject *trail) {
 
 /* Lane.extend inside its lock. The trail is looked at again, since it may have changed until then. */
 static int extend(PyObject *lane, PyObject *trail, PyObject *event, PyObject *watcher, PyObject *operation) {
-    /* Made first, since that may run the collector, and with it any Python code. */
-    PyObject *entry = PyTuple_Pack(2, event, operation), *watch = entry ? PyType_GenericAlloc(Watch, 5) : NULL;
-    PyObject *watches = watch ? PyDict_New() : NULL, *number = NULL;
-    PyObject *handle = watches ? PyObject_GetAttr(event, value_name) : NULL;
+    PyObject *handle = PyObject_GetAttr(event, value_name), *number = NULL;
     cb_key stream = key_in(AT(lane, Lane_key));
     cb_pair pair = {stream, {stream.context, handle ? PyLong_AsVoidPtr(handle) : NULL}};
-    int done = !PyErr_Occurred() && !call_packed(AT(lane, Lane_calls), RECORD, PACK(pair), NULL, NULL) &&
-               is_plain_trail(lane, trail) && (number = PyLong_FromSize_t(number_at(trail, Trail_issued) + 1));
+    int recorded = !PyErr_Occurred() && !call_packed(AT(lane, Lane_calls), RECORD, PACK(pair), NULL, NULL);
+    /* Making these may run any Python code. None may run from when the watch is made until it is filled. */
+    PyObject *entry = recorded ? PyTuple_Pack(2, event, operation) : NULL, *watches = entry ? PyDict_New() : NULL;
+    PyObject *watch = watches ? PyType_GenericAlloc(Watch, 5) : NULL;
+    int done =
+        watch && is_plain_trail(lane, trail) && (number = PyLong_FromSize_t(number_at(trail, Trail_issued) + 1));
     if (done) {
         PyObject *fields[] = {trail, number, watcher, operation, Py_False};
         for (int i = 0; i < 5; i++) PyTuple_SetItem(watch, i, Py_NewRef(fields[i]));

@@ -1,5 +1,6 @@
 """Each shortcut in C does just what the Python method behind it does."""
 
+import gc
 import inspect
 import sys
 
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 import cudabind as cb
 from cudabind.core.lane import Lane
 from cudabind.core.shortcuts import python_methods
+from cudabind.core.watch import Watch
 from support.gate import Gate
 from support.kernels import AXPY, SCALARS, axpy
 
@@ -198,6 +200,23 @@ def test_a_watch_is_the_same_either_way(device, owners):
         return states, pending, [(each.succeeded, len(each.spare_events)) for each in trails]
 
     assert history(Lane.extend) == history(python_methods["Lane.extend"])
+
+
+def test_no_half_made_watch_is_in_sight_while_the_event_is_recorded(stream):
+    lane, watcher, seen = stream._lane, Watcher(), []
+    trail, calls = lane.trail_of(watcher), lane.calls
+
+    def record(keys):
+        seen.extend(each for each in gc.get_objects() if type(each) is Watch)  # as a memory monitor would
+        return calls.record(keys)
+
+    lane.calls = calls._replace(record=record)
+    for number in (1, 2):
+        lane.extend(trail, lane.event_for(trail), watcher, "call")
+        assert lane.watches == {trail: (trail, number, watcher, "call", False)}
+    lane.calls = calls
+    assert seen
+    stream.synchronize()
 
 
 def test_a_lone_watchers_later_calls_take_the_shortcut_and_leave_no_references(stream):
