@@ -79,18 +79,30 @@ class NcclTransport(Transport):
                 self._graphs.add(capture.graph)
         return self.handle.steps(call)
 
-    def finish(self, operation: str, code: int) -> None:
-        """For a call that NCCL has not put on its stream at once. The communicator takes no other yet."""
+    def finish(self, operation: str, code: int, others: Sequence[NcclTransport] = ()) -> None:
+        """For a call that NCCL has not put on its stream at once. The communicator takes no other yet.
+
+        `others` share the launch, and so its errors and its delay.
+        """
+
+        def note(code: int) -> int:
+            for each in others:
+                each.admit()  # one that has failed knows the cause better
+            self.note(operation, code)
+            return code
+
         start = time.monotonic()
-        self.note(operation, code)
-        while self.poll(operation) == IN_PROGRESS:
+        note(code)
+        while note(self._state()) == IN_PROGRESS:
             waited = time.monotonic() - start
-            # On a full queue, the call to blame is the one at its head.
-            self.check((waited > self.timeout and self.supervisor.unfinished()) or operation, waited)
+            for each in (self, *others):
+                # On a full queue, the call to blame is the one at its head.
+                head = waited > each.timeout and each.supervisor.unfinished()
+                each.check(head or each.latest or operation, waited)
             time.sleep(min(waited / 10, _LONGEST_NAP))
         with self.handle.lock:
             code = self.handle.reap() if self._failure is None else 0
-        self.note(operation, code)
+        note(code)
         self.check(operation, 0)
 
     def outlive_abort(self, error: BaseException) -> None:
@@ -98,10 +110,12 @@ class NcclTransport(Transport):
         if self.handle.library.borrows_callers and isinstance(error, Error):
             self.supervisor.wait(self._abort_left())
 
-    def poll(self, operation: str) -> int:
+    def _state(self) -> int:
         with self.handle.lock:
-            state = self.handle.state()
-        self.note(operation, state)
+            return self.handle.state()
+
+    def poll(self, operation: str) -> int:
+        self.note(operation, state := self._state())
         return state
 
     def note(self, operation: str, code: int) -> None:
@@ -224,9 +238,9 @@ def _issue(stream: int | None, calls: Sequence[Any]) -> None:
                 transport.finish(transport.latest, code)
         else:
             for together in _launches(calls):
-                # The code is the whole launch's, so one that has failed knows the cause best.
-                for transport, code in sorted(_issue_together(together), key=lambda each: not each[0].failed):
-                    transport.finish(transport.latest, code)
+                codes = dict(_issue_together(together))
+                for transport, code in codes.items():
+                    transport.finish(transport.latest, code, [*codes.keys() - {transport}])
     except BaseException as error:
         for call in calls:
             blocks = tuple(buffer._block for buffer in (*call.reads, *call.writes))

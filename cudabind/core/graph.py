@@ -69,12 +69,15 @@ class Graph(Closeable):
                 self._contents = _Contents(executable, body, [*reads.values()], [*writes.values()], kept)
 
     def _open(self) -> _Contents:
-        contents = self._contents
+        # A failure closes the graph soon after, and is the more useful thing to hear of. It is raised before
+        # the contents are taken, or its traceback would keep the executable, for which NCCL's abort waits.
         for watcher, operation in self._watchers.items():
-            if watcher.failed:  # which closes the graph soon after, and is the more useful thing to hear of
+            if watcher.failed:
                 watcher.check(operation, 0)
-        if contents is not None:
+        if (contents := self._contents) is not None:
             return contents
+        for watcher, operation in self._watchers.items():
+            watcher.check(operation, 0)
         if self._closed:
             raise Closed(f"{self} is closed")
         raise CaptureError(f"{self} cannot be replayed, since its capture has not finished")

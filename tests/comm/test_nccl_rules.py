@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import sys
 import threading
 import time
 from types import SimpleNamespace
@@ -89,8 +90,12 @@ def test_a_graph_is_refused_from_the_moment_that_its_communicator_fails(comm, st
         reduce(comm, stream)
     monkeypatch.setattr(type(comm._transport), "drop_graphs", lambda self: None)  # a slow lookout
     comm.abort(timeout=0)
-    with pytest.raises(cb.Aborted):
+    executable = graph._contents[0]
+    holders = sys.getrefcount(executable)
+    with pytest.raises(cb.Aborted) as caught:
         stream.replay(graph)
+    graph.close()
+    assert sys.getrefcount(executable) == holders - 1, f"{caught} keeps it"
 
 
 def test_a_wait_that_could_not_look_for_errors_does_not_vouch_for_a_collective(comm, stream, stand_in):
@@ -221,7 +226,7 @@ def two_old_communicators(device, stand_in):
     stand_in.version = 22304
     with cb.Comm.init_all([device], 20)[0] as first, cb.Comm.init_all([device], 20)[0] as second:
         yield first, second
-    del stand_in._call  # which holds them
+    vars(stand_in).pop("_call", None)  # a test's own, which holds them
 
 
 @pytest.mark.parametrize("victim", [0, 1])
@@ -234,6 +239,14 @@ def test_an_abort_in_the_midst_of_a_group_is_its_error_on_every_communicator(
         reduce_in_one_group(comms, stream)
     with pytest.raises(cb.Aborted, match="aborted by rank 0"):
         comms[1 - victim].raise_if_failed()
+
+
+@pytest.mark.parametrize("hasty", [0, 1])
+def test_a_groups_launch_ends_at_the_first_of_its_deadlines(device, stand_in, two_old_communicators, hasty):
+    stand_in.hold.add("launch")
+    two_old_communicators[hasty].timeout = GLANCE
+    with device.stream() as stream, pytest.raises(cb.Timeout, match=f"did not finish in {GLANCE} s"):
+        reduce_in_one_group(two_old_communicators, stream)
 
 
 def test_a_thread_whose_group_failed_outlives_all_its_aborts(device, stand_in, two_old_communicators):
