@@ -145,7 +145,7 @@ def test_close_ends_although_its_collective_cannot(crew):
             comm.all_reduce(buffer, stream=stream)
             with ends_in_time(match="all_reduce #2 on rank 0"):
                 comm.close()
-        me.meet()
+        me.part(comm)
 
     crew(2, work)
 
@@ -189,7 +189,7 @@ def test_two_stuck_communicators_with_graphs_end_in_time(crew, ending):
                     stream.replay(graph)
                 comm.timeout = None
                 assert_usable(stream)
-        me.meet()
+        me.part(*(comm for comm, _, _ in stuck))
 
     crew(2, work)
 
@@ -221,7 +221,7 @@ def test_the_deadline_holds_while_the_program_is_stuck_elsewhere(crew, block):
             with ends_in_time(match="all_reduce #2 on rank 0.*Rank 1: has made no call"):
                 block(stream, buffer)
                 stream.synchronize()
-        me.meet()
+        me.part(comm)
 
     crew(2, work)
 
@@ -238,7 +238,7 @@ def test_a_loop_that_runs_ahead_of_a_missing_peer_fills_the_queue_and_still_ends
                 stream.synchronize()
             comm.timeout = None
             assert_usable(stream)
-        me.meet()
+        me.part(comm)
 
     crew(2, work)
 
@@ -322,7 +322,7 @@ def test_ctrl_c_ends_a_wait_on_real_nccl(crew, where):
     def work(me):
         comm, stream, buffer = warmed_up(me, check=where == "check")
         delay = me.rank or seconds_to_obey_ctrl_c(comm, stream, buffer, where)
-        me.meet()
+        me.part(comm)
         return delay
 
     delay, _ = crew(2, work)

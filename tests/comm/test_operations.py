@@ -158,7 +158,7 @@ def test_a_barrier_holds_back_every_stream_and_without_one_the_host(crew):
         if me.rank == 0:
             with pytest.raises(cb.Timeout, match="barrier #3 on rank 0"):
                 comm.barrier()
-        me.meet()
+        me.part(comm)
 
     crew(2, work)
 

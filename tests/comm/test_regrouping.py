@@ -102,6 +102,6 @@ def test_split_names_the_rank_that_does_not_come(crew, checked):
             cause = "split #1 on rank 0 did not finish in 0.3 s. Rank 1: has made no call since joining"
             with pytest.raises(cb.Timeout, match=cause):
                 comm.duplicate(timeout=0.3)
-        me.meet()
+        me.part(comm)
 
     crew(2, work)

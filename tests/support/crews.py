@@ -64,6 +64,12 @@ class Member:
             assert time.monotonic() < deadline, "a rank did not come to the meeting"
             time.sleep(0.001)
 
+    def part(self, *comms):
+        """After one rank has failed. Word of it may still be on its way, and would end another's close."""
+        self.meet()
+        for comm in comms:
+            comm.abort(timeout=0)
+
     def die(self, comm):
         self._vanish(comm)
         raise Died
