@@ -1,7 +1,7 @@
 """Safe, thin CUDA and NCCL objects. Importing loads no CUDA library."""
 
 from cudabind.comm import Comm
-from cudabind.core import Buffer, Device, Event, Graph, Kernel, Memory, Stream, devices, gather_rows
+from cudabind.core import Buffer, Device, Event, Graph, Kernel, Memory, RowGather, Stream, as_numpy, devices
 from cudabind.errors import (
     Aborted,
     CaptureError,
@@ -38,12 +38,13 @@ __all__ = [
     "NcclError",
     "OutOfMemory",
     "Random",
+    "RowGather",
     "Stream",
     "Timeout",
     "Transferer",
     "Unavailable",
     "Workspace",
     "WorkspaceStats",
+    "as_numpy",
     "devices",
-    "gather_rows",
 ]

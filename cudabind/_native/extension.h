@@ -61,19 +61,26 @@ void cb_skip_destructors_at_exit(void);
 
 /* gather.c */
 
+/* An array that holds a field's rows from `first_row` on. All its bytes are in [low, high). */
 typedef struct {
-    char *dst;
-    const char *src;
-    int64_t src_stride;
+    int64_t first_row, stride;
+    const char *start, *low, *high;
+    int mapped;
+} cb_part;
+
+typedef struct {
+    const cb_part *parts;
+    int part_count;
     int64_t row_bytes;
 } cb_field;
 
 enum { CB_GATHERED = -1, CB_OVERLAP = -2 };
 
-/* dst[i] = src[rows[i]] in every field, on at most `threads` threads. Nothing is written if it
-   returns CB_OVERLAP, or the position of a row outside [0, src_rows). */
-int64_t cb_gather(const cb_field *fields, int field_count, int64_t src_rows, const int64_t *rows,
-                  int64_t count, int threads);
+/* out[i] = field[rows[i]] for every field, on at most `threads` threads. Nothing is written if it
+   returns CB_OVERLAP, or the position of a row outside [0, src_rows). With `cold`, mapped rows are
+   asked of the disk first. */
+int64_t cb_gather(const cb_field *fields, char *const *outs, int field_count, int64_t src_rows,
+                  const int64_t *rows, int64_t count, int threads, int cold);
 
 /* move.c. Copies between pageable and pinned memory, on at most `threads` threads. */
 

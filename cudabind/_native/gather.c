@@ -2,50 +2,112 @@
 
 #include <stdint.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include "extension.h"
 #include "pool.h"
 
-#define SHARE_BYTES (16 << 10) /* what a thread takes at a time */
+enum {
+    SHARE_BYTES = 16 << 10, /* the least that a thread takes at a time */
+    PIECE_BYTES = 256 << 10 /* longer rows are shared between threads */
+};
 
 typedef struct {
-    const cb_field *fields, *fields_end;
+    const cb_field *fields;
+    char *const *outs;
+    int field_count;
     const int64_t *rows;
+    int64_t pieces;
 } gather;
 
-static void copy_rows(cb_field field, const int64_t *rows, int64_t first, int64_t end) {
-    /* Shuffled rows miss the cache and the TLB: let those misses overlap. */
-    for (int64_t i = first; i < end; i++) __builtin_prefetch(field.src + rows[i] * field.src_stride);
-    for (int64_t i = first; i < end; i++)
-        memcpy(field.dst + i * field.row_bytes, field.src + rows[i] * field.src_stride, field.row_bytes);
+static const cb_part *part_with(const cb_field *field, int64_t row) {
+    const cb_part *part = field->parts;
+    for (int count = field->part_count; count > 1; count -= count / 2)
+        if (part[count / 2].first_row <= row) part += count / 2;
+    return part;
 }
 
-static void copy_fields(const void *argument, int64_t first, int64_t end) {
+static const char *address_of(const cb_part *part, int64_t row) {
+    return part->start + (row - part->first_row) * part->stride;
+}
+
+static void ask_for(const char *start, const char *end) {
+    start -= (uintptr_t)start % getpagesize();
+    if (end) madvise((void *)start, end - start, MADV_WILLNEED);
+}
+
+/* Has the disk start on exactly these rows. Page faults would read too much, or a page at a time. */
+static void ask_for_rows(const void *argument, int64_t first, int64_t end) {
     const gather *all = argument;
-    for (const cb_field *field = all->fields; field < all->fields_end; field++)
-        copy_rows(*field, all->rows, first, end);
+    for (const cb_field *field = all->fields; field < all->fields + all->field_count; field++) {
+        const char *run = NULL, *run_end = NULL;
+        for (int64_t i = first; i < end; i++) {
+            const cb_part *part = part_with(field, all->rows[i]);
+            const char *row = address_of(part, all->rows[i]);
+            if (!part->mapped) continue;
+            if (row != run_end) ask_for(run, run_end), run = row;
+            run_end = row + field->row_bytes;
+        }
+        ask_for(run, run_end);
+    }
 }
 
-static int overlaps(cb_field out, cb_field in, int64_t src_rows, int64_t count) {
-    int64_t last = (src_rows - 1) * in.src_stride;
-    const char *low = in.src + (last < 0 ? last : 0);
-    const char *high = in.src + (last > 0 ? last : 0) + in.row_bytes;
-    return count && out.row_bytes && in.row_bytes && out.dst < high &&
-           low < out.dst + count * out.row_bytes;
+static void copy_piece(const gather *all, int field_number, int64_t place, int64_t piece) {
+    const cb_field *field = all->fields + field_number;
+    const cb_part *part = part_with(field, all->rows[place]);
+    int64_t offset = piece * PIECE_BYTES, nbytes = field->row_bytes - offset;
+    if (nbytes <= 0) return;
+    if (nbytes > PIECE_BYTES) nbytes = PIECE_BYTES;
+    char *dst = all->outs[field_number] + place * field->row_bytes + offset;
+    const char *src = address_of(part, all->rows[place]) + offset;
+    if (nbytes >= CB_UNCACHED_UPLOAD)
+        cb_copy_uncached(dst, src, nbytes);
+    else
+        memcpy(dst, src, nbytes);
 }
 
-int64_t cb_gather(const cb_field *fields, int field_count, int64_t src_rows, const int64_t *rows,
-                  int64_t count, int threads) {
+static void copy_rows(const void *argument, int64_t first, int64_t end) {
+    const gather *all = argument;
+    /* Shuffled rows miss the cache and the TLB: let those misses overlap. */
+    for (const cb_field *field = all->fields; field < all->fields + all->field_count; field++)
+        for (int64_t i = first; i < end; i++)
+            __builtin_prefetch(address_of(part_with(field, all->rows[i]), all->rows[i]));
+    for (int field = 0; field < all->field_count; field++)
+        for (int64_t i = first; i < end; i++) copy_piece(all, field, i, 0);
+}
+
+static void copy_pieces(const void *argument, int64_t first, int64_t end) {
+    const gather *all = argument;
+    for (int64_t i = first; i < end; i++)
+        for (int field = 0; field < all->field_count; field++)
+            copy_piece(all, field, i / all->pieces, i % all->pieces);
+}
+
+static int overlaps(const char *out, int64_t nbytes, const cb_field *field) {
+    for (const cb_part *part = field->parts; part < field->parts + field->part_count; part++)
+        if (nbytes && out < part->high && part->low < out + nbytes) return 1;
+    return 0;
+}
+
+int64_t cb_gather(const cb_field *fields, char *const *outs, int field_count, int64_t src_rows,
+                  const int64_t *rows, int64_t count, int threads, int cold) {
     for (int64_t i = 0; i < count; i++)
         if (rows[i] < 0 || rows[i] >= src_rows) return i;
-    int64_t row_bytes = 0;
+    int64_t row_bytes = 0, longest = 0;
     for (int i = 0; i < field_count; i++) {
         for (int j = 0; j < field_count; j++)
-            if (overlaps(fields[i], fields[j], src_rows, count)) return CB_OVERLAP;
+            if (overlaps(outs[i], count * fields[i].row_bytes, fields + j)) return CB_OVERLAP;
         row_bytes += fields[i].row_bytes;
+        if (fields[i].row_bytes > longest) longest = fields[i].row_bytes;
     }
     if (!row_bytes) return CB_GATHERED;
-    gather all = {fields, fields + field_count, rows};
-    cb_share(copy_fields, &all, count, SHARE_BYTES / row_bytes + 1, threads, 0);
+    gather all = {fields, outs, field_count, rows, (longest + PIECE_BYTES - 1) / PIECE_BYTES};
+    int64_t share = SHARE_BYTES / row_bytes + 1;
+    if (cold) cb_share(ask_for_rows, &all, count, share, threads, 1);
+    if (all.pieces > 1)
+        cb_share(copy_pieces, &all, count * all.pieces, 1, threads, 1);
+    else
+        cb_share(copy_rows, &all, count, share, threads, 1);
     return CB_GATHERED;
 }

@@ -110,6 +110,9 @@ class Buffer(Exporter, Closeable):
 
     def view(self, shape: ShapeLike | None = None, dtype: DTypeLike | None = None) -> Buffer:
         """The same bytes under another shape or dtype. One extent may be -1."""
+        if shape is None and dtype is None:  # as a prefetcher asks for every batch
+            layout = self.shape, self.dtype, self.size, self.nbytes
+            return self.device._buffer(self._open(), self._ptr, layout, self.pinned)
         dtype = self.dtype if dtype is None else as_dtype(dtype)
         extents = self.shape if shape is None else as_extents(shape)
         if extents.count(-1) == 1 and 0 not in extents:

@@ -59,9 +59,7 @@ def _shares_memory(buffer: Buffer, array: NDArray[Any]) -> bool:
 
 
 def _refuse_capture(stream: Stream) -> None:
-    lane = stream._lane
-    # The driver is asked, since the capture may be another framework's.
-    if lane.calls.capturing(lane.key) and lane.backend.is_capturing(lane.handle):
+    if stream.capturing:
         raise CaptureError("a copy to or from pageable memory cannot be captured in a graph")
 
 

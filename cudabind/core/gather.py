@@ -1,9 +1,14 @@
 """Gathers rows of host arrays on several C threads."""
 
+import itertools
+import math
+import mmap
+import resource
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Final
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 from numpy.typing import ArrayLike, NDArray
 
 from cudabind._native import ffi, lib
@@ -11,46 +16,123 @@ from cudabind.core.layout import native
 from cudabind.core.threads import threads_for
 
 _BYTES_A_THREAD = 96 << 10  # less than this is gathered sooner than a thread wakes
+_COLD_READS = 16  # for how long a file counts as not cached, once the disk has been at work
 
 _BYTES, _INDICES = ffi.typeof("char[]"), ffi.typeof("int64_t[]")
 
 
-def gather_rows(outs: Sequence[NDArray[Any]], arrays: Sequence[NDArray[Any]], rows: ArrayLike) -> None:
-    """Set `out[i] = array[rows[i]]` in each pair of arrays, without the GIL. Returns when it is done.
+def _is_mapped(array: object) -> bool:
+    while isinstance(array, np.ndarray | memoryview):
+        array = array.base if isinstance(array, np.ndarray) else array.obj
+    return isinstance(array, mmap.mmap)
 
-    Rows count from 0. The arrays have the same length, and any layout or byte order, but only contiguous
-    rows in the byte order of their `out` take the threaded path. An `out` may have rows to spare.
+
+class _Column:
+    """Arrays that lie end to end."""
+
+    def __init__(self, parts: Sequence[NDArray[Any]]) -> None:
+        if not parts or not all(isinstance(part, np.ndarray) and part.ndim for part in parts):
+            raise TypeError("each field must be an array with rows, or a list of such arrays")
+        self.shape, self.dtype = parts[0].shape[1:], native(parts[0].dtype)
+        for part in parts:
+            if part.shape[1:] != self.shape:
+                raise ValueError(
+                    f"size mismatch: rows of {part.shape[1:]} cannot follow rows of {self.shape}"
+                )
+            if native(part.dtype) != self.dtype:
+                raise TypeError(f"dtype mismatch: {part.dtype} cannot follow {self.dtype}")
+        if self.dtype.hasobject:
+            raise TypeError("an array of Python objects cannot be gathered")
+        self.parts = [part for part in parts if len(part)]
+        self.starts = [0, *itertools.accumulate(map(len, self.parts))]
+        self.row_bytes = math.prod(self.shape) * self.dtype.itemsize
+        self.plain = all(part.dtype == self.dtype and part[:1].flags.c_contiguous for part in self.parts)
+        self.mapped = any(map(_is_mapped, self.parts))
+        self.table = ffi.new("cb_part[]", list(map(_described, self.parts, self.starts)))
+
+    def index_into(self, out: NDArray[Any], rows: NDArray[np.int64]) -> None:
+        numbers = np.searchsorted(self.starts, rows, side="right") - 1
+        for number in np.unique(numbers):
+            (places,) = np.nonzero(numbers == number)
+            out[places] = self.parts[number][rows[places] - self.starts[number]]
+
+
+def _described(part: NDArray[Any], first_row: int) -> tuple[object, ...]:
+    addresses = (ffi.cast("char *", address) for address in (part.ctypes.data, *byte_bounds(part)))
+    return first_row, part.strides[0], *addresses, _is_mapped(part)
+
+
+class RowGather:
+    """Copies chosen rows out of host arrays, on several threads and without the GIL. Keeps the arrays alive.
+
+    Each field is an array, or a list of arrays that count as joined end to end. All fields have the same
+    number of rows. Any layout and byte order will do, but only contiguous rows in this machine's byte
+    order take the threaded path. `mapped` says whether a read may have to wait for a file.
     """
-    # One C call for all, since each release of the GIL may cost a wait to get it back.
-    indices = np.asarray(rows)
-    if indices.ndim != 1 or (indices.size and indices.dtype.kind not in "iu"):
-        raise TypeError("rows must be a one-dimensional array of integers")
-    if isinstance(arrays, np.ndarray) or len(outs) != len(arrays) or not arrays:
-        raise TypeError("outs and arrays must be lists or tuples of arrays, with one out for each array")
-    indices, count, length = indices.astype(np.int64), len(indices), len(arrays[0])
-    fields, others, row_bytes = [], [], 0
-    for out, array in zip(outs, arrays, strict=False):
-        if len(array) != length or len(out) < count or out.shape[1:] != array.shape[1:]:
-            raise ValueError(f"size mismatch: {count} rows of shape {array.shape} do not fit {out.shape}")
-        same = out.dtype == array.dtype
-        if not (same or native(out.dtype) == native(array.dtype)) or array.dtype.hasobject:
-            raise TypeError(f"dtype mismatch: cannot gather {array.dtype} into {out.dtype}")
-        if not (flags := out.flags).writeable:
-            raise ValueError("an out is read-only")
-        first = array[:1]
-        if same and flags.c_contiguous and first.flags.c_contiguous:
-            dst, src = ffi.from_buffer(_BYTES, out), ffi.from_buffer(_BYTES, first)
-            fields.append((dst, src, array.strides[0], first.nbytes))
-            row_bytes += first.nbytes
-        else:
-            others.append((out, array))
-    if others and any(np.may_share_memory(out, array) for out in outs for array in arrays):
-        raise ValueError("an out overlaps an array")
-    threads = threads_for(count * row_bytes, _BYTES_A_THREAD)
-    code = lib.cb_gather(fields, len(fields), length, ffi.from_buffer(_INDICES, indices), count, threads)
-    if code == lib.CB_OVERLAP:
-        raise ValueError("an out overlaps an array")
-    if code != lib.CB_GATHERED:
-        raise IndexError(f"row {indices[code]} is outside an array of {length} rows")
-    for out, array in others:
-        out[:count] = array[indices]
+
+    def __init__(self, fields: Sequence[NDArray[Any] | Sequence[NDArray[Any]]]) -> None:
+        if isinstance(fields, np.ndarray) or not fields:
+            raise TypeError("fields must be a list or tuple of at least one array")
+        self._columns = [_Column([it] if isinstance(it, np.ndarray) else it) for it in fields]
+        lengths = [column.starts[-1] for column in self._columns]
+        if len(set(lengths)) > 1:
+            raise ValueError(f"size mismatch: the fields differ in length: {lengths}")
+        self._length = lengths[0]
+        plain = [column for column in self._columns if column.plain]
+        self._table = ffi.new("cb_field[]", [(it.table, len(it.parts), it.row_bytes) for it in plain])
+        self._row_bytes = sum(column.row_bytes for column in plain)
+        self.mapped: Final = any(column.mapped for column in self._columns)
+        self._disk_reads, self._cold_reads = -1, 0
+
+    def read(self, rows: ArrayLike, outs: Sequence[NDArray[Any]]) -> None:
+        """Set `out[i] = field[rows[i]]` for each field, and return when it is done. Rows count from 0.
+
+        An `out` is C-contiguous and in this machine's byte order, and may have rows to spare.
+        """
+        indices = np.asarray(rows)
+        if indices.ndim != 1 or (indices.size and indices.dtype.kind not in "iu"):
+            raise TypeError("rows must be a one-dimensional array of integers")
+        if isinstance(outs, np.ndarray) or len(outs) != len(self._columns):
+            raise TypeError("outs must be a list or tuple, with one array for each field")
+        indices, count = indices.astype(np.int64), len(indices)
+        pointers, others = [], []
+        for out, column in zip(outs, self._columns, strict=False):
+            if len(out) < count or out.shape[1:] != column.shape:
+                raise ValueError(f"size mismatch: {count} rows of {column.shape} do not fit {out.shape}")
+            if out.dtype != column.dtype:
+                raise TypeError(f"dtype mismatch: cannot gather {column.dtype} into {out.dtype}")
+            if not ((flags := out.flags).writeable and flags.c_contiguous):
+                raise ValueError("an out is read-only, or not C-contiguous")
+            if column.plain:
+                pointers.append(ffi.from_buffer(_BYTES, out))
+            else:
+                others.append((out, column))
+        if others and any(np.may_share_memory(*pair) for pair in itertools.product(outs, self._parts())):
+            raise ValueError("an out overlaps an array")
+        # One C call for all, since each release of the GIL may cost a wait to get it back.
+        code = lib.cb_gather(
+            self._table,
+            pointers,
+            len(pointers),
+            self._length,
+            ffi.from_buffer(_INDICES, indices),
+            count,
+            threads_for(count * self._row_bytes, _BYTES_A_THREAD),
+            self.mapped and self._is_cold(),
+        )
+        if code == lib.CB_OVERLAP:
+            raise ValueError("an out overlaps an array")
+        if code != lib.CB_GATHERED:
+            raise IndexError(f"row {indices[code]} is outside an array of {self._length} rows")
+        for out, column in others:
+            column.index_into(out, indices)
+
+    def _is_cold(self) -> bool:
+        """Asking for rows ahead makes a disk several times faster, and the page cache a quarter slower."""
+        usage = resource.getrusage(resource.RUSAGE_SELF)
+        before, self._disk_reads = self._disk_reads, usage.ru_majflt + usage.ru_inblock
+        self._cold_reads = self._cold_reads - 1 if before == self._disk_reads else _COLD_READS
+        return self._cold_reads > 0
+
+    def _parts(self) -> list[NDArray[Any]]:
+        return [part for column in self._columns for part in column.parts]

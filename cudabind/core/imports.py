@@ -51,6 +51,18 @@ def host_values(array: Any) -> NDArray[Any]:
     return host_view(array) if shared else np.asarray(array)
 
 
+def as_numpy(array: object) -> NDArray[Any]:
+    """As `np.asarray`, but also for CPU tensors of dtypes that NumPy cannot ask for, such as bfloat16."""
+    try:
+        return np.asarray(array)
+    except TypeError:
+        if is_on_gpu(array):
+            raise TypeError(f"expected host memory, but this {type(array).__name__} is on a GPU") from None
+        if not hasattr(array, "__dlpack__"):
+            raise
+    return host_view(array)
+
+
 def wrap_gpu_array(device: Device, array: Any, stream: Stream) -> Buffer:
     """The buffer is ready in `stream`'s order."""
     if device.kind != "cuda":

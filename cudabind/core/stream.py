@@ -97,9 +97,9 @@ class Stream(Closeable):
 
     @property
     def capturing(self) -> bool:
-        """Whether work goes into a graph now, rather than to the device."""
-        self.device._refuse_forked()
-        return self._lane.capture is not None
+        """Whether work goes into a graph now, cudabind's or another framework's, and not to the device."""
+        _resource, lane = self._open(), self._lane
+        return lane.calls.capturing(lane.key) != 0 and lane.backend.is_capturing(lane.handle)
 
     def copy(self, dst: object, src: object, *, timeout: float | None = None) -> None:
         """Copy between two arrays with the same dtype and number of elements, in any direction.

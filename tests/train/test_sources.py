@@ -1,9 +1,11 @@
 import itertools
+import math
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import stats
 
 from cudabind import train
 
@@ -27,17 +29,59 @@ def test_each_epoch_and_seed_has_its_own_order_that_repeats():
     assert len({tuple(order) for order in [*orders(1), *orders(2), range(50)]}) == 5
 
 
-@given(rows=st.integers(1, 40), batch_size=st.integers(1, 6), size=st.integers(1, 4), shuffle=st.booleans())
-def test_shards_make_up_the_combined_batch(rows, batch_size, size, shuffle):
+SMALL = st.tuples(st.integers(0, 40), st.integers(1, 6))
+LARGE = st.tuples(st.integers(4090, 40_000), st.integers(100, 9000))
+
+
+@given(sizes=SMALL | LARGE, size=st.integers(1, 4), shuffle=st.booleans(), drop_last=st.booleans())
+def test_shards_make_up_the_combined_batch(sizes, size, shuffle, drop_last):
+    rows, batch_size = sizes
+
     def batches(batch_size, rank, size):
-        return rows_of(train.ArraySource(np.arange(rows), batch_size, shuffle, 3, rank, size, epochs=1))
+        numbers = np.arange(rows)
+        return rows_of(train.ArraySource(numbers, batch_size, shuffle, 3, rank, size, 1, drop_last=drop_last))
 
     combined = batches(batch_size * size, 0, 1)
-    assert sorted(itertools.chain(*combined)) == list(range(rows))
+    seen = list(itertools.chain(*combined))
+    assert len(seen) == len(set(seen)) == rows - drop_last * (rows % (batch_size * size))
+    assert set(seen) <= set(range(rows))
+    assert all(len(batch) == batch_size * size for batch in combined[: None if drop_last else -1])
     for whole, *shares in zip(
         combined, *(batches(batch_size, rank, size) for rank in range(size)), strict=True
     ):
         assert sorted(itertools.chain(*shares)) == sorted(whole)
+
+
+@pytest.mark.parametrize("rows", [4096, 4097, 60_000])
+def test_a_shuffle_mixes_as_a_random_permutation_does(rows):
+    def orders(epochs):
+        return np.array(rows_of(train.ArraySource(np.arange(rows), rows, shuffle=True, epochs=epochs)))
+
+    def is_uniform(*numbers):
+        counts, *_ = np.histogramdd([it.ravel() for it in numbers], 16, [(0, rows)] * len(numbers))
+        return stats.chisquare(counts.ravel()).pvalue > 1e-4
+
+    order = orders(8)
+    assert is_uniform(order, np.broadcast_to(np.arange(rows), order.shape))
+    assert is_uniform(order[:-1], order[1:])  # one epoch and the next
+    for distance in (1, 2, math.isqrt(rows - 1) + 1):
+        assert is_uniform(order[:, :-distance], order[:, distance:])
+        assert is_uniform((order[:, :-distance] - order[:, distance:]) % rows)
+        assert is_uniform((order[:, :-distance] - order[:, distance:]) % 16 * rows // 16 + 1)
+
+
+def test_the_order_that_saved_positions_rely_on_stays_as_it_is():
+    def first(rows):
+        return next(iter(train.ArraySource(np.arange(rows), 5, shuffle=True, seed=1)))[0].tolist()
+
+    assert [first(10), first(60_000)] == [[2, 6, 8, 3, 9], [38083, 55276, 31893, 6720, 2075]]
+
+
+def test_an_epoch_of_billions_of_rows_starts_without_an_array_of_them():
+    source = train.ArraySource(np.broadcast_to(np.int8(1), 5 * 10**9), 4096, shuffle=True)
+    rows = source._rows_of(10**6)
+    assert len(set(rows.tolist())) == 4096
+    assert 2**32 < rows.max() < 5 * 10**9
 
 
 def test_fields_stay_together_in_any_layout():

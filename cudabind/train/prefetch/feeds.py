@@ -1,0 +1,160 @@
+"""Keeps the slots filled, from one position on.
+
+Each side only advances a count of its own, and each step can be done twice. So Ctrl-C or a timeout, wherever
+it lands, loses no batch and no slot.
+"""
+
+import atexit
+import threading
+import time
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+
+from cudabind.errors import Timeout
+from cudabind.train.prefetch.slots import Slot, Slots
+from cudabind.train.sources.loaders import this_reader
+
+_SLICE_SECONDS = 0.05
+_EXIT_SECONDS = 1.0
+
+
+class Feed:
+    """Fills slots on the consumer's thread, for batches that are loaded sooner than another thread wakes."""
+
+    def __init__(self, slots: Slots, start: int) -> None:
+        self.slots, self.start = slots, start
+        self.filled = self.taken = self.released = 0
+        self.ended = self.stopped = False
+        self.failure: BaseException | None = None  # of the batch after those that are filled
+        self._ring, self._depth = slots.ring, len(slots.ring)
+
+    def slot(self, number: int) -> Slot:
+        return self._ring[number % self._depth]
+
+    def release(self) -> None:
+        """The slots of the batches that were taken may be refilled, behind their `consumed` events."""
+        self.released = self.taken
+
+    def _has_room(self) -> bool:
+        return self.filled < self.released + self._depth and not (self.ended or self.stopped)
+
+    def _fill(self, slot: Slot) -> None:
+        index = self.start + self.filled
+        if self.slots.load(slot, index):
+            self.slots.upload(slot, index)
+            self.filled += 1
+        else:
+            self.ended = True
+
+    def _fail(self, error: BaseException) -> None:
+        self.failure = None if self.stopped else error
+        self.ended = True
+
+    def wait(self, timeout: float | None) -> None:
+        """Until the next batch is filled, or the feed has ended or stopped."""
+        while self._has_room():
+            slot = self.slot(self.filled)
+            # The last copy out of the pinned side may still be waiting its turn.
+            if not slot.stream.done():
+                if self.filled > self.taken:
+                    return
+                slot.stream.synchronize(timeout)
+            try:
+                self._fill(slot)
+            except Exception as error:
+                self._fail(error)
+
+    def stop(self) -> None:
+        """Never waits."""
+        self.stopped, self.failure = True, None  # whose traceback refers to the slots
+
+    def join(self, seconds: float) -> None:
+        """Wait for the source to be left alone, after `stop`."""
+
+
+class _Bell:
+    """Wakes one thread, which then looks for itself. Unlike a Condition, Ctrl-C cannot leave it locked."""
+
+    def __init__(self) -> None:
+        self._rings: SimpleQueue[None] = SimpleQueue()
+
+    def ring(self) -> None:
+        if self._rings.empty():
+            self._rings.put(None)
+
+    def wait(self, seconds: float | None) -> None:
+        with suppress(Empty):
+            self._rings.get(timeout=seconds)
+
+
+class ThreadFeed(Feed):
+    """The thread does not refer to the Prefetcher, so that dropping that one stops it."""
+
+    def __init__(self, slots: Slots, start: int, previous: Feed | None) -> None:
+        super().__init__(slots, start)
+        self._room, self._news = _Bell(), _Bell()
+        self._previous = previous.thread if isinstance(previous, ThreadFeed) else None
+        self.thread: threading.Thread = threading.Thread(
+            target=self._run, name="cudabind prefetch", daemon=True
+        )
+
+    def _run(self) -> None:
+        this_reader.abandoned = lambda: self.stopped
+        try:
+            if self._previous is not None:
+                self._previous.join()  # it may still be writing to a slot
+                self._previous = None
+            while not (self.ended or self.stopped):
+                if self._has_room():
+                    (slot := self.slot(self.filled)).stream.synchronize()
+                    if not self.stopped:
+                        self._fill(slot)
+                    self._news.ring()
+                else:
+                    self._room.wait(None)
+        except BaseException as error:
+            self._fail(error)
+        finally:
+            self._news.ring()
+            _running.discard(self)
+
+    def begin(self) -> None:
+        # Anew, so as to run before the handlers of whatever library the source has imported by now.
+        atexit.unregister(_stop_all)
+        atexit.register(_stop_all)
+        _running.add(self)
+        self.thread.start()
+
+    def release(self) -> None:
+        self.released = self.taken
+        self._room.ring()
+
+    def wait(self, timeout: float | None) -> None:
+        began = time.monotonic()
+        while self.filled == self.taken and not (self.ended or self.stopped):
+            left = _SLICE_SECONDS if timeout is None else began + timeout - time.monotonic()
+            if left <= 0:
+                raise Timeout
+            self._room.ring()  # should Ctrl-C have cut `release` short
+            self._news.wait(min(left, _SLICE_SECONDS))
+
+    def stop(self) -> None:
+        super().stop()
+        self._room.ring()
+        self._news.ring()
+
+    def join(self, seconds: float) -> None:
+        if self.thread.is_alive() and self.thread is not threading.current_thread():
+            self.thread.join(seconds)
+
+
+_running: set[ThreadFeed] = set()
+
+
+def _stop_all() -> None:
+    """Libraries such as HDF5 and torch crash if the process ends under a thread that is inside them."""
+    feeds, deadline = _running.copy(), time.monotonic() + _EXIT_SECONDS
+    for feed in feeds:
+        feed.stop()
+    for feed in feeds:
+        feed.join(max(deadline - time.monotonic(), 0))

@@ -1,0 +1,135 @@
+"""Lets the GPU gather an ArraySource's rows itself, where that is faster and safe."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cudabind.core import Buffer, Device, RowGather, Stream
+from cudabind.errors import CudaError, OutOfMemory
+from cudabind.train.prefetch.gather_kernel import GATHER, gather
+from cudabind.train.sources import ArraySource, Field, Source
+from cudabind.train.sources.protocol import bytes_of
+
+# For shorter rows, the GPU's misses in its page tables make it no faster than the CPU.
+_LEAST_ROW_BYTES = 256
+# Gathering this much takes about as long as a launch, or as waking a thread.
+SMALL_BATCH_BYTES = 64 << 10
+_SHARE_OF_CAP = 0.9  # the rest is for the program's own pinned buffers and copies
+
+
+class _Placed(NamedTuple):
+    whole: Buffer
+    first: int
+    stride: int
+
+
+def is_plain(source: Source) -> bool:
+    """Whether the source's batches are just rows of its arrays, and so need no call to `read`."""
+    return isinstance(source, ArraySource) and getattr(source.read, "__func__", None) is ArraySource.read
+
+
+def is_in_memory(source: Source) -> bool:
+    return isinstance(source, ArraySource) and is_plain(source) and not source._gather.mapped
+
+
+class InPlace:
+    """Stands in for the source. Its fields are the rows' numbers, and what the CPU still gathers."""
+
+    def __init__(self, source: ArraySource, placed: dict[int, _Placed]) -> None:
+        self._source, self.placed = source, placed
+        staged = [number for number in range(len(source.fields)) if number not in placed]
+        self._gather = RowGather([source._arrays[number] for number in staged]) if staged else None
+        numbers = Field(source.fields[0].shape[:1], np.dtype(np.int64))
+        self.fields = (numbers, *(source.fields[number] for number in staged))
+
+    def read(self, index: int, out: Sequence[NDArray[Any]]) -> int | None:
+        if (rows := self._source._rows_of(index)) is None:
+            return None
+        out[0][: len(rows)] = rows
+        if self._gather is not None:
+            self._gather.read(rows, out[1:])
+        return len(rows)
+
+    def complete(self, device: Device, landed: Sequence[Buffer]) -> list[Buffer]:
+        """A buffer for each of the source's fields, given those for this one's."""
+        staged = iter(landed[1:])
+        fields = enumerate(self._source.fields)
+        return [device.empty(*field) if number in self.placed else next(staged) for number, field in fields]
+
+    def launch(self, stream: Stream, fields: Sequence[Buffer], landed: Sequence[Buffer], rows: int) -> None:
+        for number, placed in self.placed.items():
+            gather(stream, fields[number], *placed, landed[0], rows)
+
+
+def choose(source: Source, device: Device, depth: int, wanted: bool | None) -> InPlace | None:
+    """`wanted=None` takes the faster way for each field, and True raises if one cannot be read in place."""
+    if wanted and not is_plain(source):
+        raise ValueError(
+            f"in_place=True needs an ArraySource with its own `read`, not {type(source).__name__}"
+        )
+    if not (isinstance(source, ArraySource) and is_plain(source)):
+        return None
+    if not wanted and (wanted is not None or not has_a_link(device)):
+        return None
+    placed = {}
+    for number, array in enumerate(source._arrays):
+        if wanted and array.size:
+            placed[number] = _place(array, device.register(_span(array, number)))
+        elif array.size and _is_faster(source.fields[number]):
+            with suppress(ValueError, OutOfMemory, CudaError):
+                if (whole := _lock_if_fitting(source, number, device, depth)) is not None:
+                    placed[number] = _place(array, whole)
+    if not placed:
+        return None
+    GATHER.load(device)
+    return InPlace(source, placed)
+
+
+def has_a_link(device: Device) -> bool:
+    return device.kind == "cuda"
+
+
+def _is_faster(field: Field) -> bool:
+    return bytes_of(field) > SMALL_BATCH_BYTES and bytes_of(field) >= _LEAST_ROW_BYTES * field.shape[0]
+
+
+def _owner(array: NDArray[Any]) -> NDArray[Any] | None:
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return array if array.flags.owndata and not array.dtype.hasobject else None
+
+
+def _span(array: NDArray[Any], number: int) -> NDArray[np.uint8]:
+    """The bytes to lock: all that NumPy allocated, since the driver fails a copy that is locked in part."""
+    whole = array if (owner := _owner(array)) is None else owner
+    if not (array.dtype.isnative and array[:1].flags.c_contiguous and whole.flags.forc):
+        raise ValueError(
+            f"array {number} cannot be read in place: it needs contiguous rows, in native byte order"
+        )
+    return np.asarray(whole).ravel("K").view(np.uint8)
+
+
+def _lock_if_fitting(source: ArraySource, number: int, device: Device, depth: int) -> Buffer | None:
+    array = source._arrays[number]
+    span = _span(array, number)
+    with suppress(ValueError):
+        if (locked := device.wrap(span)).pinned:
+            return locked
+    # The extent of another library's memory is not known, a mapped file is to stay on disk, and locking
+    # takes about as long as a pass over the array.
+    if _owner(array) is None or span.nbytes > 2 * array.nbytes or source._order.epochs in (0, 1):
+        return None
+    memory, slots = device.memory(), depth * sum(map(bytes_of, source.fields))
+    if (
+        memory.locked_bytes - memory.cached_pinned_bytes + slots + span.nbytes
+        > _SHARE_OF_CAP * device.pinned_limit
+    ):
+        return None
+    return device.register(span)
+
+
+def _place(array: NDArray[Any], whole: Buffer) -> _Placed:
+    return _Placed(whole, array.ctypes.data - whole.ptr, array.strides[0])

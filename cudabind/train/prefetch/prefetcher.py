@@ -1,0 +1,208 @@
+"""The consumer's side of prefetching."""
+
+import itertools
+import os
+import time
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from cudabind.core import Stream
+from cudabind.errors import CaptureError, Closed, Timeout
+from cudabind.train.prefetch.feeds import Feed, ThreadFeed
+from cudabind.train.prefetch.slots import Convert, Slot, Slots
+from cudabind.train.prefetch.statistics import PrefetchStats
+from cudabind.train.prefetch.transforming import FittedTransform
+from cudabind.train.sources import Field, IterableSource, Source
+from cudabind.train.sources.protocol import at_least
+from cudabind.train.transform import Transform
+
+_STOP_SECONDS = 0.25  # after which a thread that is stuck in its source is abandoned
+
+
+class Prefetcher:
+    """Loads batches from a source, or from any iterable of ready ones, and uploads them ahead of `stream`.
+
+    Iterating yields tuples of device buffers. Each is ready in `stream`'s order, and is valid for work
+    enqueued there before the next one is asked for. All `depth` slots are allocated here, and kernels loaded.
+
+    Taking a batch waits until one is loaded, at most `timeout` seconds. An exception from the source is
+    raised in its batch's place, and ends the iteration.
+
+    `transform` is for the first field, or a sequence with one, or None, for each. `convert`, such as
+    `torch.from_dlpack`, is called once for each slot's buffers, and batches are then views of its results.
+    `position` is the batch to start at. `in_place` says whether the GPU gathers an `ArraySource`'s rows
+    itself, which page-locks the arrays; by default it does if that is faster and fits `pinned_limit`.
+    """
+
+    def __init__(
+        self,
+        source: Source | Iterable[object],
+        stream: Stream,
+        depth: int = 3,
+        *,
+        transform: Transform | Sequence[Transform | None] | None = None,
+        convert: Convert | None = None,
+        position: int = 0,
+        in_place: bool | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        if not isinstance(stream, Stream):
+            raise TypeError(
+                f"stream must be a cudabind Stream, not {type(stream).__name__}. See wrap_stream."
+            )
+        if timeout is not None and not timeout >= 0:
+            raise ValueError(f"timeout must be None or a number of seconds, not {timeout!r}")
+        depth, position = at_least(1, "depth", depth), at_least(0, "position", position)
+        source = _as_source(source)
+        self.stream = stream
+        self._timeout = timeout
+        self._batches_per_epoch: int | None = getattr(source, "batches_per_epoch", None)
+        # A framework on the CPU computes at once, and not in the stream's order.
+        self._waits_on_host = convert is not None and stream.device.kind == "host"
+        slots = Slots(source, stream, depth, _fitted(transform, source), in_place, convert)
+        self._meter = slots.meter
+        self._feed: Feed | None = None
+        self._start(slots, position)
+
+    def _start(self, slots: Slots, position: int) -> None:
+        feed = Feed(slots, position) if slots.quick else ThreadFeed(slots, position, self._feed)
+        self._stop = weakref.finalize(self, feed.stop)
+        if isinstance(feed, ThreadFeed):
+            feed.begin()
+        self._feed = feed
+
+    def _open(self) -> Feed:
+        if (feed := self._feed) is None:
+            raise Closed("the Prefetcher is closed")
+        return feed
+
+    def _give_back(self) -> Feed:
+        feed = self._open()
+        if self.stream.capturing:
+            raise CaptureError(
+                "a batch cannot be taken during a capture: take it first, then capture its use"
+            )
+        if feed.released < feed.taken:
+            self.stream.record(feed.slot(feed.released).consumed)
+            feed.release()
+        return feed
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> tuple[Any, ...]:
+        meter, asked = self._meter, time.perf_counter()
+        feed = self._give_back()
+        meter.stalls.start(self.stream)
+        try:
+            slot = self._next_slot(feed)
+            self.stream.wait(slot.ready)
+            meter.stalls.stop(self.stream)
+        except BaseException:
+            meter.stalls.cancel()
+            raise
+        finally:
+            now = time.perf_counter()
+            meter.waited += now - asked
+        batch, meter.began = slot.batch(), meter.began or asked
+        meter.seconds = now - meter.began
+        meter.batches += 1
+        feed.taken += 1
+        return batch
+
+    def _next_slot(self, feed: Feed) -> Slot:
+        slot, began = feed.slot(feed.taken), time.monotonic()
+        try:
+            feed.wait(self._timeout)
+            if self._waits_on_host and feed.filled > feed.taken:
+                slot.ready.synchronize(self._timeout and max(began + self._timeout - time.monotonic(), 0))
+        except Timeout:
+            if self._timeout is None or time.monotonic() < began + self._timeout:
+                raise  # a collective's, which the stream is behind
+            raise Timeout(
+                f"no batch came in {self._timeout:g} s: the source or the stream is stalled"
+            ) from None
+        except Closed:
+            self._open()
+            raise
+        if feed.stopped:
+            raise Closed("the Prefetcher is closed")
+        if feed.filled > feed.taken:
+            return slot
+        failure, feed.failure = feed.failure, None
+        if isinstance(failure, StopIteration):  # which would pass for a clean end
+            raise RuntimeError("the source raised StopIteration") from failure
+        raise failure or StopIteration
+
+    def epoch(self) -> Iterator[tuple[Any, ...]]:
+        """The batches that are left of the current epoch. For a source without epochs, all that are left."""
+        length = self._batches_per_epoch
+        return itertools.islice(self, length - self.position % length if length else None)
+
+    @property
+    def position(self) -> int:
+        """The number of the next batch, counted through all epochs. Batches fetched ahead do not count."""
+        feed = self._feed
+        return self._last_position if feed is None else feed.start + feed.taken
+
+    def seek(self, position: int) -> None:
+        """Go on from a saved `position`, even after the end or an exception. Never waits.
+
+        It ends the current batch, as asking for the next does.
+        """
+        position, feed = at_least(0, "position", position), self._give_back()
+        self._stop()
+        self._start(feed.slots, position)
+
+    def stats(self) -> PrefetchStats:
+        """Never waits, and still works after `close`."""
+        return self._meter.read()
+
+    def close(self) -> None:
+        """Stop loading, and wait for the source at most 0.25 s. Pending work keeps its batches."""
+        self._last_position: int = self.position
+        feed, self._feed = self._feed, None
+        if feed is not None:
+            self._stop()
+            feed.slots.close()
+            feed.join(_STOP_SECONDS)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _as_source(given: Source | Iterable[object]) -> Source:
+    if not isinstance(given, Source):
+        if (
+            isinstance(given, str | bytes | os.PathLike)
+            or hasattr(given, "dtype")
+            or not isinstance(given, Iterable)
+        ):
+            raise TypeError(
+                f"expected a source or an iterable of batches, not {type(given).__name__}. "
+                "See ArraySource, NpySource, HDF5Source and DatasetSource."
+            )
+        return IterableSource(given)
+    rows = {tuple(shape[:1]) for shape, _ in given.fields}
+    if len(rows) > 1 or () in rows:
+        raise ValueError(f"a source's fields must all have the same number of rows: {given.fields}")
+    return given
+
+
+def _fitted(
+    given: Transform | Sequence[Transform | None] | None, source: Source
+) -> dict[int, FittedTransform]:
+    fields = [Field(tuple(shape), np.dtype(dtype)) for shape, dtype in source.fields]
+    each = given if isinstance(given, Sequence) else [given]
+    if not all(transform is None or isinstance(transform, Transform) for transform in each):
+        raise TypeError(f"transform must be a train.Transform, or a sequence of them and None, not {given!r}")
+    if isinstance(given, Sequence) and fields and len(each) != len(fields):
+        raise ValueError(f"there are {len(each)} transforms for {len(fields)} fields: give None to skip one")
+    pairs = enumerate(zip(each, fields, strict=False))
+    return {number: FittedTransform(it, field, source) for number, (it, field) in pairs if it is not None}

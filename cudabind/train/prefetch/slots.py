@@ -1,0 +1,134 @@
+"""The memory that batches pass through, and the work that fills it."""
+
+import itertools
+import operator
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from cudabind.core import Buffer, Stream
+from cudabind.train.prefetch import in_place
+from cudabind.train.prefetch.statistics import Meter
+from cudabind.train.prefetch.transforming import FittedTransform
+from cudabind.train.sources import Field, Source
+from cudabind.train.sources.protocol import bytes_of
+
+_ALIGNMENT = 256
+_FIRST = -100  # a priority, so that a batch's kernels do not queue behind the model's
+
+Convert = Callable[[Buffer], Any]
+
+
+class Slot:
+    """One batch's memory. What the CPU loads lies end to end, so that one copy moves it.
+
+    It has a stream of its own. A transform then overlaps the next upload, and an export of the batch, which
+    is ordered behind the streams that use its memory, does not wait for later batches.
+    """
+
+    def __init__(
+        self,
+        consumer: Stream,
+        staged: Sequence[Field],
+        placed: in_place.InPlace | None,
+        transforms: dict[int, FittedTransform],
+        convert: Convert | None,
+    ) -> None:
+        device, sizes = consumer.device, list(map(bytes_of, staged))
+        starts = [0, *itertools.accumulate(-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes)]
+
+        def split(whole: Buffer) -> list[Buffer]:
+            parts = zip(starts, sizes, staged, strict=False)
+            return [whole[start : start + size].view(*field) for start, size, field in parts]
+
+        self.pinned = device.pinned(starts[-1], np.uint8)
+        self.on_device = device.empty(starts[-1], np.uint8)
+        self.arrays = tuple(field.numpy() for field in split(self.pinned))
+        self.landed = split(self.on_device)
+        self.raw = self.landed if placed is None else placed.complete(device, self.landed)
+        self.buffers = list(self.raw)
+        for number, transform in transforms.items():
+            self.buffers[number] = device.empty(transform.shape, transform.dtype)
+        for buffer in self.buffers:
+            buffer.used_on(consumer)  # where another framework's kernels may outlast the prefetcher
+        self._views = [_viewer(buffer, convert) for buffer in self.buffers]
+        self.stream = device.stream(_FIRST)
+        self.ready, self.consumed = device.event(), device.event()
+        self.arrived = device.event() if transforms else self.ready
+        self.rows, self.most_rows = 0, staged[0].shape[0] if staged else 0
+
+    def batch(self) -> tuple[Any, ...]:
+        """New views, which the consumer may close or reshape."""
+        if self.rows == self.most_rows:
+            return tuple(map(operator.call, self._views))
+        return tuple(view()[: self.rows] for view in self._views)
+
+
+def _viewer(buffer: Buffer, convert: Convert | None) -> Callable[[], Any]:
+    if convert is None:
+        return buffer.view
+    converted = convert(buffer.view())
+    # Through a slice, torch would tie the slot to the graph of whatever was done to a batch in place.
+    return getattr(converted, "detach", None) or partial(operator.getitem, converted, slice(None))
+
+
+class Slots:
+    """All of a prefetcher's memory, which is allocated here. One thread at a time loads and uploads."""
+
+    def __init__(
+        self,
+        source: Source,
+        consumer: Stream,
+        depth: int,
+        transforms: dict[int, FittedTransform],
+        wanted_in_place: bool | None,
+        convert: Convert | None,
+    ) -> None:
+        self._placed = in_place.choose(source, consumer.device, depth, wanted_in_place)
+        self._reader: Source = self._placed or source
+        self._transforms = transforms
+        staged = [Field(tuple(shape), np.dtype(dtype)) for shape, dtype in self._reader.fields]
+        self.ring = [Slot(consumer, staged, self._placed, transforms, convert) for _ in range(depth)]
+        for transform in transforms.values():
+            transform.load(self.ring[0].stream)
+        self._latest = self.ring[0].stream.record()
+        self.meter = Meter(consumer.device, self._placed is not None)
+        self.quick = (
+            in_place.is_in_memory(source) and sum(map(bytes_of, staged)) <= in_place.SMALL_BATCH_BYTES
+        )
+
+    def load(self, slot: Slot, index: int) -> bool:
+        """Says whether there is such a batch. The slot's stream must be idle."""
+        began = time.perf_counter()
+        if (rows := self._reader.read(index, slot.arrays)) is None:
+            return False
+        if not 0 <= (rows := operator.index(rows)) <= slot.most_rows:
+            raise ValueError(f"the source reported {rows} rows for a batch of {slot.most_rows}")
+        slot.rows = rows
+        self.meter.loading += time.perf_counter() - began
+        self.meter.loads += 1
+        return True
+
+    def upload(self, slot: Slot, index: int) -> None:
+        stream, link = slot.stream, self.meter.link
+        stream.wait(slot.consumed)
+        stream.wait(self._latest)  # or uploads would share the link, and the next batch be late
+        link.start(stream)
+        stream.copy(slot.on_device, slot.pinned)
+        if self._placed is not None:
+            self._placed.launch(stream, slot.raw, slot.landed, slot.rows)
+        link.stop(stream)
+        self._latest = stream.record(slot.arrived)
+        if self._transforms:
+            for number, transform in self._transforms.items():
+                transform.launch(stream, slot.buffers[number], slot.raw[number], index, slot.rows)
+            stream.record(slot.ready)
+
+    def close(self) -> None:
+        """Ends a wait for a slot, and any further upload. Pending work keeps its memory."""
+        self.meter.close()
+        for slot in self.ring:
+            slot.stream.close()

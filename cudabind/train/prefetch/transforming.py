@@ -1,0 +1,86 @@
+"""Fits a `Transform` to a field, and launches it."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cudabind.core import Buffer, Stream
+from cudabind.train.prefetch.transform_kernel import INPUTS, KERNELS, PIXELS_A_THREAD, THREADS
+from cudabind.train.sources import Field, Source
+from cudabind.train.sources.shuffling import Purpose, random_bits
+from cudabind.train.transform import Transform, crop_of, output_of
+
+_MOST_GRID_ROWS = 65535
+
+
+class FittedTransform:
+    def __init__(self, transform: Transform, field: Field, source: Source) -> None:
+        """Checks everything, and allocates nothing."""
+        self._batch_size, shape = field.shape[0], field.shape[1:]
+        height, width, channels = _sides(transform, shape)
+        out_height, out_width = crop_of(transform) or (height, width)
+        described = f"images of {height} x {width} with {channels} channel(s), read as {transform.layout}"
+        if out_height > height or out_width > width:
+            raise ValueError(f"the crop of {out_height} x {out_width} is larger than the {described}")
+        if field.dtype.name not in INPUTS:
+            raise TypeError(f"a transform takes one of {', '.join(INPUTS)}, not {field.dtype}")
+
+        mean = np.asarray(transform.mean, np.float32)
+        mean_is_image = mean.shape == shape
+        self._mean = mean if mean_is_image else _per_channel(mean, channels, "mean", described)
+        scale = 1 if transform.scale is None else transform.scale
+        factors = scale / np.asarray(1 if transform.std is None else transform.std, float)
+        self._factors = _per_channel(factors, channels, "std", described)
+
+        out_planar = transform.out_layout == "CHW"
+        out_shape = (channels, out_height, out_width) if out_planar else (out_height, out_width, channels)
+        self.shape = (self._batch_size, *(shape if len(shape) == 1 else out_shape))
+        self.dtype = output_of(transform)
+        self._kernel = KERNELS[field.dtype.name, self.dtype]
+        self._blocks = -(-out_height * out_width // (THREADS * PIXELS_A_THREAD))
+        self._rank, self._size = getattr(source, "rank", 0), getattr(source, "size", 1)
+        self._key = int(random_bits(getattr(source, "seed", 0), Purpose.TRANSFORM).random_raw())
+        switches = transform.layout == "CHW", out_planar, mean_is_image, transform.training, transform.mirror
+        self._settings = (height, width, channels, out_height, out_width, *map(bool, switches))
+
+    def load(self, stream: Stream) -> None:
+        """The transform can be launched in `stream`'s order afterwards."""
+        self._kernel.load(stream.device)
+        tables = [_uploaded(stream, values) for values in (self._mean, self._factors)]
+        self._constants = (self._key, *tables, *self._settings)
+
+    def launch(self, stream: Stream, out: Buffer, images: Buffer, index: int, rows: int) -> None:
+        # Numbered as in the ranks' combined batch, so that a row's draw is the same for any number of ranks.
+        first = index * self._batch_size * self._size + self._rank
+        grid = self._blocks, min(rows, _MOST_GRID_ROWS)
+        stream.launch(self._kernel, grid, THREADS, out, images, rows, first, self._size, *self._constants)
+
+
+def _uploaded(stream: Stream, values: NDArray[np.float32]) -> Buffer:
+    """Not from pageable memory, for which the stream would keep a ring."""
+    pinned = stream.device.pinned(values.shape, values.dtype)
+    pinned.numpy()[...] = values
+    return stream.upload(pinned)
+
+
+def _sides(transform: Transform, shape: tuple[int, ...]) -> tuple[int, int, int]:
+    """Height, width and channels."""
+    if not 1 <= len(shape) <= 3 or not 0 < math.prod(shape) < 2**31:
+        raise ValueError(
+            f"a transform takes images or flat rows of 1 to 2**31 - 1 values, not rows of {shape}"
+        )
+    if len(shape) == 1:
+        if transform.crop is not None or transform.mirror:
+            raise ValueError(f"flat rows of {shape} cannot be cropped or mirrored: reshape them into images")
+        return 1, shape[0], 1
+    if len(shape) == 2:
+        return shape[0], shape[1], 1
+    return (shape[1], shape[2], shape[0]) if transform.layout == "CHW" else (shape[0], shape[1], shape[2])
+
+
+def _per_channel(values: NDArray[Any], channels: int, name: str, described: str) -> NDArray[np.float32]:
+    if values.squeeze().shape not in ((), (channels,)):
+        raise ValueError(f"a {name} of shape {values.shape} does not fit {described}")
+    return np.full(channels, values.squeeze(), np.float32)

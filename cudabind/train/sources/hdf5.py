@@ -1,0 +1,110 @@
+"""Batches from HDF5 files."""
+
+import mmap
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, Unpack
+
+import numpy as np
+
+from cudabind.errors import Unavailable
+from cudabind.train.sources import hdf5_readers as readers
+from cudabind.train.sources.files import (
+    FileSource,
+    MappedFile,
+    Part,
+    PathLike,
+    existing_files,
+    listing,
+    require_equal_lengths,
+)
+from cudabind.train.sources.protocol import bytes_of
+from cudabind.train.sources.rows import OrderSettings
+
+# Reading a row means decoding its whole chunk, so small datasets, such as labels, are decoded once.
+_MOST_BYTES_DECODED = 256 << 20
+
+
+class HDF5Source(FileSource):
+    """Batches from one HDF5 file, or from several that count as joined end to end. Needs h5py.
+
+    `names` has a name for each field: of a dataset, or of a group with one dataset a sample. Contiguous
+    datasets are mapped. `threads` threads, by default one a core and at most 8, inflate gzip's chunks.
+    `order` is as for `ArraySource`.
+    """
+
+    def __init__(
+        self,
+        files: PathLike | Iterable[PathLike],
+        names: str | Sequence[str],
+        batch_size: int,
+        *,
+        threads: int | None = None,
+        **order: Unpack[OrderSettings],
+    ) -> None:
+        names = [names] if isinstance(names, str) else list(names)
+        if not names:
+            raise ValueError("a source needs the name of at least one dataset")
+        opener = _Opener()
+        by_file = [opener.parts(path, names) for path in existing_files(files)]
+        # A group without samples cannot say what a row is.
+        by_file = [parts for parts in by_file if len(parts[0].rows)] or by_file[:1]
+        super().__init__(list(zip(*by_file, strict=True)), batch_size, threads, order)
+
+
+class _Opener:
+    """A file stays open in h5py only as long as a reader refers to one of its objects."""
+
+    def __init__(self) -> None:
+        try:
+            import h5py
+        except ImportError as error:
+            raise Unavailable("HDF5Source needs h5py: install cudabind's hdf5 extra") from error
+        self._h5py = h5py
+        self._room = _MOST_BYTES_DECODED
+        self._mapped: dict[str, MappedFile] = {}
+
+    def parts(self, path: Path, names: Sequence[str]) -> list[Part]:
+        try:
+            file = self._h5py.File(path, "r")
+        except OSError as error:
+            raise type(error)(f"{path} cannot be read as HDF5: {error}") from error
+        parts = [self._part(file, name, f"{name!r} in {path}") for name in names]
+        require_equal_lengths([(part.name, len(part.rows)) for part in parts])
+        readers.require_same_samples(parts)
+        return parts
+
+    def _part(self, file: Any, name: str, what: str) -> Part:
+        if (found := file.get(name)) is None or isinstance(found, self._h5py.Datatype):
+            raise KeyError(f"no dataset {name!r} in {file.filename}, which has {listing(self._names(file))}")
+        mapped = self._map(found.file.filename)  # another file's, behind an external link
+        if isinstance(found, self._h5py.Group):
+            samples = readers.Samples(found, what)
+            return Part(what, mapped, samples.row, samples)
+        if not found.shape:
+            raise ValueError(f"{what} is 0-d, and has no rows")
+        row = readers.row_of(found, 1, what)
+        if (offset := readers.offset_of(found)) is not None:
+            return Part(what, mapped, row, np.ndarray(found.shape, found.dtype, mapped.mapping, offset))
+        if (nbytes := len(found) * bytes_of(row)) <= min(self._room, _MOST_BYTES_DECODED // 4):
+            self._room -= nbytes
+            with readers.naming(what):
+                return Part(what, mapped, row, found[()].astype(row.dtype, copy=False))
+        return Part(what, mapped, row, readers.for_dataset(found, what))
+
+    def _map(self, name: str) -> MappedFile:
+        if name not in self._mapped:
+            with open(name, "rb") as file:
+                self._mapped[name] = MappedFile(
+                    Path(name), mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                )
+        return self._mapped[name]
+
+    def _names(self, file: Any) -> Iterator[str]:
+        """Level by level, so that a group's many samples come last."""
+        groups = [file]
+        for group in groups:
+            for name, member in group.items():
+                yield f"{group.name}/{name}".lstrip("/")
+                if isinstance(member, self._h5py.Group):
+                    groups.append(member)

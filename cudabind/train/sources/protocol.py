@@ -1,0 +1,53 @@
+"""What a prefetcher asks of a source."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol, runtime_checkable
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class Field(NamedTuple):
+    """One array of a full batch. Rows are on the first axis."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+
+@runtime_checkable
+class Source(Protocol):
+    """What a `Prefetcher` reads. It asks for batches in turn from its position on, from its own thread.
+
+    A source may also have `seed`, `rank` and `size`, which a `Transform` draws by, and `batches_per_epoch`.
+    """
+
+    @property
+    def fields(self) -> Sequence[Field]: ...
+
+    def read(self, index: int, out: Sequence[NDArray[Any]]) -> int | None:
+        """Write a batch into the first rows of `out`, and return how many. Past the end, return None."""
+
+
+def row_field(shape: tuple[int, ...], dtype: np.dtype[Any], what: str) -> Field:
+    """Describes one row, in this machine's byte order."""
+    if dtype.hasobject:
+        raise TypeError(f"{what} holds Python objects: convert it to a dtype of fixed size")
+    return Field(shape, dtype if dtype.isnative else dtype.newbyteorder("="))
+
+
+def batched(rows: Sequence[Field], batch_size: int) -> tuple[Field, ...]:
+    return tuple(Field((batch_size, *shape), dtype) for shape, dtype in rows)
+
+
+def bytes_of(field: Field) -> int:
+    return math.prod(field.shape) * field.dtype.itemsize
+
+
+def at_least(least: int, name: str, value: int) -> int:
+    if not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    if (number := operator.index(value)) < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}")
+    return number

@@ -1,0 +1,131 @@
+"""Which rows make up which batch: the part that all sources with numbered rows share."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, Final, Self, TypedDict
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cudabind.errors import Closed
+from cudabind.train.sources.protocol import Field, at_least, batched
+from cudabind.train.sources.shuffling import Shuffle
+
+_BLOCK_ROWS = 8192  # looked up at a time: enough to hide NumPy's overhead, and too few to stall a step
+
+
+class OrderSettings(TypedDict, total=False):
+    """As `ArraySource` takes them."""
+
+    shuffle: bool
+    seed: int
+    rank: int
+    size: int
+    epochs: int | None
+    drop_last: bool
+
+
+class Order:
+    """Any batch's rows follow from its number, so that resuming needs nothing else."""
+
+    def __init__(
+        self,
+        rows: int,
+        batch_size: int,
+        shuffle: bool = False,
+        seed: int = 0,
+        rank: int = 0,
+        size: int = 1,
+        epochs: int | None = None,
+        drop_last: bool = False,
+    ) -> None:
+        self.rows, self.shuffle = rows, shuffle
+        self.batch_size = at_least(1, "batch_size", batch_size)
+        self.seed = at_least(0, "seed", seed)
+        self.size = at_least(1, "size", size)
+        self.rank = at_least(0, "rank", rank)
+        self.epochs = None if epochs is None else at_least(0, "epochs", epochs)
+        if rank >= size:
+            raise ValueError(f"rank {rank} is outside size {size}")
+        stride = self.batch_size * self.size
+        self.batches_per_epoch = rows // stride if drop_last else -(-rows // stride)
+        self._block_batches = max(_BLOCK_ROWS // self.batch_size, 1)
+        # Each is replaced whole, so that several threads may read one source.
+        self._shuffle: tuple[int, Shuffle] | None = None
+        self._block: tuple[int, int, NDArray[np.int64]] | None = None
+
+    def rows_of(self, index: int) -> NDArray[np.int64] | None:
+        if not self.batches_per_epoch:
+            return None
+        epoch, step = divmod(index, self.batches_per_epoch)
+        if self.epochs is not None and epoch >= self.epochs:
+            return None
+        number, step = divmod(step, self._block_batches)
+        block = self._block
+        if block is None or block[0] != epoch or block[1] != number:
+            block = self._block = epoch, number, self._look_up(epoch, number)
+        return block[2][step * self.batch_size : (step + 1) * self.batch_size]
+
+    def _look_up(self, epoch: int, block: int) -> NDArray[np.int64]:
+        # Ranks take turns row by row, so that a short batch is shared evenly.
+        length = self._block_batches * self.batch_size * self.size
+        places = np.arange(block * length + self.rank, min((block + 1) * length, self.rows), self.size)
+        if not self.shuffle:
+            return places
+        shuffle = self._shuffle
+        if shuffle is None or shuffle[0] != epoch:
+            shuffle = self._shuffle = epoch, Shuffle(self.rows, self.seed, epoch)
+        return shuffle[1].rows_at(places)
+
+
+class RowSource:
+    """A source whose rows can be read in any order."""
+
+    def __init__(self, order: Order, rows: Sequence[Field]) -> None:
+        self.fields: Final = batched(rows, order.batch_size)
+        self.batches_per_epoch: Final = order.batches_per_epoch
+        self.seed: Final = order.seed
+        self.rank: Final = order.rank
+        self.size: Final = order.size
+        self._order = order
+        self._closed = False
+
+    def _load(self, rows: NDArray[np.int64], out: Sequence[NDArray[Any]], epoch: int) -> None:
+        raise NotImplementedError
+
+    def _release(self) -> None:
+        """Drop references, and no more: a read may be under way on another thread."""
+
+    def _rows_of(self, index: int) -> NDArray[np.int64] | None:
+        self._require_open()
+        return self._order.rows_of(index)
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise Closed(f"the {type(self).__name__} is closed")
+
+    def read(self, index: int, out: Sequence[NDArray[Any]]) -> int | None:
+        """Write batch `index` into the first rows of `out`, and return how many. Past the end, None."""
+        if (rows := self._rows_of(index)) is None:
+            return None
+        self._load(rows, out, index // self.batches_per_epoch)
+        return len(rows)
+
+    def __iter__(self) -> Iterator[tuple[NDArray[Any], ...]]:
+        """Every batch from the first, as a tuple of new arrays."""
+        for index in itertools.count():
+            out = [np.empty(*field) for field in self.fields]
+            if (rows := self.read(index, out)) is None:
+                return
+            yield tuple(array[:rows] for array in out)
+
+    def close(self) -> None:
+        """Let go of files and threads, as dropping the source does. Never waits."""
+        self._closed = True
+        self._release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

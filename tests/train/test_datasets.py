@@ -1,0 +1,139 @@
+import threading
+
+import numpy as np
+import pytest
+
+import cudabind as cb
+from cudabind import train
+from support.feeding import as_indexed, assert_same_batches, downloaded, our_threads
+from support.running import PATIENCE
+
+
+class Dataset:
+    def __init__(self, sample, rows=20):
+        self.sample, self.rows = sample, rows
+
+    def __len__(self):
+        return self.rows
+
+    def __getitem__(self, row):
+        return self.sample(row)
+
+
+@pytest.mark.parametrize("threads", [1, 3, None])
+def test_samples_arrive_in_an_array_sources_order(stream, threads):
+    images, order = np.random.default_rng(0).random((20, 3, 4)).astype(">f4"), {"shuffle": True, "epochs": 2}
+    source = train.DatasetSource(Dataset(lambda row: (images[row], row)), 8, threads=threads, **order)
+    with source, train.Prefetcher(source, stream) as batches:
+        assert_same_batches(downloaded(stream, batches), as_indexed((images, np.arange(20)), 8, **order))
+    with pytest.raises(cb.Closed, match="DatasetSource"):
+        list(source)
+
+
+def test_nested_samples_are_flattened_by_the_first_ones_keys():
+    def sample(row):
+        parts = [
+            ("views", [np.full(2, row), np.full(3, -row)]),
+            ("tokens", [row, 7]),
+            ("box", {"w": row / 2}),
+        ]
+        return dict(parts[:: -1 if row else 1])
+
+    [batch] = train.DatasetSource(Dataset(sample, 2), 2, epochs=1)
+    assert [it.tolist() for it in batch] == [
+        [[0, 0], [1, 1]],
+        [[0] * 3, [-1] * 3],
+        [[0, 7], [1, 7]],
+        [0, 0.5],
+    ]
+
+
+def test_samples_load_at_once_and_land_in_order_whichever_ends_first():
+    done = [threading.Event() for _ in range(5)]
+
+    def sample(row):
+        if source_made and row < 3:
+            assert done[row + 1].wait(PATIENCE)
+        done[row].set()
+        return row
+
+    source_made = False
+    source = train.DatasetSource(Dataset(sample, 4), 4, threads=4, epochs=1)
+    source_made = True
+    assert [rows.tolist() for (rows,) in source] == [[0, 1, 2, 3]]
+
+
+def test_random_streams_differ_by_row_rank_epoch_and_seed_and_repeat_for_any_threads():
+    def draws(threads=4, **order):
+        dataset = Dataset(lambda _: np.array([train.sample_random().random() for _ in range(2)]))
+        return np.concatenate(
+            [x for (x,) in train.DatasetSource(dataset, 4, threads=threads, epochs=2, **order)]
+        )
+
+    assert (draws() == draws(threads=1)).all()
+    assert len(np.unique([*draws(rank=0, size=2), *draws(rank=1, size=2), *draws(seed=1)])) == 160
+    with pytest.raises(cb.Error, match="__getitem__"):
+        train.sample_random()
+
+
+def test_the_earliest_samples_exception_comes_in_its_batchs_place(stream):
+    later_failed = threading.Event()
+
+    def sample(row):
+        if row == 5:
+            later_failed.wait(PATIENCE)
+        if row in (5, 6):
+            later_failed.set()
+            raise OSError(f"no image {row}")
+        return row
+
+    with train.Prefetcher(train.DatasetSource(Dataset(sample), 4, threads=4), stream) as batches:
+        assert stream.download(*next(batches)).tolist() == [0, 1, 2, 3]
+        with pytest.raises(OSError, match="no image 5\nRaised while loading sample 5") as caught:
+            next(batches)
+    assert "sample" in [entry.name for entry in caught.traceback]
+    del caught
+
+
+def test_closing_loads_no_further_samples(stream):
+    entered, released, loaded = threading.Semaphore(0), threading.Event(), []
+
+    def sample(row):
+        loaded.append(row)
+        if row:
+            entered.release()
+            released.wait(PATIENCE)
+        return row
+
+    with train.DatasetSource(Dataset(sample), 20, threads=2) as source, train.Prefetcher(source, stream):
+        assert all(entered.acquire(timeout=PATIENCE) for _ in range(2))
+    released.set()
+    for thread in our_threads():
+        thread.join(PATIENCE)
+    assert not our_threads()
+    assert sorted(loaded) == [0, 0, 1, 2]
+
+
+def test_an_empty_dataset_gives_no_batches(stream):
+    with train.Prefetcher(train.DatasetSource([], 4), stream, transform=train.Transform()) as batches:
+        assert list(batches) == []
+
+
+@pytest.mark.parametrize(
+    ("samples", "error", "cause"),
+    [
+        ([np.ones(2), np.ones(1)], ValueError, r"shape changes: a row of sample 1 is \(1,\), but .* \(2,\)"),
+        (
+            [(0, 1), (0, 1.5)],
+            TypeError,
+            r"dtype changes: sample 1\[1\] is float64, but sample 0\[1\] is int64",
+        ),
+        ([{"x": 1}, {"y": 1}], ValueError, "sample 1 has the fields .*'y'.*, but sample 0 had .*'x'"),
+        ([(1, None)], TypeError, r"sample 0\[1\] holds Python objects"),
+        ([()], ValueError, "no fields"),
+        (iter([]), TypeError, "__len__ and __getitem__"),
+    ],
+)
+def test_bad_samples_are_named(samples, error, cause):
+    with pytest.raises(error, match=cause):
+        list(train.DatasetSource(samples, 2, epochs=1))

@@ -1,0 +1,110 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import cudabind as cb
+from cudabind import train
+from cudabind.train.prefetch import in_place
+from support.feeding import as_indexed, assert_same_batches, downloaded
+
+
+def images(rows=300, width=4096):
+    return np.random.default_rng(0).integers(0, 256, (rows, width), "uint8")
+
+
+@given(
+    width=st.sampled_from([1, 3, 15, 16, 17, 127, 128, 132, 784, 4099, 70_001]),
+    start=st.integers(0, 130),
+    gap=st.sampled_from([0, 1, 4, 16]),
+    step=st.sampled_from([1, 2, -1]),
+    batch_size=st.sampled_from([1, 7, 64]),
+)
+def test_rows_of_any_size_and_alignment_are_gathered(stream, width, start, gap, step, batch_size):
+    whole = images(1, start + 40 * (width + gap))[0]
+    arrays = whole[start:].reshape(40, -1)[::step, gap:], np.arange(40.0)[::step]
+    source = train.ArraySource(arrays, batch_size, shuffle=True, epochs=2)
+    with train.Prefetcher(source, stream, in_place=True) as batches:
+        assert_same_batches(
+            downloaded(stream, batches), as_indexed(arrays, batch_size, shuffle=True, epochs=2)
+        )
+        assert batches.stats().in_place
+
+
+def test_fields_of_one_record_array_share_its_registration(stream):
+    records = np.zeros(9, [("label", "int8"), ("image", "float32", (2, 3))])
+    records["label"], records["image"] = np.arange(9), np.arange(54).reshape(9, 2, 3)
+    arrays = records["image"], records["label"]
+    with train.Prefetcher(train.ArraySource(arrays, 4, epochs=1), stream, in_place=True) as batches:
+        assert_same_batches(downloaded(stream, batches), as_indexed(arrays, 4, epochs=1))
+        assert stream.device.memory().registered_bytes == records.nbytes
+
+
+@pytest.fixture
+def locked(stream, monkeypatch):
+    """The bytes that a prefetcher locks by its own choice. A host device chooses as a GPU does, here."""
+    monkeypatch.setattr(in_place, "has_a_link", lambda _: True)
+
+    def locked(array, batch_size=64, epochs=2, **settings):
+        arrays = array, np.arange(len(array)).astype(">i4")
+        source = train.ArraySource(arrays, batch_size, shuffle=True, epochs=epochs)
+        with train.Prefetcher(source, stream, **settings) as batches:
+            expected = as_indexed([np.asarray(it) for it in arrays], batch_size, shuffle=True, epochs=epochs)
+            assert_same_batches(downloaded(stream, batches), expected)
+            nbytes = stream.device.memory().registered_bytes
+            assert batches.stats().in_place == bool(nbytes)
+        stream.device.synchronize()
+        return nbytes
+
+    return locked
+
+
+def test_long_rows_are_read_in_place_and_the_whole_allocation_is_locked(locked):
+    array = images()
+    assert locked(array) == locked(array[:200]) == array.nbytes
+    array = images()
+    array.flags.writeable = False
+    assert locked(array) == array.nbytes
+
+
+def test_nothing_is_locked_where_that_would_not_pay_or_not_be_safe(locked, tmp_path):
+    np.save(tmp_path / "images.npy", images())
+    assert not locked(images(), in_place=False)
+    assert not locked(images(), epochs=1)
+    assert not locked(images(), batch_size=4)
+    assert not locked(images(9000, 64), batch_size=4096)
+    assert not locked(images()[:100])
+    assert not locked(np.asfortranarray(images()))
+    assert not locked(images().astype(">u2"))
+    assert not locked(np.load(tmp_path / "images.npy", "r"))
+    assert not locked(np.frombuffer(images().tobytes(), "uint8").reshape(300, -1))
+
+
+def test_an_array_that_is_locked_already_is_used_as_it_is(device, locked):
+    with device.register(array := images()):
+        assert locked(array[:100], epochs=1) == array.nbytes
+
+
+def test_a_dataset_is_not_locked_past_the_cap(device, stream, locked, limit, ledger):
+    array = images(1000)
+    limit(array.nbytes + 3 * 64 * 4096)  # but no room would be left for anything else
+    assert not locked(array)
+    assert not ledger.calls("register")
+    limit(array.nbytes - 1)
+    with pytest.raises(cb.OutOfMemory, match="pinned_limit"):
+        train.Prefetcher(train.ArraySource(array, 64), stream, in_place=True)
+    limit(2 * array.nbytes)
+    assert locked(array) == locked(images(1000)) == array.nbytes  # the second takes the place of the first
+
+
+@pytest.mark.only("host")
+def test_a_host_device_stages_unless_told_otherwise(stream):
+    with train.Prefetcher(train.ArraySource(images(), 64), stream) as batches:
+        assert not batches.stats().in_place
+
+
+def test_what_cannot_be_read_in_place_is_refused_when_that_is_demanded(stream):
+    with pytest.raises(ValueError, match="array 1 cannot be read in place"):
+        train.Prefetcher(train.ArraySource((np.ones(3), np.ones(3, ">f4")), 2), stream, in_place=True)
+    with pytest.raises(ValueError, match="needs an ArraySource"):
+        train.Prefetcher([np.ones(3)], stream, in_place=True)

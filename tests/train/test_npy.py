@@ -1,0 +1,105 @@
+import os
+
+import numpy as np
+import pytest
+
+from cudabind import train
+from support.feeding import as_indexed, assert_same_batches, downloaded
+
+ORDER = {"shuffle": True, "seed": 2, "epochs": 2, "rank": 1, "size": 2}
+IMAGES = np.random.default_rng(0).integers(0, 999, (23, 5, 4), "int16")
+SAVED = {
+    "plain": IMAGES,
+    "fortran": np.asfortranarray(IMAGES),
+    "big-endian": IMAGES.astype(">i2"),
+    "records": np.array([(row, row / 2) for row in range(23)], [("número", ">i4"), ("b", "f8")]),
+    "fewer than a batch": IMAGES[:3],
+    "empty": IMAGES[:0],
+}
+
+
+@pytest.fixture
+def save(tmp_path):
+    def save(name, array):
+        np.save(path := tmp_path / name, array)
+        return path
+
+    return save
+
+
+@pytest.mark.parametrize("kind", SAVED)
+def test_files_as_users_save_them_are_read(stream, save, kind):
+    arrays = SAVED[kind], np.arange(len(SAVED[kind]))
+    paths = [save("my données.npy", arrays[0]), str(save("labels.npy", arrays[1]))]
+    paths[0].chmod(0o444)
+    with train.NpySource(paths, 4, **ORDER) as source, train.Prefetcher(source, stream) as batches:
+        assert_same_batches(downloaded(stream, batches), as_indexed(arrays, 4, **ORDER))
+
+
+@pytest.mark.parametrize("last", ["plain", "fortran", "big-endian"])
+def test_a_field_may_run_through_several_files(save, last):
+    shards = [save("0.npy", IMAGES[:9]), save("1.npy", IMAGES[:0]), save("2.npy", SAVED[last][9:])]
+    source = train.NpySource([shards, save("labels.npy", np.arange(23))], 4, **ORDER)
+    assert_same_batches(source, as_indexed((IMAGES, np.arange(23)), 4, **ORDER))
+
+
+def test_a_file_far_larger_than_memory_is_not_loaded(stream, tmp_path):
+    rows = 2 * os.sysconf("SC_PHYS_PAGES")
+    sparse = np.lib.format.open_memmap(tmp_path / "huge.npy", "w+", "uint8", (rows, 4096))
+    (chosen,) = next(iter(train.ArraySource(np.arange(rows), 8, shuffle=True)))
+    sparse[chosen] = np.arange(1, 9)[:, None]
+    with train.Prefetcher(train.NpySource(tmp_path / "huge.npy", 8, shuffle=True), stream) as batches:
+        assert (np.arange(1, 9) == stream.download(*next(batches)).T).all()
+    (tmp_path / "huge.npy").unlink()
+
+
+def test_closing_unmaps_the_file(save):
+    def is_mapped():
+        with open("/proc/self/maps") as maps:
+            return str(path) in maps.read()
+
+    with train.NpySource(path := save("images.npy", IMAGES), 4) as source:
+        assert is_mapped()
+    assert not is_mapped()
+    assert source.batches_per_epoch == 6
+
+
+def test_a_missing_file_is_named_with_those_present(save, tmp_path):
+    save("train.npy", IMAGES)
+    for missing in ("trian.npy", "deeper/train.npy"):
+        with pytest.raises(FileNotFoundError, match=f"has train.npy.*{missing}"):
+            train.NpySource(tmp_path / missing, 4)
+
+
+@pytest.mark.parametrize("length", [0, 4, 60, 128, 1000])
+def test_a_truncated_file_is_named(save, length):
+    os.truncate(path := save("images.npy", IMAGES), length)
+    with pytest.raises(ValueError, match=f"images.npy is truncated: it ends after {length} bytes"):
+        train.NpySource(path, 4)
+
+
+def test_a_file_that_shrinks_in_use_raises_and_does_not_kill_the_process(save):
+    batches = iter(train.NpySource(path := save("images.npy", np.ones((8, 9000))), 4))
+    next(batches)
+    np.save(path, np.ones(1))
+    with pytest.raises(OSError, match="images.npy was truncated while in use"):
+        next(batches)
+
+
+def test_other_bad_files_are_named(save, tmp_path):
+    images = save("images.npy", IMAGES)
+    np.savez(tmp_path / "both.npz", IMAGES)
+    (tmp_path / "rows.csv").write_text("1,2,3\n4,5,6\n")
+    for fields, error, cause in [
+        (save("ragged.npy", np.array([{}, []], object)), TypeError, "ragged.npy holds Python objects"),
+        (save("one.npy", 1), ValueError, "one.npy is 0-d"),
+        (tmp_path / "both.npz", ValueError, "both.npz is an .npz archive"),
+        (tmp_path / "rows.csv", ValueError, "rows.csv is not an .npy file"),
+        ([images, save("y.npy", np.ones(22))], ValueError, "images.npy has 23 rows, .*y.npy has 22 rows"),
+        ([[images, save("wide.npy", IMAGES[:, 1:])]], ValueError, "shape changes: a row of .*wide.npy"),
+        ([[images, save("real.npy", IMAGES / 2)]], TypeError, "dtype changes: .*real.npy is float64"),
+        ([[]], ValueError, "list of files is empty"),
+        ([], ValueError, "at least one file"),
+    ]:
+        with pytest.raises(error, match=cause):
+            train.NpySource(fields, 4)

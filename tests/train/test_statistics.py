@@ -1,0 +1,55 @@
+"""Each part in turn is held back, for far longer than the others take."""
+
+import threading
+
+import pytest
+
+import cudabind as cb
+from cudabind import train
+from support.feeding import Counting
+from support.running import PATIENCE
+
+HELD = 0.5
+
+
+def test_a_slow_source_is_named(stream):
+    with train.Prefetcher(Counting(lambda _: threading.Event().wait(HELD)), stream, 1) as batches:
+        next(batches)
+        stream.synchronize()
+    stats = batches.stats()
+    assert (stats.limit, stats.batches, stats.in_place) == ("loading", 1, False)
+    assert stats.load_seconds >= HELD
+    assert min(stats.waited_seconds, stats.stalled_seconds) > HELD / 2 > stats.link_seconds
+
+
+def test_a_slow_link_is_named(stream, gate, monkeypatch):
+    copy = cb.Stream.copy
+    monkeypatch.setattr(cb.Stream, "copy", lambda self, *args: gate.stall(self) or copy(self, *args))
+    with train.Prefetcher(Counting(), stream, 1) as batches:
+        next(batches)
+        with pytest.raises(cb.Timeout):
+            stream.synchronize(HELD)
+        gate.open()
+        stream.synchronize()
+        next(batches)
+        stats = batches.stats()
+    assert stats.limit == "link"
+    assert min(stats.link_seconds, stats.stalled_seconds) > HELD / 2 > stats.load_seconds
+
+
+def test_a_slow_consumer_is_named_although_its_thread_waits(stream, gate):
+    ahead = threading.Event()
+    with train.Prefetcher(
+        Counting(lambda index: index == 1 and ahead.set()), stream, 2, timeout=HELD
+    ) as batches:
+        assert ahead.wait(PATIENCE)
+        next(batches)
+        gate.stall(stream)
+        with pytest.raises(cb.Timeout):
+            list(batches)
+        gate.open()
+        next(batches)
+        stream.synchronize()
+        stats = batches.stats()
+    assert (stats.limit, stats.batches) == ("consumer", 5)
+    assert stats.seconds >= stats.waited_seconds >= HELD > 2 * stats.stalled_seconds
