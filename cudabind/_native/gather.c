@@ -8,6 +8,7 @@
 #include "extension.h"
 #include "pool.h"
 
+enum { LINE = 64, SHORT_BYTES = 1024, AHEAD = 2 };
 enum {
     SHARE_BYTES = 16 << 10, /* the least that a thread takes at a time */
     PIECE_BYTES = 256 << 10 /* longer rows are shared between threads */
@@ -67,6 +68,16 @@ static void copy_piece(const gather *all, int field_number, int64_t place, int64
         memcpy(dst, src, nbytes);
 }
 
+/* A short row is over before the hardware has begun to prefetch it. */
+static void prefetch_row(const gather *all, int field_number, int64_t place) {
+    const cb_field *field = all->fields + field_number;
+    const char *src = address_of(part_with(field, all->rows[place]), all->rows[place]);
+    for (int64_t at = LINE; at < field->row_bytes && at < SHORT_BYTES; at += LINE) {
+        __builtin_prefetch(src + at, 0, 2);
+        __builtin_prefetch(all->outs[field_number] + place * field->row_bytes + at, 1, 2);
+    }
+}
+
 static void copy_rows(const void *argument, int64_t first, int64_t end) {
     const gather *all = argument;
     /* Shuffled rows miss the cache and the TLB: let those misses overlap. */
@@ -74,7 +85,10 @@ static void copy_rows(const void *argument, int64_t first, int64_t end) {
         for (int64_t i = first; i < end; i++)
             __builtin_prefetch(address_of(part_with(field, all->rows[i]), all->rows[i]));
     for (int field = 0; field < all->field_count; field++)
-        for (int64_t i = first; i < end; i++) copy_piece(all, field, i, 0);
+        for (int64_t i = first; i < end; i++) {
+            if (i + AHEAD < end) prefetch_row(all, field, i + AHEAD);
+            copy_piece(all, field, i, 0);
+        }
 }
 
 static void copy_pieces(const void *argument, int64_t first, int64_t end) {

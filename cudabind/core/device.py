@@ -5,6 +5,7 @@ import os
 import re
 import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Any, ClassVar, Literal
 
@@ -67,6 +68,12 @@ class Device:
     @cached_property
     def _backend(self) -> Backend:
         return self._allocator.backend
+
+    def current(self) -> AbstractContextManager[None]:
+        """For a block on a thread of your own: other libraries' calls there go to this device, and cannot
+        break another thread's graph capture, not even one in global mode. cudabind's own never need it.
+        """
+        return self._backend.current()
 
     def stream(self, priority: int = 0) -> Stream:
         """A new stream. On a GPU, lower numbers run first, and the driver clamps them to its range."""

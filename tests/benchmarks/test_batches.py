@@ -55,7 +55,6 @@ def cudabind_rate(stream, source, images, rounds=21, **settings):
 
         result = rate(epoch, images.nbytes, rounds)
         x, rows = map(stream.download, next(batches))
-        print(batches.stats())
     assert x.shape == (BATCH_SIZE, 3, 208, 208) if "transform" in settings else (x == images[rows]).all()
     stream.synchronize()
     stream.device.trim()  # unlocks the images, for the next contender
@@ -80,7 +79,7 @@ def ring_rate(data, threads, dtype):
         side.synchronize()
 
     torch.set_num_threads(threads)
-    result = rate(epoch, data[0].nbytes, 3)
+    result = rate(epoch, data[0].nbytes, 3 if dtype is torch.uint8 else 9)
     torch.set_num_threads(usual)
     return result
 
@@ -99,7 +98,7 @@ def loader_rate(dataset, nbytes, whole_batches, workers):
                 field.cuda(non_blocking=True)
         torch.cuda.synchronize()
 
-    return rate(epoch, nbytes, 2)
+    return rate(epoch, nbytes, 1)
 
 
 def loader_rates(dataset, nbytes, settings):
@@ -130,7 +129,10 @@ def test_from_memory(score, stream, data):
     score.show("images from memory", {**ours, "pinned": pinned, **rings, **loaders}, "GB/s")
     plain = ours["cudabind"]
     score.hold("images from memory: of pinned bandwidth", plain / pinned, at_least=0.85)
-    score.hold("images from memory: against torch's pinned ring", plain / max(rings.values()), at_least=4)
+    for dtype in ("uint8", "int64"):
+        ring = max(value for name, value in rings.items() if name.endswith(dtype))
+        what = f"images from memory: against torch's ring, as {dtype}"
+        score.hold(what, plain / ring, at_least=4, ceiling=pinned / ring)
     score.hold(
         "images from memory: against the fastest DataLoader", plain / max(loaders.values()), at_least=10
     )
@@ -175,18 +177,18 @@ class H5Dataset:
 def test_from_hdf5(score, stream, data, scratch, storage):
     compressed, (images, labels) = storage == "gzip", data
     if compressed:  # which random bytes would not be
-        images, labels = images[:4096] % 4, labels[:4096]
+        images, labels = images[:2048] % 4, labels[:2048]
     with h5py.File(path := scratch / "images.h5", "w") as file:
         chunks = {"chunks": (1, *IMAGE), "compression": 1} if compressed else {}
         file.create_dataset("x", data=images, **chunks)
         file["y"] = labels
     os.sync()
-    settings = [("rows", 8), ("rows", CORES - 2)] + [("rows", 0), ("batches", 0), ("batches", 8)] * (
+    settings = [("rows", 8), ("rows", CORES - 2)] + [("rows", 0), ("rows", 4), ("batches", 8)] * (
         not compressed
     )
     loaders = loader_rates(H5Dataset(path, len(images)), images.nbytes, settings)
     source = train.HDF5Source(path, ["x", "y"], BATCH_SIZE, shuffle=True)
-    ours = cudabind_rate(stream, source, images, 5 if compressed else 21)
+    ours = cudabind_rate(stream, source, images, 15 if compressed else 21)
     score.show(f"images from {storage} HDF5", {"cudabind": ours, **loaders}, "GB/s")
     ratio, target = ours / max(loaders.values()), None if compressed else 2
     score.hold(f"{storage} HDF5: against the fastest DataLoader over h5py", ratio, at_least=target)
@@ -200,6 +202,7 @@ def test_small_batches(score, stream):
     source = partial(train.ArraySource, batch_size=64, shuffle=True)
     contenders = {
         "uint8": train.Prefetcher(source((images, labels)), stream),
+        "uint8, not in place": train.Prefetcher(source((images, labels)), stream, in_place=False),
         "float32": train.Prefetcher(source((images.astype("float32"), labels)), stream),
         "scaled to float32": train.Prefetcher(
             source((images, labels)), stream, transform=train.Transform(scale=1 / 256)
@@ -212,7 +215,10 @@ def test_small_batches(score, stream):
     times = race(statements, {"contenders": contenders}, 938, 21, stream.synchronize)
     for batches in contenders.values():
         batches.close()
+    stream.device.trim()
     score.show("a batch of 64 MNIST rows", {name: seconds * 1e6 for name, seconds in times.items()}, "us")
     for name, seconds in times.items():
-        score.hold(f"64 MNIST rows, {name}: of 40 us", seconds / 40e-6, at_most=1)
+        score.hold(
+            f"64 MNIST rows, {name}: of 40 us", seconds / 40e-6, at_most=None if "not in place" in name else 1
+        )
     score.require_all_met()

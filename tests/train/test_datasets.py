@@ -5,6 +5,7 @@ import pytest
 
 import cudabind as cb
 from cudabind import train
+from cudabind.train.sources.loaders import Tuner
 from support.feeding import as_indexed, assert_same_batches, downloaded, our_threads
 from support.running import PATIENCE
 
@@ -137,3 +138,19 @@ def test_an_empty_dataset_gives_no_batches(stream):
 def test_bad_samples_are_named(samples, error, cause):
     with pytest.raises(error, match=cause):
         list(train.DatasetSource(samples, 2, epochs=1))
+
+
+@pytest.mark.parametrize(
+    ("seconds", "best"),
+    [
+        ({1: 16, 2: 8, 4: 4, 8: 2, 16: 1}, 16),  # waits for a disk
+        ({1: 4, 2: 2, 4: 1, 8: 1, 16: 1.05}, 4),  # computes without the GIL, on four cores
+        ({1: 1, 2: 3.1, 4: 3, 8: 2.9, 16: 2.9}, 1),  # holds the GIL
+    ],
+)
+def test_the_number_of_threads_settles_on_the_fastest(seconds, best):
+    tuner, used = Tuner(), []
+    for _ in range(200):
+        used.append(tuner.threads)
+        tuner.learn(seconds[tuner.threads])
+    assert used[40:].count(best) > 0.9 * 160

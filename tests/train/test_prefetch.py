@@ -44,7 +44,9 @@ def test_records_of_mixed_byte_order_arrive_in_this_machines(stream):
 
 def test_the_consumer_waits_for_the_upload_on_the_device(device, stream, gate):
     stalled, seen = threading.Event(), device.zeros(256, "int32")
-    with train.Prefetcher(Counting(lambda _: stalled.wait(PATIENCE)), stream) as batches:
+    entered = threading.Event()
+    with train.Prefetcher(Counting(lambda _: entered.set() or stalled.wait(PATIENCE)), stream) as batches:
+        assert entered.wait(PATIENCE)
         gate.stall(batches._feed.slot(0).stream)
         stalled.set()
         stream.copy(seen, *next(batches))
@@ -312,15 +314,17 @@ def test_converted_batches_are_new_slices_of_what_was_converted_once(device, str
 
 
 def test_an_export_does_not_wait_for_later_batches(stream, gate):
-    stalled, seen = threading.Event(), threading.Event()
+    entered, stalled, seen = threading.Event(), threading.Event(), threading.Event()
 
     def before(index):
         if index == 1:
+            entered.set()
             stalled.wait(PATIENCE)
         elif index == 2:
             seen.set()
 
     with train.Prefetcher(Counting(before), stream) as batches:
+        assert entered.wait(PATIENCE)
         gate.stall(batches._feed.slot(1).stream)
         stalled.set()
         assert seen.wait(PATIENCE)

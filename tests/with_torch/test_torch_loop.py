@@ -23,10 +23,12 @@ def place(device):
 def torchs(request, device):
     """The stream that torch computes on."""
     if device.kind == "host":
-        yield device.stream()
-        return
-    with torch.cuda.stream(torch.cuda.Stream() if request.param == "side stream" else None):
-        yield device.wrap_stream(torch.cuda.current_stream())
+        with device.stream() as stream:
+            yield stream
+    else:
+        side = torch.cuda.Stream() if request.param == "side stream" else None
+        with torch.cuda.stream(side), device.wrap_stream(torch.cuda.current_stream()) as stream:
+            yield stream
 
 
 def tensors():
@@ -123,11 +125,40 @@ def test_the_thread_works_on_during_a_global_capture_and_does_not_break_it(strea
     with train.Prefetcher(loader(), stream, 8, transform=train.Transform()) as batches:
         with torch.cuda.graph(graph, capture_error_mode="global"):
             capturing.set()
-            assert filled.wait(PATIENCE)
+            assert filled.wait(5)
             x += 1
         graph.replay()
         assert [stream.download(batch)[0, 0] for (batch,) in batches] == list(range(0, 64, 2))
     assert x.item() == 1
+
+
+@pytest.mark.only("cuda")
+def test_a_dataset_may_call_cuda_on_any_thread_during_a_global_capture(stream):
+    together, finished = threading.Barrier(4, timeout=5), threading.Barrier(4, timeout=5)
+
+    class Pinning:
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, row):
+            if row:
+                together.wait()
+                torch.empty(12_345_678 << row, dtype=torch.uint8, pin_memory=True)
+                recorded.query()
+                finished.wait()
+            return row
+
+    x, graph, recorded = torch.zeros(1, device="cuda"), torch.cuda.CUDAGraph(), torch.cuda.Event()
+    recorded.record()
+    with (
+        train.DatasetSource(Pinning(), 4, threads=4, epochs=1) as source,
+        train.Prefetcher(source, stream) as batches,
+    ):
+        with torch.cuda.graph(graph, capture_error_mode="global"):
+            together.wait()
+            finished.wait()
+            x += 1
+        assert stream.download(*next(batches)).tolist() == [0, 1, 2, 3]
 
 
 @pytest.mark.only("cuda")

@@ -55,7 +55,7 @@ class Feed:
         while self._has_room():
             slot = self.slot(self.filled)
             # The last copy out of the pinned side may still be waiting its turn.
-            if not slot.stream.done():
+            if not slot.arrived.done():
                 if self.filled > self.taken:
                     return
                 slot.stream.synchronize(timeout)
@@ -99,24 +99,29 @@ class ThreadFeed(Feed):
         )
 
     def _run(self) -> None:
-        this_reader.abandoned = lambda: self.stopped
+        device = self.slot(0).stream.device
+        this_reader.abandoned, this_reader.surroundings = lambda: self.stopped, device.current
         try:
             if self._previous is not None:
                 self._previous.join()  # it may still be writing to a slot
                 self._previous = None
-            while not (self.ended or self.stopped):
-                if self._has_room():
-                    (slot := self.slot(self.filled)).stream.synchronize()
-                    if not self.stopped:
-                        self._fill(slot)
-                    self._news.ring()
-                else:
-                    self._room.wait(None)
+            with device.current():  # for a source that calls CUDA, as a DataLoader does to pin a batch
+                self._keep_filled()
         except BaseException as error:
             self._fail(error)
         finally:
             self._news.ring()
             _running.discard(self)
+
+    def _keep_filled(self) -> None:
+        while not (self.ended or self.stopped):
+            if self._has_room():
+                (slot := self.slot(self.filled)).stream.synchronize()
+                if not self.stopped:
+                    self._fill(slot)
+                self._news.ring()
+            else:
+                self._room.wait(None)
 
     def begin(self) -> None:
         # Anew, so as to run before the handlers of whatever library the source has imported by now.

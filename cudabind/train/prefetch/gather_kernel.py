@@ -1,5 +1,6 @@
 """The kernel that gathers rows across the link, out of host memory that is page-locked in place."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,15 +15,19 @@ constexpr int WORD = 16, LINE = 128, IN_FLIGHT = 8;
 // `words` a row from the start of its first line, and the cheap stores take whatever alignment is left.
 __global__ void gather_in_place(char* __restrict__ out, const char* __restrict__ whole, long long first,
                                 long long stride, long long row_bytes, const long long* __restrict__ rows,
-                                unsigned count, unsigned words) {
+                                unsigned count, unsigned words, uint4* __restrict__ landed,
+                                const uint4* __restrict__ staged, size_t staged_words) {
     const size_t total = (size_t)count * words, threads = gridDim.x * (size_t)blockDim.x;
-    for (size_t start = blockIdx.x * (size_t)blockDim.x * IN_FLIGHT + threadIdx.x; start < total;
-         start += threads * IN_FLIGHT) {
+    // What the CPU gathered comes along: a copy of its own would add a call, and a gap between engines.
+#pragma unroll 4
+    for (size_t i = blockIdx.x * blockDim.x + threadIdx.x; i < staged_words; i += threads)
+        landed[i] = staged[i];
+    for (size_t start = blockIdx.x * blockDim.x + threadIdx.x; start < total; start += threads * IN_FLIGHT) {
         uint4 held[IN_FLIGHT];
         char* target[IN_FLIGHT];
 #pragma unroll
         for (int k = 0; k < IN_FLIGHT; k++) {
-            const size_t i = start + k * blockDim.x, place = i / words;
+            const size_t i = start + k * threads, place = i / words;
             target[k] = nullptr;
             if (i >= total) continue;
             const char* from = whole + first + rows[place] * stride;
@@ -64,7 +69,11 @@ def _twin(
     rows: NDArray[np.int64],
     count: int,
     words: int,
+    landed: NDArray[np.uint8],
+    staged: NDArray[np.uint8],
+    staged_words: int,
 ) -> None:
+    landed[: 16 * staged_words] = staged[: 16 * staged_words]
     windows = np.lib.stride_tricks.sliding_window_view(whole, row_bytes)
     out.reshape(len(out), -1).view(np.uint8)[:count] = windows[first + rows[:count] * stride]
 
@@ -76,11 +85,22 @@ _THREADS = 256
 _MOST_BLOCKS = 16
 
 
-def gather(
-    stream: Stream, out: Buffer, whole: Buffer, first: int, stride: int, rows: Buffer, count: int
-) -> None:
-    """`out[i]` gets the bytes of `whole` from `first + rows[i] * stride` on, for each i below `count`."""
-    row_bytes = out.nbytes // out.shape[0]
+def bound_gather(
+    stream: Stream,
+    out: Buffer,
+    whole: Buffer,
+    first: int,
+    stride: int,
+    rows: Buffer,
+    along: tuple[Buffer, Buffer],
+) -> Callable[[int], None]:
+    """A function of a count. Below it, `out[i]` gets the bytes of `whole` from `first + rows[i] * stride`.
+
+    It also copies the second of `along` to the first, which are whole words.
+    """
+    row_bytes = out.nbytes // len(out)
     words = (row_bytes + 127 + 127) // 128 * 8  # whole lines, wherever in one the row starts
-    blocks = min(-(-count * words // _THREADS), _MOST_BLOCKS)
-    stream.launch(GATHER, blocks, _THREADS, out, whole, first, stride, row_bytes, rows, count, words)
+    blocks = min(-(-len(out) * words // _THREADS), _MOST_BLOCKS)
+    head = GATHER, blocks, _THREADS, out, whole, first, stride, row_bytes, rows
+    tail = words, *along, along[0].nbytes // 16
+    return lambda count: stream.launch(*head, count, *tail)

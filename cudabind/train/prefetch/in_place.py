@@ -1,6 +1,6 @@
 """Lets the GPU gather an ArraySource's rows itself, where that is faster and safe."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -9,14 +9,13 @@ from numpy.typing import NDArray
 
 from cudabind.core import Buffer, Device, RowGather, Stream
 from cudabind.errors import CudaError, OutOfMemory
-from cudabind.train.prefetch.gather_kernel import GATHER, gather
+from cudabind.train.prefetch.gather_kernel import GATHER, bound_gather
 from cudabind.train.sources import ArraySource, Field, Source
 from cudabind.train.sources.protocol import bytes_of
 
 # For shorter rows, the GPU's misses in its page tables make it no faster than the CPU.
 _LEAST_ROW_BYTES = 256
-# Gathering this much takes about as long as a launch, or as waking a thread.
-SMALL_BATCH_BYTES = 64 << 10
+_LEAST_BATCH_BYTES = 16 << 10  # the CPU gathers less than this sooner than the GPU starts
 _SHARE_OF_CAP = 0.9  # the rest is for the program's own pinned buffers and copies
 
 
@@ -59,9 +58,15 @@ class InPlace:
         fields = enumerate(self._source.fields)
         return [device.empty(*field) if number in self.placed else next(staged) for number, field in fields]
 
-    def launch(self, stream: Stream, fields: Sequence[Buffer], landed: Sequence[Buffer], rows: int) -> None:
+    def launches(
+        self, stream: Stream, fields: Sequence[Buffer], rows: Buffer, landed: Buffer, staged: Buffer
+    ) -> list[Callable[[int], None]]:
+        """Functions of a batch's rows that together fill `fields`, and copy `staged` to `landed`."""
+        launches = []
         for number, placed in self.placed.items():
-            gather(stream, fields[number], *placed, landed[0], rows)
+            launches.append(bound_gather(stream, fields[number], *placed, rows, (landed, staged)))
+            landed, staged = landed[:0], staged[:0]
+        return launches
 
 
 def choose(source: Source, device: Device, depth: int, wanted: bool | None) -> InPlace | None:
@@ -93,7 +98,7 @@ def has_a_link(device: Device) -> bool:
 
 
 def _is_faster(field: Field) -> bool:
-    return bytes_of(field) > SMALL_BATCH_BYTES and bytes_of(field) >= _LEAST_ROW_BYTES * field.shape[0]
+    return bytes_of(field) > _LEAST_BATCH_BYTES and bytes_of(field) >= _LEAST_ROW_BYTES * field.shape[0]
 
 
 def _owner(array: NDArray[Any]) -> NDArray[Any] | None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from cudabind.core import Buffer, Stream
+from cudabind.core import Buffer, Event, Stream
 from cudabind.train.prefetch import in_place
 from cudabind.train.prefetch.statistics import Meter
 from cudabind.train.prefetch.transforming import FittedTransform
@@ -17,6 +17,8 @@ from cudabind.train.sources import Field, Source
 from cudabind.train.sources.protocol import bytes_of
 
 _ALIGNMENT = 256
+_MOST_QUICK_BYTES = 64 << 10  # gathering this much takes about as long as waking a thread
+_LEAST_ORDERED_BYTES = 1 << 20  # a shorter upload is over before the next could get in its way
 _FIRST = -100  # a priority, so that a batch's kernels do not queue behind the model's
 
 Convert = Callable[[Buffer], Any]
@@ -46,16 +48,19 @@ class Slot:
 
         self.pinned = device.pinned(starts[-1], np.uint8)
         self.on_device = device.empty(starts[-1], np.uint8)
-        self.arrays = tuple(field.numpy() for field in split(self.pinned))
-        self.landed = split(self.on_device)
-        self.raw = self.landed if placed is None else placed.complete(device, self.landed)
+        self.stream = device.stream(_FIRST)
+        loaded, self.raw = split(self.pinned), split(self.on_device)
+        self.arrays = tuple(field.numpy() for field in loaded)
+        self.gathers: list[Callable[[int], None]] = []
+        if placed is not None:
+            self.raw = placed.complete(device, self.raw)
+            self.gathers = placed.launches(self.stream, self.raw, loaded[0], self.on_device, self.pinned)
         self.buffers = list(self.raw)
         for number, transform in transforms.items():
             self.buffers[number] = device.empty(transform.shape, transform.dtype)
         for buffer in self.buffers:
             buffer.used_on(consumer)  # where another framework's kernels may outlast the prefetcher
         self._views = [_viewer(buffer, convert) for buffer in self.buffers]
-        self.stream = device.stream(_FIRST)
         self.ready, self.consumed = device.event(), device.event()
         self.arrived = device.event() if transforms else self.ready
         self.rows, self.most_rows = 0, staged[0].shape[0] if staged else 0
@@ -94,14 +99,15 @@ class Slots:
         self.ring = [Slot(consumer, staged, self._placed, transforms, convert) for _ in range(depth)]
         for transform in transforms.values():
             transform.load(self.ring[0].stream)
-        self._latest = self.ring[0].stream.record()
+            for slot in self.ring[1:]:
+                slot.stream.wait(self.ring[0].stream)
+        self._ordered = sum(field.nbytes for field in self.ring[0].raw) >= _LEAST_ORDERED_BYTES
+        self._latest: Event | None = None
         self.meter = Meter(consumer.device, self._placed is not None)
-        self.quick = (
-            in_place.is_in_memory(source) and sum(map(bytes_of, staged)) <= in_place.SMALL_BATCH_BYTES
-        )
+        self.quick = in_place.is_in_memory(source) and sum(map(bytes_of, staged)) <= _MOST_QUICK_BYTES
 
     def load(self, slot: Slot, index: int) -> bool:
-        """Says whether there is such a batch. The slot's stream must be idle."""
+        """Says whether there is such a batch. The slot's last upload must be over."""
         began = time.perf_counter()
         if (rows := self._reader.read(index, slot.arrays)) is None:
             return False
@@ -115,13 +121,17 @@ class Slots:
     def upload(self, slot: Slot, index: int) -> None:
         stream, link = slot.stream, self.meter.link
         stream.wait(slot.consumed)
-        stream.wait(self._latest)  # or uploads would share the link, and the next batch be late
+        if self._latest is not None:
+            stream.wait(self._latest)
         link.start(stream)
-        stream.copy(slot.on_device, slot.pinned)
-        if self._placed is not None:
-            self._placed.launch(stream, slot.raw, slot.landed, slot.rows)
+        for gather in slot.gathers:
+            gather(slot.rows)
+        if not slot.gathers:
+            stream.copy(slot.on_device, slot.pinned)
         link.stop(stream)
-        self._latest = stream.record(slot.arrived)
+        stream.record(slot.arrived)
+        if self._ordered:  # or uploads would share the link, and the next batch be late
+            self._latest = slot.arrived
         if self._transforms:
             for number, transform in self._transforms.items():
                 transform.launch(stream, slot.buffers[number], slot.raw[number], index, slot.rows)

@@ -47,8 +47,8 @@ class DatasetSource(RowSource):
     """Batches from anything with `len` and `[row]`, such as a torch Dataset. `order` is as for `ArraySource`.
 
     A sample is an array or number, or tuples, lists and dicts of them, which are flattened into fields.
-    Sample 0 is loaded here, for its shapes and dtypes. Then `threads` threads, by default one a core and
-    at most 8, call the dataset at once and write each sample straight to its place in the batch.
+    Sample 0 is loaded here, for its shapes and dtypes. Then `threads` threads call the dataset at once, and
+    write each sample straight to its place in the batch. By default their number, from 1 to 16, is tuned.
     """
 
     def __init__(

@@ -29,7 +29,7 @@ class HDF5Source(FileSource):
     """Batches from one HDF5 file, or from several that count as joined end to end. Needs h5py.
 
     `names` has a name for each field: of a dataset, or of a group with one dataset a sample. Contiguous
-    datasets are mapped. `threads` threads, by default one a core and at most 8, inflate gzip's chunks.
+    datasets are mapped. `threads` threads inflate gzip's chunks; by default their number is tuned.
     `order` is as for `ArraySource`.
     """
 

@@ -1,6 +1,6 @@
 """Takes a sample or a ready batch apart into arrays, and holds it to the form of the first."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from numpy.typing import NDArray
@@ -11,15 +11,15 @@ from cudabind.train.sources.protocol import Field, row_field
 _NESTED = (tuple, list, Mapping)
 
 
-def _leaves(item: Any, path: str) -> Iterator[tuple[str, NDArray[Any]]]:
-    if isinstance(item, Mapping):
-        for key, value in item.items():
-            yield from _leaves(value, f"{path}[{key!r}]")
-    elif isinstance(item, tuple | list) and (not path or _holds_arrays(item)):
+def _collect(item: Any, path: str, arrays: dict[str, NDArray[Any]]) -> None:
+    if isinstance(item, (tuple, list)) and (not path or _holds_arrays(item)):
         for number, value in enumerate(item):
-            yield from _leaves(value, f"{path}[{number}]")
+            _collect(value, f"{path}[{number}]", arrays)
+    elif isinstance(item, Mapping):
+        for key, value in item.items():
+            _collect(value, f"{path}[{key!r}]", arrays)
     else:
-        yield path, as_numpy(item)
+        arrays[path] = as_numpy(item)
 
 
 def _holds_arrays(item: Any) -> bool:
@@ -31,7 +31,9 @@ def _holds_arrays(item: Any) -> bool:
 
 def arrays_in(item: object) -> dict[str, NDArray[Any]]:
     """By where they are in the item, such as "[0]" or "['label']"."""
-    return dict(_leaves(item, ""))
+    arrays: dict[str, NDArray[Any]] = {}
+    _collect(item, "", arrays)
+    return arrays
 
 
 class Form:
@@ -56,7 +58,9 @@ class Form:
                 f"{what} has the fields {list(arrays)}, but {self._first} had {list(self._rows)}"
             )
         for path, first in self._rows.items():
-            require_like(self._row_of(arrays[path], what + path), what + path, first, self._first + path)
+            array = arrays[path]
+            if (array.shape[self._axis :], array.dtype) != first or array.ndim < self._axis:
+                require_like(self._row_of(array, what + path), what + path, first, self._first + path)
         return [arrays[path] for path in self._rows]
 
 

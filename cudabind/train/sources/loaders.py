@@ -1,23 +1,24 @@
 """Python threads that share the loading of one batch."""
 
-import os
 import threading
+import time
 import weakref
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from queue import SimpleQueue
 
 from cudabind.errors import Closed
 from cudabind.train.sources.protocol import at_least
 
-_MOST_BY_DEFAULT = 8
-
 
 class _Reader(threading.local):
+    """What the prefetch thread tells the code that it calls, and passes on to its helpers."""
+
     def __init__(self) -> None:
-        self.abandoned: Callable[[], bool] = bool
+        self.abandoned: Callable[[], bool] = bool  # whether nobody wants the batch any more
+        self.surroundings: Callable[[], AbstractContextManager[None]] = nullcontext
 
 
-# The prefetch thread puts here how to tell that nobody wants its batch any more.
 this_reader = _Reader()
 
 
@@ -30,7 +31,7 @@ class _Job:
     def __init__(self, task: Callable[[int], object], count: int) -> None:
         self.task = task
         self.numbers = iter(range(count))
-        self.abandoned = this_reader.abandoned
+        self.abandoned, self.surroundings = this_reader.abandoned, this_reader.surroundings
         self.failures: dict[int, BaseException] = {}
         self.at_work: list[threading.Lock] = []
 
@@ -52,9 +53,47 @@ def _is_main_thread() -> bool:
 
 def _help(jobs: "SimpleQueue[_Job | None]") -> None:
     while (job := jobs.get()) is not None:
-        job.work()
+        this_reader.abandoned = job.abandoned
+        with job.surroundings():
+            job.work()
+        this_reader.abandoned = bool
         del job  # which refers to the source
     jobs.put(None)  # for the next helper
+
+
+class Tuner:
+    """Finds how many threads load fastest: many for work that waits or releases the GIL, and else one.
+
+    Now and then it tries half or twice as many. Ties go to fewer, since threads that fight for the GIL are
+    about equally slow until one is alone.
+    """
+
+    _MOST, _FIRST = 16, 8
+    _RUNS_BETWEEN_TRIALS = 15
+    _MARGIN = 1.1
+
+    def __init__(self) -> None:
+        self.threads = self._best = self._FIRST
+        self._seconds = 0.0
+        self._fewer = True
+        self._until_trial = 2  # the first run is cold
+
+    def learn(self, seconds: float) -> None:
+        """Takes the time that a task took on `threads` threads, and sets those for the next run."""
+        if self.threads == self._best:
+            self._seconds = seconds
+            self._until_trial -= 1
+        elif seconds < self._seconds * (self._MARGIN if self._fewer else 1 / self._MARGIN):
+            self._best, self._seconds = self.threads, seconds
+        else:
+            self._turn()
+        if self._until_trial <= 0 and self._best == (1 if self._fewer else self._MOST):
+            self._turn()
+        trial = self._best // 2 if self._fewer else self._best * 2
+        self.threads = min(max(trial, 1), self._MOST) if self._until_trial <= 0 else self._best
+
+    def _turn(self) -> None:
+        self._fewer, self._until_trial = not self._fewer, self._RUNS_BETWEEN_TRIALS
 
 
 class Loaders:
@@ -64,20 +103,21 @@ class Loaders:
     """
 
     def __init__(self, threads: int | None) -> None:
-        usual = min(len(os.sched_getaffinity(0)), _MOST_BY_DEFAULT)
-        self._helpers = (usual if threads is None else at_least(1, "threads", threads)) - 1
-        self._unstarted = iter(range(self._helpers))
+        self._threads = None if threads is None else at_least(1, "threads", threads)
+        self._tuner = Tuner()
+        self._started = 0
         self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
         self.close = weakref.finalize(self, self._jobs.put, None)
 
     def run(self, task: Callable[[int], object], count: int) -> None:
         """Call `task(i)` for every i below `count`, on this thread too. The lowest failure is raised."""
-        job = _Job(task, count)
-        for _ in range(min(self._helpers, count - 1)):
-            if next(self._unstarted, None) is not None:
+        job, began = _Job(task, count), time.perf_counter()
+        for helper in range(min(self._threads or self._tuner.threads, count) - 1):
+            if helper >= self._started:
                 threading.Thread(
                     target=_help, args=(self._jobs,), name="cudabind loader", daemon=True
                 ).start()
+                self._started += 1
             self._jobs.put(job)
         job.work()
         for lock in job.at_work:  # a helper that comes later finds nothing to do
@@ -86,3 +126,5 @@ class Loaders:
         if job.failures:
             raise job.failures[min(job.failures)]
         raise_if_abandoned()
+        if count:
+            self._tuner.learn((time.perf_counter() - began) / count)
