@@ -8,11 +8,38 @@
 #include "extension.h"
 #include "pool.h"
 
-enum { LINE = 64, SHORT_BYTES = 1024, AHEAD = 2 };
 enum {
-    SHARE_BYTES = 16 << 10, /* the least that a thread takes at a time */
-    PIECE_BYTES = 256 << 10 /* longer rows are shared between threads */
+    LINE = 64,
+    SHORT_BYTES = 1024,      /* a row of this size is over before the hardware has begun to prefetch it */
+    ROWS_AHEAD = 2,          /* so such rows are asked for this early */
+    LONG_BYTES = 32 << 10,   /* from which a row is streamed */
+    BYTES_AHEAD = 8 << 10,   /* how early its lines are asked for: past the page, where the hardware stops */
+    SHARE_BYTES = 16 << 10,  /* the least that a thread takes at a time */
+    PIECE_BYTES = 256 << 10, /* longer rows are shared between threads */
 };
+
+#ifdef __SSE2__
+#include <emmintrin.h>
+
+/* For a source that is in no cache, unlike move.c's. Writes past the cache, since a GPU reads next. */
+static void stream_row(char *dst, const char *src, size_t nbytes) {
+    size_t at = -(uintptr_t)dst % LINE;
+    for (size_t early = 0; early < at + BYTES_AHEAD; early += LINE) __builtin_prefetch(src + early, 0, 2);
+    memcpy(dst, src, at);
+    for (; at + LINE <= nbytes; at += LINE) {
+        if (at + BYTES_AHEAD < nbytes) __builtin_prefetch(src + at + BYTES_AHEAD, 0, 2);
+        const __m128i *from = (const void *)(src + at);
+        __m128i a = _mm_loadu_si128(from), b = _mm_loadu_si128(from + 1), c = _mm_loadu_si128(from + 2),
+                d = _mm_loadu_si128(from + 3), *to = (void *)(dst + at);
+        _mm_stream_si128(to, a), _mm_stream_si128(to + 1, b);
+        _mm_stream_si128(to + 2, c), _mm_stream_si128(to + 3, d);
+    }
+    memcpy(dst + at, src + at, nbytes - at);
+    _mm_sfence();
+}
+#else
+#define stream_row memcpy
+#endif
 
 typedef struct {
     const cb_field *fields;
@@ -62,13 +89,12 @@ static void copy_piece(const gather *all, int field_number, int64_t place, int64
     if (nbytes > PIECE_BYTES) nbytes = PIECE_BYTES;
     char *dst = all->outs[field_number] + place * field->row_bytes + offset;
     const char *src = address_of(part, all->rows[place]) + offset;
-    if (nbytes >= CB_UNCACHED_UPLOAD)
-        cb_copy_uncached(dst, src, nbytes);
+    if (nbytes >= LONG_BYTES)
+        stream_row(dst, src, nbytes);
     else
         memcpy(dst, src, nbytes);
 }
 
-/* A short row is over before the hardware has begun to prefetch it. */
 static void prefetch_row(const gather *all, int field_number, int64_t place) {
     const cb_field *field = all->fields + field_number;
     const char *src = address_of(part_with(field, all->rows[place]), all->rows[place]);
@@ -86,7 +112,7 @@ static void copy_rows(const void *argument, int64_t first, int64_t end) {
             __builtin_prefetch(address_of(part_with(field, all->rows[i]), all->rows[i]));
     for (int field = 0; field < all->field_count; field++)
         for (int64_t i = first; i < end; i++) {
-            if (i + AHEAD < end) prefetch_row(all, field, i + AHEAD);
+            if (i + ROWS_AHEAD < end) prefetch_row(all, field, i + ROWS_AHEAD);
             copy_piece(all, field, i, 0);
         }
 }

@@ -1,6 +1,5 @@
 /* The helper threads that gather.c and move.c share. */
 
-#include <stddef.h>
 #include <stdint.h>
 
 typedef void cb_task(const void *argument, int64_t first, int64_t end);
@@ -10,6 +9,3 @@ typedef void cb_task(const void *argument, int64_t first, int64_t end);
 void cb_share(cb_task *task, const void *argument, int64_t count, int64_t share, int threads, int linger);
 
 double cb_now(void);
-
-/* As memcpy, for bytes that a GPU will read and the CPU will not. */
-void cb_copy_uncached(char *dst, const char *src, size_t nbytes);

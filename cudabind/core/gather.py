@@ -4,7 +4,7 @@ import itertools
 import math
 import mmap
 import resource
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Final
 
 import numpy as np
@@ -18,7 +18,8 @@ from cudabind.core.threads import threads_for
 _BYTES_A_THREAD = 96 << 10  # less than this is gathered sooner than a thread wakes
 _COLD_READS = 16  # for how long a file counts as not cached, once the disk has been at work
 
-_BYTES, _INDICES = ffi.typeof("char[]"), ffi.typeof("int64_t[]")
+_BYTES, _POINTERS, _INDICES = map(ffi.typeof, ("char[]", "char *[]", "int64_t[]"))
+_OVERLAP = lib.CB_OVERLAP
 
 
 def _is_mapped(array: object) -> bool:
@@ -84,48 +85,53 @@ class RowGather:
         self.mapped: Final = any(column.mapped for column in self._columns)
         self._disk_reads, self._cold_reads = -1, 0
 
-    def read(self, rows: ArrayLike, outs: Sequence[NDArray[Any]]) -> None:
-        """Set `out[i] = field[rows[i]]` for each field, and return when it is done. Rows count from 0.
+    def into(self, outs: Sequence[NDArray[Any]]) -> Callable[[ArrayLike], None]:
+        """A function of `rows`, which sets `out[i] = field[rows[i]]` for each field and returns when done.
 
-        An `out` is C-contiguous and in this machine's byte order, and may have rows to spare.
+        An `out` is C-contiguous and in this machine's byte order, and may have rows to spare. They are
+        checked here, once, and the function keeps them alive. Rows count from 0.
         """
-        indices = np.asarray(rows)
-        if indices.ndim != 1 or (indices.size and indices.dtype.kind not in "iu"):
-            raise TypeError("rows must be a one-dimensional array of integers")
         if isinstance(outs, np.ndarray) or len(outs) != len(self._columns):
             raise TypeError("outs must be a list or tuple, with one array for each field")
-        indices, count = indices.astype(np.int64), len(indices)
-        pointers, others = [], []
-        for out, column in zip(outs, self._columns, strict=False):
-            if len(out) < count or out.shape[1:] != column.shape:
-                raise ValueError(f"size mismatch: {count} rows of {column.shape} do not fit {out.shape}")
+        kept, others = [], []
+        for out, column in zip(outs, self._columns, strict=True):
+            if not out.ndim or out.shape[1:] != column.shape:
+                raise ValueError(f"size mismatch: rows of {column.shape} do not fit {out.shape}")
             if out.dtype != column.dtype:
                 raise TypeError(f"dtype mismatch: cannot gather {column.dtype} into {out.dtype}")
             if not ((flags := out.flags).writeable and flags.c_contiguous):
                 raise ValueError("an out is read-only, or not C-contiguous")
             if column.plain:
-                pointers.append(ffi.from_buffer(_BYTES, out))
+                kept.append(ffi.from_buffer(_BYTES, out))
             else:
                 others.append((out, column))
         if others and any(np.may_share_memory(*pair) for pair in itertools.product(outs, self._parts())):
             raise ValueError("an out overlaps an array")
-        # One C call for all, since each release of the GIL may cost a wait to get it back.
-        code = lib.cb_gather(
-            self._table,
-            pointers,
-            len(pointers),
-            self._length,
-            ffi.from_buffer(_INDICES, indices),
-            count,
-            threads_for(count * self._row_bytes, _BYTES_A_THREAD),
-            self.mapped and self._is_cold(),
-        )
-        if code == lib.CB_OVERLAP:
-            raise ValueError("an out overlaps an array")
-        if code != lib.CB_GATHERED:
-            raise IndexError(f"row {indices[code]} is outside an array of {self._length} rows")
-        for out, column in others:
-            column.index_into(out, indices)
+        head, room = (self._table, ffi.new(_POINTERS, kept)), min(map(len, outs))
+
+        def read(rows: ArrayLike) -> None:
+            indices = np.asarray(rows)
+            if indices.ndim != 1 or (indices.dtype.kind not in "iu" and indices.size):
+                raise TypeError("rows must be a one-dimensional array of integers")
+            if (count := len(indices)) > room:
+                raise ValueError(f"size mismatch: {count} rows do not fit an out of {room}")
+            indices = indices.astype(np.int64)
+            numbers, threads = (
+                ffi.from_buffer(_INDICES, indices),
+                threads_for(count * self._row_bytes, _BYTES_A_THREAD),
+            )
+            # One C call for all, since each release of the GIL may cost a wait to get it back.
+            code = lib.cb_gather(
+                *head, len(kept), self._length, numbers, count, threads, self.mapped and self._is_cold()
+            )
+            if code >= 0:
+                raise IndexError(f"row {indices[code]} is outside an array of {self._length} rows")
+            if code == _OVERLAP:
+                raise ValueError("an out overlaps an array")
+            for out, column in others:
+                column.index_into(out, indices)
+
+        return read
 
     def _is_cold(self) -> bool:
         """Asking for rows ahead makes a disk several times faster, and the page cache a quarter slower."""

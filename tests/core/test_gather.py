@@ -37,7 +37,7 @@ def test_gather_matches_fancy_indexing(layout, width, count, parts, seed):
     array = LAYOUTS[layout](random.integers(0, 2**31, (20, width), "int32"))
     labels, rows = np.arange(len(array)).astype(ml_dtypes.bfloat16), random.integers(0, len(array), count)
     outs = np.full((count + 1, width), -1, "int32"), np.zeros(count, labels.dtype)
-    cb.RowGather((np.array_split(array, parts), labels)).read(rows, outs)
+    cb.RowGather((np.array_split(array, parts), labels)).into(outs)(rows)
     np.testing.assert_array_equal(outs[0][:count], array[rows])
     assert (outs[0][count] == -1).all()
     assert (outs[1] == rows).all()
@@ -51,7 +51,7 @@ def test_threads_share_the_helpers():
         random = np.random.default_rng(seed)
         for _ in range(30):
             rows, out = random.integers(0, 500, 150), np.zeros((150, 1000))
-            gather.read(rows, [out])
+            gather.into([out])(rows)
             assert (out == array[rows]).all()
 
     all_succeed(work, range(4))
@@ -61,7 +61,7 @@ def test_threads_share_the_helpers():
 def test_a_row_outside_the_array_is_refused_before_any_write(row):
     out = np.zeros((2, 2))
     with pytest.raises(IndexError, match=f"row {row} is outside"):
-        cb.RowGather([np.ones((3, 2))]).read([0, row], [out])
+        cb.RowGather([np.ones((3, 2))]).into([out])([0, row])
     assert not out.any()
 
 
@@ -82,7 +82,7 @@ def test_mismatches_are_refused():
         (ValueError, "overlaps", ([array, out], [array.copy("F"), array], [0])),
     ]:
         with pytest.raises(error, match=cause):
-            cb.RowGather(fields).read(rows, outs)
+            cb.RowGather(fields).into(outs)(rows)
 
 
 def test_mapped_rows_are_asked_for_only_while_the_disk_is_at_work(tmp_path, monkeypatch):
@@ -92,7 +92,7 @@ def test_mapped_rows_are_asked_for_only_while_the_disk_is_at_work(tmp_path, monk
     assert gather.mapped
     assert not cb.RowGather([array]).mapped
     monkeypatch.setattr(resource, "getrusage", lambda _: usage)
-    gather.read([29, 0, 1, 2], [out])
+    gather.into([out])([29, 0, 1, 2])
     assert (out == array[[0, 29, 28, 27]]).all()
     assert [gather._is_cold() for _ in range(20)] == [True] * 15 + [False] * 5
     usage.ru_inblock += 8

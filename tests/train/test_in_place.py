@@ -62,6 +62,9 @@ def locked(stream, monkeypatch):
 def test_long_rows_are_read_in_place_and_the_whole_allocation_is_locked(locked):
     array = images()
     assert locked(array) == locked(array[:200]) == array.nbytes
+
+
+def test_a_read_only_array_is_read_in_place(locked):
     array = images()
     array.flags.writeable = False
     assert locked(array) == array.nbytes

@@ -82,7 +82,7 @@ GATHER = Kernel(_SOURCE, twin=_twin)
 
 _THREADS = 256
 # Enough loads in flight to fill the link, on few enough multiprocessors to leave the model its GPU.
-_MOST_BLOCKS = 16
+_MOST_BLOCKS = 32
 
 
 def bound_gather(

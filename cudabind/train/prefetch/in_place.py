@@ -25,36 +25,39 @@ class _Placed(NamedTuple):
     stride: int
 
 
-def is_plain(source: Source) -> bool:
-    """Whether the source's batches are just rows of its arrays, and so need no call to `read`."""
-    return isinstance(source, ArraySource) and getattr(source.read, "__func__", None) is ArraySource.read
+class ArrayReader:
+    """Stands in for an ArraySource, and checks each slot once rather than for each batch.
 
-
-def is_in_memory(source: Source) -> bool:
-    return isinstance(source, ArraySource) and is_plain(source) and not source._gather.mapped
-
-
-class InPlace:
-    """Stands in for the source. Its fields are the rows' numbers, and what the CPU still gathers."""
+    Its fields are those that the CPU gathers and, if the GPU gathers any, first the rows' numbers.
+    """
 
     def __init__(self, source: ArraySource, placed: dict[int, _Placed]) -> None:
         self._source, self.placed = source, placed
         staged = [number for number in range(len(source.fields)) if number not in placed]
         self._gather = RowGather([source._arrays[number] for number in staged]) if staged else None
-        numbers = Field(source.fields[0].shape[:1], np.dtype(np.int64))
-        self.fields = (numbers, *(source.fields[number] for number in staged))
+        self.mapped = self._gather is not None and self._gather.mapped
+        numbers = [Field(source.fields[0].shape[:1], np.dtype(np.int64))] * bool(placed)
+        self.fields = (*numbers, *(source.fields[number] for number in staged))
 
-    def read(self, index: int, out: Sequence[NDArray[Any]]) -> int | None:
-        if (rows := self._source._rows_of(index)) is None:
-            return None
-        out[0][: len(rows)] = rows
-        if self._gather is not None:
-            self._gather.read(rows, out[1:])
-        return len(rows)
+    def into(self, out: Sequence[NDArray[Any]]) -> Callable[[int], int | None]:
+        """As `Source.read`, for these arrays."""
+        numbers, rows_of = out[0] if self.placed else None, self._source._rows_of
+        gather = None if self._gather is None else self._gather.into(out[bool(self.placed) :])
+
+        def read(index: int) -> int | None:
+            if (rows := rows_of(index)) is None:
+                return None
+            if numbers is not None:
+                numbers[: len(rows)] = rows
+            if gather is not None:
+                gather(rows)
+            return len(rows)
+
+        return read
 
     def complete(self, device: Device, landed: Sequence[Buffer]) -> list[Buffer]:
         """A buffer for each of the source's fields, given those for this one's."""
-        staged = iter(landed[1:])
+        staged = iter(landed[bool(self.placed) :])
         fields = enumerate(self._source.fields)
         return [device.empty(*field) if number in self.placed else next(staged) for number, field in fields]
 
@@ -69,28 +72,25 @@ class InPlace:
         return launches
 
 
-def choose(source: Source, device: Device, depth: int, wanted: bool | None) -> InPlace | None:
+def reader_for(source: Source, device: Device, depth: int, wanted: bool | None) -> ArrayReader | None:
     """`wanted=None` takes the faster way for each field, and True raises if one cannot be read in place."""
-    if wanted and not is_plain(source):
-        raise ValueError(
-            f"in_place=True needs an ArraySource with its own `read`, not {type(source).__name__}"
-        )
-    if not (isinstance(source, ArraySource) and is_plain(source)):
+    if not isinstance(source, ArraySource) or getattr(source.read, "__func__", None) is not ArraySource.read:
+        if wanted:
+            raise ValueError(
+                f"in_place=True needs an ArraySource with its own `read`, not {type(source).__name__}"
+            )
         return None
-    if not wanted and (wanted is not None or not has_a_link(device)):
-        return None
-    placed = {}
+    placed, choosing = {}, wanted is None and has_a_link(device)
     for number, array in enumerate(source._arrays):
         if wanted and array.size:
             placed[number] = _place(array, device.register(_span(array, number)))
-        elif array.size and _is_faster(source.fields[number]):
+        elif choosing and array.size and _is_faster(source.fields[number]):
             with suppress(ValueError, OutOfMemory, CudaError):
                 if (whole := _lock_if_fitting(source, number, device, depth)) is not None:
                     placed[number] = _place(array, whole)
-    if not placed:
-        return None
-    GATHER.load(device)
-    return InPlace(source, placed)
+    if placed:
+        GATHER.load(device)
+    return ArrayReader(source, placed)
 
 
 def has_a_link(device: Device) -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 from cudabind.core import Stream
 from cudabind.errors import CaptureError, Closed, Timeout
 from cudabind.train.prefetch.feeds import Feed, ThreadFeed
-from cudabind.train.prefetch.slots import Convert, Slot, Slots
+from cudabind.train.prefetch.slots import Convert, Slots
 from cudabind.train.prefetch.statistics import PrefetchStats
 from cudabind.train.prefetch.transforming import FittedTransform
 from cudabind.train.sources import Field, IterableSource, Source
@@ -94,48 +94,42 @@ class Prefetcher:
         return self
 
     def __next__(self) -> tuple[Any, ...]:
-        meter, asked = self._meter, time.perf_counter()
+        meter, stream, asked = self._meter, self.stream, time.perf_counter()
         feed = self._give_back()
-        meter.stalls.start(self.stream)
         try:
-            slot = self._next_slot(feed)
-            self.stream.wait(slot.ready)
-            meter.stalls.stop(self.stream)
-        except BaseException:
-            meter.stalls.cancel()
+            meter.stalls.start(stream)
+            feed.wait(self._timeout)
+            if came := feed.filled > feed.taken and not feed.stopped:
+                slot = feed.slot(feed.taken)
+                if self._waits_on_host:
+                    left = self._timeout and max(asked + self._timeout - time.perf_counter(), 0)
+                    slot.ready.synchronize(left)
+                stream.wait(slot.ready)
+                meter.stalls.stop(stream)
+        except BaseException as error:
+            self._give_up(error, time.perf_counter() - asked)
             raise
-        finally:
-            now = time.perf_counter()
-            meter.waited += now - asked
-        batch, meter.began = slot.batch(), meter.began or asked
-        meter.seconds = now - meter.began
+        if not came:
+            meter.stalls.cancel()
+            raise _end_of(feed)
+        batch, now = slot.batch(), time.perf_counter()
+        meter.began, meter.latest = meter.began or asked, now
+        meter.waited += now - asked
         meter.batches += 1
         feed.taken += 1
         return batch
 
-    def _next_slot(self, feed: Feed) -> Slot:
-        slot, began = feed.slot(feed.taken), time.monotonic()
-        try:
-            feed.wait(self._timeout)
-            if self._waits_on_host and feed.filled > feed.taken:
-                slot.ready.synchronize(self._timeout and max(began + self._timeout - time.monotonic(), 0))
-        except Timeout:
-            if self._timeout is None or time.monotonic() < began + self._timeout:
-                raise  # a collective's, which the stream is behind
+    def _give_up(self, error: BaseException, waited: float) -> None:
+        """Raises a clearer error, where there is one."""
+        self._meter.stalls.cancel()
+        self._meter.waited += waited
+        if isinstance(error, Closed):
+            self._open()
+        # An earlier Timeout is that of a collective, which the stream is behind.
+        if isinstance(error, Timeout) and self._timeout is not None and waited >= self._timeout:
             raise Timeout(
                 f"no batch came in {self._timeout:g} s: the source or the stream is stalled"
             ) from None
-        except Closed:
-            self._open()
-            raise
-        if feed.stopped:
-            raise Closed("the Prefetcher is closed")
-        if feed.filled > feed.taken:
-            return slot
-        failure, feed.failure = feed.failure, None
-        if isinstance(failure, StopIteration):  # which would pass for a clean end
-            raise RuntimeError("the source raised StopIteration") from failure
-        raise failure or StopIteration
 
     def epoch(self) -> Iterator[tuple[Any, ...]]:
         """The batches that are left of the current epoch. For a source without epochs, all that are left."""
@@ -175,6 +169,17 @@ class Prefetcher:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _end_of(feed: Feed) -> BaseException:
+    failure, feed.failure = feed.failure, None
+    if feed.stopped:
+        return Closed("the Prefetcher is closed")
+    if isinstance(failure, StopIteration):  # which would pass for a clean end
+        error = RuntimeError("the source raised StopIteration")
+        error.__cause__ = failure
+        return error
+    return StopIteration() if failure is None else failure
 
 
 def _as_source(given: Source | Iterable[object]) -> Source:

@@ -3,7 +3,7 @@
 import itertools
 import operator
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -34,11 +34,11 @@ class Slot:
     def __init__(
         self,
         consumer: Stream,
-        staged: Sequence[Field],
-        placed: in_place.InPlace | None,
+        reader: Source | in_place.ArrayReader,
         transforms: dict[int, FittedTransform],
         convert: Convert | None,
     ) -> None:
+        staged = [Field(tuple(shape), np.dtype(dtype)) for shape, dtype in reader.fields]
         device, sizes = consumer.device, list(map(bytes_of, staged))
         starts = [0, *itertools.accumulate(-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes)]
 
@@ -50,11 +50,14 @@ class Slot:
         self.on_device = device.empty(starts[-1], np.uint8)
         self.stream = device.stream(_FIRST)
         loaded, self.raw = split(self.pinned), split(self.on_device)
-        self.arrays = tuple(field.numpy() for field in loaded)
+        arrays = tuple(field.numpy() for field in loaded)
         self.gathers: list[Callable[[int], None]] = []
-        if placed is not None:
-            self.raw = placed.complete(device, self.raw)
-            self.gathers = placed.launches(self.stream, self.raw, loaded[0], self.on_device, self.pinned)
+        if isinstance(reader, in_place.ArrayReader):
+            self.read = reader.into(arrays)
+            self.raw = reader.complete(device, self.raw)
+            self.gathers = reader.launches(self.stream, self.raw, loaded[0], self.on_device, self.pinned)
+        else:
+            self.read = lambda index: reader.read(index, arrays)
         self.buffers = list(self.raw)
         for number, transform in transforms.items():
             self.buffers[number] = device.empty(transform.shape, transform.dtype)
@@ -92,24 +95,24 @@ class Slots:
         wanted_in_place: bool | None,
         convert: Convert | None,
     ) -> None:
-        self._placed = in_place.choose(source, consumer.device, depth, wanted_in_place)
-        self._reader: Source = self._placed or source
+        arrays = in_place.reader_for(source, consumer.device, depth, wanted_in_place)
         self._transforms = transforms
-        staged = [Field(tuple(shape), np.dtype(dtype)) for shape, dtype in self._reader.fields]
-        self.ring = [Slot(consumer, staged, self._placed, transforms, convert) for _ in range(depth)]
+        self.ring = [Slot(consumer, arrays or source, transforms, convert) for _ in range(depth)]
         for transform in transforms.values():
             transform.load(self.ring[0].stream)
             for slot in self.ring[1:]:
                 slot.stream.wait(self.ring[0].stream)
         self._ordered = sum(field.nbytes for field in self.ring[0].raw) >= _LEAST_ORDERED_BYTES
         self._latest: Event | None = None
-        self.meter = Meter(consumer.device, self._placed is not None)
-        self.quick = in_place.is_in_memory(source) and sum(map(bytes_of, staged)) <= _MOST_QUICK_BYTES
+        self.meter = Meter(consumer.device, bool(arrays and arrays.placed))
+        self.quick = (
+            arrays is not None and not arrays.mapped and self.ring[0].pinned.nbytes <= _MOST_QUICK_BYTES
+        )
 
     def load(self, slot: Slot, index: int) -> bool:
         """Says whether there is such a batch. The slot's last upload must be over."""
         began = time.perf_counter()
-        if (rows := self._reader.read(index, slot.arrays)) is None:
+        if (rows := slot.read(index)) is None:
             return False
         if not 0 <= (rows := operator.index(rows)) <= slot.most_rows:
             raise ValueError(f"the source reported {rows} rows for a batch of {slot.most_rows}")

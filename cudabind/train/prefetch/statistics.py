@@ -88,22 +88,22 @@ class Meter:
 
     def __init__(self, device: Device, in_place: bool) -> None:
         self.batches = 0
-        self.began: float | None = None
-        self.seconds = self.waited = 0.0
+        self.began = self.latest = self.waited = 0.0
         self.loads, self.loading = 0, 0.0
         self.stalls, self.link = Stopwatch(device), Stopwatch(device)
         self._in_place = in_place
 
     def read(self) -> PrefetchStats:
-        stalled = min(self.stalls.mean() * self.batches, self.seconds)
+        seconds = self.latest - self.began
+        stalled = min(self.stalls.mean() * self.batches, seconds)
         busy: dict[Literal["loading", "link", "consumer"], float] = {
-            "consumer": self.seconds - stalled,
+            "consumer": seconds - stalled,
             "loading": self.loading / max(self.loads, 1) * self.batches,
             "link": self.link.mean() * self.batches,
         }
         return PrefetchStats(
             batches=self.batches,
-            seconds=self.seconds,
+            seconds=seconds,
             waited_seconds=self.waited,
             stalled_seconds=stalled,
             load_seconds=busy["loading"],

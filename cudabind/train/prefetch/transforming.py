@@ -41,7 +41,8 @@ class FittedTransform:
         self._kernel = KERNELS[field.dtype.name, self.dtype]
         self._blocks = -(-out_height * out_width // (THREADS * PIXELS_A_THREAD))
         self._rank, self._size = getattr(source, "rank", 0), getattr(source, "size", 1)
-        self._key = int(random_bits(getattr(source, "seed", 0), Purpose.TRANSFORM).random_raw())
+        # 63 bits, since a larger scalar takes a launch's slow way.
+        self._key = int(random_bits(getattr(source, "seed", 0), Purpose.TRANSFORM).random_raw()) >> 1
         switches = transform.layout == "CHW", out_planar, mean_is_image, transform.training, transform.mirror
         self._settings = (height, width, channels, out_height, out_width, *map(bool, switches))
 

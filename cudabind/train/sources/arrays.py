@@ -45,4 +45,4 @@ class ArraySource(RowSource):
         super().__init__(order, rows)
 
     def _load(self, rows: NDArray[np.int64], out: Sequence[NDArray[Any]], epoch: int) -> None:
-        self._gather.read(rows, out)
+        self._gather.into(out)(rows)

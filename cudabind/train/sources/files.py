@@ -120,7 +120,7 @@ class _Contents:
             file.require_whole()
         pairs = list(zip(self._columns, out, strict=True))
         if self._gather is not None:
-            self._gather.read(rows, [array for column, array in pairs if column.all_arrays])
+            self._gather.into([array for column, array in pairs if column.all_arrays])(rows)
         tasks = [
             task for column, array in pairs if not column.all_arrays for task in column.tasks(rows, array)
         ]

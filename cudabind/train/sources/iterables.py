@@ -73,7 +73,7 @@ class IterableSource:
             )
         for array, target in zip(arrays, out, strict=True):
             if array.nbytes >= _LEAST_THREADED and array.flags.c_contiguous and array.dtype.isnative:
-                RowGather([array]).read(np.arange(rows), [target])
+                RowGather([array]).into([target])(np.arange(rows))
             else:
                 target[:rows] = array
         return rows

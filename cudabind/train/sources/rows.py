@@ -97,7 +97,8 @@ class RowSource:
         """Drop references, and no more: a read may be under way on another thread."""
 
     def _rows_of(self, index: int) -> NDArray[np.int64] | None:
-        self._require_open()
+        if self._closed:
+            self._require_open()
         return self._order.rows_of(index)
 
     def _require_open(self) -> None:
