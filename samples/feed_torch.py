@@ -26,7 +26,7 @@ def with_prefetcher(images: NDArray[Any], labels: NDArray[Any], device: str) -> 
         else cb.Device("host").stream()
     )
     source = train.ArraySource((images, labels), 64, shuffle=True)
-    return train.Prefetcher(source, stream, convert=torch.from_dlpack).epoch
+    return train.Prefetcher(source, stream, wrap=torch.from_dlpack).epoch
 
 
 def fit(epoch: Epoch, device: str) -> Any:

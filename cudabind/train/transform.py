@@ -18,11 +18,11 @@ class Transform:
     `crop` is a side, or a height and a width. In training its place is random, and `mirror` flips half of
     the images left to right. Otherwise the crop is centred, and nothing is flipped.
 
-    `mean` and `std` are in the pixels' own units, as one value or one a channel. `mean` may also be an
+    `mean` and `std` are in the pixels' own units, as one value or one a channel. Either may also be an
     image like the source's, which is cropped and flipped with them.
 
-    Images come as `layout`, or without a channel axis, and leave as `out_layout` in `dtype`. Flat rows
-    stay flat, and cannot be cropped or mirrored.
+    Images come as `layout`, or without a channel axis, and leave as `out_layout` in `dtype`. No layout
+    means HWC, but refuses images that look like CHW. Flat rows stay flat, and cannot be cropped or mirrored.
     """
 
     crop: int | tuple[int, int] | None = None
@@ -32,14 +32,14 @@ class Transform:
     std: ArrayLike | None = None
     dtype: DTypeLike = "float32"
     training: bool = True
-    layout: Literal["HWC", "CHW"] = "HWC"
+    layout: Literal["HWC", "CHW"] | None = None
     out_layout: Literal["HWC", "CHW"] = "CHW"
 
     def __post_init__(self) -> None:
         crop_of(self)
         output_of(self)
         for name in ("layout", "out_layout"):
-            if getattr(self, name) not in ("HWC", "CHW"):
+            if getattr(self, name) not in ("HWC", "CHW") and (name, self.layout) != ("layout", None):
                 raise ValueError(f'{name} must be "HWC" or "CHW", not {getattr(self, name)!r}')
         if self.scale is not None and self.std is not None:
             raise ValueError(

@@ -7,9 +7,10 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorDataset
+from torch.utils.data import TensorDataset
 
 from cudabind import train
+from torch_loaders import shuffling_loader
 from train_digits import MLP
 
 WIDTHS, BATCH_SIZE, LR, MOMENTUM = [784, 512, 512, 10], 256, 0.01, 0.9
@@ -56,12 +57,7 @@ def torch_step():
 @contextmanager
 def torch_loader(stream, data, whole_batches, workers):
     dataset, step = TensorDataset(*map(torch.from_numpy, data)), torch_step()
-    settings = {"num_workers": workers, "pin_memory": workers > 0, "persistent_workers": workers > 0}
-    if whole_batches:  # one indexing call a batch, in place of one a row and a collate
-        sampler = BatchSampler(RandomSampler(dataset), BATCH_SIZE, drop_last=False)
-        loader = DataLoader(dataset, batch_size=None, sampler=sampler, **settings)
-    else:
-        loader = DataLoader(dataset, BATCH_SIZE, shuffle=True, **settings)
+    loader = shuffling_loader(dataset, BATCH_SIZE, whole_batches, workers)
 
     def epoch():
         for x, y in loader:

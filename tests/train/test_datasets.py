@@ -1,3 +1,5 @@
+import contextlib
+import gc
 import threading
 
 import numpy as np
@@ -7,6 +9,7 @@ import cudabind as cb
 from cudabind import train
 from cudabind.train.sources.loaders import Tuner
 from support.feeding import as_indexed, assert_same_batches, downloaded, our_threads
+from support.ledger import live_bytes
 from support.running import PATIENCE
 
 
@@ -131,6 +134,7 @@ def test_an_empty_dataset_gives_no_batches(stream):
         ),
         ([{"x": 1}, {"y": 1}], ValueError, "sample 1 has the fields .*'y'.*, but sample 0 had .*'x'"),
         ([(1, None)], TypeError, r"sample 0\[1\] holds Python objects"),
+        ([(1, "cat.png")], TypeError, r"field \[1\] is text"),
         ([()], ValueError, "no fields"),
         (iter([]), TypeError, "__len__ and __getitem__"),
     ],
@@ -154,3 +158,28 @@ def test_the_number_of_threads_settles_on_the_fastest(seconds, best):
         used.append(tuner.threads)
         tuner.learn(seconds[tuner.threads])
     assert used[40:].count(best) > 0.9 * 160
+
+
+def test_a_list_of_numbers_is_one_field():
+    [(tokens,)] = train.DatasetSource([[1, 2, 3], [4, 5, 6]], 2, epochs=1)
+    assert tokens.tolist() == [[1, 2, 3], [4, 5, 6]]
+
+
+def test_an_unknown_setting_is_named():
+    with pytest.raises(TypeError, match="no setting 'num_workers'"):
+        train.DatasetSource([1], 2, num_workers=3)
+
+
+def test_an_exception_does_not_leave_the_slots_to_the_garbage_collector(device, stream):
+    gc.disable()
+    try:
+        with train.Prefetcher(
+            train.DatasetSource(Dataset(lambda row: 1 / (1 - row)), 4, threads=1), stream
+        ) as batches:
+            with contextlib.suppress(ZeroDivisionError):
+                next(batches)
+            assert batches.position == 0
+        device.synchronize()
+        assert live_bytes(device) == (0, 0)
+    finally:
+        gc.enable()

@@ -180,6 +180,10 @@ def test_other_bad_contents_are_named(save, tmp_path):
         file.update({"short": LABELS[1:], "one": 1, "names": ["a", "bc"]})
         file.update({"shapes/0": IMAGES[0], "shapes/1": IMAGES[1, 1:], "types/0": 1, "types/1": 1.5})
         file.update({"gap/0": 1, "gap/2": 1, "nested/0/image": 1})
+        file.update({"early/ant1": 1, "early/bee1": 1, "late/bee1": 1, "late/cat1": 1})
+        layout = h5py.VirtualLayout((2,), int)
+        layout[:] = h5py.VirtualSource("gone.h5", "x", (2,))
+        file.create_virtual_dataset("virtual", layout)
     for files, names, error, cause in [
         (tmp_path / "text.h5", "x", OSError, "text.h5 cannot be read as HDF5"),
         (path, ["x", "short"], ValueError, "'x' in .* has 23 rows, 'short' in .* has 22 rows"),
@@ -189,6 +193,8 @@ def test_other_bad_contents_are_named(save, tmp_path):
         (path, "shapes", ValueError, "shape changes: a row of sample '1' of 'shapes'"),
         (path, "types", TypeError, "dtype changes: sample '1' of 'types'"),
         (path, ["types", "gap"], ValueError, "'types' in .* has '1' where 'gap' in .* has '2'"),
+        (path, ["early", "late"], ValueError, "samples do not match"),
+        (path, "virtual", FileNotFoundError, "gone.h5"),
         (path, "nested", ValueError, "sample '0' of 'nested' .* is not a dataset"),
         (path, [], ValueError, "at least one dataset"),
     ]:
@@ -201,3 +207,10 @@ def test_without_h5py_the_extra_is_named(save, monkeypatch):
     monkeypatch.setitem(sys.modules, "h5py", None)
     with pytest.raises(cb.Unavailable, match="hdf5 extra"):
         train.HDF5Source(path, "x", 8)
+
+
+def test_a_group_that_tracks_its_order_keeps_it(tmp_path):
+    with h5py.File(path := tmp_path / "tracked.h5", "w") as file:
+        file.create_group("x", track_order=True).update({"cat": 0, "ant": 1, "bee": 2})
+        file["y"] = np.arange(3)
+    assert_same_batches(train.HDF5Source(path, ("x", "y"), 3, epochs=1), [(np.arange(3), np.arange(3))])

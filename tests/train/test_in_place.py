@@ -111,3 +111,9 @@ def test_what_cannot_be_read_in_place_is_refused_when_that_is_demanded(stream):
         train.Prefetcher(train.ArraySource((np.ones(3), np.ones(3, ">f4")), 2), stream, in_place=True)
     with pytest.raises(ValueError, match="needs an ArraySource"):
         train.Prefetcher([np.ones(3)], stream, in_place=True)
+
+
+def test_a_loop_over_shards_does_not_pile_them_up(device, locked):
+    for _ in range(4):
+        nbytes = locked(images(1000))
+        assert nbytes <= device.memory().locked_bytes < 2 * nbytes

@@ -1,8 +1,13 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor, wait
+
 import numpy as np
 import pytest
 
+import cudabind as cb
 from cudabind import train
 from support.feeding import assert_same_batches, downloaded
+from support.running import GLANCE, PATIENCE
 
 
 def through(stream, source, **settings):
@@ -65,3 +70,92 @@ def test_a_generator_cannot_go_back(stream):
         batches.seek(0)
         with pytest.raises(ValueError, match="a generator can be read only once"):
             next(batches)
+
+
+def test_a_generator_cannot_go_on_after_its_exception(stream):
+    with train.Prefetcher((np.ones(1) * (1 / (1 - n)) for n in range(3)), stream) as batches:
+        with pytest.raises(ZeroDivisionError):
+            list(batches)
+        batches.seek(2)
+        with pytest.raises(ValueError, match="generator cannot go on"):
+            next(batches)
+
+
+class Loader:
+    """As a DataLoader with a DistributedSampler."""
+
+    def __init__(self, claimed=2):
+        self.sampler, self.claimed = self, claimed
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __len__(self):
+        return self.claimed
+
+    def __iter__(self):
+        return (np.array([10 * self.epoch + step]) for step in range(2))
+
+
+def test_epochs_run_on_and_the_sampler_is_told(stream):
+    with train.Prefetcher(train.IterableSource(Loader(), epochs=None), stream, position=3) as batches:
+        epochs = [[stream.download(x).item() for (x,) in batches.epoch()] for _ in range(3)]
+    assert epochs == [[11], [20, 21], [30, 31]]
+    assert len(through(stream, train.IterableSource(Loader(), epochs=3))) == 6
+
+
+def test_epochs_need_a_true_length(stream):
+    for claimed in (1, 3):
+        with pytest.raises(ValueError, match=f"epoch 0 does not have the {claimed} batches"):
+            through(stream, train.IterableSource(Loader(claimed), epochs=2))
+    with pytest.raises(TypeError, match="needs an iterable with len"):
+        train.IterableSource(iter([]), epochs=2)
+
+
+def test_a_second_epoch_of_a_single_pass_is_an_error(stream):
+    with train.Prefetcher([np.ones(1)], stream) as batches:
+        assert len(list(batches.epoch())) == 1
+        with pytest.raises(ValueError, match="epochs=None"):
+            list(batches.epoch())
+
+
+def test_draws_differ_by_pass_epoch_and_rank_and_repeat_for_a_seed(stream):
+    def crops(**settings):
+        images = [np.arange(256, dtype="uint8").reshape(1, 16, 16).repeat(20, 0)]
+        source = train.IterableSource(images, **settings)
+        return [x.tobytes() for (x,) in through(stream, source, transform=train.Transform(crop=1))]
+
+    assert crops() != crops()
+    assert crops(seed=1) == crops(seed=1)
+    assert len({*crops(seed=1, epochs=2, size=2), *crops(seed=1, epochs=2, rank=1, size=2)}) == 4
+
+
+def test_a_new_pass_waits_for_one_that_was_left_inside_the_same_iterator(stream):
+    entered, released, began = threading.Event(), threading.Event(), []
+
+    class Persistent:
+        def __iter__(self):
+            began.append(released.is_set())
+            self.step = 0
+            return self
+
+        def __next__(self):
+            if self.step == 1:
+                entered.set()
+                released.wait(PATIENCE)
+            if self.step == 4:
+                raise StopIteration
+            self.step += 1
+            return np.array([self.step])
+
+    loader = Persistent()
+    with train.Prefetcher(loader, stream) as left, ThreadPoolExecutor(1) as pool:
+        assert entered.wait(PATIENCE)
+        second = pool.submit(train.IterableSource, loader)
+        assert not wait([second], GLANCE).done
+        released.set()
+        source = second.result(PATIENCE)
+        with pytest.raises(cb.Closed, match="taken over"):
+            list(left)
+        assert [x.item() for (x,) in through(stream, source)] == [1, 2, 3, 4]
+    assert began == [False, True]

@@ -1,4 +1,5 @@
 import os
+import resource
 
 import numpy as np
 import pytest
@@ -32,14 +33,14 @@ def test_files_as_users_save_them_are_read(stream, save, kind):
     arrays = SAVED[kind], np.arange(len(SAVED[kind]))
     paths = [save("my données.npy", arrays[0]), str(save("labels.npy", arrays[1]))]
     paths[0].chmod(0o444)
-    with train.NpySource(paths, 4, **ORDER) as source, train.Prefetcher(source, stream) as batches:
+    with train.NpySource(tuple(paths), 4, **ORDER) as source, train.Prefetcher(source, stream) as batches:
         assert_same_batches(downloaded(stream, batches), as_indexed(arrays, 4, **ORDER))
 
 
 @pytest.mark.parametrize("last", ["plain", "fortran", "big-endian"])
 def test_a_field_may_run_through_several_files(save, last):
     shards = [save("0.npy", IMAGES[:9]), save("1.npy", IMAGES[:0]), save("2.npy", SAVED[last][9:])]
-    source = train.NpySource([shards, save("labels.npy", np.arange(23))], 4, **ORDER)
+    source = train.NpySource((shards, save("labels.npy", np.arange(23))), 4, **ORDER)
     assert_same_batches(source, as_indexed((IMAGES, np.arange(23)), 4, **ORDER))
 
 
@@ -95,11 +96,28 @@ def test_other_bad_files_are_named(save, tmp_path):
         (save("one.npy", 1), ValueError, "one.npy is 0-d"),
         (tmp_path / "both.npz", ValueError, "both.npz is an .npz archive"),
         (tmp_path / "rows.csv", ValueError, "rows.csv is not an .npy file"),
-        ([images, save("y.npy", np.ones(22))], ValueError, "images.npy has 23 rows, .*y.npy has 22 rows"),
-        ([[images, save("wide.npy", IMAGES[:, 1:])]], ValueError, "shape changes: a row of .*wide.npy"),
-        ([[images, save("real.npy", IMAGES / 2)]], TypeError, "dtype changes: .*real.npy is float64"),
-        ([[]], ValueError, "list of files is empty"),
-        ([], ValueError, "at least one file"),
+        ([images, save("z.npy", np.ones(23))], ValueError, "list of files is one field.*give a tuple"),
+        ((images, save("y.npy", np.ones(22))), ValueError, "images.npy has 23 rows, .*y.npy has 22 rows"),
+        (([images, save("wide.npy", IMAGES[:, 1:])],), ValueError, "shape changes: a row of .*wide.npy"),
+        (([images, save("real.npy", IMAGES / 2)],), TypeError, "dtype changes: .*real.npy is float64"),
+        ([], ValueError, "list of files is empty"),
+        ((), ValueError, "at least one file"),
     ]:
         with pytest.raises(error, match=cause):
             train.NpySource(fields, 4)
+
+
+def test_a_list_of_files_is_one_field(save):
+    [(rows,)] = train.NpySource([save("0.npy", [1, 2]), save("1.npy", [3, 4])], 4, epochs=1)
+    assert rows.tolist() == [1, 2, 3, 4]
+
+
+def test_too_many_files_names_the_limit(save):
+    path, usual = save("images.npy", IMAGES), resource.getrlimit(resource.RLIMIT_NOFILE)
+    most = len(os.listdir("/proc/self/fd")) + 20
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, usual[1]))
+    try:
+        with pytest.raises(OSError, match="ulimit -n"):
+            train.NpySource([path] * most, 4)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, usual)

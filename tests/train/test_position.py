@@ -25,7 +25,9 @@ class Noisy:
 SOURCES = {
     "arrays": lambda images, **order: train.ArraySource(images, 3, **order),
     "dataset": lambda images, **order: train.DatasetSource(Noisy(images), 3, threads=2, **order),
-    "iterable": lambda images, **order: train.IterableSource(list(train.ArraySource(images, 3, **order)), 3),
+    "iterable": lambda images, **order: train.IterableSource(
+        list(train.ArraySource(images, 3, **order | {"epochs": 1})), 3, epochs=3, seed=4
+    ),
 }
 
 
@@ -72,8 +74,10 @@ def test_the_position_does_not_count_batches_that_were_fetched_ahead(stream):
 
 def test_epoch_gives_what_is_left_of_the_current_one(stream):
     with train.Prefetcher(train.ArraySource(np.arange(5), 2, epochs=3), stream, position=1) as batches:
-        epochs = [[stream.download(x).tolist() for (x,) in batches.epoch()] for _ in range(4)]
-    assert epochs == [[[2, 3], [4]], [[0, 1], [2, 3], [4]], [[0, 1], [2, 3], [4]], []]
+        epochs = [[stream.download(x).tolist() for (x,) in batches.epoch()] for _ in range(3)]
+        with pytest.raises(ValueError, match="no epoch is left after batch 9"):
+            list(batches.epoch())
+    assert epochs == [[[2, 3], [4]], [[0, 1], [2, 3], [4]], [[0, 1], [2, 3], [4]]]
 
 
 def test_a_batch_that_failed_can_be_skipped(stream):

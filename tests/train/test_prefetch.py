@@ -47,7 +47,7 @@ def test_the_consumer_waits_for_the_upload_on_the_device(device, stream, gate):
     entered = threading.Event()
     with train.Prefetcher(Counting(lambda _: entered.set() or stalled.wait(PATIENCE)), stream) as batches:
         assert entered.wait(PATIENCE)
-        gate.stall(batches._feed.slot(0).stream)
+        gate.stall(batches._feed.ring[0].stream)
         stalled.set()
         stream.copy(seen, *next(batches))
         with pytest.raises(cb.Timeout):
@@ -64,7 +64,7 @@ def test_a_slot_is_not_overwritten_before_the_consumer_is_done_with_it(device, s
         for index in range(3):
             stream.copy(seen[index], *next(batches))
         with pytest.raises(cb.Timeout):
-            batches._feed.slot(0).stream.synchronize(GLANCE)
+            batches._feed.ring[0].stream.synchronize(GLANCE)
         gate.open()
         assert (range(3) == stream.download(seen).T).all()
 
@@ -299,18 +299,16 @@ def test_a_rank_without_rows_gets_an_empty_batch(stream):
         assert [image.shape for (image,) in batches] == [(0, 1, 2, 2)]
 
 
-def test_converted_batches_are_new_slices_of_what_was_converted_once(device, stream):
-    converted = []
+def test_wrapped_batches_are_new_slices_of_what_was_wrapped_once(device, stream):
+    wrapped = []
 
-    def convert(buffer):
-        converted.append(buffer)
+    def wrap(buffer):
+        wrapped.append(buffer)
         return buffer.view((4, 1))
 
-    with train.Prefetcher(
-        train.ArraySource(np.arange(6), 4, epochs=3), stream, 2, convert=convert
-    ) as batches:
+    with train.Prefetcher(train.ArraySource(np.arange(6), 4, epochs=3), stream, 2, wrap=wrap) as batches:
         assert [stream.download(x).tolist() for (x,) in batches] == [[[0], [1], [2], [3]], [[4], [5]]] * 3
-    assert len(converted) == 2
+    assert len(wrapped) == 2
 
 
 def test_an_export_does_not_wait_for_later_batches(stream, gate):
@@ -325,7 +323,7 @@ def test_an_export_does_not_wait_for_later_batches(stream, gate):
 
     with train.Prefetcher(Counting(before), stream) as batches:
         assert entered.wait(PATIENCE)
-        gate.stall(batches._feed.slot(1).stream)
+        gate.stall(batches._feed.ring[1].stream)
         stalled.set()
         assert seen.wait(PATIENCE)
         stream.device.wrap(*next(batches), timeout=5)  # which waits as an export to the host does
@@ -371,3 +369,9 @@ def test_batches_go_on_coming_while_another_thread_captures(device, stream, othe
             other.fill(target, 7)
         other.replay(graph)
         assert (other.download(target) == 7).all()
+
+
+def test_a_wrap_that_copies_is_refused(stream):
+    for wrap in (stream.download, stream.upload, lambda buffer: buffer[:1]):
+        with pytest.raises(ValueError, match="same memory and rows"):
+            train.Prefetcher(Counting(), stream, wrap=wrap)

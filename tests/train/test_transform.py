@@ -24,7 +24,7 @@ def transformed(stream, arrays, transform, batch_size=None, epochs=1, **order):
     width=st.sampled_from([1, 5, 33, 41]),
     channels=st.sampled_from([1, 3, 4]),
     margins=st.tuples(st.integers(0, 3), st.integers(0, 3)),
-    kinds=st.tuples(st.sampled_from(["one", "channel", "image"]), st.sampled_from(["scale", "std"])),
+    kinds=st.tuples(st.sampled_from(["one", "channel", "image"]), st.sampled_from(["scale", "std", "image"])),
     layouts=st.tuples(*[st.sampled_from(["HWC", "CHW"])] * 2),
     switches=st.tuples(st.booleans(), st.booleans()),
 )
@@ -34,7 +34,7 @@ def test_each_image_is_a_crop_of_caffes_formula(
     random, (training, mirror) = np.random.default_rng(0), switches
     images = random.integers(0, 256, (3, height + margins[0], width + margins[1], channels), "uint8")
     mean = random.uniform(0, 255, {"one": (), "channel": channels, "image": images.shape[1:]}[kinds[0]])
-    std = random.uniform(30, 90, channels if kinds[1] == "std" else ())
+    std = random.uniform(30, 90, {"scale": (), "std": channels, "image": images.shape[1:]}[kinds[1]])
     planar = layouts[0] == "CHW"
     transform = train.Transform(
         crop=(height, width),
@@ -43,7 +43,10 @@ def test_each_image_is_a_crop_of_caffes_formula(
         training=training,
         layout=layouts[0],
         out_layout=layouts[1],
-        **{kinds[1]: std if kinds[1] == "std" else 1 / std},
+        scale=1 / std if kinds[1] == "scale" else None,
+        std={"scale": None, "std": std, "image": std.transpose(2, 0, 1) if planar and std.ndim == 3 else std}[
+            kinds[1]
+        ],
     )
     results = transformed(stream, images.transpose(0, 3, 1, 2) if planar else images, transform, 2)
     results = results.transpose(0, 2, 3, 1) if layouts[1] == "CHW" else results
@@ -134,6 +137,7 @@ def test_bad_settings_are_refused(stream, settings, error, cause):
 def test_fields_that_are_no_images_are_refused(stream):
     for array, transform, error, cause in [
         (np.ones((2, 784), "uint8"), train.Transform(mirror=True), ValueError, "flat rows"),
+        (np.ones((2, 3, 32, 32), "uint8"), train.Transform(), ValueError, 'give layout="CHW"'),
         (np.ones(2, "uint8"), train.Transform(), ValueError, r"not rows of \(\)"),
         (np.ones((2, 4, 4)), train.Transform(), TypeError, "not float64"),
         (np.ones((2, 4), "uint8"), [None, None], ValueError, "2 transforms for 1 fields"),

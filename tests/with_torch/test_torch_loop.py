@@ -46,24 +46,24 @@ SOURCES = {
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 @pytest.mark.parametrize("kind", SOURCES)
 def test_torchs_data_arrives_as_tensors(torchs, place, kind):
-    with train.Prefetcher(SOURCES[kind](), torchs, convert=torch.from_dlpack) as batches:
+    with train.Prefetcher(SOURCES[kind](), torchs, wrap=torch.from_dlpack) as batches:
         fields = zip(*([field.clone() for field in batch] for batch in batches), strict=True)
         for got, expected in zip(fields, tensors(), strict=True):
             torch.testing.assert_close(torch.cat(got), expected.to(place), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("convert", [torch.from_dlpack, None])
+@pytest.mark.parametrize("wrap", [torch.from_dlpack, None])
 @pytest.mark.parametrize("in_place", [False, True])
-def test_a_slow_model_sees_every_batch_unspoiled(torchs, place, convert, in_place):
+def test_a_slow_model_sees_every_batch_unspoiled(torchs, place, wrap, in_place):
     source = train.ArraySource(
         np.arange(40, dtype="uint8").repeat(1 << 16).reshape(40, 256, 256), 2, epochs=1
     )
     sums = []
     with train.Prefetcher(
-        source, torchs, transform=train.Transform(), convert=convert, in_place=in_place
+        source, torchs, transform=train.Transform(), wrap=wrap, in_place=in_place
     ) as batches:
         for (x,) in batches:
-            x = x if convert else torch.from_dlpack(x)
+            x = x if wrap else torch.from_dlpack(x)
             if place == "cuda":
                 torch.cuda._sleep(2_000_000)
             sums.append(x.double().mean((1, 2, 3)))
@@ -73,7 +73,7 @@ def test_a_slow_model_sees_every_batch_unspoiled(torchs, place, convert, in_plac
 def test_what_a_loop_does_to_a_batch_in_place_does_not_reach_later_ones(torchs, place):
     bias = torch.zeros(1, device=place, requires_grad=True)
     source = train.ArraySource(np.ones(3, "float32"), 2, epochs=3)
-    with train.Prefetcher(source, torchs, 1, convert=torch.from_dlpack) as batches:
+    with train.Prefetcher(source, torchs, 1, wrap=torch.from_dlpack) as batches:
         for (x,) in batches:
             assert (x.ndim, x.requires_grad) == (1, False)
             x.unsqueeze_(1).add_(bias).square().sum().backward()

@@ -26,25 +26,11 @@ class Feed:
         self.filled = self.taken = self.released = 0
         self.ended = self.stopped = False
         self.failure: BaseException | None = None  # of the batch after those that are filled
-        self._ring, self._depth = slots.ring, len(slots.ring)
-
-    def slot(self, number: int) -> Slot:
-        return self._ring[number % self._depth]
+        self.ring, self.depth = slots.ring, len(slots.ring)
 
     def release(self) -> None:
         """The slots of the batches that were taken may be refilled, behind their `consumed` events."""
         self.released = self.taken
-
-    def _has_room(self) -> bool:
-        return self.filled < self.released + self._depth and not (self.ended or self.stopped)
-
-    def _fill(self, slot: Slot) -> None:
-        index = self.start + self.filled
-        if self.slots.load(slot, index):
-            self.slots.upload(slot, index)
-            self.filled += 1
-        else:
-            self.ended = True
 
     def _fail(self, error: BaseException) -> None:
         self.failure = None if self.stopped else error
@@ -52,8 +38,8 @@ class Feed:
 
     def wait(self, timeout: float | None) -> None:
         """Until the next batch is filled, or the feed has ended or stopped."""
-        while self._has_room():
-            slot = self.slot(self.filled)
+        while self.filled < self.released + self.depth and not (self.ended or self.stopped):
+            slot = self.ring[self.filled % self.depth]
             # The last copy out of the pinned side may still be waiting its turn.
             if not slot.arrived.done():
                 if self.filled > self.taken:
@@ -63,6 +49,12 @@ class Feed:
                 self._fill(slot)
             except Exception as error:
                 self._fail(error)
+
+    def _fill(self, slot: Slot) -> None:
+        if self.slots.fill(slot, self.start + self.filled):
+            self.filled += 1
+        else:
+            self.ended = True
 
     def stop(self) -> None:
         """Never waits."""
@@ -99,7 +91,7 @@ class ThreadFeed(Feed):
         )
 
     def _run(self) -> None:
-        device = self.slot(0).stream.device
+        device = self.ring[0].stream.device
         this_reader.abandoned, this_reader.surroundings = lambda: self.stopped, device.current
         try:
             if self._previous is not None:
@@ -115,8 +107,8 @@ class ThreadFeed(Feed):
 
     def _keep_filled(self) -> None:
         while not (self.ended or self.stopped):
-            if self._has_room():
-                (slot := self.slot(self.filled)).stream.synchronize()
+            if self.filled < self.released + self.depth:
+                (slot := self.ring[self.filled % self.depth]).stream.synchronize()
                 if not self.stopped:
                     self._fill(slot)
                 self._news.ring()

@@ -82,7 +82,7 @@ GATHER = Kernel(_SOURCE, twin=_twin)
 
 _THREADS = 256
 # Enough loads in flight to fill the link, on few enough multiprocessors to leave the model its GPU.
-_MOST_BLOCKS = 32
+_LEAST_BLOCKS, _MOST_BLOCKS, _BYTES_A_BLOCK = 8, 32, 512 << 10
 
 
 def bound_gather(
@@ -100,7 +100,7 @@ def bound_gather(
     """
     row_bytes = out.nbytes // len(out)
     words = (row_bytes + 127 + 127) // 128 * 8  # whole lines, wherever in one the row starts
-    blocks = min(-(-len(out) * words // _THREADS), _MOST_BLOCKS)
+    blocks = min(max(out.nbytes // _BYTES_A_BLOCK, _LEAST_BLOCKS), _MOST_BLOCKS)
     head = GATHER, blocks, _THREADS, out, whole, first, stride, row_bytes, rows
     tail = words, *along, along[0].nbytes // 16
     return lambda count: stream.launch(*head, count, *tail)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cudabind.core import Buffer, Device, RowGather, Stream
-from cudabind.errors import CudaError, OutOfMemory
+from cudabind.errors import CudaError, OutOfMemory, Timeout
 from cudabind.train.prefetch.gather_kernel import GATHER, bound_gather
 from cudabind.train.sources import ArraySource, Field, Source
 from cudabind.train.sources.protocol import bytes_of
@@ -16,6 +16,7 @@ from cudabind.train.sources.protocol import bytes_of
 # For shorter rows, the GPU's misses in its page tables make it no faster than the CPU.
 _LEAST_ROW_BYTES = 256
 _LEAST_BATCH_BYTES = 16 << 10  # the CPU gathers less than this sooner than the GPU starts
+_TRIM_SECONDS = 1.0
 _SHARE_OF_CAP = 0.9  # the rest is for the program's own pinned buffers and copies
 
 
@@ -85,7 +86,7 @@ def reader_for(source: Source, device: Device, depth: int, wanted: bool | None) 
         if wanted and array.size:
             placed[number] = _place(array, device.register(_span(array, number)))
         elif choosing and array.size and _is_faster(source.fields[number]):
-            with suppress(ValueError, OutOfMemory, CudaError):
+            with suppress(ValueError, OutOfMemory, CudaError, Timeout):
                 if (whole := _lock_if_fitting(source, number, device, depth)) is not None:
                     placed[number] = _place(array, whole)
     if placed:
@@ -133,6 +134,10 @@ def _lock_if_fitting(source: ArraySource, number: int, device: Device, depth: in
         > _SHARE_OF_CAP * device.pinned_limit
     ):
         return None
+    if (
+        memory.cached_pinned_bytes > span.nbytes // 2
+    ):  # or a loop over shards would pile up those it is done with
+        device.trim(timeout=_TRIM_SECONDS)
     return device.register(span)
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from cudabind.core import Stream
 from cudabind.errors import CaptureError, Closed, Timeout
 from cudabind.train.prefetch.feeds import Feed, ThreadFeed
-from cudabind.train.prefetch.slots import Convert, Slots
+from cudabind.train.prefetch.slots import Slots, Wrap
 from cudabind.train.prefetch.statistics import PrefetchStats
 from cudabind.train.prefetch.transforming import FittedTransform
 from cudabind.train.sources import Field, IterableSource, Source
@@ -31,7 +31,7 @@ class Prefetcher:
     Taking a batch waits until one is loaded, at most `timeout` seconds. An exception from the source is
     raised in its batch's place, and ends the iteration.
 
-    `transform` is for the first field, or a sequence with one, or None, for each. `convert`, such as
+    `transform` is for the first field, or a sequence with one, or None, for each. `wrap`, such as
     `torch.from_dlpack`, is called once for each slot's buffers, and batches are then views of its results.
     `position` is the batch to start at. `in_place` says whether the GPU gathers an `ArraySource`'s rows
     itself, which page-locks the arrays; by default it does if that is faster and fits `pinned_limit`.
@@ -44,7 +44,7 @@ class Prefetcher:
         depth: int = 3,
         *,
         transform: Transform | Sequence[Transform | None] | None = None,
-        convert: Convert | None = None,
+        wrap: Wrap | None = None,
         position: int = 0,
         in_place: bool | None = None,
         timeout: float | None = None,
@@ -61,8 +61,8 @@ class Prefetcher:
         self._timeout = timeout
         self._batches_per_epoch: int | None = getattr(source, "batches_per_epoch", None)
         # A framework on the CPU computes at once, and not in the stream's order.
-        self._waits_on_host = convert is not None and stream.device.kind == "host"
-        slots = Slots(source, stream, depth, _fitted(transform, source), in_place, convert)
+        self._waits_on_host = wrap is not None and stream.device.kind == "host"
+        slots = Slots(source, stream, depth, _fitted(transform, source), in_place, wrap)
         self._meter = slots.meter
         self._feed: Feed | None = None
         self._start(slots, position)
@@ -80,13 +80,13 @@ class Prefetcher:
         return feed
 
     def _give_back(self) -> Feed:
-        feed = self._open()
+        feed = self._feed or self._open()
         if self.stream.capturing:
             raise CaptureError(
                 "a batch cannot be taken during a capture: take it first, then capture its use"
             )
         if feed.released < feed.taken:
-            self.stream.record(feed.slot(feed.released).consumed)
+            self.stream.record(feed.ring[feed.released % feed.depth].consumed)
             feed.release()
         return feed
 
@@ -97,20 +97,20 @@ class Prefetcher:
         meter, stream, asked = self._meter, self.stream, time.perf_counter()
         feed = self._give_back()
         try:
-            meter.stalls.start(stream)
+            timed = asked >= meter.stalls.due and meter.stalls.start(stream)
             feed.wait(self._timeout)
             if came := feed.filled > feed.taken and not feed.stopped:
-                slot = feed.slot(feed.taken)
+                slot = feed.ring[feed.taken % feed.depth]
                 if self._waits_on_host:
                     left = self._timeout and max(asked + self._timeout - time.perf_counter(), 0)
                     slot.ready.synchronize(left)
                 stream.wait(slot.ready)
-                meter.stalls.stop(stream)
+                if timed:
+                    meter.stalls.stop(stream, meter.batches + 1)
         except BaseException as error:
             self._give_up(error, time.perf_counter() - asked)
             raise
         if not came:
-            meter.stalls.cancel()
             raise _end_of(feed)
         batch, now = slot.batch(), time.perf_counter()
         meter.began, meter.latest = meter.began or asked, now
@@ -121,7 +121,6 @@ class Prefetcher:
 
     def _give_up(self, error: BaseException, waited: float) -> None:
         """Raises a clearer error, where there is one."""
-        self._meter.stalls.cancel()
         self._meter.waited += waited
         if isinstance(error, Closed):
             self._open()
@@ -132,9 +131,17 @@ class Prefetcher:
             ) from None
 
     def epoch(self) -> Iterator[tuple[Any, ...]]:
-        """The batches that are left of the current epoch. For a source without epochs, all that are left."""
-        length = self._batches_per_epoch
-        return itertools.islice(self, length - self.position % length if length else None)
+        """The batches that are left of the current epoch. For a source without epochs, all that are left.
+
+        Past the source's last epoch it raises ValueError, since a loop would otherwise idle through the rest.
+        """
+        length, first = self._batches_per_epoch, self.position
+        yield from itertools.islice(self, length - first % length if length else None)
+        if self.position == first > 0:
+            raise ValueError(
+                f"no epoch is left after batch {first}. Give the source more `epochs`; "
+                "for a DataLoader, with IterableSource(loader, epochs=None)."
+            )
 
     @property
     def position(self) -> int:
@@ -145,7 +152,7 @@ class Prefetcher:
     def seek(self, position: int) -> None:
         """Go on from a saved `position`, even after the end or an exception. Never waits.
 
-        It ends the current batch, as asking for the next does.
+        It ends the current batch, as asking for the next does. Loading starts once a read under way is over.
         """
         position, feed = at_least(0, "position", position), self._give_back()
         self._stop()
@@ -156,7 +163,10 @@ class Prefetcher:
         return self._meter.read()
 
     def close(self) -> None:
-        """Stop loading, and wait for the source at most 0.25 s. Pending work keeps its batches."""
+        """Stop loading, and wait for the source at most 0.25 s. Pending work keeps its batches.
+
+        An array that was read in place stays locked and alive, until `Device.trim` or until another is.
+        """
         self._last_position: int = self.position
         feed, self._feed = self._feed, None
         if feed is not None:

@@ -2,9 +2,9 @@
 
 import itertools
 import operator
-import time
 from collections.abc import Callable
 from functools import partial
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,7 @@ _MOST_QUICK_BYTES = 64 << 10  # gathering this much takes about as long as wakin
 _LEAST_ORDERED_BYTES = 1 << 20  # a shorter upload is over before the next could get in its way
 _FIRST = -100  # a priority, so that a batch's kernels do not queue behind the model's
 
-Convert = Callable[[Buffer], Any]
+Wrap = Callable[[Buffer], Any]
 
 
 class Slot:
@@ -36,7 +36,7 @@ class Slot:
         consumer: Stream,
         reader: Source | in_place.ArrayReader,
         transforms: dict[int, FittedTransform],
-        convert: Convert | None,
+        wrap: Wrap | None,
     ) -> None:
         staged = [Field(tuple(shape), np.dtype(dtype)) for shape, dtype in reader.fields]
         device, sizes = consumer.device, list(map(bytes_of, staged))
@@ -63,7 +63,7 @@ class Slot:
             self.buffers[number] = device.empty(transform.shape, transform.dtype)
         for buffer in self.buffers:
             buffer.used_on(consumer)  # where another framework's kernels may outlast the prefetcher
-        self._views = [_viewer(buffer, convert) for buffer in self.buffers]
+        self._views = [_viewer(buffer, wrap) for buffer in self.buffers]
         self.ready, self.consumed = device.event(), device.event()
         self.arrived = device.event() if transforms else self.ready
         self.rows, self.most_rows = 0, staged[0].shape[0] if staged else 0
@@ -75,12 +75,28 @@ class Slot:
         return tuple(view()[: self.rows] for view in self._views)
 
 
-def _viewer(buffer: Buffer, convert: Convert | None) -> Callable[[], Any]:
-    if convert is None:
+def _viewer(buffer: Buffer, wrap: Wrap | None) -> Callable[[], Any]:
+    if wrap is None:
         return buffer.view
-    converted = convert(buffer.view())
+    theirs = wrap(buffer.view())
+    if (buffer.nbytes and _address_of(theirs) != buffer.ptr) or len(theirs) != len(buffer):
+        raise ValueError(
+            "wrap must return an array with the same memory and rows, as torch.from_dlpack does: it is "
+            "called once, and a copy would never see a batch. Cast or move each batch in the loop."
+        )
     # Through a slice, torch would tie the slot to the graph of whatever was done to a batch in place.
-    return getattr(converted, "detach", None) or partial(operator.getitem, converted, slice(None))
+    return getattr(theirs, "detach", None) or partial(operator.getitem, theirs, slice(None))
+
+
+def _address_of(array: Any) -> object:
+    if isinstance(array, Buffer):
+        return array.ptr
+    if hasattr(array, "data_ptr"):
+        return array.data_ptr()
+    interface = getattr(array, "__cuda_array_interface__", None) or getattr(
+        array, "__array_interface__", None
+    )
+    return interface and interface["data"][0]
 
 
 class Slots:
@@ -93,11 +109,11 @@ class Slots:
         depth: int,
         transforms: dict[int, FittedTransform],
         wanted_in_place: bool | None,
-        convert: Convert | None,
+        wrap: Wrap | None,
     ) -> None:
         arrays = in_place.reader_for(source, consumer.device, depth, wanted_in_place)
         self._transforms = transforms
-        self.ring = [Slot(consumer, arrays or source, transforms, convert) for _ in range(depth)]
+        self.ring = [Slot(consumer, arrays or source, transforms, wrap) for _ in range(depth)]
         for transform in transforms.values():
             transform.load(self.ring[0].stream)
             for slot in self.ring[1:]:
@@ -109,36 +125,34 @@ class Slots:
             arrays is not None and not arrays.mapped and self.ring[0].pinned.nbytes <= _MOST_QUICK_BYTES
         )
 
-    def load(self, slot: Slot, index: int) -> bool:
-        """Says whether there is such a batch. The slot's last upload must be over."""
-        began = time.perf_counter()
+    def fill(self, slot: Slot, index: int) -> bool:
+        """Load and upload, and say whether there is such a batch. The slot's last upload must be over."""
+        meter, stream, began = self.meter, slot.stream, perf_counter()
         if (rows := slot.read(index)) is None:
             return False
         if not 0 <= (rows := operator.index(rows)) <= slot.most_rows:
             raise ValueError(f"the source reported {rows} rows for a batch of {slot.most_rows}")
-        slot.rows = rows
-        self.meter.loading += time.perf_counter() - began
-        self.meter.loads += 1
-        return True
-
-    def upload(self, slot: Slot, index: int) -> None:
-        stream, link = slot.stream, self.meter.link
+        slot.rows, now = rows, perf_counter()
+        meter.loading += now - began
+        meter.loads += 1
         stream.wait(slot.consumed)
         if self._latest is not None:
             stream.wait(self._latest)
-        link.start(stream)
+        timed = now >= meter.link.due and meter.link.start(stream)
         for gather in slot.gathers:
-            gather(slot.rows)
+            gather(rows)
         if not slot.gathers:
             stream.copy(slot.on_device, slot.pinned)
-        link.stop(stream)
+        if timed:
+            meter.link.stop(stream, meter.loads)
         stream.record(slot.arrived)
         if self._ordered:  # or uploads would share the link, and the next batch be late
             self._latest = slot.arrived
         if self._transforms:
             for number, transform in self._transforms.items():
-                transform.launch(stream, slot.buffers[number], slot.raw[number], index, slot.rows)
+                transform.launch(stream, slot.buffers[number], slot.raw[number], index, rows)
             stream.record(slot.ready)
+        return True
 
     def close(self) -> None:
         """Ends a wait for a slot, and any further upload. Pending work keeps its memory."""

@@ -42,24 +42,20 @@ class Stopwatch:
     def __init__(self, device: Device) -> None:
         self._start, self._stop = device.event(timing=True), device.event(timing=True)
         self._lock = threading.Lock()
-        self._due = 0.0
-        self._running = False
-        self._passed = self._pending = self._spans = 0
+        self.due = 0.0  # by `perf_counter`. Callers look first, since a call would show in a small batch.
+        self._counted = self._pending = self._spans = 0
         self._seconds = 0.0
 
-    def start(self, stream: Stream) -> None:
-        if not self._running and (now := time.monotonic()) >= self._due and self._collect():
+    def start(self, stream: Stream) -> bool:
+        """Says whether it did. It may be started again without a stop."""
+        if free := self._collect():
             stream.record(self._start)
-            self._running, self._due = True, now + _SECONDS_BETWEEN_LAPS
+        return free
 
-    def stop(self, stream: Stream) -> None:
-        self._passed += 1
-        if self._running:
-            stream.record(self._stop)
-            self._pending, self._passed, self._running = self._passed, 0, False
-
-    def cancel(self) -> None:
-        self._running = False
+    def stop(self, stream: Stream, spans_so_far: int) -> None:
+        stream.record(self._stop)
+        self._pending, self._counted = spans_so_far - self._counted, spans_so_far
+        self.due = time.perf_counter() + _SECONDS_BETWEEN_LAPS
 
     def _collect(self) -> bool:
         """Says whether the events are free."""

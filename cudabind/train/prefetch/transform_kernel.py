@@ -43,8 +43,8 @@ __global__ void transform(void* __restrict__ outs, const void* __restrict__ imag
                           size_t first_sample, size_t sample_step, size_t key,
                           const float* __restrict__ mean, const float* __restrict__ factors,
                           unsigned height, unsigned width, unsigned channels, unsigned out_height,
-                          unsigned out_width, bool planar, bool out_planar, bool mean_is_image, bool training,
-                          bool mirror) {
+                          unsigned out_width, bool planar, bool out_planar, bool mean_is_image,
+                          bool std_is_image, bool training, bool mirror) {
     const unsigned area = height * width, out_area = out_height * out_width;
     const unsigned first = blockIdx.x * blockDim.x * PIXELS + threadIdx.x;
     for (unsigned n = blockIdx.y; n < count; n += gridDim.y) {
@@ -66,17 +66,18 @@ __global__ void transform(void* __restrict__ outs, const void* __restrict__ imag
             from[k] = (top + y) * width + left + (flip ? out_width - 1 - x : x);
         }
         for (unsigned c = 0; c < channels; c++) {
-            float centred[PIXELS];
+            float values[PIXELS];
 #pragma unroll
             for (int k = 0; k < PIXELS; k++) {
                 const unsigned at = planar ? c * area + from[k] : from[k] * channels + c;
-                centred[k] = image[at].get() - mean[mean_is_image ? at : c];
+                const float centred = image[at].get() - mean[mean_is_image ? at : c];
+                values[k] = centred * factors[std_is_image ? at : c];
             }
 #pragma unroll
             for (int k = 0; k < PIXELS; k++) {
                 const unsigned pixel = first + k * blockDim.x;
                 const unsigned at = out_planar ? c * out_area + pixel : pixel * channels + c;
-                if (pixel < out_area) out[at].set(centred[k] * factors[c]);
+                if (pixel < out_area) out[at].set(values[k]);
             }
         }
     }
@@ -114,6 +115,7 @@ def _twin(
     planar: bool,
     out_planar: bool,
     mean_is_image: bool,
+    std_is_image: bool,
     training: bool,
     mirror: bool,
 ) -> None:
@@ -121,6 +123,8 @@ def _twin(
     outs = _as_hwc(outs, out_height, out_width, channels, out_planar)
     if mean_is_image:
         mean = _as_hwc(mean, height, width, channels, planar)[0]
+    if std_is_image:
+        factors = _as_hwc(factors, height, width, channels, planar)[0]
     top, left, flip = (height - out_height) // 2, (width - out_width) // 2, False
     for n in range(count):
         if training:
@@ -130,9 +134,8 @@ def _twin(
             flip = mirror and bool(z & 1)
         window = np.s_[top : top + out_height, left : left + out_width]
         with np.errstate(all="ignore"):  # a GPU overflows to infinity in silence
-            result = (
-                images[n][window].astype(np.float32) - (mean[window] if mean_is_image else mean)
-            ) * factors
+            result = images[n][window].astype(np.float32) - (mean[window] if mean_is_image else mean)
+            result *= factors[window] if std_is_image else factors
             outs[n] = result[:, ::-1] if flip else result
 
 

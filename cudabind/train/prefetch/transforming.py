@@ -13,6 +13,7 @@ from cudabind.train.sources.shuffling import Purpose, random_bits
 from cudabind.train.transform import Transform, crop_of, output_of
 
 _MOST_GRID_ROWS = 65535
+_MOST_USUAL_CHANNELS = 4
 
 
 class FittedTransform:
@@ -21,7 +22,9 @@ class FittedTransform:
         self._batch_size, shape = field.shape[0], field.shape[1:]
         height, width, channels = _sides(transform, shape)
         out_height, out_width = crop_of(transform) or (height, width)
-        described = f"images of {height} x {width} with {channels} channel(s), read as {transform.layout}"
+        planar, layout = transform.layout == "CHW", transform.layout or "HWC"
+        described = f"images of {height} x {width} with {channels} channel(s), read as {layout}"
+        described = f"flat rows of {width}" if len(shape) == 1 else described
         if out_height > height or out_width > width:
             raise ValueError(f"the crop of {out_height} x {out_width} is larger than the {described}")
         if field.dtype.name not in INPUTS:
@@ -32,7 +35,10 @@ class FittedTransform:
         self._mean = mean if mean_is_image else _per_channel(mean, channels, "mean", described)
         scale = 1 if transform.scale is None else transform.scale
         factors = scale / np.asarray(1 if transform.std is None else transform.std, float)
-        self._factors = _per_channel(factors, channels, "std", described)
+        std_is_image = factors.shape == shape
+        self._factors = (
+            factors.astype(np.float32) if std_is_image else _per_channel(factors, channels, "std", described)
+        )
 
         out_planar = transform.out_layout == "CHW"
         out_shape = (channels, out_height, out_width) if out_planar else (out_height, out_width, channels)
@@ -43,7 +49,7 @@ class FittedTransform:
         self._rank, self._size = getattr(source, "rank", 0), getattr(source, "size", 1)
         # 63 bits, since a larger scalar takes a launch's slow way.
         self._key = int(random_bits(getattr(source, "seed", 0), Purpose.TRANSFORM).random_raw()) >> 1
-        switches = transform.layout == "CHW", out_planar, mean_is_image, transform.training, transform.mirror
+        switches = planar, out_planar, mean_is_image, std_is_image, transform.training, transform.mirror
         self._settings = (height, width, channels, out_height, out_width, *map(bool, switches))
 
     def load(self, stream: Stream) -> None:
@@ -78,6 +84,8 @@ def _sides(transform: Transform, shape: tuple[int, ...]) -> tuple[int, int, int]
         return 1, shape[0], 1
     if len(shape) == 2:
         return shape[0], shape[1], 1
+    if transform.layout is None and shape[0] <= _MOST_USUAL_CHANNELS < shape[2]:
+        raise ValueError(f'images of {shape} look as if channels come first: give layout="CHW", or "HWC"')
     return (shape[1], shape[2], shape[0]) if transform.layout == "CHW" else (shape[0], shape[1], shape[2])
 
 

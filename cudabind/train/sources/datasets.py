@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from cudabind.errors import Error
 from cudabind.train.sources.items import Form, arrays_in
 from cudabind.train.sources.loaders import Loaders
-from cudabind.train.sources.rows import Order, OrderSettings, RowSource
+from cudabind.train.sources.rows import OrderSettings, RowSource, order_of
 from cudabind.train.sources.shuffling import Purpose, random_bits
 
 
@@ -49,6 +49,9 @@ class DatasetSource(RowSource):
     A sample is an array or number, or tuples, lists and dicts of them, which are flattened into fields.
     Sample 0 is loaded here, for its shapes and dtypes. Then `threads` threads call the dataset at once, and
     write each sample straight to its place in the batch. By default their number, from 1 to 16, is tuned.
+
+    A dataset that is not safe on several threads, such as one that seeks in a shared file, needs `threads=1`.
+    So does one whose draws from a global generator are to repeat; `sample_random` repeats on any number.
     """
 
     def __init__(
@@ -65,7 +68,7 @@ class DatasetSource(RowSource):
                 "Give an iterable of ready batches to the Prefetcher itself."
             )
         self._dataset, self._loaders = dataset, Loaders(threads)
-        rows = Order(len(dataset), batch_size, **order)
+        rows = order_of(len(dataset), batch_size, order)
         if rows.rows:
             self._form = Form(self._sample(rows.seed, 0, 0), "sample 0", axis=0)
         super().__init__(rows, self._form.rows if rows.rows else ())

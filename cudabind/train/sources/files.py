@@ -5,6 +5,7 @@ import itertools
 import mmap
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -17,7 +18,7 @@ from cudabind.core import RowGather
 from cudabind.train.sources.items import require_like
 from cudabind.train.sources.loaders import Loaders
 from cudabind.train.sources.protocol import Field
-from cudabind.train.sources.rows import Order, OrderSettings, RowSource
+from cudabind.train.sources.rows import OrderSettings, RowSource, order_of
 
 PathLike = str | os.PathLike[str]
 Task = Callable[[], object]
@@ -42,6 +43,18 @@ def existing_files(paths: PathLike | Iterable[PathLike]) -> list[Path]:
             cause = f"No such file ({folder} has {listing(sorted(os.listdir(folder)))})"
             raise FileNotFoundError(errno.ENOENT, cause, str(path))
     return found
+
+
+@contextmanager
+def opening() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if errno.EMFILE in (error.errno, getattr(error.__cause__, "errno", None)):
+            error.add_note(
+                "A source keeps each of its files open, some twice: raise the limit with `ulimit -n`."
+            )
+        raise
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,7 +149,7 @@ class FileSource(RowSource):
         require_equal_lengths([(column.parts[0].name, int(column.starts[-1])) for column in columns])
         self._contents: _Contents | None = _Contents(columns, threads)
         rows = int(columns[0].starts[-1])
-        super().__init__(Order(rows, batch_size, **order), [column.parts[0].row for column in columns])
+        super().__init__(order_of(rows, batch_size, order), [column.parts[0].row for column in columns])
 
     def _load(self, rows: Numbers, out: Sequence[NDArray[Any]], epoch: int) -> None:
         contents = self._contents

@@ -1,6 +1,7 @@
 """Batches from HDF5 files."""
 
 import mmap
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Unpack
@@ -16,6 +17,7 @@ from cudabind.train.sources.files import (
     PathLike,
     existing_files,
     listing,
+    opening,
     require_equal_lengths,
 )
 from cudabind.train.sources.protocol import bytes_of
@@ -46,7 +48,8 @@ class HDF5Source(FileSource):
         if not names:
             raise ValueError("a source needs the name of at least one dataset")
         opener = _Opener()
-        by_file = [opener.parts(path, names) for path in existing_files(files)]
+        with opening():
+            by_file = [opener.parts(path, names) for path in existing_files(files)]
         # A group without samples cannot say what a row is.
         by_file = [parts for parts in by_file if len(parts[0].rows)] or by_file[:1]
         super().__init__(list(zip(*by_file, strict=True)), batch_size, threads, order)
@@ -83,6 +86,8 @@ class _Opener:
             return Part(what, mapped, samples.row, samples)
         if not found.shape:
             raise ValueError(f"{what} is 0-d, and has no rows")
+        if found.is_virtual:
+            _require_sources(found, mapped.path.parent)
         row = readers.row_of(found, 1, what)
         if (offset := readers.offset_of(found)) is not None:
             return Part(what, mapped, row, np.ndarray(found.shape, found.dtype, mapped.mapping, offset))
@@ -108,3 +113,11 @@ class _Opener:
                 yield f"{group.name}/{name}".lstrip("/")
                 if isinstance(member, self._h5py.Group):
                     groups.append(member)
+
+
+def _require_sources(virtual: Any, folder: Path) -> None:
+    """HDF5 would give the fill value for the rows of a file that is not there."""
+    for name in {source.file_name for source in virtual.virtual_sources()}:
+        elsewhere = name == "." or "%" in name or "HDF5_VDS_PREFIX" in os.environ
+        if not (elsewhere or Path(name).exists() or (folder / Path(name).name).exists()):
+            existing_files(folder / name)

@@ -131,7 +131,8 @@ class Samples:
 
     def __init__(self, group: Any, what: str) -> None:
         self._group, self._what = group, what
-        self.names = sorted(group, key=_by_number)
+        as_written = group.id.get_create_plist().get_link_creation_order()
+        self.names: list[str] = list(group) if as_written else sorted(group, key=_by_number)
         self.row = self._open(0)[1] if self.names else Field((), np.dtype(np.uint8))
 
     def __len__(self) -> int:
@@ -171,8 +172,14 @@ def require_same_samples(parts: Sequence[Part]) -> None:
     """Otherwise a sample that one group lacks would shift its labels against the other's images."""
     groups = [(part.name, part.rows.names) for part in parts if isinstance(part.rows, Samples)]
     for (first, firsts), (second, seconds) in itertools.pairwise(groups):
-        for one, other in zip(firsts, seconds, strict=True):
-            if _by_number(one)[0][1::2] != _by_number(other)[0][1::2]:
+        for one, other, a, b in zip(firsts, seconds, _keys(firsts), _keys(seconds), strict=True):
+            if a != b:
                 raise ValueError(
                     f"the samples do not match: {first} has {one!r} where {second} has {other!r}"
                 )
+
+
+def _keys(names: list[str]) -> Sequence[object]:
+    """The names' numbers if those alone tell them apart, so that "image_7" goes with "label_7"."""
+    numbers = [tuple(_by_number(name)[0][1::2]) for name in names]
+    return numbers if all(numbers) and len(set(numbers)) == len(names) else names

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from cudabind.core import as_numpy
@@ -12,14 +13,22 @@ _NESTED = (tuple, list, Mapping)
 
 
 def _collect(item: Any, path: str, arrays: dict[str, NDArray[Any]]) -> None:
-    if isinstance(item, (tuple, list)) and (not path or _holds_arrays(item)):
+    if isinstance(item, (tuple, list)) and (_holds_arrays(item) if path else not _is_numbers(item)):
         for number, value in enumerate(item):
             _collect(value, f"{path}[{number}]", arrays)
     elif isinstance(item, Mapping):
         for key, value in item.items():
             _collect(value, f"{path}[{key!r}]", arrays)
     else:
-        arrays[path] = as_numpy(item)
+        array = arrays[path] = as_numpy(item)
+        if array.dtype.kind in "SU" and not isinstance(item, np.ndarray):
+            raise TypeError(
+                f"field {path or 0} is text of no fixed length: leave it out, or make it an array"
+            )
+
+
+def _is_numbers(item: Any) -> bool:
+    return isinstance(item, list) and bool(item) and all(type(each) in (int, float) for each in item)
 
 
 def _holds_arrays(item: Any) -> bool:

@@ -1,6 +1,9 @@
 """Batches that something else has put together."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import secrets
+import threading
+import weakref
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import Any, Final, Self
 
 import numpy as np
@@ -10,57 +13,121 @@ from cudabind.core import RowGather
 from cudabind.errors import Closed
 from cudabind.train.sources.items import Form, arrays_in
 from cudabind.train.sources.loaders import raise_if_abandoned
-from cudabind.train.sources.protocol import at_least, batched
+from cudabind.train.sources.protocol import at_least, batched, checked_rank
 
 _END = object()
 _LEAST_THREADED = 1 << 20
 
 
+class _Turns:
+    """Shared by all passes over one iterable. A DataLoader with persistent workers has but one iterator,
+    and hangs if a new pass resets it while the thread of a loop that was left early is still inside."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.latest: dict[int, object] = {}  # for the id of the latest iterator, the pass that got it
+
+
+_turns = weakref.WeakValueDictionary[int, _Turns]()
+
+
+class _Pass:
+    def __init__(self, batches: Iterable[object]) -> None:
+        self._batches = batches  # so that its id stays its own
+        self._turns, self._token = _turns.setdefault(id(batches), _Turns()), object()
+        self._failed = False
+        self.taken = 0
+        with self._turns.lock:
+            self._iterator = iter(batches)
+            self._turns.latest = {id(self._iterator): self._token}
+
+    def take(self) -> object:
+        with self._turns.lock:
+            if self._turns.latest.get(id(self._iterator), self._token) is not self._token:
+                raise Closed("a newer pass has taken over the iterable's one iterator")
+            if self._failed and isinstance(self._iterator, Generator):
+                raise ValueError("a generator cannot go on after it has raised an exception")
+            self.taken += 1  # first, so that a batch which raises has had its turn
+            self._failed = True
+            batch = next(self._iterator, _END)
+            self._failed = False
+            return batch
+
+
 class IterableSource:
-    """One pass over an iterable of ready batches, such as a torch DataLoader. For one prefetcher at a time.
+    """Ready batches from an iterable, such as a torch DataLoader. For one prefetcher at a time.
 
     A batch is an array, or tuples, lists and dicts of them, which are flattened into fields. The first is
     taken here, for its shapes and dtypes. Later ones may have fewer rows, or up to `batch_size` if that is
-    given. `seed` is what a `Transform` draws by. To reach a position, batches are read and thrown away.
+    given. To reach a position, the batches before it in its epoch are read and thrown away.
+
+    Other than one epoch needs an iterable with `len`, and calls its `sampler.set_epoch` if it has one.
+    `seed`, `rank` and `size` are only what a `Transform` draws by. Without a seed, it draws anew each time.
     """
 
-    def __init__(self, batches: Iterable[object], batch_size: int | None = None, *, seed: int = 0) -> None:
-        self.seed: Final = at_least(0, "seed", seed)
+    def __init__(
+        self,
+        batches: Iterable[object],
+        batch_size: int | None = None,
+        *,
+        epochs: int | None = 1,
+        seed: int | None = None,
+        rank: int = 0,
+        size: int = 1,
+    ) -> None:
+        self.seed: Final = secrets.randbits(64) if seed is None else at_least(0, "seed", seed)
+        self.rank, self.size = checked_rank(rank, size)
         most = None if batch_size is None else at_least(1, "batch_size", batch_size)
+        self._epochs = None if epochs is None else at_least(0, "epochs", epochs)
+        self.batches_per_epoch: Final = None if epochs == 1 else _length_of(batches)
         self._batches: Iterable[object] | None = batches
-        self._iterator: Iterator[object] = iter(batches)
-        self._given = 0  # how many batches have left, which the one that is taken here has not
-        self._first = next(self._iterator, _END)
+        self._pass: _Pass | None = self._begin(batches, 0)
+        self._first = self._pass.take()
         self._form = None
         if self._first is not _END:
             self._form = Form(arrays := arrays_in(self._first), "batch 0", axis=1)
             most = most or max(len(array) for array in arrays.values())
         self.fields: Final = batched(self._form.rows if self._form else (), most or 0)
 
-    def _take(self) -> object:
-        batch, self._first = self._first, _END
-        self._given += 1  # first, so that a batch which raises has had its turn
-        return next(self._iterator, _END) if batch is _END else batch
+    def _begin(self, batches: Iterable[object], epoch: int) -> _Pass:
+        self._epoch = epoch
+        if self.batches_per_epoch and (tell := getattr(getattr(batches, "sampler", None), "set_epoch", None)):
+            tell(epoch)  # which the caller cannot, since this thread is ahead
+        return _Pass(batches)
 
-    def _go_to(self, index: int, batches: Iterable[object]) -> None:
-        if index < self._given:
+    def _batch(self, index: int) -> object:
+        batches, current, length = self._batches, self._pass, self.batches_per_epoch
+        if batches is None or current is None:
+            raise Closed("the IterableSource is closed")
+        epoch, step = divmod(index, length) if length else (0, index)
+        if epoch > self._epoch and current.taken == length and current.take() is not _END:
+            raise self._wrong_length()
+        if self._form is None or (self._epochs is not None and epoch >= self._epochs):
+            return _END
+        batch, self._first = self._first, _END
+        if batch is not _END and not index:
+            return batch
+        if epoch != self._epoch or step < current.taken:
             if isinstance(batches, Iterator):
                 raise ValueError(
                     f"cannot go back to batch {index}: a {type(batches).__name__} can be read only once, "
-                    f"and is at batch {self._given}"
+                    f"and is at batch {current.taken}"
                 )
-            self._iterator, self._given = iter(batches), 0
-        while self._given < index and self._take() is not _END:
+            current = self._pass = self._begin(batches, epoch)
+        while (batch := current.take()) is not _END and current.taken <= step:
             raise_if_abandoned()
+        if length and batch is _END:
+            raise self._wrong_length()
+        return batch
+
+    def _wrong_length(self) -> ValueError:
+        return ValueError(
+            f"epoch {self._epoch} does not have the {self.batches_per_epoch} batches that len gave"
+        )
 
     def read(self, index: int, out: Sequence[NDArray[Any]]) -> int | None:
         """Write batch `index` into the first rows of `out`, and return how many. Past the end, None."""
-        if (batches := self._batches) is None:
-            raise Closed("the IterableSource is closed")
-        if self._form is None:
-            return None
-        self._go_to(index, batches)
-        if (batch := self._take()) is _END:
+        if (batch := self._batch(index)) is _END or self._form is None:
             return None
         arrays = self._form.in_order(arrays_in(batch), f"batch {index}")
         rows = len(arrays[0])
@@ -80,10 +147,17 @@ class IterableSource:
 
     def close(self) -> None:
         """Let go of the iterable, as dropping the source does."""
-        self._batches, self._iterator, self._first = None, iter(()), _END
+        self._batches, self._pass, self._first = None, None, _END
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _length_of(batches: Any) -> int:
+    try:
+        return len(batches)
+    except TypeError as error:
+        raise TypeError(f"other than one epoch needs an iterable with len: {error}") from None

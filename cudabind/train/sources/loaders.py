@@ -124,7 +124,10 @@ class Loaders:
             with lock:
                 pass
         if job.failures:
-            raise job.failures[min(job.failures)]
+            try:
+                raise job.failures[min(job.failures)]
+            finally:  # or a cycle through the tracebacks would keep the slots
+                job.failures = dict.fromkeys(job.failures, Closed())
         raise_if_abandoned()
         if count:
             self._tuner.learn((time.perf_counter() - began) / count)

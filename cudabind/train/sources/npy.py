@@ -1,15 +1,22 @@
 """Batches from .npy files."""
 
 import mmap
-import os
 import zipfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Unpack
 
 import numpy as np
 
-from cudabind.train.sources.files import FileSource, MappedFile, Part, PathLike, existing_files
+from cudabind.train.sources.files import (
+    FileSource,
+    MappedFile,
+    Part,
+    PathLike,
+    existing_files,
+    listing,
+    opening,
+)
 from cudabind.train.sources.protocol import row_field
 from cudabind.train.sources.rows import OrderSettings
 
@@ -17,20 +24,24 @@ from cudabind.train.sources.rows import OrderSettings
 class NpySource(FileSource):
     """Batches from .npy files, which are mapped and so may be larger than memory.
 
-    `fields` has a path for each field, or a list of paths for a field that runs through several files.
-    `order` is as for `ArraySource`.
+    `fields` is a tuple with one entry for each field, or one such entry: a path, or a list of paths whose
+    files count as joined end to end. `order` is as for `ArraySource`.
     """
 
     def __init__(
         self,
-        fields: PathLike | Sequence[PathLike | Iterable[PathLike]],
+        fields: PathLike | Iterable[PathLike] | tuple[PathLike | Iterable[PathLike], ...],
         batch_size: int,
         **order: Unpack[OrderSettings],
     ) -> None:
-        given = [fields] if isinstance(fields, str | os.PathLike) else fields
-        parts = [[_map(path) for path in existing_files(paths)] for paths in given]
+        with opening():
+            given = fields if isinstance(fields, tuple) else (fields,)
+            parts = [[_map(path) for path in existing_files(paths)] for paths in given]
         if not parts:
             raise ValueError("a source needs at least one file")
+        if not isinstance(fields, tuple) and len({part.row for part in parts[0]}) > 1:
+            rows = listing(f"{part.name} has {part.row.dtype} rows of {part.row.shape}" for part in parts[0])
+            raise ValueError(f"a list of files is one field, but {rows}. For several fields, give a tuple.")
         super().__init__(parts, batch_size, 1, order)
 
 

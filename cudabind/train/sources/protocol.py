@@ -45,6 +45,12 @@ def bytes_of(field: Field) -> int:
     return math.prod(field.shape) * field.dtype.itemsize
 
 
+def checked_rank(rank: int, size: int) -> tuple[int, int]:
+    if (rank := at_least(0, "rank", rank)) >= (size := at_least(1, "size", size)):
+        raise ValueError(f"rank {rank} is outside size {size}")
+    return rank, size
+
+
 def at_least(least: int, name: str, value: int) -> int:
     if not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an integer, not {value!r}")

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cudabind.errors import Closed
-from cudabind.train.sources.protocol import Field, at_least, batched
+from cudabind.train.sources.protocol import Field, at_least, batched, checked_rank
 from cudabind.train.sources.shuffling import Shuffle
 
 _BLOCK_ROWS = 8192  # looked up at a time: enough to hide NumPy's overhead, and too few to stall a step
@@ -42,11 +42,8 @@ class Order:
         self.rows, self.shuffle = rows, shuffle
         self.batch_size = at_least(1, "batch_size", batch_size)
         self.seed = at_least(0, "seed", seed)
-        self.size = at_least(1, "size", size)
-        self.rank = at_least(0, "rank", rank)
+        self.rank, self.size = checked_rank(rank, size)
         self.epochs = None if epochs is None else at_least(0, "epochs", epochs)
-        if rank >= size:
-            raise ValueError(f"rank {rank} is outside size {size}")
         stride = self.batch_size * self.size
         self.batches_per_epoch = rows // stride if drop_last else -(-rows // stride)
         self._block_batches = max(_BLOCK_ROWS // self.batch_size, 1)
@@ -76,6 +73,13 @@ class Order:
         if shuffle is None or shuffle[0] != epoch:
             shuffle = self._shuffle = epoch, Shuffle(self.rows, self.seed, epoch)
         return shuffle[1].rows_at(places)
+
+
+def order_of(rows: int, batch_size: int, settings: OrderSettings) -> Order:
+    if unknown := settings.keys() - OrderSettings.__annotations__:
+        known = ", ".join(OrderSettings.__annotations__)
+        raise TypeError(f"a source has no setting {min(unknown)!r}. Those of the order are {known}.")
+    return Order(rows, batch_size, **settings)
 
 
 class RowSource:
