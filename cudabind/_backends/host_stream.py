@@ -108,7 +108,9 @@ class HostStream:
             target = self._enqueued if position is None else position
             if seconds and self._finished < target:
                 self.refuse_own_thread()
-            if not self._progress.wait_for(lambda: self._finished >= target, seconds):
+            if seconds != 0:  # Ctrl-C inside a Condition's wait can leave its lock in the wrong state
+                self._progress.wait_for(lambda: self._finished >= target, seconds)
+            if self._finished < target:
                 return False
         if self._failure is not None and self._failure[0] <= target:
             if _exiting.is_set() and threading.current_thread().daemon:

@@ -159,3 +159,62 @@ def test_a_new_pass_waits_for_one_that_was_left_inside_the_same_iterator(stream)
             list(left)
         assert [x.item() for (x,) in through(stream, source)] == [1, 2, 3, 4]
     assert began == [False, True]
+
+
+class Faulty(Loader):
+    """The last batch of each epoch raises. As a generator it cannot go on, and as a map it can."""
+
+    def __init__(self, kind):
+        super().__init__(3)
+        self.kind, self.refusals = kind, 0
+
+    def __iter__(self):
+        if self.refusals:
+            self.refusals -= 1
+            raise OSError("cannot fork")
+        return map(self.batch, range(3)) if self.kind == "map" else (self.batch(step) for step in range(3))
+
+    def batch(self, step):
+        return np.array([10 * self.epoch + step + 0 // (2 - step)])
+
+
+@pytest.mark.parametrize("kind", ["map", "generator"])
+def test_a_bad_batch_can_be_skipped_into_the_next_epoch(stream, kind):
+    with train.Prefetcher(train.IterableSource(Faulty(kind), epochs=2), stream) as batches:
+        with pytest.raises(ZeroDivisionError):
+            list(batches)
+        batches.seek(batches.position + 1)
+        assert stream.download(*next(batches)) == 10
+
+
+def test_a_bad_batch_before_the_position_does_not_take_a_good_ones_place(stream):
+    batches = map(np.ones, [1, -1, 1, 1])
+    assert len(through(stream, batches, position=2)) == 2
+
+
+def test_a_pass_that_failed_to_start_is_started_again(stream):
+    source = train.IterableSource(loader := Faulty("map"), epochs=None)
+    loader.refusals = 1
+    with train.Prefetcher(source, stream, position=10) as batches:
+        with pytest.raises(OSError, match="cannot fork"):
+            next(batches)
+        batches.seek(10)
+        assert stream.download(*next(batches)) == 31
+
+
+def test_a_stuck_pass_does_not_hold_up_one_with_an_iterator_of_its_own(stream):
+    entered, released = threading.Event(), threading.Event()
+
+    class Sticking:
+        def __iter__(self):
+            yield np.ones(1)
+            if not entered.is_set():
+                entered.set()
+                released.wait(PATIENCE)
+
+    with train.Prefetcher(loader := Sticking(), stream), ThreadPoolExecutor(1) as pool:
+        assert entered.wait(PATIENCE)
+        try:
+            assert len(pool.submit(through, stream, loader).result(PATIENCE / 4)) == 1
+        finally:
+            released.set()

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import cudabind as cb
 from cudabind import train
 from support.feeding import Counting, assert_same_batches, downloaded
 from support.running import GLANCE, PATIENCE
@@ -112,3 +113,19 @@ def test_after_a_seek_the_source_is_not_read_by_two_threads_at_once(stream):
         assert not sought.wait(GLANCE)
         released.set()
         assert (stream.download(*next(batches)) == 9).all()
+
+
+def test_an_epoch_goes_on_after_a_timeout_and_says_why_not_after_a_failure(stream):
+    ready = threading.Event()
+    source = Counting(lambda index: ready.wait(PATIENCE) and 1 / (2 - index))
+    with train.Prefetcher(source, stream, timeout=GLANCE) as batches:
+        epoch = batches.epoch()
+        with pytest.raises(cb.Timeout):
+            next(epoch)
+        batches._timeout = None
+        ready.set()
+        assert [stream.download(*next(epoch))[0] for _ in range(2)] == [0, 1]
+        with pytest.raises(ZeroDivisionError):
+            next(epoch)
+        with pytest.raises(ValueError, match="failed at batch 2: go on with `seek`"):
+            next(batches.epoch())

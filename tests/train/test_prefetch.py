@@ -20,7 +20,7 @@ def counting(way, stream, depth):
     """Batch i is filled with i, on each way that a batch can take."""
     if way == "thread":
         return train.Prefetcher(Counting(), stream, depth)
-    source = train.ArraySource(np.arange(100, dtype="int32").repeat(256), 256)
+    source = train.ArraySource(np.arange(200, dtype="int32").repeat(256), 256)
     return train.Prefetcher(source, stream, depth, in_place=way == "in place")
 
 
@@ -47,7 +47,7 @@ def test_the_consumer_waits_for_the_upload_on_the_device(device, stream, gate):
     entered = threading.Event()
     with train.Prefetcher(Counting(lambda _: entered.set() or stalled.wait(PATIENCE)), stream) as batches:
         assert entered.wait(PATIENCE)
-        gate.stall(batches._feed.ring[0].stream)
+        gate.stall(batches._open().ring[0].stream)
         stalled.set()
         stream.copy(seen, *next(batches))
         with pytest.raises(cb.Timeout):
@@ -64,7 +64,7 @@ def test_a_slot_is_not_overwritten_before_the_consumer_is_done_with_it(device, s
         for index in range(3):
             stream.copy(seen[index], *next(batches))
         with pytest.raises(cb.Timeout):
-            batches._feed.ring[0].stream.synchronize(GLANCE)
+            batches._open().ring[0].stream.synchronize(GLANCE)
         gate.open()
         assert (range(3) == stream.download(seen).T).all()
 
@@ -137,7 +137,7 @@ def test_closing_abandons_a_stuck_source(stream):
 
 def test_dropping_a_prefetcher_stops_its_thread(stream):
     batches = train.Prefetcher(Counting(), stream)
-    thread = batches._feed.thread
+    thread = batches._open().thread
     del batches
     thread.join(PATIENCE)
     assert not thread.is_alive()
@@ -207,7 +207,7 @@ def test_ctrl_c_at_any_line_loses_and_repeats_no_batch(stream, way):
 
     interrupted, before = 0, sys.gettrace()
     with counting(way, stream, 2) as batches:
-        for position in range(95):
+        for position in range(140):
             sys.settrace(interrupt_at(itertools.count(position, -1)))
             try:
                 batch = next(batches)
@@ -217,7 +217,7 @@ def test_ctrl_c_at_any_line_loses_and_repeats_no_batch(stream, way):
             finally:
                 sys.settrace(before)
             assert (stream.download(*batch) == position).all()
-    assert 20 < interrupted < 95, "the trials must reach the call's last line"
+    assert 20 < interrupted < 140, "the trials must reach the call's last line"
 
 
 def test_closing_from_another_thread_ends_a_wait(stream):
@@ -323,7 +323,7 @@ def test_an_export_does_not_wait_for_later_batches(stream, gate):
 
     with train.Prefetcher(Counting(before), stream) as batches:
         assert entered.wait(PATIENCE)
-        gate.stall(batches._feed.ring[1].stream)
+        gate.stall(batches._open().ring[1].stream)
         stalled.set()
         assert seen.wait(PATIENCE)
         stream.device.wrap(*next(batches), timeout=5)  # which waits as an export to the host does
@@ -375,3 +375,38 @@ def test_a_wrap_that_copies_is_refused(stream):
     for wrap in (stream.download, stream.upload, lambda buffer: buffer[:1]):
         with pytest.raises(ValueError, match="same memory and rows"):
             train.Prefetcher(Counting(), stream, wrap=wrap)
+
+
+def test_ctrl_c_at_any_line_of_a_seek_or_a_close_leaves_it_done_or_undone(stream):
+    def interrupted_at(line, call, *args):
+        def trace(frame, event, _):
+            if "train/prefetch" not in frame.f_code.co_filename or frame.f_code.co_name == "_collect":
+                return None
+            if event == "line" and next(lines) == line:
+                raise KeyboardInterrupt
+            return trace
+
+        lines, before = itertools.count(), sys.gettrace()
+        sys.settrace(trace)
+        try:
+            call(*args)
+        except KeyboardInterrupt:
+            return True
+        finally:
+            sys.settrace(before)
+        return False
+
+    for line in itertools.count():
+        batches = train.Prefetcher(Counting(), stream, timeout=PATIENCE)
+        next(batches)
+        in_seek = interrupted_at(line, batches.seek, 50)
+        assert (position := batches.position) in (1, 50)
+        assert [stream.download(*next(batches))[0] for _ in range(4)] == list(range(position, position + 4))
+        in_close = interrupted_at(line, batches.close)
+        batches.close()
+        for thread in our_threads():
+            thread.join(PATIENCE)
+        assert not our_threads()
+        if not (in_seek or in_close):
+            break
+    assert line > 20

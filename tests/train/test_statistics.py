@@ -53,3 +53,25 @@ def test_a_slow_consumer_is_named_although_its_thread_waits(stream, gate):
         stats = batches.stats()
     assert (stats.limit, stats.batches) == ("consumer", 5)
     assert stats.seconds >= stats.waited_seconds >= HELD > 2 * stats.stalled_seconds
+
+
+def test_stalls_between_bursts_of_batches_are_counted(stream):
+    source = Counting(lambda index: index % 4 == 3 and threading.Event().wait(HELD / 10))
+    with train.Prefetcher(source, stream) as batches:
+        for _ in range(40):
+            next(batches)
+        stream.synchronize()
+        stats = batches.stats()
+    assert stats.limit == "loading"
+    assert stats.stalled_seconds > HELD / 2
+
+
+def test_a_stall_goes_on_through_a_timeout(stream):
+    ready = threading.Event()
+    with train.Prefetcher(Counting(lambda _: ready.wait(PATIENCE)), stream, timeout=HELD) as batches:
+        with pytest.raises(cb.Timeout):
+            next(batches)
+        ready.set()
+        next(batches)
+        stream.synchronize()
+        assert batches.stats().stalled_seconds > HELD / 2

@@ -5,7 +5,7 @@ import threading
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, TensorDataset
 
 import cudabind as cb
 import feed_torch
@@ -87,6 +87,20 @@ def test_the_transform_is_torchs_normalisation_in_bfloat16(torchs):
     with train.Prefetcher(train.ArraySource(images, 5), torchs, transform=transform) as batches:
         got = torch.from_dlpack(*next(batches)).cpu()
         torch.testing.assert_close(got, ((images[:, 2:7, 2:7] - mean) / std).permute(0, 3, 1, 2).bfloat16())
+
+
+@pytest.mark.parametrize("way", ["sampler", "batch_sampler", "whole batches"])
+def test_a_distributed_sampler_is_told_each_epoch(stream, way):
+    sampler = DistributedSampler(dataset := torch.arange(16), 2, 1)
+    settings = {
+        "sampler": {"sampler": sampler, "batch_size": 4},
+        "batch_sampler": {"batch_sampler": BatchSampler(sampler, 4, False)},
+        "whole batches": {"sampler": BatchSampler(sampler, 4, False), "batch_size": None},
+    }
+    source = train.IterableSource(DataLoader(dataset, **settings[way]), epochs=3)
+    with train.Prefetcher(source, stream) as batches:
+        epochs = [[row for (x,) in batches.epoch() for row in stream.download(x)] for _ in range(3)]
+    assert epochs == [sampler.set_epoch(epoch) or list(sampler) for epoch in range(3)]
 
 
 def test_the_sample_learns_as_well_behind_either_loader(place, capsys):

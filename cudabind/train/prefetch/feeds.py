@@ -24,9 +24,12 @@ class Feed:
     def __init__(self, slots: Slots, start: int) -> None:
         self.slots, self.start = slots, start
         self.filled = self.taken = self.released = 0
-        self.ended = self.stopped = False
+        self.ended = self.failed = self.stopped = False
         self.failure: BaseException | None = None  # of the batch after those that are filled
         self.ring, self.depth = slots.ring, len(slots.ring)
+
+    def begin(self) -> None:
+        """Start loading ahead, where that needs no call to `wait`."""
 
     def release(self) -> None:
         """The slots of the batches that were taken may be refilled, behind their `consumed` events."""
@@ -34,7 +37,7 @@ class Feed:
 
     def _fail(self, error: BaseException) -> None:
         self.failure = None if self.stopped else error
-        self.ended = True
+        self.ended = self.failed = True
 
     def wait(self, timeout: float | None) -> None:
         """Until the next batch is filled, or the feed has ended or stopped."""
@@ -85,19 +88,15 @@ class ThreadFeed(Feed):
     def __init__(self, slots: Slots, start: int, previous: Feed | None) -> None:
         super().__init__(slots, start)
         self._room, self._news = _Bell(), _Bell()
-        self._previous = previous.thread if isinstance(previous, ThreadFeed) else None
-        self.thread: threading.Thread = threading.Thread(
-            target=self._run, name="cudabind prefetch", daemon=True
-        )
+        self._previous = previous
+        self.thread: threading.Thread | None = None
 
     def _run(self) -> None:
         device = self.ring[0].stream.device
         this_reader.abandoned, this_reader.surroundings = lambda: self.stopped, device.current
         try:
-            if self._previous is not None:
-                self._previous.join()  # it may still be writing to a slot
-                self._previous = None
-            with device.current():  # for a source that calls CUDA, as a DataLoader does to pin a batch
+            # An earlier thread may still be writing to a slot. A source may call CUDA, to pin a batch.
+            with self.slots.filling, device.current():
                 self._keep_filled()
         except BaseException as error:
             self._fail(error)
@@ -116,17 +115,27 @@ class ThreadFeed(Feed):
                 self._room.wait(None)
 
     def begin(self) -> None:
+        self._stop_previous()
         # Anew, so as to run before the handlers of whatever library the source has imported by now.
         atexit.unregister(_stop_all)
         atexit.register(_stop_all)
         _running.add(self)
-        self.thread.start()
+        thread = threading.Thread(target=self._run, name="cudabind prefetch", daemon=True)
+        thread.start()
+        self.thread = thread
+
+    def _stop_previous(self) -> None:
+        if (previous := self._previous) is not None:
+            previous.stop()
+            self._previous = None
 
     def release(self) -> None:
         self.released = self.taken
         self._room.ring()
 
     def wait(self, timeout: float | None) -> None:
+        if self.thread is None and not self.stopped:
+            self.begin()  # Ctrl-C cut it short. A second thread would find nothing left to do.
         began = time.monotonic()
         while self.filled == self.taken and not (self.ended or self.stopped):
             left = _SLICE_SECONDS if timeout is None else began + timeout - time.monotonic()
@@ -136,12 +145,13 @@ class ThreadFeed(Feed):
             self._news.wait(min(left, _SLICE_SECONDS))
 
     def stop(self) -> None:
+        self._stop_previous()
         super().stop()
         self._room.ring()
         self._news.ring()
 
     def join(self, seconds: float) -> None:
-        if self.thread.is_alive() and self.thread is not threading.current_thread():
+        if self.thread is not None and self.thread is not threading.current_thread():
             self.thread.join(seconds)
 
 

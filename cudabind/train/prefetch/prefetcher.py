@@ -1,6 +1,6 @@
 """The consumer's side of prefetching."""
 
-import itertools
+import math
 import os
 import time
 import weakref
@@ -64,23 +64,24 @@ class Prefetcher:
         self._waits_on_host = wrap is not None and stream.device.kind == "host"
         slots = Slots(source, stream, depth, _fitted(transform, source), in_place, wrap)
         self._meter = slots.meter
-        self._feed: Feed | None = None
-        self._start(slots, position)
+        self._last_position = position
+        self._feeds: list[Feed] = []  # the one in use, until `close`. A list, for the finalizer to share.
+        weakref.finalize(self, _stop_each, self._feeds)
+        self._start(slots, position, None)
 
-    def _start(self, slots: Slots, position: int) -> None:
-        feed = Feed(slots, position) if slots.quick else ThreadFeed(slots, position, self._feed)
-        self._stop = weakref.finalize(self, feed.stop)
-        if isinstance(feed, ThreadFeed):
-            feed.begin()
-        self._feed = feed
+    def _start(self, slots: Slots, position: int, previous: Feed | None) -> None:
+        feed = Feed(slots, position) if slots.quick else ThreadFeed(slots, position, previous)
+        self._feeds[:] = [feed]  # first, so that after Ctrl-C a seek has happened or has not
+        feed.begin()
 
     def _open(self) -> Feed:
-        if (feed := self._feed) is None:
-            raise Closed("the Prefetcher is closed")
-        return feed
+        try:
+            return self._feeds[0]
+        except IndexError:
+            raise Closed("the Prefetcher is closed") from None
 
     def _give_back(self) -> Feed:
-        feed = self._feed or self._open()
+        feed = self._open()
         if self.stream.capturing:
             raise CaptureError(
                 "a batch cannot be taken during a capture: take it first, then capture its use"
@@ -97,7 +98,8 @@ class Prefetcher:
         meter, stream, asked = self._meter, self.stream, time.perf_counter()
         feed = self._give_back()
         try:
-            timed = asked >= meter.stalls.due and meter.stalls.start(stream)
+            if timed := meter.batches >= meter.stalls.due:
+                meter.stalls.start(stream)
             feed.wait(self._timeout)
             if came := feed.filled > feed.taken and not feed.stopped:
                 slot = feed.ring[feed.taken % feed.depth]
@@ -106,11 +108,12 @@ class Prefetcher:
                     slot.ready.synchronize(left)
                 stream.wait(slot.ready)
                 if timed:
-                    meter.stalls.stop(stream, meter.batches + 1)
+                    meter.stalls.stop(stream, meter.batches)
         except BaseException as error:
-            self._give_up(error, time.perf_counter() - asked)
+            self._give_up(error, feed, asked)
             raise
         if not came:
+            meter.stalls.running = False
             raise _end_of(feed)
         batch, now = slot.batch(), time.perf_counter()
         meter.began, meter.latest = meter.began or asked, now
@@ -119,11 +122,12 @@ class Prefetcher:
         feed.taken += 1
         return batch
 
-    def _give_up(self, error: BaseException, waited: float) -> None:
+    def _give_up(self, error: BaseException, feed: Feed, asked: float) -> None:
         """Raises a clearer error, where there is one."""
+        self._meter.began, waited = self._meter.began or asked, time.perf_counter() - asked
         self._meter.waited += waited
-        if isinstance(error, Closed):
-            self._open()
+        if isinstance(error, Closed) and feed.stopped:
+            raise _end_of(feed) from None
         # An earlier Timeout is that of a collective, which the stream is behind.
         if isinstance(error, Timeout) and self._timeout is not None and waited >= self._timeout:
             raise Timeout(
@@ -136,18 +140,22 @@ class Prefetcher:
         Past the source's last epoch it raises ValueError, since a loop would otherwise idle through the rest.
         """
         length, first = self._batches_per_epoch, self.position
-        yield from itertools.islice(self, length - first % length if length else None)
-        if self.position == first > 0:
-            raise ValueError(
-                f"no epoch is left after batch {first}. Give the source more `epochs`; "
-                "for a DataLoader, with IterableSource(loader, epochs=None)."
-            )
+        end = first + length - first % length if length else math.inf
+
+        def take() -> tuple[Any, ...] | None:
+            batch = next(self, None) if self.position < end else None
+            if batch is None and self.position == first:
+                _require_empty(self._open())
+            return batch
+
+        return iter(take, None)  # which, unlike a generator, goes on after a Timeout
 
     @property
     def position(self) -> int:
         """The number of the next batch, counted through all epochs. Batches fetched ahead do not count."""
-        feed = self._feed
-        return self._last_position if feed is None else feed.start + feed.taken
+        for feed in self._feeds:
+            return feed.start + feed.taken
+        return self._last_position
 
     def seek(self, position: int) -> None:
         """Go on from a saved `position`, even after the end or an exception. Never waits.
@@ -155,8 +163,7 @@ class Prefetcher:
         It ends the current batch, as asking for the next does. Loading starts once a read under way is over.
         """
         position, feed = at_least(0, "position", position), self._give_back()
-        self._stop()
-        self._start(feed.slots, position)
+        self._start(feed.slots, position, feed)
 
     def stats(self) -> PrefetchStats:
         """Never waits, and still works after `close`."""
@@ -167,11 +174,11 @@ class Prefetcher:
 
         An array that was read in place stays locked and alive, until `Device.trim` or until another is.
         """
-        self._last_position: int = self.position
-        feed, self._feed = self._feed, None
-        if feed is not None:
-            self._stop()
+        for feed in self._feeds.copy():
+            feed.stop()
             feed.slots.close()
+            self._last_position = feed.start + feed.taken
+            self._feeds.clear()
             feed.join(_STOP_SECONDS)
 
     def __enter__(self) -> Self:
@@ -179,6 +186,23 @@ class Prefetcher:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _stop_each(feeds: list[Feed]) -> None:
+    for feed in feeds:
+        feed.stop()
+
+
+def _require_empty(feed: Feed) -> None:
+    """Only a source without any batch may give an epoch without any."""
+    position = feed.start + feed.taken
+    if feed.failed:
+        raise ValueError(f"the source failed at batch {position}: go on with `seek`")
+    if position:
+        raise ValueError(
+            f"no epoch is left after batch {position}. Give the source more `epochs`; "
+            "for a DataLoader, with IterableSource(loader, epochs=None)."
+        )
 
 
 def _end_of(feed: Feed) -> BaseException:

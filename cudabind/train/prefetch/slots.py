@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+import threading
 from collections.abc import Callable
 from functools import partial
 from time import perf_counter
@@ -120,7 +121,8 @@ class Slots:
                 slot.stream.wait(self.ring[0].stream)
         self._ordered = sum(field.nbytes for field in self.ring[0].raw) >= _LEAST_ORDERED_BYTES
         self._latest: Event | None = None
-        self.meter = Meter(consumer.device, bool(arrays and arrays.placed))
+        self.filling = threading.Lock()  # held by a prefetch thread for as long as it runs
+        self.meter = Meter(consumer.device, depth, bool(arrays and arrays.placed))
         self.quick = (
             arrays is not None and not arrays.mapped and self.ring[0].pinned.nbytes <= _MOST_QUICK_BYTES
         )
@@ -132,13 +134,14 @@ class Slots:
             return False
         if not 0 <= (rows := operator.index(rows)) <= slot.most_rows:
             raise ValueError(f"the source reported {rows} rows for a batch of {slot.most_rows}")
-        slot.rows, now = rows, perf_counter()
-        meter.loading += now - began
+        slot.rows = rows
+        meter.loading += perf_counter() - began
         meter.loads += 1
         stream.wait(slot.consumed)
         if self._latest is not None:
             stream.wait(self._latest)
-        timed = now >= meter.link.due and meter.link.start(stream)
+        if timed := meter.loads >= meter.link.due:
+            meter.link.start(stream)
         for gather in slot.gathers:
             gather(rows)
         if not slot.gathers:

@@ -1,5 +1,7 @@
 """Where a prefetcher's time goes."""
 
+import itertools
+import random
 import threading
 import time
 from contextlib import suppress
@@ -9,7 +11,8 @@ from typing import Literal
 from cudabind.core import Device, Stream
 from cudabind.errors import Error
 
-_SECONDS_BETWEEN_LAPS = 5e-3  # so that timing takes under a hundredth of the time
+_ALWAYS_TIMED = 16  # spans at the start, while their pace is not known
+_SECONDS_BETWEEN_LAPS = 5e-3  # on average, so that timing takes under a hundredth of the time
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,40 +37,51 @@ class PrefetchStats:
 
 
 class Stopwatch:
-    """Times some of a series of spans on the device, one at a time, and never waits.
+    """Times a random sample of a numbered series of spans on the device, and never waits.
 
-    One thread starts and stops it. A span that is timed stands for those that were passed over before it.
+    One thread starts and stops it, for each span from number `due` on. The clock must not pick the spans:
+    where batches come in bursts, it would always pick the one after the stall.
     """
 
-    def __init__(self, device: Device) -> None:
-        self._start, self._stop = device.event(timing=True), device.event(timing=True)
-        self._lock = threading.Lock()
-        self.due = 0.0  # by `perf_counter`. Callers look first, since a call would show in a small batch.
-        self._counted = self._pending = self._spans = 0
-        self._seconds = 0.0
+    def __init__(self, device: Device, most_pending: int) -> None:
+        self._laps = [(device.event(timing=True), device.event(timing=True)) for _ in range(most_pending)]
+        self._weights = [0.0] * most_pending  # how many spans each lap stands for
+        self._stopped = self._collected = 0
+        self._lock, self._random = threading.Lock(), random.Random(0)
+        self._began, self._weight = time.perf_counter(), 1.0
+        self._seconds = self._spans = 0.0
+        self.running = False
+        self.due = 0
 
-    def start(self, stream: Stream) -> bool:
-        """Says whether it did. It may be started again without a stop."""
-        if free := self._collect():
-            stream.record(self._start)
-        return free
+    def start(self, stream: Stream) -> None:
+        """A span that a timeout has cut short goes on."""
+        if not self.running:
+            self._collect()
+            if self._stopped - self._collected < len(self._laps):
+                stream.record(self._laps[self._stopped % len(self._laps)][0])
+                self.running = True
 
-    def stop(self, stream: Stream, spans_so_far: int) -> None:
-        stream.record(self._stop)
-        self._pending, self._counted = spans_so_far - self._counted, spans_so_far
-        self.due = time.perf_counter() + _SECONDS_BETWEEN_LAPS
+    def stop(self, stream: Stream, number: int) -> None:
+        if self.running:
+            lap = self._stopped % len(self._laps)
+            stream.record(self._laps[lap][1])
+            self._weights[lap] = self._weight
+            self.running, self._stopped = False, self._stopped + 1
+        if number >= _ALWAYS_TIMED:
+            self._weight = max(_SECONDS_BETWEEN_LAPS * number / (time.perf_counter() - self._began), 1)
+        self.due = number + self._random.randint(1, round(2 * self._weight) - 1)
 
-    def _collect(self) -> bool:
-        """Says whether the events are free."""
+    def _collect(self) -> None:
         with self._lock:
-            if self._pending:
+            while self._collected < self._stopped:
+                lap = self._collected % len(self._laps)
+                start, stop = self._laps[lap]
                 with suppress(Error):  # the stream's owner hears of a failure
-                    if not (self._start.done() and self._stop.done()):
-                        return False
-                    self._seconds += self._stop.seconds_since(self._start) * self._pending
-                    self._spans += self._pending
-                self._pending = 0
-            return True
+                    if not stop.done():
+                        return
+                    self._seconds += stop.seconds_since(start) * self._weights[lap]
+                    self._spans += self._weights[lap]
+                self._collected += 1
 
     def mean(self) -> float:
         self._collect()
@@ -75,22 +89,23 @@ class Stopwatch:
 
     def close(self) -> None:
         self._collect()
-        self._start.close()
-        self._stop.close()
+        for event in itertools.chain(*self._laps):
+            event.close()
 
 
 class Meter:
     """The consumer writes the first four figures, and whoever loads the other two."""
 
-    def __init__(self, device: Device, in_place: bool) -> None:
+    def __init__(self, device: Device, depth: int, in_place: bool) -> None:
         self.batches = 0
         self.began = self.latest = self.waited = 0.0
         self.loads, self.loading = 0, 0.0
-        self.stalls, self.link = Stopwatch(device), Stopwatch(device)
+        pending = 2 * depth + 1  # as far as the consumer can be ahead of its stream
+        self.stalls, self.link = Stopwatch(device, pending), Stopwatch(device, pending)
         self._in_place = in_place
 
     def read(self) -> PrefetchStats:
-        seconds = self.latest - self.began
+        seconds = max(self.latest - self.began, 0)
         stalled = min(self.stalls.mean() * self.batches, seconds)
         busy: dict[Literal["loading", "link", "consumer"], float] = {
             "consumer": seconds - stalled,

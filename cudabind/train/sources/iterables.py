@@ -20,38 +20,49 @@ _LEAST_THREADED = 1 << 20
 
 
 class _Turns:
-    """Shared by all passes over one iterable. A DataLoader with persistent workers has but one iterator,
-    and hangs if a new pass resets it while the thread of a loop that was left early is still inside."""
+    """Shared by all passes over an iterable that has but one iterator. A DataLoader with persistent workers
+    hangs if a new pass resets it while the thread of a loop that was left early is still inside."""
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
-        self.latest: dict[int, object] = {}  # for the id of the latest iterator, the pass that got it
+        self.latest: object = None  # stands for the pass that has the iterator
 
 
 _turns = weakref.WeakValueDictionary[int, _Turns]()
 
 
 class _Pass:
-    def __init__(self, batches: Iterable[object]) -> None:
+    def __init__(self, batches: Iterable[object], epoch: int) -> None:
         self._batches = batches  # so that its id stays its own
-        self._turns, self._token = _turns.setdefault(id(batches), _Turns()), object()
-        self._failed = False
-        self.taken = 0
+        shared = isinstance(batches, Iterator) or getattr(batches, "persistent_workers", False)
+        self._turns = _turns.setdefault(id(batches), _Turns()) if shared else _Turns()
+        self.epoch, self.taken, self.broken = epoch, 0, False
         with self._turns.lock:
+            self._turns.latest = self._token = object()
             self._iterator = iter(batches)
-            self._turns.latest = {id(self._iterator): self._token}
 
-    def take(self) -> object:
+    def take(self, wanted: bool = True) -> object:
         with self._turns.lock:
-            if self._turns.latest.get(id(self._iterator), self._token) is not self._token:
+            if self._turns.latest is not self._token:
                 raise Closed("a newer pass has taken over the iterable's one iterator")
-            if self._failed and isinstance(self._iterator, Generator):
+            if self.broken:
                 raise ValueError("a generator cannot go on after it has raised an exception")
             self.taken += 1  # first, so that a batch which raises has had its turn
-            self._failed = True
-            batch = next(self._iterator, _END)
-            self._failed = False
-            return batch
+            try:
+                return next(self._iterator, _END)
+            except Exception:
+                self.broken = isinstance(self._iterator, Generator)
+                if wanted or self.broken:
+                    raise
+                return None
+
+
+def _tell_samplers(loader: object, epoch: int) -> None:
+    """The caller cannot, since the prefetch thread is ahead."""
+    outer = [getattr(loader, name, None) for name in ("sampler", "batch_sampler")]
+    for sampler in {id(it): it for it in (*outer, *(getattr(it, "sampler", None) for it in outer))}.values():
+        if (tell := getattr(sampler, "set_epoch", None)) is not None:
+            tell(epoch)
 
 
 class IterableSource:
@@ -61,7 +72,7 @@ class IterableSource:
     taken here, for its shapes and dtypes. Later ones may have fewer rows, or up to `batch_size` if that is
     given. To reach a position, the batches before it in its epoch are read and thrown away.
 
-    Other than one epoch needs an iterable with `len`, and calls its `sampler.set_epoch` if it has one.
+    Other than one epoch needs an iterable with `len`, and calls its samplers' `set_epoch`.
     `seed`, `rank` and `size` are only what a `Transform` draws by. Without a seed, it draws anew each time.
     """
 
@@ -90,39 +101,39 @@ class IterableSource:
         self.fields: Final = batched(self._form.rows if self._form else (), most or 0)
 
     def _begin(self, batches: Iterable[object], epoch: int) -> _Pass:
-        self._epoch = epoch
-        if self.batches_per_epoch and (tell := getattr(getattr(batches, "sampler", None), "set_epoch", None)):
-            tell(epoch)  # which the caller cannot, since this thread is ahead
-        return _Pass(batches)
+        if self.batches_per_epoch:
+            _tell_samplers(batches, epoch)
+        return _Pass(batches, epoch)
 
     def _batch(self, index: int) -> object:
         batches, current, length = self._batches, self._pass, self.batches_per_epoch
         if batches is None or current is None:
             raise Closed("the IterableSource is closed")
         epoch, step = divmod(index, length) if length else (0, index)
-        if epoch > self._epoch and current.taken == length and current.take() is not _END:
-            raise self._wrong_length()
+        whole = epoch > current.epoch and current.taken == length and not current.broken
+        if whole and current.take(wanted=False) is not _END:
+            raise self._wrong_length(current)
         if self._form is None or (self._epochs is not None and epoch >= self._epochs):
             return _END
         batch, self._first = self._first, _END
         if batch is not _END and not index:
             return batch
-        if epoch != self._epoch or step < current.taken:
+        if epoch != current.epoch or step < current.taken:
             if isinstance(batches, Iterator):
                 raise ValueError(
                     f"cannot go back to batch {index}: a {type(batches).__name__} can be read only once, "
                     f"and is at batch {current.taken}"
                 )
             current = self._pass = self._begin(batches, epoch)
-        while (batch := current.take()) is not _END and current.taken <= step:
+        while (batch := current.take(wanted=current.taken == step)) is not _END and current.taken <= step:
             raise_if_abandoned()
         if length and batch is _END:
-            raise self._wrong_length()
+            raise self._wrong_length(current)
         return batch
 
-    def _wrong_length(self) -> ValueError:
+    def _wrong_length(self, current: _Pass) -> ValueError:
         return ValueError(
-            f"epoch {self._epoch} does not have the {self.batches_per_epoch} batches that len gave"
+            f"epoch {current.epoch} does not have the {self.batches_per_epoch} batches that len gave"
         )
 
     def read(self, index: int, out: Sequence[NDArray[Any]]) -> int | None:
