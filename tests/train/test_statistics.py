@@ -2,6 +2,7 @@
 
 import threading
 
+import numpy as np
 import pytest
 
 import cudabind as cb
@@ -75,3 +76,17 @@ def test_a_stall_goes_on_through_a_timeout(stream):
         next(batches)
         stream.synchronize()
         assert batches.stats().stalled_seconds > HELD / 2
+
+
+def test_statistics_can_be_asked_for_in_the_midst_of_taking_a_batch(stream, monkeypatch):
+    """As a signal handler would."""
+    seen, seconds_since = [], cb.Event.seconds_since
+    with train.Prefetcher(train.ArraySource(np.ones(9), 1), stream) as batches:
+        next(batches)
+        stream.synchronize()
+        monkeypatch.setattr(
+            cb.Event, "seconds_since", lambda *args: seen.append(batches.stats()) or seconds_since(*args)
+        )
+        next(batches)
+        monkeypatch.undo()
+    assert {stats.batches for stats in seen} == {1}

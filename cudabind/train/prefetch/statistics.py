@@ -72,6 +72,8 @@ class Stopwatch:
         self.due = number + self._random.randint(1, round(2 * self._weight) - 1)
 
     def _collect(self) -> None:
+        if self._lock.locked():  # perhaps by the very code that a signal handler has interrupted
+            return
         with self._lock:
             while self._collected < self._stopped:
                 lap = self._collected % len(self._laps)
