@@ -83,7 +83,10 @@ class Numba:
         del self.stream
 
     def make(self, array):
-        return numba.cuda.to_device(array, self.stream)
+        made = numba.cuda.to_device(array, self.stream)
+        if not self.stream:  # the copy may still be on its way, and such an array names no stream to wait for
+            numba.cuda.default_stream().synchronize()
+        return made
 
     def take(self, buffer):
         return numba.cuda.as_cuda_array(buffer)

@@ -400,7 +400,8 @@ def test_ctrl_c_at_any_line_of_a_seek_or_a_close_leaves_it_done_or_undone(stream
         batches = train.Prefetcher(Counting(), stream, timeout=PATIENCE)
         next(batches)
         in_seek = interrupted_at(line, batches.seek, 50)
-        assert (position := batches.position) in (1, 50)
+        position = batches.position
+        assert position in (1, 50)
         assert [stream.download(*next(batches))[0] for _ in range(4)] == list(range(position, position + 4))
         in_close = interrupted_at(line, batches.close)
         batches.close()
