@@ -4,8 +4,9 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 
 from cudabind._backends.protocol import WorkFailed
 from cudabind.errors import CaptureError, Error
@@ -45,9 +46,9 @@ class HostStream:
         self.capture: Capture | None = None
         self._name = name
         self._queue: SimpleQueue[Work | None] = SimpleQueue()
-        # Entered directly: Ctrl-C inside Condition.__enter__ would leave it locked.
         self._lock = threading.RLock()
-        self._progress = threading.Condition(self._lock)
+        # Each waiter's bell and position. Ctrl-C inside a Condition can leave its lock in the wrong state.
+        self._waiters: dict[SimpleQueue[None], int] = {}
         self._enqueued = 0
         self._finished = 0
         # The first failure and its position. It is sticky: later work is skipped.
@@ -88,7 +89,10 @@ class HostStream:
             del work  # whoever sees this work finished must also see its references gone
             with self._lock:
                 self._finished += 1
-                self._progress.notify_all()
+                for bell, target in self._waiters.copy().items():
+                    if target <= self._finished:
+                        self._waiters.pop(bell, None)
+                        bell.put(None)
 
     def enqueue(self, work: Work) -> int:
         """Return the position that the stream will have reached once `work` is done."""
@@ -104,14 +108,13 @@ class HostStream:
 
     def poll(self, seconds: float | None, position: int | None = None) -> bool:
         """Wait for `position`, or else for all that is enqueued now."""
-        with self._lock:
-            target = self._enqueued if position is None else position
-            if seconds and self._finished < target:
+        target = self._enqueued if position is None else position
+        if seconds != 0 and self._finished < target:
+            if seconds:
                 self.refuse_own_thread()
-            if seconds != 0:  # Ctrl-C inside a Condition's wait can leave its lock in the wrong state
-                self._progress.wait_for(lambda: self._finished >= target, seconds)
-            if self._finished < target:
-                return False
+            self._sleep(target, seconds)
+        if self._finished < target:
+            return False
         if self._failure is not None and self._failure[0] <= target:
             if _exiting.is_set() and threading.current_thread().daemon:
                 raise SystemExit  # which ends it without a traceback, just ahead of the interpreter
@@ -120,6 +123,16 @@ class HostStream:
                 raise WorkFailed(*cause.args) from cause.__cause__
             raise WorkFailed(f"work on a {self._name} stream failed: {cause!r}") from cause
         return True
+
+    def _sleep(self, target: int, seconds: float | None) -> None:
+        bell: SimpleQueue[None] = SimpleQueue()
+        try:
+            self._waiters[bell] = target  # before the check, so that the stream's thread cannot miss it
+            if self._finished < target:
+                with suppress(Empty):
+                    bell.get(timeout=seconds and max(seconds, 0))
+        finally:
+            self._waiters.pop(bell, None)
 
     def record(self) -> Point | CapturedPoint:
         if (capture := self.capture) is not None:

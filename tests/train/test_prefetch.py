@@ -220,6 +220,30 @@ def test_ctrl_c_at_any_line_loses_and_repeats_no_batch(stream, way):
     assert 20 < interrupted < 140, "the trials must reach the call's last line"
 
 
+@pytest.mark.only("host")
+def test_ctrl_c_anywhere_in_a_wait_for_a_host_stream_stays_a_ctrl_c(stream, gate):
+    """Also inside whatever the wait calls. Python looks for signals after a call returns."""
+
+    def profile(frame, event, _):
+        nonlocal depth
+        if frame.f_code.co_qualname == "HostStream.poll":
+            depth += {"call": 1, "return": -1}.get(event, 0)
+        if depth and event in ("return", "c_return") and next(returns) == target:
+            raise KeyboardInterrupt
+
+    gate.stall(stream)
+    for target in range(40):  # noqa: B007
+        depth, returns = 0, itertools.count()
+        sys.setprofile(profile)
+        try:
+            with pytest.raises(KeyboardInterrupt):
+                stream.synchronize(PATIENCE)
+        finally:
+            sys.setprofile(None)
+    gate.open()
+    stream.synchronize(PATIENCE)
+
+
 def test_closing_from_another_thread_ends_a_wait(stream):
     entered, released = threading.Event(), threading.Event()
     batches = train.Prefetcher(Counting(lambda _: entered.set() or released.wait(PATIENCE)), stream)
@@ -349,6 +373,7 @@ def test_memory_is_the_slots_whatever_the_epochs_and_the_datasets_size(device, s
         source = train.ArraySource((np.ones((rows, 32, 32, 3), "uint8"), np.arange(rows)), 32, shuffle=True)
         transform = train.Transform(crop=16)
         with train.Prefetcher(source, stream, transform=transform, in_place=in_place) as batches:
+            device.synchronize()  # the transform's constants go up through pinned memory
             ledger.forget_calls()
             for _ in range(100 * 40 // rows):
                 assert sum(len(x) for x, _ in batches.epoch()) == rows
