@@ -214,3 +214,43 @@ def test_a_group_that_tracks_its_order_keeps_it(tmp_path):
         file.create_group("x", track_order=True).update({"cat": 0, "ant": 1, "bee": 2})
         file["y"] = np.arange(3)
     assert_same_batches(train.HDF5Source(path, ("x", "y"), 3, epochs=1), [(np.arange(3), np.arange(3))])
+
+
+@pytest.mark.parametrize(
+    ("images", "labels"),
+    [("t1_{n:03}", "seg_{n}"), ("cam0_{n}", "{n}"), ("{n}.jp2", "{n}.png"), ("{word}_img", "mask-{word}")],
+)
+def test_groups_pair_up_by_what_tells_their_samples_apart(tmp_path, images, labels):
+    with h5py.File(path := tmp_path / "pairs.h5", "w") as file:
+        for n, word in enumerate(["ant", "bee", "cat"]):
+            file[f"x/{images}".format(n=n, word=word)] = n
+            file[f"y/{labels}".format(n=n, word=word)] = -n
+            file[f"shifted/{labels}".format(n=n + 1, word=word + "s")] = -n
+    assert_same_batches(train.HDF5Source(path, ("x", "y"), 3, epochs=1), [(np.arange(3), -np.arange(3))])
+    with pytest.raises(ValueError, match="samples do not match"):
+        train.HDF5Source(path, ("x", "shifted"), 3)
+
+
+def test_a_virtual_dataset_needs_the_datasets_that_it_is_made_of(tmp_path):
+    with h5py.File(tmp_path / "part.h5", "w") as file:
+        file["there"] = np.arange(4)
+    with h5py.File(path := tmp_path / "whole.h5", "w") as file:
+        for name in ("there", "gone"):
+            layout = h5py.VirtualLayout((4,), int)
+            layout[:] = h5py.VirtualSource("part.h5", name, (4,))
+            file.create_virtual_dataset(name, layout)
+    assert_same_batches(train.HDF5Source(path, "there", 4, epochs=1), [[np.arange(4)]])
+    with pytest.raises(KeyError, match="no dataset 'gone' in .*part.h5"):
+        train.HDF5Source(path, "gone", 4)
+
+
+def test_a_truncated_raw_file_is_refused(tmp_path):
+    first, second = tmp_path / "first.bin", tmp_path / "second.bin"
+    with h5py.File(path := tmp_path / "raw.h5", "w") as file:
+        file.create_dataset(
+            "x", data=np.arange(4), external=[(first, 8, 16), (second, 0, h5py.h5f.UNLIMITED)]
+        )
+    assert_same_batches(train.HDF5Source(path, "x", 4, epochs=1), [[np.arange(4)]])
+    os.truncate(second, 15)
+    with pytest.raises(OSError, match="second.bin is truncated: it has 15 bytes, and 'x' in .* needs 16"):
+        train.HDF5Source(path, "x", 4)

@@ -1,7 +1,6 @@
 """Batches from HDF5 files."""
 
 import mmap
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Unpack
@@ -9,6 +8,7 @@ from typing import Any, Unpack
 import numpy as np
 
 from cudabind.errors import Unavailable
+from cudabind.train.sources import hdf5_checks as checks
 from cudabind.train.sources import hdf5_readers as readers
 from cudabind.train.sources.files import (
     FileSource,
@@ -68,13 +68,10 @@ class _Opener:
         self._mapped: dict[str, MappedFile] = {}
 
     def parts(self, path: Path, names: Sequence[str]) -> list[Part]:
-        try:
-            file = self._h5py.File(path, "r")
-        except OSError as error:
-            raise type(error)(f"{path} cannot be read as HDF5: {error}") from error
+        file = checks.open_file(path)
         parts = [self._part(file, name, f"{name!r} in {path}") for name in names]
         require_equal_lengths([(part.name, len(part.rows)) for part in parts])
-        readers.require_same_samples(parts)
+        checks.require_same_samples(parts)
         return parts
 
     def _part(self, file: Any, name: str, what: str) -> Part:
@@ -87,7 +84,9 @@ class _Opener:
         if not found.shape:
             raise ValueError(f"{what} is 0-d, and has no rows")
         if found.is_virtual:
-            _require_sources(found, mapped.path.parent)
+            checks.require_virtual_sources(found, what)
+        elif found.external:
+            checks.require_external_bytes(found, what)
         row = readers.row_of(found, 1, what)
         if (offset := readers.offset_of(found)) is not None:
             return Part(what, mapped, row, np.ndarray(found.shape, found.dtype, mapped.mapping, offset))
@@ -113,11 +112,3 @@ class _Opener:
                 yield f"{group.name}/{name}".lstrip("/")
                 if isinstance(member, self._h5py.Group):
                     groups.append(member)
-
-
-def _require_sources(virtual: Any, folder: Path) -> None:
-    """HDF5 would give the fill value for the rows of a file that is not there."""
-    for name in {source.file_name for source in virtual.virtual_sources()}:
-        elsewhere = name == "." or "%" in name or "HDF5_VDS_PREFIX" in os.environ
-        if not (elsewhere or Path(name).exists() or (folder / Path(name).name).exists()):
-            existing_files(folder / name)

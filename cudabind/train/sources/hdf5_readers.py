@@ -4,7 +4,7 @@ import itertools
 import math
 import re
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cudabind.train.sources.files import Numbers, Part, Task, grouped
+from cudabind.train.sources.files import Numbers, Task, grouped
 from cudabind.train.sources.items import require_like
 from cudabind.train.sources.loaders import raise_if_abandoned
 from cudabind.train.sources.protocol import Field, row_field
@@ -166,20 +166,3 @@ class Samples:
             element = np.dtype((out.dtype, dataset.dtype.shape))
             with naming(self._name(number)):
                 dataset.read(h5s.ALL, h5s.ALL, out[place, ...], h5t.py_create(element))
-
-
-def require_same_samples(parts: Sequence[Part]) -> None:
-    """Otherwise a sample that one group lacks would shift its labels against the other's images."""
-    groups = [(part.name, part.rows.names) for part in parts if isinstance(part.rows, Samples)]
-    for (first, firsts), (second, seconds) in itertools.pairwise(groups):
-        for one, other, a, b in zip(firsts, seconds, _keys(firsts), _keys(seconds), strict=True):
-            if a != b:
-                raise ValueError(
-                    f"the samples do not match: {first} has {one!r} where {second} has {other!r}"
-                )
-
-
-def _keys(names: list[str]) -> Sequence[object]:
-    """The names' numbers if those alone tell them apart, so that "image_7" goes with "label_7"."""
-    numbers = [tuple(_by_number(name)[0][1::2]) for name in names]
-    return numbers if all(numbers) and len(set(numbers)) == len(names) else names
