@@ -1,5 +1,6 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor, wait
+from queue import SimpleQueue
 
 import numpy as np
 import pytest
@@ -55,6 +56,8 @@ def test_a_larger_batch_needs_its_size_given(stream):
         ((np.ones((2, 3)),), ValueError, "batch 1 has the fields"),
         (None, ValueError, "batch 1 has the fields"),
         ((np.ones((2, 3)), np.array([{}, {}])), TypeError, "Python objects"),
+        ((np.ones((2, 3)), [[1], [1, 2]]), ValueError, "taking batch 1 apart"),
+        ((np.ones((2, 3)), ["a", "b"]), TypeError, "taking batch 1 apart"),
     ],
 )
 def test_a_batch_that_changes_is_named_after_the_good_ones(stream, second, error, cause):
@@ -117,6 +120,45 @@ def test_a_second_epoch_of_a_single_pass_is_an_error(stream):
         assert len(list(batches.epoch())) == 1
         with pytest.raises(ValueError, match="epochs=None"):
             list(batches.epoch())
+
+
+def test_a_second_plain_loop_is_an_error_where_the_iterable_would_have_repeated(stream):
+    with train.Prefetcher([np.ones(1)], stream) as batches:
+        assert len(list(batches)) == 1
+        with pytest.raises(ValueError, match="epochs=None"):
+            list(batches)
+        batches.seek(0)
+        assert len(list(batches)) == 1
+    with train.Prefetcher(iter([np.ones(1)]), stream) as batches:
+        assert [len(list(batches)) for _ in range(2)] == [1, 0]
+
+
+@pytest.mark.parametrize(
+    "numbers", [[1, 0], [True, False], list(np.arange(2)), list(np.arange(2) > 0), [1j, 0]]
+)
+def test_a_list_of_numbers_is_one_field(stream, numbers):
+    assert_same_batches(through(stream, [numbers]), [[np.array(numbers)]])
+
+
+@pytest.mark.parametrize("failed", [False, True])
+def test_closing_does_not_wait_for_the_iterable_to_shut_down(stream, failed):
+    """As a DataLoader does for its stuck workers."""
+    fetched, released, ended_on = threading.Event(), threading.Event(), SimpleQueue()
+
+    def loader():
+        try:
+            yield np.ones(1)
+            fetched.set()
+            yield np.ones((1, 1) if failed else 1)
+        finally:
+            ended_on.put(threading.current_thread())
+            released.wait(PATIENCE)
+
+    with train.Prefetcher(loader(), stream, 2) as batches:
+        assert fetched.wait(PATIENCE)
+        batches._open().join(GLANCE)  # a thread that left at the failure would be gone by now
+    released.set()
+    assert ended_on.get(timeout=PATIENCE) is not threading.current_thread()
 
 
 def test_draws_differ_by_pass_epoch_and_rank_and_repeat_for_a_seed(stream):
@@ -187,9 +229,61 @@ def test_a_bad_batch_can_be_skipped_into_the_next_epoch(stream, kind):
         assert stream.download(*next(batches)) == 10
 
 
-def test_a_bad_batch_before_the_position_does_not_take_a_good_ones_place(stream):
-    batches = map(np.ones, [1, -1, 1, 1])
-    assert len(through(stream, batches, position=2)) == 2
+def test_an_exception_before_the_position_is_raised_and_can_be_passed(stream):
+    with train.Prefetcher(map(np.ones, [4, -1, 3, 2, 1]), stream, position=3) as batches:
+        with pytest.raises(ValueError, match=r"(?s)negative.*skipping batch 1 .*seek the same position"):
+            next(batches)
+        batches.seek(3)
+        assert [len(x) for (x,) in batches] == [2, 1]
+
+
+def test_an_iterator_that_died_of_its_exception_has_no_clean_end(stream):
+    dying = map(np.ones, (1 // (1 - n) for n in range(9)))
+    with train.Prefetcher(dying, stream) as batches:
+        with pytest.raises(ZeroDivisionError):
+            list(batches)
+        batches.seek(2)
+        with pytest.raises(ValueError, match="ended at its exception"):
+            next(batches)
+
+
+def test_a_generator_method_starts_over_after_a_passing_failure(stream):
+    class Flaky:
+        failures = 1
+
+        def __iter__(self):
+            for step in range(4):
+                if step == 2 and self.failures:
+                    self.failures -= 1
+                    raise OSError("try again")
+                yield np.array([step])
+
+    with train.Prefetcher(Flaky(), stream) as batches:
+        with pytest.raises(OSError, match="try again"):
+            list(batches)
+        batches.seek(3)
+        assert [x.item() for (x,) in downloaded(stream, batches)] == [3]
+
+
+@pytest.mark.parametrize("position", [0, 1, 2, 5])
+def test_an_iterator_that_rewinds_at_its_end_has_epochs(stream, position):
+    class Rewinding:
+        count = 0
+
+        def __len__(self):
+            return 2
+
+        def __iter__(self):
+            return self
+
+        def __next__(self):
+            self.count += 1
+            if self.count % 3 == 0:
+                raise StopIteration
+            return np.array([self.count])
+
+    got = through(stream, train.IterableSource(Rewinding(), epochs=3), position=position)
+    assert [x.item() for (x,) in got] == [1, 2, 4, 5, 7, 8][position:]
 
 
 def test_a_pass_that_failed_to_start_is_started_again(stream):

@@ -1,12 +1,14 @@
 """Each part in turn is held back, for far longer than the others take."""
 
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import cudabind as cb
 from cudabind import train
+from cudabind.train.prefetch import statistics
 from support.feeding import Counting
 from support.running import PATIENCE
 
@@ -65,6 +67,40 @@ def test_stalls_between_bursts_of_batches_are_counted(stream):
         stats = batches.stats()
     assert stats.limit == "loading"
     assert stats.stalled_seconds > HELD / 2
+
+
+def test_one_long_stall_among_many_quick_batches_counts_once(stream, monkeypatch):
+    monkeypatch.setattr(statistics, "_SECONDS_BETWEEN_LAPS", 1e6)  # so that sampling would miss it
+    ready = threading.Event()
+    with train.Prefetcher(Counting(lambda index: index == 60 and ready.wait(PATIENCE)), stream) as batches:
+        for _ in range(60):
+            next(batches)
+            stream.synchronize()
+        batches._timeout = HELD
+        with pytest.raises(cb.Timeout):
+            next(batches)
+        batches._timeout = None
+        ready.set()
+        next(batches)
+        stream.synchronize()
+        assert batches.stats().stalled_seconds > HELD / 2
+
+
+def test_a_sample_of_spans_stands_for_all_of_them(device, stream, monkeypatch):
+    """On a made-up clock: 10,000 spans start 0.25 ms apart, and every fourth takes 4 s rather than none."""
+    monkeypatch.setattr(statistics, "time", SimpleNamespace(perf_counter=lambda: span * 0.25e-3))
+    monkeypatch.setattr(cb.Event, "seconds_since", lambda *_: 4.0 * (timed[-1] % 4 == 0))
+    span, timed = 0, []
+    watch = statistics.Stopwatch(device, 1)
+    for span in range(10_000):
+        if watch.count >= watch.due:
+            watch.start(stream)
+            timed.append(span)
+            watch.stop(stream)
+            stream.synchronize()
+        watch.count += 1
+    assert 400 < len(timed) < 600
+    assert watch.total() == pytest.approx(10_000, rel=0.25)
 
 
 def test_a_stall_goes_on_through_a_timeout(stream):

@@ -25,6 +25,7 @@ class Feed:
         self.slots, self.start = slots, start
         self.filled = self.taken = self.released = 0
         self.ended = self.failed = self.stopped = False
+        self.last = False  # no feed will follow it
         self.failure: BaseException | None = None  # of the batch after those that are filled
         self.ring, self.depth = slots.ring, len(slots.ring)
 
@@ -102,6 +103,10 @@ class ThreadFeed(Feed):
             self._fail(error)
         finally:
             self._news.ring()
+            while self.failed and not self.stopped:
+                self._room.wait(None)
+            if self.last:  # here, since `close` must not wait for it
+                self.slots.let_go_of_source()
             _running.discard(self)
 
     def _keep_filled(self) -> None:

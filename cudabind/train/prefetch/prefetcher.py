@@ -56,6 +56,9 @@ class Prefetcher:
         if timeout is not None and not timeout >= 0:
             raise ValueError(f"timeout must be None or a number of seconds, not {timeout!r}")
         depth, position = at_least(1, "depth", depth), at_least(0, "position", position)
+        # Such as a DataLoader, which a second loop would go through again.
+        self._was_repeatable = not isinstance(source, Source | Iterator)
+        self._end_was_told = False
         source = _as_source(source)
         self.stream = stream
         self._timeout = timeout
@@ -71,6 +74,7 @@ class Prefetcher:
 
     def _start(self, slots: Slots, position: int, previous: Feed | None) -> None:
         feed = Feed(slots, position) if slots.quick else ThreadFeed(slots, position, previous)
+        self._end_was_told = slots.meter.stalls.running = False
         self._feeds[:] = [feed]  # first, so that after Ctrl-C a seek has happened or has not
         feed.begin()
 
@@ -92,14 +96,18 @@ class Prefetcher:
         return feed
 
     def __iter__(self) -> Self:
+        if self._end_was_told and self._was_repeatable:
+            _require_empty(self._open())
         return self
 
     def __next__(self) -> tuple[Any, ...]:
         meter, stream, asked = self._meter, self.stream, time.perf_counter()
         feed = self._give_back()
+        late = (feed.filled == feed.taken and not feed.slots.quick) or meter.late_stalls.running
+        stalls = meter.late_stalls if late else meter.stalls
         try:
-            if timed := meter.batches >= meter.stalls.due:
-                meter.stalls.start(stream)
+            if timed := stalls.count >= stalls.due:
+                stalls.start(stream)
             feed.wait(self._timeout)
             if came := feed.filled > feed.taken and not feed.stopped:
                 slot = feed.ring[feed.taken % feed.depth]
@@ -108,17 +116,18 @@ class Prefetcher:
                     slot.ready.synchronize(left)
                 stream.wait(slot.ready)
                 if timed:
-                    meter.stalls.stop(stream, meter.batches)
+                    stalls.stop(stream)
         except BaseException as error:
             self._give_up(error, feed, asked)
             raise
         if not came:
-            meter.stalls.running = False
+            stalls.running, self._end_was_told = False, True
             raise _end_of(feed)
         batch, now = slot.batch(), time.perf_counter()
         meter.began, meter.latest = meter.began or asked, now
         meter.waited += now - asked
         meter.batches += 1
+        stalls.count += 1
         feed.taken += 1
         return batch
 
@@ -175,6 +184,7 @@ class Prefetcher:
         An array that was read in place stays locked and alive, until `Device.trim` or until another is.
         """
         for feed in self._feeds.copy():
+            feed.last = True
             feed.stop()
             feed.slots.close()
             self._last_position = feed.start + feed.taken

@@ -136,18 +136,18 @@ class Slots:
             raise ValueError(f"the source reported {rows} rows for a batch of {slot.most_rows}")
         slot.rows = rows
         meter.loading += perf_counter() - began
-        meter.loads += 1
+        meter.link.count += 1
         stream.wait(slot.consumed)
         if self._latest is not None:
             stream.wait(self._latest)
-        if timed := meter.loads >= meter.link.due:
+        if timed := meter.link.count >= meter.link.due:
             meter.link.start(stream)
         for gather in slot.gathers:
             gather(rows)
         if not slot.gathers:
             stream.copy(slot.on_device, slot.pinned)
         if timed:
-            meter.link.stop(stream, meter.loads)
+            meter.link.stop(stream)
         stream.record(slot.arrived)
         if self._ordered:  # or uploads would share the link, and the next batch be late
             self._latest = slot.arrived
@@ -156,6 +156,11 @@ class Slots:
                 transform.launch(stream, slot.buffers[number], slot.raw[number], index, rows)
             stream.record(slot.ready)
         return True
+
+    def let_go_of_source(self) -> None:
+        """Which may block: the end of a DataLoader waits for its workers."""
+        for slot in self.ring:
+            slot.read = lambda index: None
 
     def close(self) -> None:
         """Ends a wait for a slot, and any further upload. Pending work keeps its memory."""

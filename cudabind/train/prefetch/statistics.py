@@ -37,13 +37,14 @@ class PrefetchStats:
 
 
 class Stopwatch:
-    """Times a random sample of a numbered series of spans on the device, and never waits.
+    """Times a random sample of a series of spans on the device, or `every` one, and never waits.
 
-    One thread starts and stops it, for each span from number `due` on. The clock must not pick the spans:
-    where batches come in bursts, it would always pick the one after the stall.
+    One thread counts the spans, and starts and stops it once `count` has reached `due`. The clock must not
+    pick them: where batches come in bursts, it would always pick the one after the stall.
     """
 
-    def __init__(self, device: Device, most_pending: int) -> None:
+    def __init__(self, device: Device, most_pending: int, every: bool = False) -> None:
+        self._every = every
         self._laps = [(device.event(timing=True), device.event(timing=True)) for _ in range(most_pending)]
         self._weights = [0.0] * most_pending  # how many spans each lap stands for
         self._stopped = self._collected = 0
@@ -51,7 +52,7 @@ class Stopwatch:
         self._began, self._weight = time.perf_counter(), 1.0
         self._seconds = self._spans = 0.0
         self.running = False
-        self.due = 0
+        self.count = self.due = 0
 
     def start(self, stream: Stream) -> None:
         """A span that a timeout has cut short goes on."""
@@ -61,15 +62,15 @@ class Stopwatch:
                 stream.record(self._laps[self._stopped % len(self._laps)][0])
                 self.running = True
 
-    def stop(self, stream: Stream, number: int) -> None:
+    def stop(self, stream: Stream) -> None:
         if self.running:
             lap = self._stopped % len(self._laps)
             stream.record(self._laps[lap][1])
             self._weights[lap] = self._weight
             self.running, self._stopped = False, self._stopped + 1
-        if number >= _ALWAYS_TIMED:
-            self._weight = max(_SECONDS_BETWEEN_LAPS * number / (time.perf_counter() - self._began), 1)
-        self.due = number + self._random.randint(1, round(2 * self._weight) - 1)
+        if self.count >= _ALWAYS_TIMED and not self._every:
+            self._weight = max(_SECONDS_BETWEEN_LAPS * self.count / (time.perf_counter() - self._began), 1)
+        self.due = self.count + self._random.randint(1, round(2 * self._weight) - 1)
 
     def _collect(self) -> None:
         if self._lock.locked():  # perhaps by the very code that a signal handler has interrupted
@@ -89,6 +90,9 @@ class Stopwatch:
         self._collect()
         return self._seconds / max(self._spans, 1)
 
+    def total(self) -> float:
+        return self.mean() * self.count
+
     def close(self) -> None:
         self._collect()
         for event in itertools.chain(*self._laps):
@@ -96,22 +100,24 @@ class Stopwatch:
 
 
 class Meter:
-    """The consumer writes the first four figures, and whoever loads the other two."""
+    """Whoever loads writes `loading` and `link`, and the consumer the rest."""
 
     def __init__(self, device: Device, depth: int, in_place: bool) -> None:
         self.batches = 0
         self.began = self.latest = self.waited = 0.0
-        self.loads, self.loading = 0, 0.0
+        self.loading = 0.0
         pending = 2 * depth + 1  # as far as the consumer can be ahead of its stream
         self.stalls, self.link = Stopwatch(device, pending), Stopwatch(device, pending)
+        # For batches that were not loaded when asked for. A sample would miss a rare, long stall.
+        self.late_stalls = Stopwatch(device, pending, every=True)
         self._in_place = in_place
 
     def read(self) -> PrefetchStats:
         seconds = max(self.latest - self.began, 0)
-        stalled = min(self.stalls.mean() * self.batches, seconds)
+        stalled = min(self.stalls.total() + self.late_stalls.total(), seconds)
         busy: dict[Literal["loading", "link", "consumer"], float] = {
             "consumer": seconds - stalled,
-            "loading": self.loading / max(self.loads, 1) * self.batches,
+            "loading": self.loading / max(self.link.count, 1) * self.batches,
             "link": self.link.mean() * self.batches,
         }
         return PrefetchStats(
@@ -127,4 +133,5 @@ class Meter:
 
     def close(self) -> None:
         self.stalls.close()
+        self.late_stalls.close()
         self.link.close()

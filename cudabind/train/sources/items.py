@@ -10,6 +10,7 @@ from cudabind.core import as_numpy
 from cudabind.train.sources.protocol import Field, row_field
 
 _NESTED = (tuple, list, Mapping)
+_NUMBERS = (int, float, complex, np.number, np.bool_)
 
 
 def _collect(item: Any, path: str, arrays: dict[str, NDArray[Any]]) -> None:
@@ -28,7 +29,7 @@ def _collect(item: Any, path: str, arrays: dict[str, NDArray[Any]]) -> None:
 
 
 def _is_numbers(item: Any) -> bool:
-    return isinstance(item, list) and bool(item) and all(type(each) in (int, float) for each in item)
+    return isinstance(item, list) and bool(item) and all(isinstance(each, _NUMBERS) for each in item)
 
 
 def _holds_arrays(item: Any) -> bool:

@@ -17,6 +17,7 @@ class Purpose(IntEnum):
     SHUFFLE = 0
     SAMPLE = 1
     TRANSFORM = 2
+    DATA_LOADER = 3
 
 
 def random_bits(seed: int, purpose: Purpose, *numbers: int) -> np.random.PCG64:

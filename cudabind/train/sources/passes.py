@@ -1,0 +1,64 @@
+"""One pass over an iterable of batches."""
+
+import threading
+import weakref
+from collections.abc import Generator, Iterable, Iterator
+
+from cudabind.errors import Closed
+from cudabind.train.sources import data_loaders
+
+END = object()
+
+
+class _Turns:
+    """Shared by all passes over an iterable that has but one iterator. A DataLoader with persistent workers
+    hangs if a new pass resets it while the thread of a loop that was left early is still inside."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.latest: object = None  # stands for the pass that has the iterator
+
+
+_turns = weakref.WeakValueDictionary[int, _Turns]()
+
+
+class Pass:
+    """An exception may cost an iterator one batch, none, or all that are left. Few say which."""
+
+    def __init__(self, batches: Iterable[object], epoch: int) -> None:
+        self._batches = batches  # so that its id stays its own
+        shared = isinstance(batches, Iterator) or getattr(batches, "persistent_workers", False)
+        self._turns = _turns.setdefault(id(batches), _Turns()) if shared else _Turns()
+        self._fails_by_the_batch = data_loaders.fails_by_the_batch(batches)
+        self.epoch, self.taken = epoch, 0
+        self.broken = False  # it has raised, and is known to have lost its place
+        self.in_doubt = False  # it has raised, and has given no batch since
+        with self._turns.lock:
+            self._turns.latest = self._token = object()
+            self._iterator = iter(batches)
+
+    def take(self, wanted: bool = True) -> object:
+        """The next batch, or END. An unwanted batch's exception is dropped only where it harms no other."""
+        with self._turns.lock:
+            if self._turns.latest is not self._token:
+                raise Closed("a newer pass has taken over the iterable's one iterator")
+            if self.broken:
+                raise ValueError(f"a {type(self._batches).__name__} cannot go on after an exception")
+            self.taken += 1  # first, so that a batch which raises has had its turn
+            try:
+                batch = next(self._iterator, END)
+            except Exception as error:
+                if self._fails_by_the_batch and not wanted:
+                    return None
+                self._note_failure(error, wanted)
+                raise
+            self.in_doubt &= batch is END
+            return batch
+
+    def _note_failure(self, error: Exception, wanted: bool) -> None:
+        if not self._fails_by_the_batch:
+            self.in_doubt = True
+            self.broken = isinstance(self._iterator, Generator) or data_loaders.is_loader(self._batches)
+        if not wanted:
+            hint = "" if self.broken else " If it cost just that batch, seek the same position again."
+            error.add_note(f"Raised while skipping batch {self.taken - 1} of epoch {self.epoch}.{hint}")

@@ -1,0 +1,122 @@
+"""Resuming a DataLoader gives its rows once each, or an error."""
+
+import multiprocessing
+
+import pytest
+import torch
+from torch.utils import data
+
+from cudabind import train
+from support.feeding import downloaded
+from support.running import GLANCE, PATIENCE
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+
+ROWS = torch.arange(12)
+SHUFFLED = {
+    "global generator": lambda: data.DataLoader(ROWS, 2, shuffle=True),
+    "own generator": lambda: data.DataLoader(ROWS, 2, shuffle=True, generator=torch.Generator()),
+    "kept workers": lambda: data.DataLoader(ROWS, 2, shuffle=True, num_workers=1, persistent_workers=True),
+    "subset": lambda: data.DataLoader(ROWS, 2, sampler=data.SubsetRandomSampler(range(12))),
+    "weighted": lambda: data.DataLoader(ROWS, 2, sampler=data.WeightedRandomSampler([1] * 12, 12, False)),
+    "whole batches": lambda: data.DataLoader(
+        ROWS, None, sampler=data.BatchSampler(data.RandomSampler(ROWS), 2, False)
+    ),
+}
+
+
+def rows_of(stream, batches):
+    return [row for (x,) in downloaded(stream, batches) for row in x.tolist()]
+
+
+def run(stream, loader, position=0, **settings):
+    source = train.IterableSource(loader, epochs=3, **settings)
+    with train.Prefetcher(source, stream, position=position) as batches:
+        return rows_of(stream, batches)
+
+
+@pytest.mark.parametrize("kind", SHUFFLED)
+def test_a_seeded_shuffle_resumes_as_if_unbroken(stream, kind):
+    unbroken = run(stream, SHUFFLED[kind](), seed=5)
+    epochs = {tuple(unbroken[start : start + 12]) for start in (0, 12, 24)}
+    assert [sorted(epoch) for epoch in epochs] == [ROWS.tolist()] * 3
+    for position in (1, 6, 9, 15):
+        assert run(stream, SHUFFLED[kind](), position, seed=5) == unbroken[2 * position :]
+    with train.Prefetcher(train.IterableSource(SHUFFLED[kind](), epochs=3, seed=5), stream) as batches:
+        assert rows_of(stream, batches) == unbroken
+        batches.seek(2)
+        assert rows_of(stream, batches) == unbroken[4:]
+
+
+def test_the_shuffle_differs_by_seed_and_rank_and_leaves_torchs_generator_alone(stream):
+    loader = data.DataLoader(ROWS, 2, shuffle=True, generator=torch.default_generator)
+    state = torch.get_rng_state()
+    runs = {tuple(run(stream, loader, seed=seed, rank=rank, size=2)) for seed in (0, 1) for rank in (0, 1)}
+    assert len(runs) == 4
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_the_draws_of_workers_resume_too(stream):
+    def loader():
+        return data.DataLoader(ROWS, 6, num_workers=1, collate_fn=lambda rows: torch.rand(len(rows)))
+
+    unbroken = run(stream, loader(), seed=5)
+    assert len(set(unbroken)) == 36
+    assert run(stream, loader(), 3, seed=5) == unbroken[18:]
+
+
+def test_without_a_seed_the_order_is_the_loaders_own(stream):
+    ours, theirs = SHUFFLED["own generator"](), SHUFFLED["own generator"]()
+    assert run(stream, ours) == torch.cat([batch for _ in range(3) for batch in theirs]).tolist()
+
+
+@pytest.mark.parametrize("position", [1, 4, 9])
+def test_without_a_seed_a_shuffle_resumes_only_at_an_epochs_start(stream, position):
+    source = train.IterableSource(SHUFFLED["global generator"](), epochs=3)
+    with train.Prefetcher(source, stream, position=position) as batches:
+        with pytest.raises(ValueError, match="shuffles anew.*seed="):
+            next(batches)
+        batches.seek(6)
+        assert sorted(rows_of(stream, batches.epoch())) == ROWS.tolist()
+
+
+def test_a_bad_batch_before_the_position_is_passed_in_silence(stream):
+    loader = data.DataLoader([0, 1, None, 3, 4, 5, 6, 7], 2)
+    with train.Prefetcher(loader, stream, position=2) as batches:
+        assert rows_of(stream, batches) == [4, 5, 6, 7]
+
+
+class Unreadable(data.IterableDataset):
+    def __iter__(self):
+        for row in range(20):
+            if row == 4:
+                raise OSError("unreadable shard")
+            yield row
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_stream_that_dies_before_the_position_is_reported_every_time(stream, workers):
+    with train.Prefetcher(data.DataLoader(Unreadable(), 2, num_workers=workers), stream) as batches:
+        for _ in range(2):
+            batches.seek(7)
+            with pytest.raises(OSError, match="(?s)unreadable shard.*while skipping batch"):
+                next(batches)
+
+
+def test_a_loaders_timeout_does_not_count_as_a_batch(stream):
+    released = multiprocessing.Event()
+
+    def collate(rows):
+        if rows[0] == 2:
+            released.wait(PATIENCE)
+        return torch.stack(rows)
+
+    loader = data.DataLoader(ROWS, 1, num_workers=1, timeout=PATIENCE, collate_fn=collate)
+    source = train.IterableSource(loader)
+    source._pass._iterator._timeout = GLANCE  # only now, since a worker takes long to start
+    with train.Prefetcher(source, stream, position=9) as batches:
+        with pytest.raises(RuntimeError, match="(?s)timed out.*while skipping batch"):
+            next(batches)
+        released.set()
+        batches.seek(9)
+        assert rows_of(stream, batches) == [9, 10, 11]
