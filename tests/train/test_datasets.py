@@ -1,13 +1,14 @@
 import contextlib
 import gc
 import threading
+import weakref
 
 import numpy as np
 import pytest
 
 import cudabind as cb
 from cudabind import train
-from cudabind.train.sources.loaders import Tuner
+from cudabind.train.sources.loaders import Loaders, Tuner, this_reader
 from support.feeding import as_indexed, assert_same_batches, downloaded, our_threads
 from support.ledger import live_bytes
 from support.running import PATIENCE
@@ -183,3 +184,25 @@ def test_an_exception_does_not_leave_the_slots_to_the_garbage_collector(device, 
         assert live_bytes(device) == (0, 0)
     finally:
         gc.enable()
+
+
+def test_a_helper_that_comes_late_does_not_keep_what_was_read(monkeypatch):
+    """Such as an HDF5 file, which cannot be written again while anything refers to it."""
+    arrived, released = threading.Event(), threading.Event()
+
+    @contextlib.contextmanager
+    def held_back():
+        arrived.set()
+        released.wait(PATIENCE)
+        yield
+
+    monkeypatch.setattr(this_reader, "surroundings", held_back)
+    dataset = Dataset(lambda _: arrived.wait(PATIENCE))
+    kept = weakref.ref(dataset)
+    try:
+        Loaders(2).run(dataset.__getitem__, 2)
+        del dataset
+        assert arrived.is_set()
+        assert kept() is None
+    finally:
+        released.set()

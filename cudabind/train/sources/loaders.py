@@ -47,6 +47,10 @@ class _Job:
                         raise
 
 
+def _nothing(number: int) -> None:
+    pass
+
+
 def _is_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
 
@@ -57,7 +61,7 @@ def _help(jobs: "SimpleQueue[_Job | None]") -> None:
         with job.surroundings():
             job.work()
         this_reader.abandoned = bool
-        del job  # which refers to the source
+        del job  # which refers to the prefetcher's slots
     jobs.put(None)  # for the next helper
 
 
@@ -119,10 +123,13 @@ class Loaders:
                 ).start()
                 self._started += 1
             self._jobs.put(job)
-        job.work()
-        for lock in job.at_work:  # a helper that comes later finds nothing to do
-            with lock:
-                pass
+        try:
+            job.work()
+            for lock in job.at_work:
+                with lock:
+                    pass
+        finally:  # a helper that comes later finds nothing to do, and must not keep the source's files open
+            job.task = _nothing
         if job.failures:
             try:
                 raise job.failures[min(job.failures)]
