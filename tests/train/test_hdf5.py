@@ -231,17 +231,42 @@ def test_groups_pair_up_by_what_tells_their_samples_apart(tmp_path, images, labe
         train.HDF5Source(path, ("x", "shifted"), 3)
 
 
+@pytest.mark.parametrize(
+    ("images", "labels", "match"),
+    [
+        (["cat_2024_1", "dog_2024_2"], ["2024_1", "2024_2"], True),
+        (["t1_007"], ["seg_7"], True),
+        (["ant_img"], ["ant_mask"], True),
+        (["7"], ["8"], False),
+        ([], [], True),
+    ],
+)
+def test_groups_that_share_no_pattern_pair_up_by_number(tmp_path, images, labels, match):
+    with h5py.File(path := tmp_path / "pairs.h5", "w") as file:
+        for field, names in {"x": images, "y": labels}.items():
+            file.create_group(field).update(dict.fromkeys(names, 1))
+    if match:
+        assert len(list(train.HDF5Source(path, ("x", "y"), 1, epochs=1))) == len(images)
+    else:
+        with pytest.raises(ValueError, match="samples do not match"):
+            train.HDF5Source(path, ("x", "y"), 1)
+
+
 def test_a_virtual_dataset_needs_the_datasets_that_it_is_made_of(tmp_path):
     with h5py.File(tmp_path / "part.h5", "w") as file:
-        file["there"] = np.arange(4)
+        file.update({"there": np.arange(4), "dangling": h5py.SoftLink("/gone")})
     with h5py.File(path := tmp_path / "whole.h5", "w") as file:
-        for name in ("there", "gone"):
+        made_of = {name: ("part.h5", name) for name in ("there", "gone", "dangling")} | {
+            "nested": (".", "gone")
+        }
+        for name, source in made_of.items():
             layout = h5py.VirtualLayout((4,), int)
-            layout[:] = h5py.VirtualSource("part.h5", name, (4,))
+            layout[:] = h5py.VirtualSource(*source, (4,))
             file.create_virtual_dataset(name, layout)
     assert_same_batches(train.HDF5Source(path, "there", 4, epochs=1), [[np.arange(4)]])
-    with pytest.raises(KeyError, match="no dataset 'gone' in .*part.h5"):
-        train.HDF5Source(path, "gone", 4)
+    for name in ("gone", "dangling", "nested"):
+        with pytest.raises(KeyError, match=f"no dataset .* in .*part.h5.*'{name}' in .*whole.h5 needs it"):
+            train.HDF5Source(path, name, 4)
 
 
 def test_a_truncated_raw_file_is_refused(tmp_path):

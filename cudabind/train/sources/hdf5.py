@@ -83,10 +83,7 @@ class _Opener:
             return Part(what, mapped, samples.row, samples)
         if not found.shape:
             raise ValueError(f"{what} is 0-d, and has no rows")
-        if found.is_virtual:
-            checks.require_virtual_sources(found, what)
-        elif found.external:
-            checks.require_external_bytes(found, what)
+        checks.require_data(found, what)
         row = readers.row_of(found, 1, what)
         if (offset := readers.offset_of(found)) is not None:
             return Part(what, mapped, row, np.ndarray(found.shape, found.dtype, mapped.mapping, offset))

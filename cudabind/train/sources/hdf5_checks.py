@@ -10,6 +10,8 @@ from typing import Any
 from cudabind.train.sources.files import Part, existing_files, listing
 from cudabind.train.sources.hdf5_readers import Samples
 
+_Words = list[str | int]
+
 
 def open_file(path: Path) -> Any:
     import h5py
@@ -20,7 +22,15 @@ def open_file(path: Path) -> Any:
         raise type(error)(f"{path} cannot be read as HDF5: {error}") from error
 
 
-def require_virtual_sources(virtual: Any, what: str) -> None:
+def require_data(dataset: Any, what: str) -> None:
+    """Of a dataset whose bytes lie elsewhere."""
+    if dataset.is_virtual:
+        _require_virtual_sources(dataset, what)
+    elif dataset.external:
+        _require_external_bytes(dataset, what)
+
+
+def _require_virtual_sources(virtual: Any, what: str) -> None:
     """HDF5 would give the fill value for the rows of a file or a dataset that is not there."""
     folder = Path(virtual.file.filename).parent
     for file_name, name in {(it.file_name, it.dset_name) for it in virtual.virtual_sources()}:
@@ -31,11 +41,12 @@ def require_virtual_sources(virtual: Any, what: str) -> None:
             places = [Path(virtual.file.filename)]
         (path,) = existing_files(next(filter(Path.exists, places), places[0]))
         with open_file(path) as file:
-            if name not in file:
+            if not hasattr(source := file.get(name), "is_virtual"):
                 raise KeyError(f"no dataset {name!r} in {path}, which has {listing(file)}: {what} needs it")
+            require_data(source, what)
 
 
-def require_external_bytes(dataset: Any, what: str) -> None:
+def _require_external_bytes(dataset: Any, what: str) -> None:
     """HDF5 would give zeros for what a raw file lacks. It does report a missing one."""
     folder, left = Path(os.fsdecode(dataset.id.get_access_plist().get_efile_prefix())), dataset.nbytes
     for name, offset, size in dataset.external:
@@ -49,28 +60,38 @@ def require_same_samples(parts: Sequence[Part]) -> None:
     """Otherwise a sample that one group lacks would shift its labels against the other's images."""
     groups = [(part.name, part.rows.names) for part in parts if isinstance(part.rows, Samples)]
     for (first, firsts), (second, seconds) in itertools.pairwise(groups):
-        for one, other, a, b in zip(firsts, seconds, _keys(firsts), _keys(seconds), strict=True):
-            if a != b:
-                raise ValueError(
-                    f"the samples do not match: {first} has {one!r} where {second} has {other!r}"
-                )
+        if (place := _first_mismatch(list(map(_words, firsts)), list(map(_words, seconds)))) is not None:
+            one, other = firsts[place], seconds[place]
+            raise ValueError(f"the samples do not match: {first} has {one!r} where {second} has {other!r}")
 
 
-def _keys(names: list[str]) -> Sequence[object]:
-    """The words and numbers that tell the names apart, or the numbers if they suffice.
+def _words(name: str) -> _Words:
+    return [int(number) if number else word for number, word in re.findall(r"([0-9]+)|([^\W0-9_]+)", name)]
 
-    So "t1_007" goes with "seg_7", and "ant_image" with "ant_mask".
-    """
-    words = [
-        [int(number) if number else word for number, word in re.findall(r"([0-9]+)|([^\W0-9_]+)", name)]
-        for name in names
-    ]
+
+def _first_mismatch(firsts: list[_Words], seconds: list[_Words]) -> int | None:
+    """Pairs "t1_007" with "seg_7", and "ant_image" with "ant_mask"."""
+    if len(firsts) == 1:  # where nothing shows which part of a name is the sample's
+        one, other = _numbers(firsts[0]), _numbers(seconds[0])
+        return 0 if one and other and set(one).isdisjoint(other) else None
+    if _keys(firsts) == _keys(seconds):
+        return None
+    pairs = zip(_keys(_without_shared_ends(firsts)), _keys(_without_shared_ends(seconds)), strict=True)
+    return next((place for place, (a, b) in enumerate(pairs) if a != b), None)
+
+
+def _numbers(words: _Words) -> tuple[int, ...]:
+    return tuple(word for word in words if isinstance(word, int))
+
+
+def _keys(names: list[_Words]) -> Sequence[object]:
+    """The numbers alone, if they tell the names apart."""
+    numbers = list(map(_numbers, names))
+    return numbers if all(numbers) and len(set(numbers)) == len(names) else names
+
+
+def _without_shared_ends(names: list[_Words]) -> list[_Words]:
     for _ in ("from the front", "from the back"):
-        shared = sum(1 for _ in itertools.takewhile(_all_alike, zip(*words, strict=False)))
-        words = [each[shared:][::-1] for each in words]
-    numbers = [tuple(word for word in each if isinstance(word, int)) for each in words]
-    return numbers if all(numbers) and len(set(numbers)) == len(names) else words
-
-
-def _all_alike(words: tuple[object, ...]) -> bool:
-    return len(set(words)) == 1
+        shared = list(itertools.takewhile(lambda words: len(set(words)) == 1, zip(*names, strict=False)))
+        names = [words[len(shared) :][::-1] for words in names]
+    return names
