@@ -1,3 +1,4 @@
+import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor, wait
 from queue import SimpleQueue
@@ -140,6 +141,16 @@ def test_a_list_of_numbers_is_one_field(stream, numbers):
     assert_same_batches(through(stream, [numbers]), [[np.array(numbers)]])
 
 
+def test_scalars_of_several_dtypes_keep_them(stream):
+    source = train.DatasetSource([[np.float32(0.5), np.int64(7)]], 1, epochs=1)
+    assert_same_batches(through(stream, source), [(np.float32([0.5]), np.int64([7]))])
+
+
+def test_batches_can_be_taken_in_groups(stream):
+    with train.Prefetcher([np.ones(1)] * 5, stream) as batches:
+        assert [len(list(itertools.islice(batches, 2))) for _ in range(5)] == [2, 2, 1, 0, 0]
+
+
 @pytest.mark.parametrize("failed", [False, True])
 def test_closing_does_not_wait_for_the_iterable_to_shut_down(stream, failed):
     """As a DataLoader does for its stuck workers."""
@@ -243,8 +254,10 @@ def test_an_iterator_that_died_of_its_exception_has_no_clean_end(stream):
         with pytest.raises(ZeroDivisionError):
             list(batches)
         batches.seek(2)
-        with pytest.raises(ValueError, match="ended at its exception"):
+        with pytest.raises(ValueError, match="ended after its exception at batch 1"):
             next(batches)
+        batches.seek(2)
+        assert next(batches, None) is None
 
 
 def test_a_generator_method_starts_over_after_a_passing_failure(stream):

@@ -1,6 +1,7 @@
 """Each part in turn is held back, for far longer than the others take."""
 
 import threading
+import time
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,7 +11,7 @@ import cudabind as cb
 from cudabind import train
 from cudabind.train.prefetch import statistics
 from support.feeding import Counting
-from support.running import PATIENCE
+from support.running import GLANCE, PATIENCE
 
 HELD = 0.5
 
@@ -71,7 +72,7 @@ def test_stalls_between_bursts_of_batches_are_counted(stream):
 
 def test_one_long_stall_among_many_quick_batches_counts_once(stream, monkeypatch):
     monkeypatch.setattr(statistics, "_SECONDS_BETWEEN_LAPS", 1e6)  # so that sampling would miss it
-    ready = threading.Event()
+    ready, began = threading.Event(), time.perf_counter()
     with train.Prefetcher(Counting(lambda index: index == 60 and ready.wait(PATIENCE)), stream) as batches:
         for _ in range(60):
             next(batches)
@@ -83,7 +84,23 @@ def test_one_long_stall_among_many_quick_batches_counts_once(stream, monkeypatch
         ready.set()
         next(batches)
         stream.synchronize()
-        assert batches.stats().stalled_seconds > HELD / 2
+        stalled_within = time.perf_counter() - began
+        batches._meter.latest += 1e6  # the run's length caps the estimate, and would hide one too high
+        assert HELD / 2 < batches.stats().stalled_seconds < 2 * stalled_within
+
+
+def test_a_seek_ends_a_stall(stream):
+    ready = threading.Event()
+    with train.Prefetcher(Counting(lambda _: ready.wait(PATIENCE)), stream, timeout=GLANCE) as batches:
+        with pytest.raises(cb.Timeout):
+            next(batches)
+        batches._timeout = None
+        batches.seek(5)
+        assert not ready.wait(HELD)  # the consumer's other work
+        ready.set()
+        next(batches)
+        stream.synchronize()
+        assert batches.stats().stalled_seconds < HELD
 
 
 def test_a_sample_of_spans_stands_for_all_of_them(device, stream, monkeypatch):

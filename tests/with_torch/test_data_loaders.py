@@ -94,13 +94,61 @@ class Unreadable(data.IterableDataset):
             yield row
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-def test_a_stream_that_dies_before_the_position_is_reported_every_time(stream, workers):
-    with train.Prefetcher(data.DataLoader(Unreadable(), 2, num_workers=workers), stream) as batches:
-        for _ in range(2):
-            batches.seek(7)
-            with pytest.raises(OSError, match="(?s)unreadable shard.*while skipping batch"):
-                next(batches)
+def test_a_stream_that_dies_before_the_position_is_reported(stream):
+    with train.Prefetcher(data.DataLoader(Unreadable(), 2), stream, position=7) as batches:
+        with pytest.raises(OSError, match="(?s)unreadable shard.*while skipping batch 2"):
+            next(batches)
+        batches.seek(7)
+        with pytest.raises(ValueError, match="ended after its exception at batch 2"):
+            next(batches)
+
+
+def test_a_sampler_that_dies_before_the_position_is_reported(stream):
+    class Dying(data.SequentialSampler):
+        def __iter__(self):
+            return iter(Unreadable())
+
+    loader = data.DataLoader(ROWS, 2, sampler=Dying(ROWS))
+    with (
+        train.Prefetcher(loader, stream, position=4) as batches,
+        pytest.raises(ValueError, match="may be lost"),
+    ):
+        next(batches)
+
+
+class Holed(data.IterableDataset):
+    def __iter__(self):
+        return iter([0, 1, None, 3, 4, 5])
+
+
+@pytest.mark.parametrize("dataset", [Holed(), list(Holed())], ids=["iterable", "indexable"])
+def test_a_batch_that_cannot_be_collated_can_be_skipped(stream, dataset):
+    with train.Prefetcher(data.DataLoader(dataset, 2), stream) as batches:
+        with pytest.raises(TypeError, match="NoneType"):
+            list(batches)
+        batches.seek(batches.position + 1)
+        assert rows_of(stream, batches) == [4, 5]
+
+
+class Sharding(data.Sampler):
+    def __init__(self, rank):
+        self.sampler, self.rank = data.RandomSampler(ROWS, generator=torch.Generator().manual_seed(1)), rank
+
+    def __len__(self):
+        return 6
+
+    def __iter__(self):
+        return iter(list(self.sampler)[self.rank :: 2])
+
+
+def test_a_sampler_that_shards_keeps_its_generator_and_is_not_resumed(stream):
+    shards = [
+        run(stream, data.DataLoader(ROWS, 2, sampler=Sharding(r)), seed=0, rank=r, size=2) for r in (0, 1)
+    ]
+    for start in (0, 6, 12):
+        assert sorted(row for shard in shards for row in shard[start : start + 6]) == ROWS.tolist()
+    with pytest.raises(ValueError, match="shuffles anew.*set_epoch"):
+        run(stream, data.DataLoader(ROWS, 2, sampler=Sharding(0)), 4, seed=0)
 
 
 def test_a_loaders_timeout_does_not_count_as_a_batch(stream):
@@ -115,8 +163,9 @@ def test_a_loaders_timeout_does_not_count_as_a_batch(stream):
     source = train.IterableSource(loader)
     source._pass._iterator._timeout = GLANCE  # only now, since a worker takes long to start
     with train.Prefetcher(source, stream, position=9) as batches:
-        with pytest.raises(RuntimeError, match="(?s)timed out.*while skipping batch"):
+        with pytest.raises(RuntimeError, match="timed out"):
             next(batches)
+        source._pass._iterator._timeout = PATIENCE
         released.set()
         batches.seek(9)
         assert rows_of(stream, batches) == [9, 10, 11]

@@ -58,7 +58,6 @@ class Prefetcher:
         depth, position = at_least(1, "depth", depth), at_least(0, "position", position)
         # Such as a DataLoader, which a second loop would go through again.
         self._was_repeatable = not isinstance(source, Source | Iterator)
-        self._end_was_told = False
         source = _as_source(source)
         self.stream = stream
         self._timeout = timeout
@@ -74,7 +73,8 @@ class Prefetcher:
 
     def _start(self, slots: Slots, position: int, previous: Feed | None) -> None:
         feed = Feed(slots, position) if slots.quick else ThreadFeed(slots, position, previous)
-        self._end_was_told = slots.meter.stalls.running = False
+        slots.meter.stalls.running = slots.meter.late_stalls.running = False
+        self._loop_is_whole = self._end_was_told = False
         self._feeds[:] = [feed]  # first, so that after Ctrl-C a seek has happened or has not
         feed.begin()
 
@@ -96,8 +96,10 @@ class Prefetcher:
         return feed
 
     def __iter__(self) -> Self:
-        if self._end_was_told and self._was_repeatable:
+        # Only after one loop over all of it, since `islice` calls this for each few batches.
+        if self._was_repeatable and self._loop_is_whole and self._end_was_told:
             _require_empty(self._open())
+        self._loop_is_whole = not any(feed.taken for feed in self._feeds)
         return self
 
     def __next__(self) -> tuple[Any, ...]:

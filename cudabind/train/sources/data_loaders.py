@@ -5,33 +5,46 @@ from typing import Any
 
 from cudabind.train.sources.shuffling import Purpose, random_bits
 
+_DRAWING = "RandomSampler", "SubsetRandomSampler", "WeightedRandomSampler"
 
-def _is_torchs(it: object, *classes: str) -> bool:
+
+def _classes(*names: str) -> tuple[type, ...]:
     module = sys.modules.get("torch.utils.data")
-    return module is not None and isinstance(it, tuple(getattr(module, name) for name in classes))
+    return tuple(getattr(module, name) for name in names) if module else ()
 
 
-def is_loader(batches: object) -> bool:
-    return _is_torchs(batches, "DataLoader")
+def _is_torchs(it: object, *names: str) -> bool:
+    return isinstance(it, _classes(*names))
 
 
 def fails_by_the_batch(batches: Any) -> bool:
-    """Whether an exception costs exactly one batch. A timeout costs none, and a dead stream all the rest."""
-    return is_loader(batches) and not batches.timeout and not _is_torchs(batches.dataset, "IterableDataset")
+    """Whether a sample's exception costs exactly its batch. An IterableDataset's may cost all the rest."""
+    return _is_torchs(batches, "DataLoader") and not _is_torchs(batches.dataset, "IterableDataset")
+
+
+def is_timeout(error: Exception) -> bool:
+    """After which the same batch is still to come. torch has no class for it."""
+    return type(error) is RuntimeError and str(error).startswith("DataLoader timed out")
 
 
 def _samplers(loader: object) -> list[Any]:
     outer = [getattr(loader, name, None) for name in ("sampler", "batch_sampler")]
-    return list({id(it): it for it in (*outer, *(getattr(it, "sampler", None) for it in outer))}.values())
+    found = (*outer, *(getattr(it, "sampler", None) for it in outer))
+    return list({id(it): it for it in found if it is not None}.values())
 
 
-def drawing_samplers(loader: object) -> list[Any]:
-    """Those whose order is new for each pass. Where one has `set_epoch`, the order is left to that one."""
+def shuffles_anew(loader: object) -> bool:
+    """Whether each pass is known to have another order. A sampler with `set_epoch` is trusted to repeat."""
     samplers = _samplers(loader)
-    if any(hasattr(it, "set_epoch") for it in samplers):
-        return []
-    kinds = "RandomSampler", "SubsetRandomSampler", "WeightedRandomSampler"
-    return [it for it in samplers if _is_torchs(it, *kinds)]
+    return any(_is_torchs(it, *_DRAWING) for it in samplers) and not any(
+        hasattr(it, "set_epoch") for it in samplers
+    )
+
+
+def can_be_seeded(loader: object) -> bool:
+    """Not with any sampler but torch's own: one that shards may count on the same order on all ranks."""
+    plain = _classes(*_DRAWING, "BatchSampler", "SequentialSampler")
+    return all(type(it) in plain for it in _samplers(loader))
 
 
 def set_epoch(loader: object, epoch: int) -> None:
@@ -47,7 +60,8 @@ def set_generators(loader: Any, seed: int, rank: int, epoch: int) -> None:
     Each gets a new generator: the old one may be torch's global one, and a shared one would be a draw
     further on in a loader that has to start its workers than in one that has kept them.
     """
-    for number, owner in enumerate(drawing_samplers(loader) + [loader] * is_loader(loader)):
+    owners = [loader, *_samplers(loader)] if can_be_seeded(loader) else [loader]
+    for number, owner in enumerate(it for it in owners if _is_torchs(it, "DataLoader", *_DRAWING)):
         generator = sys.modules["torch"].Generator(getattr(owner.generator, "device", "cpu"))
         bits = random_bits(seed, Purpose.DATA_LOADER, rank, epoch, number)
         owner.generator = generator.manual_seed(bits.random_raw())

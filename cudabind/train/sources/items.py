@@ -10,7 +10,6 @@ from cudabind.core import as_numpy
 from cudabind.train.sources.protocol import Field, row_field
 
 _NESTED = (tuple, list, Mapping)
-_NUMBERS = (int, float, complex, np.number, np.bool_)
 
 
 def _collect(item: Any, path: str, arrays: dict[str, NDArray[Any]]) -> None:
@@ -29,7 +28,11 @@ def _collect(item: Any, path: str, arrays: dict[str, NDArray[Any]]) -> None:
 
 
 def _is_numbers(item: Any) -> bool:
-    return isinstance(item, list) and bool(item) and all(isinstance(each, _NUMBERS) for each in item)
+    """NumPy's scalars of several dtypes stay fields of their own, or a label would turn into a float."""
+    kinds = set(map(type, item)) if isinstance(item, list) else set()
+    if len(kinds) == 1 and isinstance(item[0], np.number | np.bool_):
+        return True
+    return bool(kinds) and kinds <= {bool, int, float, complex}
 
 
 def _holds_arrays(item: Any) -> bool:

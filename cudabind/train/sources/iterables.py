@@ -81,18 +81,16 @@ class IterableSource:
         batch = current.take() if self._skip_to(current, step) else END
         if batch is END and length:
             raise self._wrong_length(current)
-        if batch is END and current.in_doubt:
-            raise ValueError(f"the {type(batches).__name__} ended at its exception: batches may be lost")
         return batch
 
     def _pass_with(self, batches: Iterable[object], current: Pass, epoch: int, step: int) -> Pass:
         anew = epoch != current.epoch or step < current.taken or current.broken
         in_turn = not anew and step == current.taken and self._first is END
-        if step and not (in_turn or self._seeded) and data_loaders.drawing_samplers(batches):
-            raise ValueError(
-                f"cannot resume {step} batches into an epoch: the loader shuffles anew, and would lose or "
-                "repeat rows. Go on from the epoch's start, or run with IterableSource(loader, seed=...)."
-            )
+        if step and not in_turn and data_loaders.shuffles_anew(batches):
+            if not data_loaders.can_be_seeded(batches):
+                raise _cannot_resume(step, "give its sampler a `set_epoch` that fixes the order")
+            if not self._seeded:
+                raise _cannot_resume(step, "run with IterableSource(loader, seed=...)")
         self._first = END
         if anew:
             current = self._pass = self._begin(batches, epoch)
@@ -157,6 +155,13 @@ class IterableSource:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _cannot_resume(step: int, remedy: str) -> ValueError:
+    return ValueError(
+        f"cannot resume {step} batches into an epoch: the loader shuffles anew, and would lose or repeat "
+        f"rows. Go on from the epoch's start, or {remedy}."
+    )
 
 
 def _arrays_in(batch: object, index: int) -> dict[str, NDArray[Any]]:

@@ -1,5 +1,6 @@
 """One pass over an iterable of batches."""
 
+import operator
 import threading
 import weakref
 from collections.abc import Generator, Iterable, Iterator
@@ -32,7 +33,7 @@ class Pass:
         self._fails_by_the_batch = data_loaders.fails_by_the_batch(batches)
         self.epoch, self.taken = epoch, 0
         self.broken = False  # it has raised, and is known to have lost its place
-        self.in_doubt = False  # it has raised, and has given no batch since
+        self._failed_at: int | None = None  # the latest value of `taken` that raised
         with self._turns.lock:
             self._turns.latest = self._token = object()
             self._iterator = iter(batches)
@@ -48,17 +49,28 @@ class Pass:
             try:
                 batch = next(self._iterator, END)
             except Exception as error:
-                if self._fails_by_the_batch and not wanted:
-                    return None
-                self._note_failure(error, wanted)
+                if data_loaders.is_timeout(error):
+                    self.taken -= 1
+                    raise
+                self._failed_at, self.broken = self.taken, isinstance(self._iterator, Generator)
+                if not wanted:
+                    if self._fails_by_the_batch:
+                        return None
+                    hint = "" if self.broken else " If it cost just that batch, seek the same position again."
+                    error.add_note(
+                        f"Raised while skipping batch {self.taken - 1} of epoch {self.epoch}.{hint}"
+                    )
                 raise
-            self.in_doubt &= batch is END
+            if batch is END:
+                self._refuse_early_end()
             return batch
 
-    def _note_failure(self, error: Exception, wanted: bool) -> None:
-        if not self._fails_by_the_batch:
-            self.in_doubt = True
-            self.broken = isinstance(self._iterator, Generator) or data_loaders.is_loader(self._batches)
-        if not wanted:
-            hint = "" if self.broken else " If it cost just that batch, seek the same position again."
-            error.add_note(f"Raised while skipping batch {self.taken - 1} of epoch {self.epoch}.{hint}")
+    def _refuse_early_end(self) -> None:
+        """Only once, since without a length the bad batch may just have been the last."""
+        failed_at, self._failed_at = self._failed_at, None
+        if failed_at is not None and self.taken <= (operator.length_hint(self._batches) or failed_at + 1):
+            self.taken -= 1
+            raise ValueError(
+                f"the {type(self._batches).__name__} ended after its exception at batch {failed_at - 1}: "
+                "batches may be lost"
+            )
