@@ -148,7 +148,28 @@ def test_scalars_of_several_dtypes_keep_them(stream):
 
 def test_batches_can_be_taken_in_groups(stream):
     with train.Prefetcher([np.ones(1)] * 5, stream) as batches:
-        assert [len(list(itertools.islice(batches, 2))) for _ in range(5)] == [2, 2, 1, 0, 0]
+        assert [len(list(itertools.islice(batches, 2))) for _ in range(4)] == [2, 2, 1, 0]
+
+
+def test_a_look_at_one_batch_does_not_hide_that_epochs_are_empty(stream):
+    with train.Prefetcher([np.ones(1)] * 5, stream) as batches:
+        next(iter(batches))
+        assert [sum(1 for _ in batches) for _ in range(2)] == [4, 0]
+        with pytest.raises(ValueError, match="no epoch is left"):
+            iter(batches)
+
+
+def test_a_generator_does_not_outlive_the_timeout_of_a_loader_inside_it(stream):
+    def wrapped():
+        yield np.ones(1)
+        raise RuntimeError("DataLoader timed out after 2 seconds")
+
+    with train.Prefetcher(wrapped(), stream) as batches:
+        with pytest.raises(RuntimeError, match="timed out"):
+            list(batches)
+        batches.seek(2)
+        with pytest.raises(ValueError, match="cannot go on after an exception"):
+            next(batches)
 
 
 @pytest.mark.parametrize("failed", [False, True])

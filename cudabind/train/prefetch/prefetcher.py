@@ -74,7 +74,7 @@ class Prefetcher:
     def _start(self, slots: Slots, position: int, previous: Feed | None) -> None:
         feed = Feed(slots, position) if slots.quick else ThreadFeed(slots, position, previous)
         slots.meter.stalls.running = slots.meter.late_stalls.running = False
-        self._loop_is_whole = self._end_was_told = False
+        self._began_midway, self._end_was_told = True, False
         self._feeds[:] = [feed]  # first, so that after Ctrl-C a seek has happened or has not
         feed.begin()
 
@@ -96,10 +96,10 @@ class Prefetcher:
         return feed
 
     def __iter__(self) -> Self:
-        # Only after one loop over all of it, since `islice` calls this for each few batches.
-        if self._was_repeatable and self._loop_is_whole and self._end_was_told:
+        # One empty loop may follow a loop that began midway, since `islice` calls this for each few batches.
+        if self._was_repeatable and self._end_was_told and not self._began_midway:
             _require_empty(self._open())
-        self._loop_is_whole = not any(feed.taken for feed in self._feeds)
+        self._began_midway = not self._end_was_told and any(feed.taken for feed in self._feeds)
         return self
 
     def __next__(self) -> tuple[Any, ...]:

@@ -49,7 +49,7 @@ class Pass:
             try:
                 batch = next(self._iterator, END)
             except Exception as error:
-                if data_loaders.is_timeout(error):
+                if data_loaders.is_timeout(error) and not isinstance(self._iterator, Generator):
                     self.taken -= 1
                     raise
                 self._failed_at, self.broken = self.taken, isinstance(self._iterator, Generator)
