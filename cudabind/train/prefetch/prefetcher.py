@@ -128,7 +128,6 @@ class Prefetcher:
         batch, now = slot.batch(), time.perf_counter()
         meter.began, meter.latest = meter.began or asked, now
         meter.waited += now - asked
-        meter.batches += 1
         stalls.count += 1
         feed.taken += 1
         return batch

@@ -103,7 +103,6 @@ class Meter:
     """Whoever loads writes `loading` and `link`, and the consumer the rest."""
 
     def __init__(self, device: Device, depth: int, in_place: bool) -> None:
-        self.batches = 0
         self.began = self.latest = self.waited = 0.0
         self.loading = 0.0
         pending = 2 * depth + 1  # as far as the consumer can be ahead of its stream
@@ -113,15 +112,16 @@ class Meter:
         self._in_place = in_place
 
     def read(self) -> PrefetchStats:
+        batches = self.stalls.count + self.late_stalls.count
         seconds = max(self.latest - self.began, 0)
         stalled = min(self.stalls.total() + self.late_stalls.total(), seconds)
         busy: dict[Literal["loading", "link", "consumer"], float] = {
             "consumer": seconds - stalled,
-            "loading": self.loading / max(self.link.count, 1) * self.batches,
-            "link": self.link.mean() * self.batches,
+            "loading": self.loading / max(self.link.count, 1) * batches,
+            "link": self.link.mean() * batches,
         }
         return PrefetchStats(
-            batches=self.batches,
+            batches=batches,
             seconds=seconds,
             waited_seconds=self.waited,
             stalled_seconds=stalled,
