@@ -3,6 +3,7 @@
 import itertools
 import os
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -33,17 +34,22 @@ def require_data(dataset: Any, what: str) -> None:
 def _require_virtual_sources(virtual: Any, what: str) -> None:
     """HDF5 would give the fill value for the rows of a file or a dataset that is not there."""
     folder = Path(virtual.file.filename).parent
-    for file_name, name in {(it.file_name, it.dset_name) for it in virtual.virtual_sources()}:
-        if "%" in file_name + name or "HDF5_VDS_PREFIX" in os.environ:  # HDF5 alone knows where those are
-            continue
+    by_file = defaultdict[str, set[str]](set)
+    for it in virtual.virtual_sources():
+        if not ("%" in it.file_name + it.dset_name or "HDF5_VDS_PREFIX" in os.environ):
+            by_file[it.file_name].add(it.dset_name)  # HDF5 alone knows where the others are
+    for file_name, names in by_file.items():
         places = [folder / file_name, Path(file_name), folder / Path(file_name).name]
         if file_name == ".":
             places = [Path(virtual.file.filename)]
         (path,) = existing_files(next(filter(Path.exists, places), places[0]))
         with open_file(path) as file:
-            if not hasattr(source := file.get(name), "is_virtual"):
-                raise KeyError(f"no dataset {name!r} in {path}, which has {listing(file)}: {what} needs it")
-            require_data(source, what)
+            for name in names:
+                if not hasattr(source := file.get(name), "is_virtual"):
+                    raise KeyError(
+                        f"no dataset {name!r} in {path}, which has {listing(file)}: {what} needs it"
+                    )
+                require_data(source, what)
 
 
 def _require_external_bytes(dataset: Any, what: str) -> None:
