@@ -49,10 +49,11 @@ class Pass:
             try:
                 batch = next(self._iterator, END)
             except Exception as error:
-                if data_loaders.is_timeout(error) and not isinstance(self._iterator, Generator):
+                self.broken = isinstance(self._iterator, Generator)
+                if data_loaders.is_timeout(error) and not self.broken:
                     self.taken -= 1
                     raise
-                self._failed_at, self.broken = self.taken, isinstance(self._iterator, Generator)
+                self._failed_at = self.taken
                 if not wanted:
                     if self._fails_by_the_batch:
                         return None
