@@ -1,7 +1,19 @@
 """Safe, thin CUDA and NCCL objects. Importing loads no CUDA library."""
 
 from cudabind.comm import Comm
-from cudabind.core import Buffer, Device, Event, Graph, Kernel, Memory, RowGather, Stream, as_numpy, devices
+from cudabind.core import (
+    Buffer,
+    Device,
+    Event,
+    Graph,
+    Kernel,
+    Memory,
+    Recorder,
+    RowGather,
+    Stream,
+    as_numpy,
+    devices,
+)
 from cudabind.errors import (
     Aborted,
     CaptureError,
@@ -11,7 +23,9 @@ from cudabind.errors import (
     Error,
     Forked,
     NcclError,
+    NonFiniteGradient,
     OutOfMemory,
+    SnapshotError,
     Timeout,
     Unavailable,
 )
@@ -36,9 +50,12 @@ __all__ = [
     "Kernel",
     "Memory",
     "NcclError",
+    "NonFiniteGradient",
     "OutOfMemory",
     "Random",
+    "Recorder",
     "RowGather",
+    "SnapshotError",
     "Stream",
     "Timeout",
     "Transferer",

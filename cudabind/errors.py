@@ -56,3 +56,18 @@ class Forked(Error):
 
 class Aborted(Error):
     """The communicator was aborted, or a peer left it."""
+
+
+class NonFiniteGradient(Error, FloatingPointError):
+    """A gradient was infinite or NaN, and its step changed no weight. Has the step's `iteration`."""
+
+    def __init__(self, message: str, iteration: int) -> None:
+        super().__init__(message, iteration)
+        self.iteration = iteration
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+class SnapshotError(Error):
+    """A snapshot cannot be written, or is refused. The message names the file and the cause."""

@@ -9,6 +9,7 @@ from cudabind.core.graph import Graph
 from cudabind.core.imports import as_numpy
 from cudabind.core.kernel import Kernel
 from cudabind.core.memory import Memory
+from cudabind.core.recorders import Recorder
 from cudabind.core.stream import Stream
 
 shortcuts.install()
@@ -20,6 +21,7 @@ __all__ = [
     "Graph",
     "Kernel",
     "Memory",
+    "Recorder",
     "RowGather",
     "Stream",
     "as_numpy",

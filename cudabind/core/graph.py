@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Final, NamedTuple
 
 from cudabind.core.block import Block
 from cudabind.core.buffer import Buffer
+from cudabind.core.recorders import Executable
 from cudabind.core.resources import Closeable, Resource
 from cudabind.core.watch import Watchers
 from cudabind.errors import CaptureError, Closed
@@ -37,8 +38,7 @@ class Capture:
 
 
 class _Contents(NamedTuple):
-    executable: Resource
-    body: object
+    executable: Executable
     reads: list[Buffer]
     writes: list[Buffer]
     kept: list[object]
@@ -54,7 +54,7 @@ class Graph(Closeable):
         self._closed = False
         self._lock = threading.RLock()
 
-    def _finish(self, executable: Resource, capture: Capture) -> None:
+    def _finish(self, executable: Executable, capture: Capture) -> None:
         # Views of its own, since the user may close the buffers.
         reads: dict[object, Buffer] = {}
         writes: dict[object, Buffer] = {}
@@ -62,11 +62,10 @@ class Graph(Closeable):
             for index, (block, old) in enumerate(zip(blocks, (*read, *written), strict=True)):
                 (reads if index < len(read) else writes)[block, old._ptr, old.nbytes] = old._over(block)
         kept = [operation[3] for operation in capture.held]
-        body = self.device._backend.take_graph(executable.value)
         with self._lock:
             self._watchers = capture.watchers
             if not self._closed:
-                self._contents = _Contents(executable, body, [*reads.values()], [*writes.values()], kept)
+                self._contents = _Contents(executable, [*reads.values()], [*writes.values()], kept)
 
     def _open(self) -> _Contents:
         # A failure closes the graph soon after, and is the more useful thing to hear of. It is raised before

@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, Final
 
@@ -16,9 +16,10 @@ from cudabind.core.graph import Capture, Graph
 from cudabind.core.kernel import Kernel, as_geometry
 from cudabind.core.lane import Fence, Lane
 from cudabind.core.layout import ShapeLike, fill_pattern, native
+from cudabind.core.recorders import ForeignCapture, OwnCapture, Recorder
 from cudabind.core.resources import Closeable, Resource
 from cudabind.core.watch import Watchers
-from cudabind.errors import CaptureError, Closed, Error
+from cudabind.errors import CaptureError, Closed
 
 if TYPE_CHECKING:
     from cudabind.core.device import Device
@@ -238,27 +239,26 @@ class Stream(Closeable):
         self.device._resources.collect()
 
     @contextmanager
-    def capture(self) -> Iterator[Graph]:
+    def capture(self, *, by: Recorder | None = None) -> Iterator[Graph]:
         """Put the work that the block enqueues into a graph, rather than run it.
 
         Another stream joins the capture by waiting for this one, which must wait for it before the end.
+        With `by`, another framework captures and replays, and the graph still keeps its operands alive.
         """
-        resource, backend = self._open(), self._backend
+        resource = self._open()
         self._refuse_capture("another capture")
+        place = self._backend, self.device._resources, resource.value
+        maker = OwnCapture(*place) if by is None else ForeignCapture(*place, by)
         graph = Graph(self.device)
         capture = Capture(graph)
         capture.streams.append(resource)
         try:
-            self._lane.join_capture(capture, partial(backend.begin_capture, resource.value))
+            self._lane.join_capture(capture, maker.begin)
             yield graph
+            graph._finish(maker.finish(), capture)
         except BaseException:
-            with suppress(Error):  # it would only hide the cause
-                if backend.is_capturing(resource.value):
-                    backend.destroy_graph(backend.end_capture(resource.value))
+            maker.abandon()
             raise
-        else:
-            executable = backend.end_capture(resource.value)
-            graph._finish(self.device._resources.own(executable, backend.destroy_graph), capture)
         finally:
             capture.end()
 
@@ -269,9 +269,9 @@ class Stream(Closeable):
         if graph.device is not self.device:
             raise ValueError(f"device mismatch: {self} cannot replay {graph}")
         self._refuse_capture("a replay")
-        _executable, body, reads, writes, kept = graph._open()
+        (_owner, replay, args), reads, writes, kept = graph._open()
         # The executable is not kept: the driver lets replays finish, and NCCL cannot abort until it is gone.
-        self._enqueue(self._backend.replay, (body,), reads, writes, kept, graph._watchers)
+        self._enqueue(replay, args, reads, writes, kept, graph._watchers)
 
     def close(self) -> None:
         """Release the stream once its pending work is done. Never waits."""

@@ -127,3 +127,50 @@ def test_an_empty_graph_replays(stream):
     stream.replay(graph)
     stream.synchronize()
     assert stream.done()
+
+
+class Recorder:
+    """Captures by itself, as another framework does."""
+
+    def __init__(self, stream, unsound=False):
+        self.backend, self.handle, self.unsound, self.calls = stream._backend, stream.handle, unsound, []
+
+    def begin(self):
+        self.backend.begin_capture(self.handle)
+
+    def end(self):
+        self.calls.append("end")
+        graph = self.backend.end_capture(self.handle)
+        if self.unsound and len(self.calls) == 1:
+            self.backend.destroy_graph(graph)
+            raise RuntimeError("unsound")
+        self.graph, self.body = graph, self.backend.take_graph(graph)
+
+    def replay(self, stream):
+        self.backend.replay(stream, self.body)
+
+    def close(self):
+        self.calls.append("close")
+        self.backend.destroy_graph(self.graph)
+
+
+def test_another_frameworks_graph_keeps_its_operands_and_is_closed_once(device, stream, ones, total):
+    with stream.capture(by=(recorder := Recorder(stream))) as graph:
+        axpy(stream, total, ones)
+    ones.close()
+    device.trim()
+    stream.replay(graph)
+    stream.replay(graph)
+    graph.close()
+    assert recorder.calls == ["end", "close"]
+    assert (stream.download(total) == 2).all()
+
+
+@pytest.mark.parametrize("unsound", [False, True])
+def test_a_failed_capture_lets_the_other_framework_clean_up(device, stream, total, unsound):
+    recorder = Recorder(stream, unsound)
+    with pytest.raises(RuntimeError if unsound else cb.CaptureError), stream.capture(by=recorder):
+        unsound or stream.download(total)
+    device.trim()
+    assert recorder.calls == ["end"] * (1 + unsound) + ["close"]
+    assert not stream.capturing

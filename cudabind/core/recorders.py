@@ -1,0 +1,77 @@
+"""Who turns a stream's capture into something that can be replayed: the back end, or another framework."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple, Protocol
+
+from cudabind._backends.protocol import Backend
+from cudabind.core.resources import Resource, Resources
+from cudabind.errors import Error
+
+
+class Recorder(Protocol):
+    """One graph of a framework that must capture by itself, as torch must for its allocator and generator."""
+
+    def begin(self) -> None:
+        """Start capturing the stream."""
+
+    def end(self) -> None:
+        """Finish the capture. After a failure it is called too, on a capture that is sound but empty."""
+
+    def replay(self, stream: int) -> None:
+        """Enqueue the graph on the stream with this handle."""
+
+    def close(self) -> None:
+        """Release the graph, without waiting. It is called once, on any thread; replays may be in flight."""
+
+
+class Executable(NamedTuple):
+    owner: Resource
+    replay: Callable[..., object]  # takes a stream's handle, and then `args`
+    args: tuple[object, ...]
+
+
+class OwnCapture:
+    def __init__(self, backend: Backend, resources: Resources, stream: int) -> None:
+        self._backend, self._resources, self._stream = backend, resources, stream
+
+    def begin(self) -> None:
+        self._backend.begin_capture(self._stream)
+
+    def finish(self) -> Executable:
+        backend = self._backend
+        owner = self._resources.own(backend.end_capture(self._stream), backend.destroy_graph)
+        return Executable(owner, backend.replay, (backend.take_graph(owner.value),))
+
+    def abandon(self) -> None:
+        with suppress(Error):  # it would only hide the cause
+            if self._backend.is_capturing(self._stream):
+                self._backend.destroy_graph(self._backend.end_capture(self._stream))
+
+
+class ForeignCapture(OwnCapture):
+    def __init__(self, backend: Backend, resources: Resources, stream: int, recorder: Recorder) -> None:
+        super().__init__(backend, resources, stream)
+        self._recorder = recorder
+
+        def release(recorder: Recorder) -> None:
+            with backend.current():  # or destroying it would break a capture that this thread is in
+                recorder.close()
+
+        self._owner = resources.own(recorder, release)
+
+    def begin(self) -> None:
+        self._recorder.begin()
+
+    def finish(self) -> Executable:
+        self._recorder.end()
+        return Executable(self._owner, self._recorder.replay, ())
+
+    def abandon(self) -> None:
+        # torch cleans up only after a capture that ends well. Otherwise its generator stays unusable.
+        super().abandon()
+        with suppress(Exception):
+            super().begin()
+            self._recorder.end()
+        super().abandon()
+        del self._owner  # which a traceback would otherwise keep
