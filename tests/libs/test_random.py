@@ -62,3 +62,25 @@ def test_bad_fills_are_refused(device, stream):
             random.normal(out)
     with pytest.raises(cb.Closed, match="Random"):
         random.normal(out)
+
+
+def test_a_position_resumes_the_numbers(device, stream):
+    def draws(random, dtypes):
+        buffers = [device.empty(33, dtype) for dtype in dtypes]
+        for buffer in buffers:
+            random.normal(buffer)
+        return np.concatenate(list(map(stream.download, buffers)))
+
+    with cb.Random(stream, 4) as first:
+        draws(first, ["float64", "float32"])
+        with cb.Random(stream, 4, position=first.position) as second:
+            np.testing.assert_array_equal(*(draws(it, ["float32", "float64"]) for it in (first, second)))
+
+
+def test_a_fill_does_not_wait_for_its_stream(device, stream, gate):
+    out = device.empty(64, "float32")
+    with cb.Random(stream, 5) as random:
+        random.normal(out)
+        gate.stall(stream)
+        random.normal(out)
+        assert not stream.done()
