@@ -1,4 +1,4 @@
-"""Loads images of digits as float32 rows in [0, 1], with int32 labels."""
+"""Loads images of digits: as stored, or as float32 rows in [0, 1] with int32 labels."""
 
 import gzip
 import math
@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+Pixels = tuple[NDArray[np.uint8], NDArray[np.uint8]]  # images and labels
 
 
 class Split(NamedTuple):
@@ -31,6 +33,11 @@ def bundled_digits() -> tuple[Split, Split]:
 
 
 def idx_folder(folder: Path) -> tuple[Split, Split]:
+    training, test = idx_pixels(folder)
+    return _split(*training, 255), _split(*test, 255)
+
+
+def idx_pixels(folder: Path) -> tuple[Pixels, Pixels]:
     """The training and test sets from a folder laid out as MNIST's is."""
     if not folder.is_dir():
         raise ValueError(f"{folder} is not a folder")
@@ -42,7 +49,7 @@ def idx_folder(folder: Path) -> tuple[Split, Split]:
             raise ValueError(
                 f"{images_path} has {len(images)} images, but {labels_path} has {len(labels)} labels"
             )
-        splits.append(_split(images, labels, 255))
+        splits.append((images, labels))
         shapes.append(images.shape[1:])
     if shapes[0] != shapes[1]:
         raise ValueError(

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from tqdm import tqdm
 
 import cudabind as cb
+from command_line import choose_devices, positive
 from cudabind import train
 from digit_data import Split, bundled_digits, idx_folder
 
@@ -165,31 +165,21 @@ def fit(worker: train.Worker, training: Split, test: Split, epochs: int) -> floa
     model = MLP(stream, [training.images.shape[1], 512, 512, classes], batch_size)
     source = train.ArraySource(training, batch_size, shuffle=True, rank=worker.rank, size=worker.size)
     steps = epochs * source.batches_per_epoch
-    optimizer = train.SGD(lambda step: 0.05 * (1 - step / steps), momentum=0.9)
+    optimizer = train.SGD(train.schedules.Poly(0.05, power=1, max_iter=steps), momentum=0.9)
     with (
         train.Prefetcher(source, stream) as batches,
-        train.Solver(model, batches, optimizer, stream=stream, comm=worker.comm) as solver,
-        tqdm(range(epochs), unit="epoch", disable=worker.rank > 0) as progress,
+        train.Solver(
+            model,
+            batches,
+            optimizer,
+            stream=stream,
+            comm=worker.comm,
+            max_iter=steps,
+            callbacks=[train.Progress()],
+        ) as solver,
     ):
-        for _ in progress:
-            solver.step(source.batches_per_epoch)
-            if worker.rank == 0:
-                progress.set_postfix(loss=f"{solver.read_loss():.4f}", refresh=False)
+        solver.solve()
     return accuracy(model, stream, test, batch_size) if worker.rank == 0 else None
-
-
-def choose_devices(name: str | None, workers: int) -> list[cb.Device]:
-    if name == "host" or (name is None and not cb.devices()):
-        return cb.devices("host", workers)
-    # Asking for "cuda" by name raises, with the cause, where there is no GPU.
-    choices = (name in (None, "cuda") and cb.devices()) or [cb.Device(name or "cuda")]
-    return [choices[rank % len(choices)] for rank in range(workers)]
-
-
-def positive(text: str) -> int:
-    if not text.isdigit() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a whole number from 1 up, not {text!r}")
-    return int(text)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

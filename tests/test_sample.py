@@ -4,6 +4,7 @@ import struct
 
 import numpy as np
 import pytest
+from tqdm import tqdm
 
 import digit_data
 import train_digits
@@ -12,7 +13,7 @@ from support.running import ROOT, output_of, start_python
 
 @pytest.fixture(autouse=True)
 def _no_monitor_thread(monkeypatch):
-    monkeypatch.setattr(train_digits.tqdm, "monitor_interval", 0)
+    monkeypatch.setattr(tqdm, "monitor_interval", 0)
 
 
 @pytest.mark.parametrize("workers", [1, 2])

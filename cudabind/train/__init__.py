@@ -1,10 +1,15 @@
 """The prefetch thread, the solver loop and the worker threads, built on cudabind's public names alone."""
 
+from cudabind.train import schedules
+from cudabind.train.callbacks import Callback, Evaluate, History, Log, Progress
 from cudabind.train.exchanges import AverageGradients
-from cudabind.train.optimizers import SGD
+from cudabind.train.model import Model
+from cudabind.train.optimizers import SGD, AdaDelta, AdaGrad, Adam, AdamW, Nesterov, Optimizer, RMSProp
 from cudabind.train.parameters import Parameters
 from cudabind.train.prefetch import Prefetcher, PrefetchStats
-from cudabind.train.solver import Model, Solver
+from cudabind.train.snapshots.callback import Snapshots
+from cudabind.train.snapshots.file import Snapshot
+from cudabind.train.solver import Solver
 from cudabind.train.sources import (
     ArraySource,
     DatasetSource,
@@ -15,26 +20,43 @@ from cudabind.train.sources import (
     Source,
     sample_random,
 )
+from cudabind.train.stepping.results import StepResult
 from cudabind.train.transform import Transform
 from cudabind.train.workers import Worker, run_workers
 
 __all__ = [
     "SGD",
+    "AdaDelta",
+    "AdaGrad",
+    "Adam",
+    "AdamW",
     "ArraySource",
     "AverageGradients",
+    "Callback",
     "DatasetSource",
+    "Evaluate",
     "Field",
     "HDF5Source",
+    "History",
     "IterableSource",
+    "Log",
     "Model",
+    "Nesterov",
     "NpySource",
+    "Optimizer",
     "Parameters",
     "PrefetchStats",
     "Prefetcher",
+    "Progress",
+    "RMSProp",
+    "Snapshot",
+    "Snapshots",
     "Solver",
     "Source",
+    "StepResult",
     "Transform",
     "Worker",
     "run_workers",
     "sample_random",
+    "schedules",
 ]

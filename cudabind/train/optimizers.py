@@ -1,121 +1,162 @@
-"""Update rules. An optimizer is settings only: its state belongs to the solver."""
+"""Update rules. An optimizer is settings only: its state belongs to the solver.
 
-import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol
-
-from numpy.typing import NDArray
-
-from cudabind.core import Buffer, Kernel, Stream
-from cudabind.train.parameters import REALS
-
-
-class Optimizer(Protocol):
-    def rate(self, iteration: int) -> float:
-        """The learning rate after `iteration` completed steps. Called every step, outside any graph."""
-
-    def start(self, weights: Buffer) -> Sequence[Buffer]:
-        """Load the kernels, and return new state for `weights`, ready for any stream."""
-
-    def update(
-        self, stream: Stream, weights: Buffer, grads: Buffer, state: Sequence[Buffer], rate: Buffer
-    ) -> None:
-        """Enqueue the update, and zero `grads`. `rate` has one element. Any aligned slice will do."""
-
-
-_VECTOR_BYTES = 16
-_SGD = """
-constexpr int LANES = 16 / sizeof(REAL);
-struct alignas(16) Vector { REAL lane[LANES]; };
-
-__global__ void sgd(REAL* weights, REAL* grads, REAL* history, const REAL* rate, REAL momentum,
-                    size_t vectors) {
-    size_t i = blockIdx.x * (size_t)blockDim.x + threadIdx.x;
-    if (i >= vectors) return;
-    Vector w = ((Vector*)weights)[i], g = ((Vector*)grads)[i], h = {};
-    if (history) h = ((Vector*)history)[i];
-    for (int k = 0; k < LANES; k++) {
-        h.lane[k] = momentum * h.lane[k] + *rate * g.lane[k];
-        w.lane[k] -= h.lane[k];
-    }
-    ((Vector*)weights)[i] = w;
-    ((Vector*)grads)[i] = Vector{};
-    if (history) ((Vector*)history)[i] = h;
-}
+In the formulas, `a` is the rate times the parameter's `lr_mult`, and `g` the clipped gradient with its decay.
 """
 
+import math
+from dataclasses import KW_ONLY, dataclass
+from typing import ClassVar, Literal
 
-def _sgd(
-    weights: NDArray[Any],
-    grads: NDArray[Any],
-    history: NDArray[Any] | None,
-    rate: NDArray[Any],
-    momentum: float,
-    vectors: int,
-) -> None:
-    grads *= rate.item()
-    if history is not None:
-        history *= momentum
-        history += grads
-    weights -= grads if history is None else history
-    grads[...] = 0
+import numpy as np
 
+from cudabind.train.checks import within
+from cudabind.train.schedules import Schedule
 
-SGD_KERNELS = {dtype: Kernel(_SGD.replace("REAL", real), twin=_sgd) for dtype, real in REALS.items()}
+_LEAST_EPS = float(np.finfo(np.float32).tiny)  # less would round to 0, and 0 / 0 would reach the weights
 
 
 @dataclass(frozen=True)
-class SGD:
-    """`h = momentum * h + lr * g`, then `w -= h` and `g = 0`, in one kernel.
+class Optimizer:
+    """The settings that all rules share.
 
-    `lr` is a number, or a function of the number of completed steps.
+    `lr` is a number, or a function of the number of completed steps. A gradient whose L2 norm over all
+    parameters exceeds `clip_norm` is scaled down to it. Then `weight_decay` times the parameter's
+    `decay_mult` times `w`, or for "L1" `sign(w)`, is added.
     """
 
-    lr: float | Callable[[int], float]
-    momentum: float = 0.0
+    lr: float | Schedule
+    _: KW_ONLY
+    weight_decay: float = 0.0
+    regularization: Literal["L1", "L2"] = "L2"
+    clip_norm: float | None = None
+
+    _rule: ClassVar[str]
+    _slots: ClassVar[tuple[str, ...]]  # names of the state, as snapshots have them
 
     def __post_init__(self) -> None:
+        if not hasattr(self, "_rule"):
+            raise TypeError("Optimizer is only the base of the rules: take SGD, Adam or another")
         if not callable(self.lr):
-            self.rate(0)
-        if not 0 <= self.momentum < 1:
-            raise ValueError(f"momentum must be in [0, 1), not {self.momentum}")
+            within(0, math.inf, "lr", self.lr)
+        within(0, math.inf, "weight_decay", self.weight_decay)
+        if self.regularization not in ("L1", "L2"):
+            raise ValueError(f'regularization must be "L1" or "L2", not {self.regularization!r}')
+        if self.clip_norm is not None and not within(0, math.inf, "clip_norm", self.clip_norm):
+            raise ValueError("clip_norm must be above 0, or None for no clipping")
+        for name in ("momentum", "rho", "beta1", "beta2"):
+            within(0, 1, name, getattr(self, name, 0))
+        within(_LEAST_EPS, math.inf, "eps", self._constants()[2])
 
     def rate(self, iteration: int) -> float:
+        """The learning rate after `iteration` completed steps."""
         rate = self.lr(iteration) if callable(self.lr) else self.lr
         if not 0 <= rate < math.inf:
             raise ValueError(f"lr must be finite and not negative, but is {rate} at iteration {iteration}")
         return float(rate)
 
-    def start(self, weights: Buffer) -> Sequence[Buffer]:
-        _kernel_for(weights).load(weights.device)
-        return [weights.device.zeros(weights.shape, weights.dtype)] if self.momentum else []
+    def _state(self) -> tuple[str, ...]:
+        return self._slots
 
-    def update(
-        self, stream: Stream, weights: Buffer, grads: Buffer, state: Sequence[Buffer], rate: Buffer
-    ) -> None:
-        if len(state) != bool(self.momentum) or rate.size != 1:
-            raise ValueError("state must be what `start` returned, or slices of it, and rate one element")
-        for buffer in (weights, grads, *state):
-            if buffer.shape != weights.shape:
-                raise ValueError(f"size mismatch: {weights} and {buffer}")
-            if (buffer.ptr | buffer.nbytes) % _VECTOR_BYTES:
-                raise ValueError(f"{buffer} must start and end on a multiple of {_VECTOR_BYTES} bytes")
-        vectors, history = weights.nbytes // _VECTOR_BYTES, state[0] if state else None
-        stream.launch(
-            _kernel_for(weights),
-            -(-vectors // 256),
-            256,
-            weights,
-            grads,
-            history,
-            rate,
-            self.momentum,
-            vectors,
-        )
+    def _constants(self) -> tuple[float, float, float]:
+        """How much of itself each of two slots keeps in a step, and `eps`."""
+        raise NotImplementedError
 
 
-def _kernel_for(weights: Buffer) -> Kernel:
-    if weights.dtype.name not in SGD_KERNELS:
-        raise TypeError(f"weights must be {' or '.join(REALS)}, not {weights.dtype}")
-    return SGD_KERNELS[weights.dtype.name]
+@dataclass(frozen=True)
+class SGD(Optimizer):
+    """`h = momentum * h + a * g`, then `w -= h`. Without momentum it has no state."""
+
+    momentum: float = 0.0
+
+    _rule, _slots = "SGD", ("history",)
+
+    def _state(self) -> tuple[str, ...]:
+        return self._slots if self.momentum else ()
+
+    def _constants(self) -> tuple[float, float, float]:
+        return self.momentum, 0, 1
+
+
+@dataclass(frozen=True)
+class Nesterov(SGD):
+    """`h = momentum * h + a * g`, then `w -= momentum * h + a * g`."""
+
+    momentum: float = 0.9
+
+    _rule = "Nesterov"
+
+
+@dataclass(frozen=True)
+class AdaGrad(Optimizer):
+    """`h += g * g`, then `w -= a * g / (sqrt(h) + eps)`."""
+
+    _: KW_ONLY
+    eps: float = 1e-8
+
+    _rule, _slots = "AdaGrad", ("squares",)
+
+    def _constants(self) -> tuple[float, float, float]:
+        return 1, 0, self.eps
+
+
+@dataclass(frozen=True)
+class RMSProp(Optimizer):
+    """`h = rho * h + (1 - rho) * g * g`, then `w -= a * g / (sqrt(h) + eps)`."""
+
+    rho: float = 0.99
+    _: KW_ONLY
+    eps: float = 1e-8
+
+    _rule, _slots = "RMSProp", ("squares",)
+
+    def _constants(self) -> tuple[float, float, float]:
+        return self.rho, 0, self.eps
+
+
+@dataclass(frozen=True)
+class AdaDelta(Optimizer):
+    """`d = g * sqrt((s + eps) / (h + eps))`, then `w -= a * d`.
+
+    `h` is a running mean of `g * g` that includes this step, and `s` one of `d * d` that does not.
+    """
+
+    lr: float | Schedule = 1.0
+    rho: float = 0.9
+    _: KW_ONLY
+    eps: float = 1e-6
+
+    _rule, _slots = "AdaDelta", ("squares", "deltas")
+
+    def _constants(self) -> tuple[float, float, float]:
+        return self.rho, self.rho, self.eps
+
+
+@dataclass(frozen=True)
+class Adam(Optimizer):
+    """`w -= a * sqrt(1 - beta2**t) / (1 - beta1**t) * m / (sqrt(v) + eps)`, as in Caffe.
+
+    `m` and `v` are running means of `g` and `g * g`, and `t` counts the updates from 1.
+    """
+
+    beta1: float = 0.9
+    beta2: float = 0.999
+    _: KW_ONLY
+    eps: float = 1e-8
+
+    _rule, _slots = "Adam", ("mean", "squares")
+
+    def _constants(self) -> tuple[float, float, float]:
+        return self.beta1, self.beta2, self.eps
+
+
+@dataclass(frozen=True)
+class AdamW(Adam):
+    """Adam as in torch's AdamW. The decay, times `a`, is taken from the weights and never enters `g`.
+
+    `eps` is added after the correction of `v`, not before.
+    """
+
+    _: KW_ONLY
+    weight_decay: float = 0.01
+
+    _rule = "AdamW"

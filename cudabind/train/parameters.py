@@ -1,5 +1,6 @@
 """A model's weights and gradients."""
 
+import fnmatch
 import math
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
@@ -9,11 +10,15 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from cudabind.core import Buffer, Device
+from cudabind.train.checks import within
 
 # The C type of each dtype that parameters may have.
 REALS = {"float32": "float", "float64": "double"}
 
-_ALIGNMENT = 256
+ALIGNMENT = 256
+
+# A cleared gradient. Adding anything to it, even 0, loses its sign, so it shows what a step did not use.
+UNTOUCHED = -0.0
 
 
 class Parameters:
@@ -21,6 +26,10 @@ class Parameters:
 
     Each parameter is padded to a multiple of 256 bytes. The padding stays zero, so that an update or a
     collective can treat `weights` or `grads` as one array. `dtype` is float32 or float64.
+
+    `lr_mult` and `decay_mult` scale the optimizer's rate and decay. Their keys are names, or patterns such
+    as "*.bias", of which the last that matches counts. A parameter to whose gradient nothing was added in
+    a step is left alone in that step.
     """
 
     def __init__(
@@ -29,6 +38,8 @@ class Parameters:
         shapes: Mapping[str, int | Sequence[int]],
         *,
         dtype: DTypeLike = np.float32,
+        lr_mult: Mapping[str, float] | None = None,
+        decay_mult: Mapping[str, float] | None = None,
     ) -> None:
         self.device: Final = Device(device)
         self.dtype: Final = np.dtype(dtype)
@@ -37,7 +48,9 @@ class Parameters:
         self.shapes: Final = MappingProxyType(
             {name: tuple(np.atleast_1d(shape).tolist()) for name, shape in shapes.items()}
         )
-        step = _ALIGNMENT // self.dtype.itemsize
+        self.lr_mult: Final = self._by_name("lr_mult", lr_mult or {})
+        self.decay_mult: Final = self._by_name("decay_mult", decay_mult or {})
+        step = ALIGNMENT // self.dtype.itemsize
         self._spans: dict[str, slice] = {}
         end = 0
         for name, shape in self.shapes.items():
@@ -46,12 +59,27 @@ class Parameters:
             self._spans[name] = slice(end, end + math.prod(shape))
             end += -(-math.prod(shape) // step) * step
         self.weights: Final = self.device.zeros(end, self.dtype)
-        self.grads: Final = self.device.zeros(end, self.dtype)
+        self.grads: Final = self.device.empty(end, self.dtype)
+        with self.device.stream() as stream:
+            stream.fill(self.grads, UNTOUCHED)
+            stream.synchronize()
 
-    def _view(self, flat: Buffer, name: str) -> Buffer:
+    def _by_name(self, what: str, given: Mapping[str, float]) -> Mapping[str, float]:
+        factors = dict.fromkeys(self.shapes, 1.0)
+        for key, factor in given.items():
+            if not (names := [key] if key in factors else fnmatch.filter(factors, key)):
+                raise ValueError(f"{what} has {key!r}, which matches none of: {', '.join(factors)}")
+            factors.update(dict.fromkeys(names, within(0, math.inf, f"{what}[{key!r}]", factor)))
+        return MappingProxyType(factors)
+
+    def span(self, name: str) -> slice:
+        """Where a parameter lies in the flat buffers, without its padding."""
         if name not in self._spans:
             raise KeyError(f"no parameter {name!r}; there are: {', '.join(self._spans)}")
-        return flat[self._spans[name]].view(self.shapes[name])
+        return self._spans[name]
+
+    def _view(self, flat: Buffer, name: str) -> Buffer:
+        return flat[self.span(name)].view(self.shapes[name])
 
     def weight(self, name: str) -> Buffer:
         return self._view(self.weights, name)

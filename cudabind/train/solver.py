@@ -1,36 +1,47 @@
 """The step loop."""
 
-import itertools
-import operator
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
-from typing import Protocol, Self
+import math
+import os
+import threading
+import warnings
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack, nullcontext
+from typing import Any, Final, Literal, Self, cast
 
 from cudabind.comm import Comm
-from cudabind.core import Buffer, Stream
-from cudabind.errors import Closed, Error
-from cudabind.train.exchanges import AverageGradients, Exchange
+from cudabind.core import Stream
+from cudabind.errors import CaptureError, Closed, NonFiniteGradient
+from cudabind.train.callbacks import Callback, hooks_of
+from cudabind.train.checks import at_least
+from cudabind.train.exchanges import Exchange
+from cudabind.train.model import Batch, Evaluating, Model
 from cudabind.train.optimizers import Optimizer
-from cudabind.train.parameters import Parameters
 from cudabind.train.prefetch import Prefetcher
-from cudabind.train.segments import Segment
+from cudabind.train.snapshots.file import Snapshot
+from cudabind.train.snapshots.state import State
+from cudabind.train.stepping.evaluation import Evaluation
+from cudabind.train.stepping.passes import Passes
+from cudabind.train.stepping.results import Results
+from cudabind.train.stepping.stopping import Ballot, Signals
+from cudabind.train.stepping.supply import Supply
+from cudabind.train.stepping.update import Update
 
 
-class Model(Protocol):
-    @property
-    def parameters(self) -> Parameters: ...
-
-    def forward_backward(self, stream: Stream, batch: Sequence[Buffer]) -> Buffer:
-        """Enqueue: add the batch's mean gradient into `parameters.grads`. Return a one-element loss."""
+class _Stopped(Exception):
+    """Ends a wait for a batch."""
 
 
 class Solver:
     """Trains a model on batches of buffers, such as a `Prefetcher` yields.
 
-    A step is captured in a graph the second time that a batch has the same addresses and shapes, and is
-    replayed from then on: the model's Python no longer runs. `graphs=False` keeps every step eager.
-    A step waits for the device only if `run_ahead` earlier steps are still pending. `timeout` bounds the
-    solver's waits for the device; a `Prefetcher` has its own for batches.
+    A step averages `iter_size` batches, and updates the weights. It is captured in a graph the second time
+    that a batch has the same addresses and shapes, and is replayed from then on: the model's Python no
+    longer runs. `graphs=False` keeps every step eager. A step waits for the device only if `run_ahead`
+    earlier steps are still pending. `timeout` bounds those waits; a `Prefetcher` has its own for batches.
+
+    A step whose gradient is not finite changes no weight. That raises `NonFiniteGradient` a few steps later,
+    or with `nonfinite="warn"` warns. `cancel`, `stop`, and with `signals` Ctrl-C and SIGTERM, end a call
+    between two steps. The loss is smoothed over `average_loss` steps.
 
     With `comm`, every rank must build a solver. That broadcasts rank 0's weights, and waits for them.
     Steps then share through `exchange`, which is `AverageGradients` unless given.
@@ -39,151 +50,304 @@ class Solver:
     def __init__(
         self,
         model: Model,
-        batches: Iterable[Sequence[Buffer]],
+        batches: Iterable[Batch],
         optimizer: Optimizer,
         *,
         stream: Stream,
         comm: Comm | None = None,
         exchange: Exchange | None = None,
         max_iter: int | None = None,
+        iter_size: int = 1,
+        average_loss: int = 1,
+        callbacks: Iterable[Callback] = (),
+        cancel: threading.Event | None = None,
+        signals: bool = True,
+        nonfinite: Literal["raise", "warn"] = "raise",
         graphs: bool = True,
         run_ahead: int = 8,
         timeout: float | None = None,
     ) -> None:
-        parameters = model.parameters
-        if not isinstance(stream, Stream):
-            raise TypeError(f"stream must be a cudabind Stream, not {type(stream).__name__}")
-        if parameters.device is not stream.device:
-            raise ValueError(f"device mismatch: the parameters are on {parameters.device}, but not {stream}")
-        if isinstance(batches, Prefetcher) and batches.stream is not stream:
-            raise ValueError("the Prefetcher must deliver to the solver's own stream")
+        _check_wiring(model, batches, optimizer, stream)
         if exchange is not None and comm is None:
             raise ValueError("an exchange needs comm=")
-        if operator.index(run_ahead) < 1 or operator.index(max_iter or 0) < 0:
-            raise ValueError(
-                f"run_ahead must be at least 1 and max_iter at least 0, not {run_ahead} and {max_iter}"
-            )
-        self.model, self.optimizer, self.stream, self.comm = model, optimizer, stream, comm
-        self.max_iter = max_iter
-        self.iteration = 0
-        self._batches = iter(batches)
-        self._timeout = timeout
-        self._closed = False
-        self._state = optimizer.start(parameters.weights)
-        self._rate = stream.device.empty(1, parameters.dtype)
-        self._rate_on_device: float | None = None
-        self._rows = stream.device.empty(1, "int64")
-        self._loss: Buffer | None = None
-        self._finished = [stream.device.event() for _ in range(run_ahead)]
-        self._backward: Segment[Buffer | None] = Segment(stream, graphs)
-        self._sharing: Segment[None] = Segment(stream, graphs and comm is not None and comm.capturable)
-        self._share = None
-        if comm is not None:
-            if exchange is not None or comm.size > 1:
-                self._share = (exchange or AverageGradients()).start(parameters, comm, stream)
-            comm.broadcast(parameters.weights, stream=stream)
-            # The model's kernels load in the first step, which would deadlock with a pending collective.
-            stream.synchronize(timeout)
+        if nonfinite not in ("raise", "warn"):
+            raise ValueError(f'nonfinite must be "raise" or "warn", not {nonfinite!r}')
+        self.model: Final = model
+        self.batches: Final = batches
+        self.optimizer: Final = optimizer
+        self.stream: Final = stream
+        self.comm: Final = comm
+        self.rank: Final = 0 if comm is None else comm.rank
+        self.iter_size: Final = at_least(1, "iter_size", iter_size)
+        self.timeout: Final = timeout
+        self.max_iter = None if max_iter is None else at_least(0, "max_iter", max_iter)
+        self.stopped = False  # whether the latest `step` or `solve` was ended early
+        self._hooks = hooks_of(callbacks)
+        self._cancel, self._nonfinite = cancel, nonfinite
+        self._signals, self._takes_signals = Signals(), signals
+        self._stop_asked = self._stepping = self._broken_off = self._closed = False
+        self._skipped: list[int] = []  # iterations that have yet to be raised
+        self._supply = Supply(batches)
+        self._results = Results(
+            stream, at_least(1, "run_ahead", run_ahead), at_least(1, "average_loss", average_loss)
+        )
+        update = Update(model.parameters, optimizer, stream, iter_size, self._results)
+        watched = bool(self._hooks["on_gradients_ready"])
+        self._passes = Passes(model, update, stream, comm, exchange, iter_size, watched)
+        self._evaluation = Evaluation(cast(Evaluating, model), stream, self._passes.of_model)
+        self._state = State(model, update, self._results, self._supply, stream, comm, timeout)
+        self._ballot = Ballot(comm, stream, timeout)
+        self.graphs = graphs
+        try:
+            self._state.start()
+            self._call("on_attach")
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def iteration(self) -> int:
+        """How many steps have been enqueued, those of a restored snapshot included."""
+        return self._results.enqueued
+
+    @property
+    def graphs(self) -> bool:
+        """Can be set. That drops the graphs, so that a change to the model's Python takes effect."""
+        return self._graphs
+
+    @graphs.setter
+    def graphs(self, wanted: bool) -> None:
+        self._require_open()
+        self._graphs = wanted
+        self._passes.use_graphs(wanted)
+
+    @property
+    def loss(self) -> float | None:
+        """This rank's smoothed loss, as far as the device has got, or None before that. Never waits."""
+        return self._results.peek()
+
+    @property
+    def stopping(self) -> bool:
+        """Whether this rank has been asked to stop, in any way."""
+        cancelled = self._cancel is not None and self._cancel.is_set()
+        return cancelled or self._stop_asked or self._signals.caught is not None
+
+    def stop(self) -> None:
+        """End the `step` or `solve` that is under way, or else the next. Safe from any thread."""
+        self._stop_asked = True
 
     def step(self, n: int = 1) -> int:
-        """Enqueue `n` steps, or as many as there are batches. Return how many that was."""
-        if operator.index(n) < 0:
-            raise ValueError(f"cannot take {n} steps")
-        return self._steps(range(n))
+        """Enqueue `n` steps, or fewer if the batches end or it is stopped. Return how many that was."""
+        return self._run(at_least(0, "n", n), solving=False)
 
     def solve(self) -> None:
-        """Step until `max_iter` or the end of the batches, and wait for the stream."""
-        self._steps(itertools.count() if self.max_iter is None else range(self.iteration, self.max_iter))
-        self.stream.synchronize(self._timeout)
+        """Step until `max_iter`, the end of the batches or a stop, and wait for the stream."""
+        self._run(math.inf, solving=True)
+
+    def synchronize(self, timeout: float | None = None) -> None:
+        """Wait for the stream, and pass on the results of all steps."""
+        self._require_open()
+        self.stream.synchronize(self.timeout if timeout is None else timeout)
+        self._collect(0)
 
     def read_loss(self, timeout: float | None = None) -> float:
-        """Wait for the stream, and return this rank's loss on its latest batch that had rows."""
-        self._require_open()
-        if self._loss is None:
+        """Wait for the stream, and return this rank's smoothed loss."""
+        self.synchronize(timeout)
+        if (loss := self.loss) is None:
             raise ValueError("there is no loss before the first step")
-        return float(self.stream.download(self._loss, self._timeout if timeout is None else timeout).item())
+        return loss
+
+    def evaluate(self, batches: Iterable[Batch]) -> dict[str, float]:
+        """Return the means of the model's `evaluate` over all rows of these batches, on this rank. Waits."""
+        if not hasattr(self.model, "evaluate"):
+            raise TypeError(f"{type(self.model).__name__} has no method evaluate(stream, batch)")
+        _check_delivery(batches, self.stream)
+        self.synchronize()
+        return self._evaluation.run(batches, self.timeout)
+
+    def report(self, metrics: Mapping[str, float]) -> None:
+        """Pass metrics of this iteration to the callbacks, for the log, the bar and the history."""
+        self._call("on_metrics", metrics)
+
+    def snapshot(self) -> Snapshot | None:
+        """Wait, and copy all that resuming needs to the host. Every rank calls it; rank 0 gets it."""
+        if self._passes.count:
+            raise ValueError("a snapshot cannot be taken in the middle of a step")
+        self.synchronize()
+        return self._state.take()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Take a snapshot and write it, atomically. Every rank calls it; rank 0 writes."""
+        if (snapshot := self.snapshot()) is not None:
+            snapshot.write(path)
+
+    def restore(self, source: str | os.PathLike[str] | Snapshot, *, weights_only: bool = False) -> None:
+        """Go on from a snapshot, or with `weights_only` take just its weights and buffers. Waits.
+
+        Every rank calls it. A corrupt, newer or mismatched one raises `SnapshotError`, and changes nothing.
+        """
+        self._require_open()
+        if self._stepping and (self._passes.count or self._supply.held is not None):
+            raise ValueError("a snapshot cannot be restored in the middle of a step")
+        self._state.restore(source, weights_only)
+        if not weights_only:
+            self._passes.begin_next()
+            self._skipped.clear()
 
     def _require_open(self) -> None:
         if self._closed:
             raise Closed("the Solver is closed")
 
-    def _steps(self, steps: Iterable[int]) -> int:
+    def _call(self, hook: str, *args: Any) -> None:
+        for method in self._hooks[hook]:
+            method(self, *args)
+
+    def _run(self, most: float, solving: bool) -> int:
         self._require_open()
-        first = self.iteration
-        for _ in steps:
-            # All that may raise comes before a batch is taken, so that none is lost.
-            if self.comm is not None:
-                self.comm.raise_if_failed()
-            finished = self._finished[self.iteration % len(self._finished)]
-            finished.synchronize(self._timeout)
-            if (rate := self.optimizer.rate(self.iteration)) != self._rate_on_device:
-                self.stream.fill(self._rate, rate)
-                self._rate_on_device = rate
-            if (batch := next(self._batches, None)) is None:
-                break
+        if self._stepping:
+            raise ValueError("the solver is stepping already: neither a callback nor a second thread may")
+        taken = 0
+        with self._signals if self._takes_signals else nullcontext():
+            self._stepping = self._broken_off = True
+            self.stopped = False
             try:
-                self._loss = self._backward.run(_key(batch), self._enqueue_backward, batch) or self._loss
-                # A segment apart, since all ranks must capture a collective in the same step, whatever
-                # their batches.
-                if self._share is not None:
-                    self._sharing.run(None, self._enqueue_sharing)
-            except BaseException:
-                self._discard_gradients()
+                while taken < most and not (solving and self._at_max_iter()) and self._step():
+                    taken += 1
+                # A lone rank can act at once on a wish that came during the last step.
+                self.stopped |= self.stopping and not self._ballot.shared
+                if solving or self.stopped:
+                    self._stop_asked = False
+                    self.synchronize()
+                    self._call("on_finish")
+                self._broken_off = False
+            finally:
+                self._stepping = False
+        return taken
+
+    def _at_max_iter(self) -> bool:
+        return self.max_iter is not None and self.iteration >= self.max_iter
+
+    def _step(self) -> bool:
+        """After an exception that leaves the gradient sound, the next call goes on with the same step."""
+        passes, results = self._passes, self._results
+        if self.comm is not None:
+            self.comm.raise_if_failed()
+        if not passes.count and not self._start_step():
+            return False
+        while passes.count < self.iter_size and (batch := self._supply.peek(self._check_wait)) is not None:
+            try:
+                passes.add(batch)
+            except CaptureError:
                 raise
-            self.iteration += 1
-            self.stream.record(finished)
-        return self.iteration - first
+            except BaseException:
+                self._supply.held = None
+                passes.discard(self.iteration)
+                raise
+            self._supply.held = None
+        try:
+            passes.finish(self._gradients_ready if self._hooks["on_gradients_ready"] else None)
+            results.add(passes.rows > 0)
+        except BaseException:
+            passes.discard(self.iteration)
+            raise
+        passes.begin_next()
+        self._call("on_step_end")
+        return True
 
-    def _discard_gradients(self) -> None:
-        """What a broken step left behind must not be added into the next."""
-        with suppress(Error):
-            self.stream.fill(self.model.parameters.grads, 0)
+    def _start_step(self) -> bool:
+        self._collect(self._results.depth - 1)
+        try:
+            if self._ballot.carried(self.iteration, self.stopping):
+                raise _Stopped
+            if self._supply.peek(self._check_wait) is None:
+                return False
+        except _Stopped:
+            self.stopped = True
+            return False
+        self._call("on_step_start")
+        self._results.post(self.optimizer.rate(self.iteration))
+        return True
 
-    def _enqueue_backward(self, batch: Sequence[Buffer]) -> Buffer | None:
-        rows, loss = len(batch[0]), None
-        if rows:
-            loss = self.model.forward_backward(self.stream, batch)
-            if not isinstance(loss, Buffer) or loss.size != 1:
-                raise TypeError(
-                    f"forward_backward must return the loss as a one-element Buffer, not {loss!r}"
-                )
-        if self._share is None:
-            self._enqueue_update()
-        else:
-            self.stream.fill(self._rows, rows)
-        return loss
+    def _gradients_ready(self) -> None:
+        self._call("on_gradients_ready")
 
-    def _enqueue_sharing(self) -> None:
-        assert self._share is not None
-        self._share(self._rows)
-        self._enqueue_update()
+    def _check_wait(self) -> None:
+        if self.comm is not None:
+            self.comm.raise_if_failed()
+        if self.stopping and not self._ballot.shared and not self._passes.count:
+            raise _Stopped
 
-    def _enqueue_update(self) -> None:
-        parameters = self.model.parameters
-        self.optimizer.update(self.stream, parameters.weights, parameters.grads, self._state, self._rate)
+    def _collect(self, most_pending: int) -> None:
+        results = self._results
+        # Ahead of a raise all are collected, so that one exception tells of them all.
+        while results.enqueued - results.collected > (0 if self._skipped else most_pending):
+            result = results.collect(self.timeout)
+            if result.skipped and self._nonfinite == "raise":
+                self._skipped.append(result.iteration)
+            elif result.skipped:
+                warnings.warn(_skipping([result.iteration]), RuntimeWarning, stacklevel=2)
+            self._call("on_result", result)
+        if self._skipped:
+            skipped, self._skipped = self._skipped, []
+            advice = 'To skip such steps and go on, use Solver(..., nonfinite="warn").'
+            raise NonFiniteGradient(f"{_skipping(skipped)}. {advice}", skipped[0])
 
     def close(self) -> None:
-        """Release the graphs and the optimizer's state, but nothing that was passed in. Never waits."""
+        """Release the graphs and the optimizer's state, but nothing that was passed in.
+
+        It waits only for a snapshot that is being written, and raises if that fails.
+        """
+        if self._closed:
+            return
+        with ExitStack() as closing:
+            closing.callback(self._release)
+            for method in reversed(self._hooks["on_close"]):
+                closing.callback(method, self)
+
+    def _release(self) -> None:
         self._closed = True
-        self._loss = self._share = None
-        self._backward.close()
-        self._sharing.close()
-        for buffer in (self._rate, self._rows, *self._state):
-            buffer.close()
-        for event in self._finished:
-            event.close()
+        self._passes.close()
+        self._results.close()
+        del self._passes, self._evaluation, self._state, self._ballot, self._supply
+        self._hooks = hooks_of(())
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def __exit__(self, kind: object, *exception: object) -> None:
+        """Unless something has raised, first waits for pending steps, so that no result goes unreported."""
+        try:
+            pending = self._results.enqueued > self._results.collected
+            if pending and kind is None and not (self._broken_off or self._closed):
+                self.synchronize()
+        finally:
+            self.close()
 
 
-def _key(batch: Sequence[Buffer]) -> tuple[object, ...]:
-    """All that a graph freezes of a batch."""
-    if not (isinstance(batch, tuple | list) and batch and all(isinstance(field, Buffer) for field in batch)):
+def _skipping(iterations: list[int]) -> str:
+    first, *later = iterations
+    also = f"; nor was that of {', '.join(map(str, later))}" if later else ""
+    return f"the gradient of iteration {first} was not finite, and did not reach the weights{also}"
+
+
+def _check_wiring(model: Model, batches: object, optimizer: object, stream: object) -> None:
+    if not isinstance(stream, Stream):
+        raise TypeError(f"stream must be a cudabind Stream, not {type(stream).__name__}")
+    if not hasattr(model, "forward_backward"):
         raise TypeError(
-            "a batch must be a tuple of Buffers: put a Prefetcher between a source and the solver"
+            f"{type(model).__name__} has no forward_backward: see Model, and cudabind.torch.TorchModel."
         )
-    return tuple((field.ptr, field.shape, field.dtype) for field in batch)
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"optimizer must be train.SGD, train.Adam or another rule, not {optimizer!r}")
+    if model.parameters.device is not stream.device:
+        raise ValueError(
+            f"device mismatch: the parameters are on {model.parameters.device}, but not {stream}"
+        )
+    if not model.parameters.weights.size:
+        raise ValueError("the model has no weights to train")
+    _check_delivery(batches, stream)
+
+
+def _check_delivery(batches: object, stream: Stream) -> None:
+    if isinstance(batches, Prefetcher) and batches.stream is not stream:
+        raise ValueError("the Prefetcher must deliver to the solver's own stream")

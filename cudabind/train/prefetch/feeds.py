@@ -7,6 +7,7 @@ it lands, loses no batch and no slot.
 import atexit
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 
@@ -40,8 +41,8 @@ class Feed:
         self.failure = None if self.stopped else error
         self.ended = self.failed = True
 
-    def wait(self, timeout: float | None) -> None:
-        """Until the next batch is filled, or the feed has ended or stopped."""
+    def wait(self, timeout: float | None, check: Callable[[], object] | None) -> None:
+        """Until the next batch is filled, or the feed has ended or stopped. `check` may raise meanwhile."""
         while self.filled < self.released + self.depth and not (self.ended or self.stopped):
             slot = self.ring[self.filled % self.depth]
             # The last copy out of the pinned side may still be waiting its turn.
@@ -138,7 +139,7 @@ class ThreadFeed(Feed):
         self.released = self.taken
         self._room.ring()
 
-    def wait(self, timeout: float | None) -> None:
+    def wait(self, timeout: float | None, check: Callable[[], object] | None) -> None:
         if self.thread is None and not self.stopped:
             self.begin()  # Ctrl-C cut it short. A second thread would find nothing left to do.
         began = time.monotonic()
@@ -146,6 +147,8 @@ class ThreadFeed(Feed):
             left = _SLICE_SECONDS if timeout is None else began + timeout - time.monotonic()
             if left <= 0:
                 raise Timeout
+            if check is not None:
+                check()
             self._room.ring()  # should Ctrl-C have cut `release` short
             self._news.wait(min(left, _SLICE_SECONDS))
 

@@ -4,19 +4,19 @@ import math
 import os
 import time
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
 
 from cudabind.core import Stream
 from cudabind.errors import CaptureError, Closed, Timeout
+from cudabind.train.checks import at_least
 from cudabind.train.prefetch.feeds import Feed, ThreadFeed
 from cudabind.train.prefetch.slots import Slots, Wrap
 from cudabind.train.prefetch.statistics import PrefetchStats
 from cudabind.train.prefetch.transforming import FittedTransform
 from cudabind.train.sources import Field, IterableSource, Source
-from cudabind.train.sources.protocol import at_least
 from cudabind.train.transform import Transform
 
 _STOP_SECONDS = 0.25  # after which a thread that is stuck in its source is abandoned
@@ -102,7 +102,8 @@ class Prefetcher:
         self._began_midway = not self._end_was_told and any(feed.taken for feed in self._feeds)
         return self
 
-    def __next__(self) -> tuple[Any, ...]:
+    def take(self, check: Callable[[], object] | None = None) -> tuple[Any, ...]:
+        """As `next`. While the source is late, `check` is called every 50 ms, and may raise to give up."""
         meter, stream, asked = self._meter, self.stream, time.perf_counter()
         feed = self._give_back()
         late = (feed.filled == feed.taken and not feed.slots.quick) or meter.late_stalls.running
@@ -110,7 +111,7 @@ class Prefetcher:
         try:
             if timed := stalls.count >= stalls.due:
                 stalls.start(stream)
-            feed.wait(self._timeout)
+            feed.wait(self._timeout, check)
             if came := feed.filled > feed.taken and not feed.stopped:
                 slot = feed.ring[feed.taken % feed.depth]
                 if self._waits_on_host:
@@ -131,6 +132,8 @@ class Prefetcher:
         stalls.count += 1
         feed.taken += 1
         return batch
+
+    __next__ = take
 
     def _give_up(self, error: BaseException, feed: Feed, asked: float) -> None:
         """Raises a clearer error, where there is one."""

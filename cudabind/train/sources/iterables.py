@@ -9,11 +9,12 @@ from numpy.typing import NDArray
 
 from cudabind.core import RowGather
 from cudabind.errors import Closed
+from cudabind.train.checks import at_least
 from cudabind.train.sources import data_loaders
 from cudabind.train.sources.items import Form, arrays_in
 from cudabind.train.sources.loaders import raise_if_abandoned
 from cudabind.train.sources.passes import END, Pass
-from cudabind.train.sources.protocol import at_least, batched, checked_rank
+from cudabind.train.sources.protocol import batched, checked_rank
 
 _LEAST_THREADED = 1 << 20
 

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 from queue import SimpleQueue
 
 from cudabind.errors import Closed
-from cudabind.train.sources.protocol import at_least
+from cudabind.train.checks import at_least
 
 
 class _Reader(threading.local):

@@ -1,12 +1,13 @@
 """What a prefetcher asks of a source."""
 
 import math
-import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
+
+from cudabind.train.checks import at_least
 
 
 class Field(NamedTuple):
@@ -49,11 +50,3 @@ def checked_rank(rank: int, size: int) -> tuple[int, int]:
     if (rank := at_least(0, "rank", rank)) >= (size := at_least(1, "size", size)):
         raise ValueError(f"rank {rank} is outside size {size}")
     return rank, size
-
-
-def at_least(least: int, name: str, value: int) -> int:
-    if not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an integer, not {value!r}")
-    if (number := operator.index(value)) < least:
-        raise ValueError(f"{name} must be at least {least}, not {value}")
-    return number

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cudabind.errors import Closed
-from cudabind.train.sources.protocol import Field, at_least, batched, checked_rank
+from cudabind.train.checks import at_least
+from cudabind.train.sources.protocol import Field, batched, checked_rank
 from cudabind.train.sources.shuffling import Shuffle
 
 _BLOCK_ROWS = 8192  # looked up at a time: enough to hide NumPy's overhead, and too few to stall a step

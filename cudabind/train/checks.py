@@ -1,0 +1,27 @@
+"""Checks of numeric settings."""
+
+import math
+import operator
+from numbers import Real
+
+
+def at_least(least: int, name: str, value: int) -> int:
+    if not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    if (number := operator.index(value)) < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}")
+    return number
+
+
+def finite(name: str, value: object) -> float:
+    if not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    if not math.isfinite(value):
+        raise ValueError(f"{name} must be finite, not {value}")
+    return float(value)
+
+
+def within(low: float, high: float, name: str, value: object) -> float:
+    if not low <= (number := finite(name, value)) < high:
+        raise ValueError(f"{name} must be in [{low:g}, {high:g}), not {value}")
+    return number

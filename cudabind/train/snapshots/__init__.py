@@ -1,0 +1,1 @@
+"""Snapshots: their file, a solver's state, and the callback that takes them."""

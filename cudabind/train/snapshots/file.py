@@ -1,0 +1,174 @@
+"""A snapshot in host memory, and its safetensors file. The format is described in docs/snapshots.md."""
+
+import json
+import os
+import shutil
+import uuid
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import safetensors.numpy
+from numpy.typing import NDArray
+
+from cudabind.errors import SnapshotError, Unavailable
+
+VERSION = 1
+PARTIAL = ".partial"
+DTYPES = (
+    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
+    *("bool", "bfloat16", "float16", "float32", "float64", "complex64"),
+)
+
+Arrays = dict[str, NDArray[Any]]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class RankState:
+    """What differs between ranks."""
+
+    position: int | None
+    losses: list[float]
+    random_state: Any
+    buffers: Arrays
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Snapshot:
+    """All that resuming needs. Get one from `Solver.snapshot` or `Snapshot.read`."""
+
+    iteration: int
+    updates: int
+    """The steps that were not skipped."""
+    rule: str
+    weights: Arrays
+    """By name, frozen ones included."""
+    optimizer: Arrays
+    """By "slot/name"."""
+    ranks: list[RankState]
+
+    def write(self, path: str | os.PathLike[str]) -> None:
+        """Blocks until the file is on the disk. Whatever goes wrong, `path` holds the old file or the new."""
+        path = Path(path)
+        tensors = _under("weights/", self.weights) | _under("optimizer/", self.optimizer)
+        ranks = []
+        for rank, own in enumerate(self.ranks):
+            tensors |= _under(f"ranks/{rank}/buffers/", own.buffers)
+            losses = list(map(repr, own.losses))  # as text, since JSON has no NaN
+            ranks.append({"position": own.position, "losses": losses, "random_state": own.random_state})
+        tensors = {name: np.asarray(array, order="C") for name, array in tensors.items()}
+        require_storable({name: array.dtype for name, array in tensors.items()})
+        fields = {"iteration": self.iteration, "updates": self.updates, "rule": self.rule, "ranks": ranks}
+        header = json.dumps(fields)
+        metadata = {"version": str(VERSION), "header": header, "checksum": _checksum(header, tensors)}
+        try:
+            _replace(path, tensors, _under("cudabind.", metadata))
+        except (OSError, safetensors.SafetensorError) as error:
+            raise SnapshotError(f"{path} could not be written: {error}") from error
+
+    @classmethod
+    def read(cls, path: str | os.PathLike[str]) -> Self:
+        """Read and check a whole file. Needs no device."""
+        try:
+            open(path, "rb").close()  # safetensors' own errors do not tell a folder or a permission
+            with safetensors.safe_open(path, "numpy") as file:
+                metadata = _within("cudabind.", file.metadata() or {})
+                _require_known(path, metadata.get("version"))
+                names = file.keys()
+                if any(file.get_slice(name).get_dtype() == "BF16" for name in names):
+                    _register_bfloat16()
+                tensors = {name: file.get_tensor(name) for name in names}
+        except OSError as error:
+            raise SnapshotError(f"{path} cannot be read: {error.strerror or error}") from error
+        except (safetensors.SafetensorError, AttributeError) as error:  # the second is for an odd dtype
+            raise SnapshotError(f"{path} is corrupt, cut short or no safetensors file: {error}") from error
+        if metadata.get("checksum") != _checksum(header := metadata.get("header", ""), tensors):
+            raise SnapshotError(f"{path} is corrupt: its checksum does not match")
+        fields = json.loads(header)
+        ranks = [
+            RankState(
+                position=own["position"],
+                losses=list(map(float, own["losses"])),
+                random_state=own["random_state"],
+                buffers=_within(f"ranks/{rank}/buffers/", tensors),
+            )
+            for rank, own in enumerate(fields["ranks"])
+        ]
+        return cls(
+            iteration=fields["iteration"],
+            updates=fields["updates"],
+            rule=fields["rule"],
+            weights=_within("weights/", tensors),
+            optimizer=_within("optimizer/", tensors),
+            ranks=ranks,
+        )
+
+    def __repr__(self) -> str:
+        return f"Snapshot(iteration {self.iteration}, {self.rule}, {len(self.ranks)} rank(s))"
+
+
+def require_storable(dtypes: Mapping[str, np.dtype[Any]]) -> None:
+    for name, dtype in dtypes.items():
+        if dtype.name not in DTYPES:
+            raise SnapshotError(
+                f"a snapshot cannot hold {name!r}, which is {dtype}: only {', '.join(DTYPES)}"
+            )
+
+
+def _register_bfloat16() -> None:
+    try:
+        import ml_dtypes  # noqa: F401
+    except ImportError as error:
+        raise Unavailable("this snapshot holds bfloat16: install cudabind's bfloat16 extra") from error
+
+
+def _require_known(path: object, version: str | None) -> None:
+    if version is None:
+        raise SnapshotError(f"{path} is a safetensors file, but no cudabind snapshot")
+    if version.isdecimal() and int(version) > VERSION:
+        raise SnapshotError(
+            f"{path} has format version {version}, which is newer than this cudabind's {VERSION}: upgrade"
+        )
+    if version != str(VERSION):
+        raise SnapshotError(f"{path} is corrupt: its format version is {version!r}")
+
+
+def _under(prefix: str, items: Mapping[str, Any]) -> dict[str, Any]:
+    return {prefix + name: item for name, item in items.items()}
+
+
+def _within(prefix: str, items: Mapping[str, Any]) -> dict[str, Any]:
+    return {name.removeprefix(prefix): item for name, item in items.items() if name.startswith(prefix)}
+
+
+def _checksum(header: str, tensors: Arrays) -> str:
+    crc = zlib.crc32(header.encode())
+    for name, array in sorted(tensors.items()):
+        crc = zlib.crc32(f"{name} {array.dtype.name} {list(array.shape)}".encode(), crc)
+        crc = zlib.crc32(array.reshape(-1).view(np.uint8).data, crc)
+    return f"{crc:08x}"
+
+
+def _replace(path: Path, tensors: Arrays, metadata: dict[str, str]) -> None:
+    # A folder, since safetensors has a temporary file of its own, which a kill would leave nameless.
+    folder = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL}")
+    folder.mkdir()
+    try:
+        safetensors.numpy.save_file(tensors, new := folder / "new", metadata)
+        new.chmod(folder.stat().st_mode & 0o666)  # by the umask, where safetensors makes it private
+        _flush(new)
+        new.replace(path)
+        _flush(path.parent)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

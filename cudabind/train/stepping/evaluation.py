@@ -1,0 +1,32 @@
+"""Averages a model's metrics over batches, on the device."""
+
+from collections.abc import Iterable, Mapping
+
+from cudabind.core import Buffer, Stream
+from cudabind.train.model import Batch, Evaluating, require_batch, require_scalar
+from cudabind.train.stepping.segments import Segment, key_of
+from cudabind.train.stepping.tally import add_mean
+
+
+class Evaluation:
+    def __init__(self, model: Evaluating, stream: Stream, segment: Segment) -> None:
+        self._model, self._stream, self._segment = model, stream, segment
+        self._tallies: dict[str, Buffer] = {}
+
+    def run(self, batches: Iterable[Batch], timeout: float | None) -> dict[str, float]:
+        for tally in self._tallies.values():
+            self._stream.fill(tally, 0)
+        for batch in batches:
+            require_batch(batch)
+            if len(batch[0]):
+                self._segment.run(("evaluate", key_of(batch)), self._enqueue, batch)
+        sums = {name: self._stream.download(tally, timeout) for name, tally in self._tallies.items()}
+        return {name: float(total / rows) for name, (total, rows) in sums.items() if rows}
+
+    def _enqueue(self, batch: Batch) -> None:
+        if not isinstance(means := self._model.evaluate(self._stream, batch), Mapping):
+            raise TypeError(f"evaluate must return a mapping of names to Buffers, not {means!r}")
+        for name, mean in means.items():
+            if name not in self._tallies:
+                self._tallies[name] = self._stream.device.zeros(2, "float64")
+            add_mean(self._stream, self._tallies[name], require_scalar(mean, repr(name)), len(batch[0]))

@@ -1,0 +1,143 @@
+"""The first of an update's two passes. It reads the gradient, and works out what the second needs."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cudabind.core import Kernel
+from cudabind.train.parameters import ALIGNMENT, REALS
+
+THREADS, UNROLL, MOST_BLOCKS = 256, 4, 1024
+
+# Indices into `counters`. A stamp never goes back, as an iteration may. Arrivals count the blocks.
+ITERATION, UPDATES, STAMP, ARRIVALS = range(4)
+# Indices into `factors`: for the gradient, whether to update at all, the rate, and Adam's two corrections.
+SCALE, FINITE, RATE, CORRECTION1, CORRECTION2 = range(5)
+
+PRELUDE = f"""
+enum {{ ITERATION, UPDATES, STAMP, ARRIVALS }};
+enum {{ SCALE, FINITE, RATE, CORRECTION1, CORRECTION2 }};
+constexpr int LANES = 16 / sizeof(REAL), THREADS = {THREADS}, UNROLL = {UNROLL};
+constexpr int VECTORS_A_CHUNK = {ALIGNMENT} / 16;
+struct alignas(16) Vector {{ REAL lane[LANES]; }};
+"""
+
+_SOURCE = """
+__device__ double sum_over_block(double mine) {
+    __shared__ double warps[THREADS / 32];
+    for (int half = 16; half; half /= 2) mine += __shfl_xor_sync(~0u, mine, half);
+    __syncthreads();
+    if (threadIdx.x % 32 == 0) warps[threadIdx.x / 32] = mine;
+    __syncthreads();
+    double sum = 0;
+    for (int warp = 0; warp < THREADS / 32; warp++) sum += warps[warp];
+    return sum;
+}
+
+__device__ bool touched(float g) { return __float_as_uint(g) != 1u << 31; }
+__device__ bool touched(double g) { return __double_as_longlong(g) != 1ull << 63; }
+
+// Block 0 does the slow scalar work meanwhile. The last block to arrive adds up in a fixed order.
+__global__ void measure(const REAL* __restrict__ grads, size_t vectors, const int* __restrict__ owners,
+                        long long* stamps, double* partials, long long* counters, REAL* factors,
+                        const double* rates, double* outcomes, int depth, const void* loss, int loss_bytes,
+                        double* tally, int iter_size, double clip_norm, double beta1, double beta2) {
+    long long stamp = counters[STAMP] + 1;
+    int slot = counters[ITERATION] % depth;
+    double squares = 0;
+    if (blockIdx.x) {
+        int marked = -1;
+        size_t stride = (gridDim.x - 1) * (size_t)THREADS * UNROLL;
+        for (size_t at = (blockIdx.x - 1) * THREADS * UNROLL + threadIdx.x; at < vectors; at += stride) {
+            Vector g[UNROLL] = {};
+            int owner[UNROLL];
+            #pragma unroll
+            for (int u = 0; u < UNROLL; u++) {
+                size_t i = at + u * THREADS;
+                owner[u] = i < vectors ? owners[i / VECTORS_A_CHUNK] : -1;
+                if (i < vectors) g[u] = ((const Vector*)grads)[i];
+            }
+            #pragma unroll
+            for (int u = 0; u < UNROLL; u++) {
+                bool any = false;
+                for (int k = 0; k < LANES; k++) {
+                    squares += (double)g[u].lane[k] * g[u].lane[k];
+                    any |= touched(g[u].lane[k]);
+                }
+                if (any && owner[u] >= 0 && owner[u] != marked) {
+                    marked = owner[u];
+                    if (stamps[marked] != stamp) stamps[marked] = stamp;
+                }
+            }
+        }
+    } else if (threadIdx.x == 0) {
+        factors[RATE] = *(volatile const double*)&rates[slot];
+    } else if (threadIdx.x == 32) {
+        if (beta1) factors[CORRECTION1] = 1 / (1 - pow(beta1, counters[UPDATES] + 1.0));
+    } else if (threadIdx.x == 64) {
+        if (beta2) factors[CORRECTION2] = sqrt(1 - pow(beta2, counters[UPDATES] + 1.0));
+    } else if (threadIdx.x == 96) {
+        double mean = !loss ? tally[0] / tally[1] : loss_bytes == 4 ? *(float*)loss : *(double*)loss;
+        tally[0] = tally[1] = 0;
+        tally[2] = mean;
+    }
+    squares = sum_over_block(squares);
+    bool last = false;
+    if (threadIdx.x == 0) {
+        partials[blockIdx.x] = squares;
+        __threadfence();
+        last = atomicAdd((unsigned long long*)&counters[ARRIVALS], 1) == gridDim.x - 1;
+        __threadfence();
+    }
+    if (!__syncthreads_or(last)) return;
+    squares = 0;
+    for (int block = threadIdx.x; block < gridDim.x; block += THREADS) squares += __ldcg(&partials[block]);
+    double norm = sqrt(sum_over_block(squares)) / iter_size;
+    if (threadIdx.x) return;
+    ((double2*)outcomes)[slot] = make_double2(__ldcg(&tally[2]), norm);
+    factors[SCALE] = (norm > clip_norm ? clip_norm / norm : 1) / iter_size;
+    factors[FINITE] = isfinite(norm);
+    counters[ITERATION] += 1;
+    counters[UPDATES] += isfinite(norm);
+    counters[STAMP] = stamp;
+    counters[ARRIVALS] = 0;
+}
+"""
+
+
+@np.errstate(all="ignore")
+def _measure(
+    grads: NDArray[Any],
+    vectors: int,
+    owners: NDArray[Any],
+    stamps: NDArray[Any],
+    partials: NDArray[Any],
+    counters: NDArray[Any],
+    factors: NDArray[Any],
+    rates: NDArray[Any],
+    outcomes: NDArray[Any],
+    depth: int,
+    loss: NDArray[Any] | None,
+    loss_bytes: int,
+    tally: NDArray[Any],
+    iter_size: int,
+    clip_norm: float,
+    beta1: float,
+    beta2: float,
+) -> None:
+    slot, t = counters[ITERATION] % depth, int(counters[UPDATES]) + 1
+    norm = math.sqrt(np.einsum("i,i", grads, grads, dtype=np.float64)) / iter_size
+    outcomes[slot] = tally[0] / tally[1] if loss is None else loss.item(), norm
+    tally[:2] = 0
+    scale = (clip_norm / norm if norm > clip_norm else 1) / iter_size
+    factors[:] = scale, math.isfinite(norm), rates[slot], 1 / (1 - beta1**t), math.sqrt(1 - beta2**t)
+    counters[[ITERATION, UPDATES, STAMP]] += 1, math.isfinite(norm), 1
+    bits = grads.view(f"u{grads.itemsize}").reshape(-1, ALIGNMENT // grads.itemsize)
+    stamps[owners[(bits != 1 << 8 * grads.itemsize - 1).any(axis=1)]] = counters[STAMP]
+
+
+MEASURE = {
+    dtype: Kernel((PRELUDE + _SOURCE).replace("REAL", real), twin=_measure) for dtype, real in REALS.items()
+}

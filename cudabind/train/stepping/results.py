@@ -1,0 +1,94 @@
+"""What crosses between host and device in every step, through rings in pinned memory and without a copy."""
+
+import math
+from collections import deque
+from dataclasses import dataclass
+from typing import Any
+
+from cudabind.core import Stream
+
+
+@dataclass(frozen=True, slots=True)
+class StepResult:
+    """One step, once the device has finished it."""
+
+    iteration: int
+    """How many steps came before it."""
+    loss: float | None
+    """This rank's, or None if its batches had no rows."""
+    smoothed_loss: float | None
+    """The mean of the latest `average_loss` losses, without those of skipped steps."""
+    rate: float
+    gradient_norm: float
+    """Before clipping and decay."""
+
+    @property
+    def skipped(self) -> bool:
+        """Whether the gradient was not finite, so that the step changed no weight."""
+        return not math.isfinite(self.gradient_norm)
+
+
+class Results:
+    """Step `i` has slot `i % depth`, from when its rate is posted until its result is collected."""
+
+    def __init__(self, stream: Stream, depth: int, average_loss: int) -> None:
+        device = stream.device
+        self._stream, self.depth = stream, depth
+        self.rates, self.outcomes = device.pinned(depth, "float64"), device.pinned((depth, 2), "float64")
+        self._rates: Any = self.rates.numpy().data  # quicker than an array, for single numbers
+        self._outcomes: Any = self.outcomes.numpy().data
+        self._finished = [device.event() for _ in range(depth)]
+        self._had_rows = [False] * depth
+        self.window: deque[float] = deque(maxlen=average_loss)
+        self.enqueued = self.collected = 0
+
+    def post(self, rate: float) -> None:
+        self._rates[self.enqueued % self.depth] = rate
+
+    def add(self, had_rows: bool) -> None:
+        slot = self.enqueued % self.depth
+        self._had_rows[slot] = had_rows
+        self._stream.record(self._finished[slot])
+        self.enqueued += 1
+
+    def _read(self, slot: int) -> tuple[float | None, float]:
+        return self._outcomes[slot, 0] if self._had_rows[slot] else None, self._outcomes[slot, 1]
+
+    def collect(self, timeout: float | None) -> StepResult:
+        """Wait for the oldest pending step."""
+        iteration, window = self.collected, self.window
+        slot = iteration % self.depth
+        self._finished[slot].synchronize(timeout)
+        loss, norm = self._read(slot)
+        self.collected += 1
+        if loss is not None and math.isfinite(norm):
+            window.append(loss)
+        return StepResult(iteration, loss, _mean(window), self._rates[slot], norm)
+
+    def peek(self) -> float | None:
+        """The smoothed loss of the steps that have finished. Changes nothing, and never waits."""
+        pending, window = range(self.collected, self.enqueued), self.window.copy()
+        for slot in (iteration % self.depth for iteration in pending):
+            if not self._finished[slot].done():
+                break
+            loss, norm = self._read(slot)
+            if loss is not None and math.isfinite(norm):
+                window.append(loss)
+        return _mean(window)
+
+    def start_at(self, iteration: int, losses: list[float]) -> None:
+        """The stream must be idle."""
+        self.enqueued = self.collected = iteration
+        self.window.clear()
+        self.window.extend(losses)
+
+    def close(self) -> None:
+        self.collected = self.enqueued
+        for each in (self.rates, self.outcomes, *self._finished):
+            each.close()
+        self._rates.release()
+        self._outcomes.release()
+
+
+def _mean(window: deque[float]) -> float | None:
+    return sum(window) / len(window) if window else None

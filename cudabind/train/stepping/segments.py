@@ -1,0 +1,79 @@
+"""Runs one part of a step, as a graph once it has been seen to repeat."""
+
+import traceback
+from collections.abc import Callable, Hashable
+from typing import Any, cast
+
+from cudabind.core import Graph, Stream
+from cudabind.errors import CaptureError
+from cudabind.train.model import Batch, Capturing
+
+# A graph keeps its batch alive, so data whose addresses never settle must not get graphs without end.
+MOST_GRAPHS = 32
+_MOST_REMEMBERED = 4096
+_SWITCH = "To run every step eagerly, use Solver(..., graphs=False), or set solver.graphs = False and go on."
+
+
+class Segment:
+    """The first run for a key is eager, so that libraries warm up on a real step. The second is captured.
+
+    A `CaptureError` means that nothing has run. `model` captures, if it is `Capturing`.
+    """
+
+    def __init__(self, stream: Stream, model: object = None) -> None:
+        self.enabled = True
+        self._stream = stream
+        self._model = cast(Capturing, model) if hasattr(model, "capture") else None
+        self._seen: set[Hashable] = set()
+        self._graphs: dict[Hashable, Graph] = {}
+
+    def run(self, key: Hashable, enqueue: Callable[..., object], *args: Any) -> None:
+        if (graph := self._graphs.get(key)) is None:
+            if not self.enabled or key not in self._seen or len(self._graphs) >= MOST_GRAPHS:
+                self._run_eagerly(key, enqueue, args)
+                return
+            graph = self._graphs[key] = self._capture(enqueue, args)
+        self._stream.replay(graph)
+
+    def _run_eagerly(self, key: Hashable, enqueue: Callable[..., object], args: tuple[Any, ...]) -> None:
+        if self._graphs and self._model is not None and self._model.needs_room():
+            self._close_graphs()
+        enqueue(*args)
+        if len(self._seen) < _MOST_REMEMBERED:
+            self._seen.add(key)
+
+    def _capture(self, enqueue: Callable[..., object], args: tuple[Any, ...]) -> Graph:
+        try:
+            with self._model.capture(self._stream) if self._model else self._stream.capture() as graph:
+                enqueue(*args)
+        except Exception as error:
+            # Frameworks have no common type for a refused capture, but each of them says the word.
+            if isinstance(error, CaptureError) or "captur" in str(error).lower():
+                raise CaptureError(f"the step cannot be captured: {_cause(error)}\n{_SWITCH}") from error
+            error.add_note(f"Raised while the step was being captured. {_SWITCH}")
+            raise
+        return graph
+
+    def _close_graphs(self) -> None:
+        while self._graphs:
+            self._graphs.popitem()[1].close()
+
+    def clear(self) -> None:
+        self._close_graphs()
+        self._seen.clear()
+
+
+def _cause(error: Exception) -> str:
+    """The error, and the last line of the user's own that led to it."""
+    summary = str(error).strip().partition("\n")[0]
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package not in ("cudabind", "torch", "cupy", "cupyx", "cupy_backends", "contextlib"):
+            place = traceback.FrameSummary(frame.f_code.co_filename, line, frame.f_code.co_name)
+            return f"{summary}\n  at {place.filename}:{line}: {place.line}"
+    return summary
+
+
+def key_of(batch: Batch) -> tuple[object, ...]:
+    """All that a graph freezes of a batch."""
+    return tuple([(field.ptr, field.shape, field.dtype) for field in batch])

@@ -1,0 +1,36 @@
+"""A solver's batches. One that has been taken is held until it is used, so that an exception loses none."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from cudabind.train.model import Batch, require_batch
+from cudabind.train.prefetch import Prefetcher
+
+
+class Supply:
+    def __init__(self, batches: Iterable[Batch]) -> None:
+        self._batches: Any = batches
+        self._iterator = iter(batches)
+        self._prefetched = isinstance(batches, Prefetcher)
+        self._seekable = hasattr(batches, "seek") and hasattr(batches, "position")
+        self.held: Batch | None = None
+
+    def peek(self, check: Callable[[], object]) -> Batch | None:
+        """The next batch, or None at the end. `check` may raise while a prefetcher's source is late."""
+        if self.held is None:
+            try:
+                batch = self._batches.take(check) if self._prefetched else next(self._iterator)
+            except StopIteration:
+                return None
+            require_batch(batch)
+            self.held = batch
+        return self.held
+
+    @property
+    def position(self) -> int | None:
+        return int(self._batches.position) - (self.held is not None) if self._seekable else None
+
+    def seek(self, position: int | None) -> None:
+        if self._seekable and position is not None:
+            self._batches.seek(position)
+            self._iterator, self.held = iter(self._batches), None
