@@ -1,0 +1,12 @@
+"""Trains a torch module with `train.Solver`. This is the only part of cudabind that imports torch."""
+
+from cudabind.errors import Unavailable
+
+try:
+    import torch  # noqa: F401
+except ImportError as error:
+    raise Unavailable("cudabind.torch needs torch: install cudabind's torch extra") from error
+
+from cudabind.torch.model import TorchModel
+
+__all__ = ["TorchModel"]

@@ -1,0 +1,169 @@
+"""Keeps a module's tensors in the memory that the solver and its graphs know."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from cudabind.core import Device
+from cudabind.train import Parameters
+
+_DTYPES = {torch.float32: np.float32, torch.float64: np.float64}
+
+Named = dict[str, torch.Tensor]
+# A buffer's module and name, the buffer, and an alias that stays if its `data` is replaced.
+Place = tuple[torch.nn.Module, str, torch.Tensor, torch.Tensor]
+
+
+class Bound(NamedTuple):
+    """A trained parameter, and its views of the flat buffers."""
+
+    name: str
+    parameter: torch.Tensor
+    weight: torch.Tensor
+    grad: torch.Tensor
+
+
+def memory_order(tensor: torch.Tensor) -> list[int]:
+    """Its axes, outermost first. Keeping them keeps channels_last."""
+    axes = range(tensor.ndim)
+    return list(axes) if tensor.is_contiguous() else sorted(axes, key=lambda axis: -tensor.stride(axis))
+
+
+def usual_order(tensor: torch.Tensor) -> tuple[int, ...]:
+    """Undoes `memory_order`."""
+    return tuple(np.argsort(memory_order(tensor)).tolist())
+
+
+class Binding:
+    """`modules` are by the prefix of their names. Construction leaves work on torch's current stream."""
+
+    def __init__(
+        self,
+        modules: Mapping[str, torch.nn.Module],
+        device: Device,
+        place: torch.device,
+        lr_mult: Mapping[str, float] | None,
+        decay_mult: Mapping[str, float] | None,
+    ) -> None:
+        self._modules = modules
+        trained = _checked(self._named_parameters())
+        shapes = {name: each.permute(memory_order(each)).shape for name, each in trained.items()}
+        dtype = _DTYPES[next(iter(trained.values())).dtype]
+        self.parameters = Parameters(device, shapes, dtype=dtype, lr_mult=lr_mult, decay_mult=decay_mult)
+        self._axes = {name: usual_order(each) for name, each in trained.items()}
+        for module in modules.values():
+            module.to(place)
+        named = self._named_parameters()
+        self.frozen = {name: each for name, each in named.items() if name not in trained}
+        self.bound = [self._bind(name, named[name]) for name in trained]
+        self._submodules = [each for module in modules.values() for each in module.modules()]
+
+    def _named_parameters(self) -> Named:
+        return _once_each(
+            [pair for prefix, module in self._modules.items() for pair in module.named_parameters(prefix)]
+        )
+
+    def _bind(self, name: str, parameter: torch.Tensor) -> Bound:
+        views = self.parameters.weight(name), self.parameters.grad(name)
+        weight, grad = (torch.from_dlpack(view).permute(self._axes[name]) for view in views)
+        weight.copy_(parameter.detach())
+        # A change of type makes autograd forget the stream of earlier passes, which would break a capture.
+        parameter.grad, parameter.data = None, torch.empty(0, dtype=torch.float16)
+        parameter.data = weight
+        parameter.grad = grad
+        return Bound(name, parameter, weight, grad)
+
+    def buffers(self) -> Named:
+        """Those that a `state_dict` has."""
+        named = [pair for prefix, module in self._modules.items() for pair in module.named_buffers(prefix)]
+        saved = {
+            id(each)
+            for module in self._modules.values()
+            for each in module.state_dict(keep_vars=True).values()
+        }
+        return {name: each for name, each in _once_each(named).items() if id(each) in saved}
+
+    def axes(self) -> dict[str, tuple[int, ...]]:
+        others = {name: usual_order(each) for name, each in (self.frozen | self.buffers()).items()}
+        return {name: axes for name, axes in (self._axes | others).items() if list(axes) != sorted(axes)}
+
+    def buffer_places(self) -> list[Place]:
+        return [
+            (module, name, buffer, buffer.detach())
+            for module in self._submodules
+            for name, buffer in module._buffers.items()
+            if buffer is not None
+        ]
+
+    def put_back(self, places: Sequence[Place] = ()) -> None:
+        """Turn assignments into copies, which a graph repeats: `self.mean = ...`, or `weight.data = ...`."""
+        for name, parameter, weight, _ in self.bound:
+            if parameter.data_ptr() != weight.data_ptr():
+                if not _alike(parameter, weight):
+                    raise ValueError(
+                        f"{name} was moved, cast or resized after its TorchModel was made: make a new one"
+                    )
+                weight.copy_(parameter.detach())
+                parameter.data = weight
+        for module, name, buffer, alias in places:
+            new = module._buffers.get(name)
+            if new is not None and new.data_ptr() != alias.data_ptr() and _alike(new, alias):
+                alias.copy_(new.detach())
+                buffer.data, module._buffers[name] = alias, buffer
+        for name, parameter in self.frozen.items():
+            if parameter.requires_grad:
+                raise ValueError(
+                    f"{name} was frozen when its TorchModel was made: make a new one to train it"
+                )
+
+    def undo_assignments(self, places: Sequence[Place]) -> None:
+        for _, parameter, weight, _ in self.bound:
+            parameter.data = weight
+        for module, name, buffer, alias in places:
+            buffer.data, module._buffers[name] = alias, buffer
+
+    def release(self) -> None:
+        """Give the parameters memory of their own. Leaves work on torch's current stream."""
+        for _, parameter, weight, grad in self.bound:
+            if parameter.data_ptr() == weight.data_ptr():  # or another TorchModel has it by now
+                parameter.data = weight.clone()
+            if parameter.grad is grad:
+                parameter.grad = None
+
+
+def _alike(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return (first.shape, first.dtype, first.device) == (second.shape, second.dtype, second.device)
+
+
+def _once_each(named: list[tuple[str, torch.Tensor]]) -> Named:
+    """A tied tensor goes by its first name."""
+    first: dict[int, tuple[str, torch.Tensor]] = {}
+    for name, tensor in named:
+        first.setdefault(id(tensor), (name, tensor))
+    if len(result := dict(first.values())) < len(first):
+        raise ValueError('the module has a part called "loss", as its loss module is called: rename it')
+    return result
+
+
+def _checked(parameters: Named) -> Named:
+    """Those that are trained."""
+    owners: dict[tuple[object, int], str] = {}
+    for name, each in parameters.items():
+        if torch.nn.parameter.is_lazy(each) or each.is_meta:
+            raise ValueError(f"{name} has no values yet: run a lazy module once, or load a meta one, first")
+        first = owners.setdefault((each.device, each.data_ptr()), name) if each.numel() else name
+        if first != name and (each.requires_grad or parameters[first].requires_grad):
+            raise ValueError(f"{first} and {name} share memory: tie them by using one Parameter for both")
+    trained = {name: each for name, each in parameters.items() if each.requires_grad}
+    if not trained:
+        raise ValueError("the module has no parameter that requires a gradient")
+    dtype = next(iter(trained.values())).dtype
+    for name, each in trained.items():
+        if each.dtype != dtype or dtype not in _DTYPES:
+            raise TypeError(
+                f"trained parameters must be all float32 or all float64, but {name} is {each.dtype}. "
+                "For bfloat16, keep them float32 and use autocast=torch.bfloat16."
+            )
+    return trained

@@ -1,0 +1,67 @@
+"""Captures through torch, whose allocator and generators must know of a graph."""
+
+import warnings
+import weakref
+
+import torch
+
+# Emptying torch's cache waits for the whole GPU, so it is done only where it saves this much.
+_LEAST_RELEASED = 256 << 20
+
+
+class _Family:
+    """The graphs of one stream. They run in turn, so they share a pool.
+
+    They also end together: destroying one frees the stream's cuBLAS workspace, which the others go on using.
+    """
+
+    def __init__(self) -> None:
+        self.graphs: list[torch.cuda.CUDAGraph] = []
+        self.pool = torch.cuda.graph_pool_handle()
+        self.pool_bytes = 0
+
+    def spare_bytes(self, place: torch.device) -> int:
+        """What torch has cached for eager work."""
+        return int(torch.cuda.memory_reserved(place) - torch.cuda.memory_allocated(place)) - self.pool_bytes
+
+
+_families = weakref.WeakValueDictionary[tuple[int, int], _Family]()
+
+
+def needs_room(stream: torch.cuda.Stream) -> bool:
+    """An eager pass takes about as much memory as the pool, and cannot use the pool's."""
+    if (family := _families.get((stream.device_index, stream.cuda_stream))) is None or not family.pool_bytes:
+        return False
+    free, _ = torch.cuda.mem_get_info(stream.device)
+    return bool(free + family.spare_bytes(stream.device) < 1.25 * family.pool_bytes)
+
+
+class TorchRecorder:
+    """Made with its stream as torch's current one. It must still be that for `begin` and `end`."""
+
+    def __init__(self, kept: object) -> None:
+        self._stream, self._kept = torch.cuda.current_stream(), kept
+        self._handle, place = self._stream.cuda_stream, self._stream.device
+        self._family = _families.setdefault((place.index, self._handle), _Family())
+        if self._family.spare_bytes(place) >= _LEAST_RELEASED:
+            torch.cuda.empty_cache()
+        self._graph = torch.cuda.CUDAGraph()
+
+    def begin(self) -> None:
+        self._reserved = torch.cuda.memory_reserved(self._stream.device)
+        # In global mode, the prefetch thread's calls would break the capture.
+        self._graph.capture_begin(self._family.pool, capture_error_mode="thread_local")
+        self._family.graphs.append(self._graph)
+
+    def end(self) -> None:
+        with warnings.catch_warnings(action="ignore"):  # that the graph of a failed capture is empty
+            self._graph.capture_end()
+        self._family.pool_bytes += max(torch.cuda.memory_reserved(self._stream.device) - self._reserved, 0)
+
+    def replay(self, stream: int) -> None:
+        theirs = self._stream
+        with theirs if stream == self._handle else torch.cuda.ExternalStream(stream, theirs.device):
+            self._graph.replay()
+
+    def close(self) -> None:
+        del self._graph, self._family, self._kept

@@ -1,0 +1,94 @@
+"""Training steps of small models, on shuffled float32 batches from host memory."""
+
+import itertools
+from contextlib import ExitStack, contextmanager
+
+import numpy as np
+import pytest
+import torch
+
+import torch_loops
+from cudabind import train
+from lenet_mnist import lenet
+from support.timing import race
+from torch_loops import eager_step, loader_loop, resident_graph_loop, ring_loop, solver_loop
+from train_digits import MLP
+
+WIDTHS = [784, 512, 512, 10]
+STEPS = 234  # in a round
+LOADERS = {
+    "DataLoader": (False, 0),
+    "DataLoader, 8 workers": (False, 8),
+    "DataLoader, whole batches": (True, 0),
+    "DataLoader, whole batches, 4 workers": (True, 4),
+}
+
+
+def mlp():
+    linears = [torch.nn.Linear(*pair) for pair in itertools.pairwise(WIDTHS)]
+    return torch.nn.Sequential(
+        *[it for linear in linears for it in (linear, torch.nn.ReLU(inplace=True))][:-1]
+    )
+
+
+MODELS = {"MLP": (mlp, 256, (784,)), "LeNet": (lenet, 64, (1, 28, 28))}
+
+
+def learnable(rows, shape):
+    random = np.random.default_rng(0)
+    labels = random.integers(0, 10, rows)
+    return (
+        random.random((rows, *shape), "float32") + random.random((10, *shape), "float32")[labels]
+    ) / 2, labels
+
+
+@contextmanager
+def without_torch(stream, data, batch_size):
+    source = train.ArraySource((data[0], data[1].astype("int32")), batch_size, shuffle=True)
+    model, sgd = MLP(stream, WIDTHS, batch_size), train.SGD(torch_loops.LR, torch_loops.MOMENTUM)
+    with (
+        train.Prefetcher(source, stream) as batches,
+        train.Solver(model, batches, sgd, stream=stream) as solver,
+    ):
+        yield lambda: solver.step(STEPS) and solver.read_loss()
+
+
+def microseconds(loops, rounds):
+    with ExitStack() as stack:
+        epochs = {name: stack.enter_context(loop) for name, loop in loops.items()}
+        seconds = race(epochs, {}, 1, rounds, torch.cuda.synchronize)
+        for name, epoch in epochs.items():
+            assert epoch() < 2, f"{name} has learned nothing"
+    return {name: time / STEPS * 1e6 for name, time in seconds.items()}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_step(score, device, monkeypatch, name):
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    build, batch_size, shape = MODELS[name]
+    given = learnable(STEPS * batch_size, shape), batch_size
+    loaders = {}
+    for loader, settings in LOADERS.items():  # one by one, so that no idle workers are about
+        loaders |= microseconds({loader: loader_loop(eager_step(build()), *given, *settings)}, 3)
+    loops = {
+        "cudabind": solver_loop(device.stream(), build(), *given),
+        "cudabind, resident": solver_loop(device.stream(), build(), *given, resident=True),
+        "torch graph, resident": resident_graph_loop(eager_step(build()), *given),
+        **{f"ring, {count} threads": ring_loop(eager_step(build()), *given, count) for count in (1, 4)},
+    }
+    if name == "MLP":
+        loops["cudabind without torch"] = without_torch(device.stream(), *given)
+    times = microseconds(loops, 15)
+    score.show(f"{name} step", times | loaders, "us")
+    ours, replay, loader = times["cudabind"], times["torch graph, resident"], min(loaders.values())
+    ring = min(time for contender, time in times.items() if "ring" in contender)
+    score.hold(f"{name}: time against torch's graph replay", ours / replay, at_most=1.2)
+    score.hold(f"{name}: time against the hand-tuned loop", ours / ring, at_most=1)
+    score.hold(f"{name}: speed against DataLoader's defaults", loaders["DataLoader"] / ours, at_least=7)
+    score.hold(
+        f"{name}: speed against the fastest DataLoader", loader / ours, at_least=7, ceiling=loader / replay
+    )
+    if name == "MLP":
+        bare = times["cudabind without torch"]
+        score.hold("MLP without torch: speed against the fastest DataLoader", loader / bare, at_least=8)
+    score.require_all_met()
