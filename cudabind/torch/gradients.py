@@ -3,6 +3,7 @@
 autograd would launch a kernel for each parameter, which is a tenth of a small step.
 """
 
+import itertools
 from collections.abc import Sequence
 
 import torch
@@ -14,32 +15,32 @@ from cudabind.train.parameters import REALS
 
 # Larger ones are added by autograd as they come, so that they are not all held until the end.
 _MOST_ELEMENTS = 1 << 20
-_A_LAUNCH, _THREADS, _UNROLL = 32, 256, 4
+_A_LAUNCH, _THREADS, _MOST_BLOCKS = 16, 256, 128
 
-_PARTS = range(_A_LAUNCH)
-_PARAMETERS = ", ".join(f"size_t from{k}, size_t to{k}, int count{k}, int block{k}" for k in _PARTS)
-_CHOICE = "".join(
-    f"if (blockIdx.x >= block{k}) from = from{k}, to = to{k}, count = count{k}, block = block{k};"
-    for k in _PARTS
-)
+_PARAMETERS = ", ".join(f"size_t from{k}, size_t to{k}, int count{k}" for k in range(_A_LAUNCH))
+_CASES = "".join(f"case {k}: return add(grads + to{k}, (REAL*)from{k}, count{k});" for k in range(_A_LAUNCH))
 _SOURCE = f"""
+constexpr int LANES = 16 / sizeof(REAL);
+struct alignas(16) Vector {{ REAL lane[LANES]; }};
+
+__device__ __noinline__ void add(REAL* __restrict__ sum, const REAL* __restrict__ part, int count) {{
+    int first = blockIdx.x * blockDim.x + threadIdx.x, stride = gridDim.x * blockDim.x;
+    int vectors = (size_t)part % 16 ? 0 : count / LANES;
+    for (int i = first; i < vectors; i += stride) {{
+        Vector a = ((Vector*)sum)[i], b = ((const Vector*)part)[i];
+        for (int k = 0; k < LANES; k++) a.lane[k] += b.lane[k];
+        ((Vector*)sum)[i] = a;
+    }}
+    for (int i = vectors * LANES + first; i < count; i += stride) sum[i] += part[i];
+}}
+
+// A row of blocks for each gradient, and one for the loss. Addresses are scalars, which a graph can hold.
 __global__ void add_gradients(REAL* grads, REAL* loss, size_t loss_address, {_PARAMETERS}) {{
-    size_t from, to;
-    int count, block;
-    {_CHOICE}
-    int first = (blockIdx.x - block) * {_THREADS * _UNROLL} + threadIdx.x;
-    REAL sums[{_UNROLL}];
-    #pragma unroll
-    for (int u = 0, i = first; u < {_UNROLL}; u++, i += {_THREADS})
-        if (i < count) sums[u] = grads[to + i] + ((const REAL*)from)[i];
-    #pragma unroll
-    for (int u = 0, i = first; u < {_UNROLL}; u++, i += {_THREADS})
-        if (i < count) grads[to + i] = sums[u];
-    if (blockIdx.x == gridDim.x - 1 && threadIdx.x == {_THREADS - 1}) *loss = *(REAL*)loss_address;
+    if (blockIdx.y + blockIdx.x + threadIdx.x == 0) *loss = *(REAL*)loss_address;
+    switch (blockIdx.y - 1) {{ {_CASES} }}
 }}
 """
 ADD_GRADIENTS = {dtype: Kernel(_SOURCE.replace("REAL", real)) for dtype, real in REALS.items()}
-_NO_PART = 0, 0, 0, 2**31 - 1
 
 
 class Gradients:
@@ -76,14 +77,11 @@ class Gradients:
         if not plain:
             self._loss.copy_(loss.reshape(1))
         for start in range(0, len(plain), _A_LAUNCH):
-            scalars: list[int] = []
-            blocks = 0
-            for part in (parts := plain[start : start + _A_LAUNCH]):
-                scalars += *part, blocks
-                blocks += -(-part[2] // (_THREADS * _UNROLL))
-            scalars += _NO_PART * (_A_LAUNCH - len(parts))
-            flat = self._parameters.grads
-            self._stream.launch(self._kernel, blocks, _THREADS, flat, self.loss, loss.data_ptr(), *scalars)
+            parts = plain[start : start + _A_LAUNCH]
+            blocks = min(-(-max(count for *_, count in parts) // (4 * _THREADS)), _MOST_BLOCKS)
+            scalars = itertools.chain(*parts, (0, 0, 0) * (_A_LAUNCH - len(parts)))
+            operands = self._parameters.grads, self.loss, loss.data_ptr()
+            self._stream.launch(self._kernel, (blocks, 1 + len(parts)), _THREADS, *operands, *scalars)
 
 
 def _same_order(first: torch.Tensor, second: torch.Tensor) -> bool:

@@ -10,6 +10,7 @@ from cudabind.errors import Unavailable
 from cudabind.train.checks import at_least
 from cudabind.train.model import Batch
 from cudabind.train.prefetch import Prefetcher
+from cudabind.train.sources import Source
 from cudabind.train.stepping.results import StepResult
 
 if TYPE_CHECKING:
@@ -65,6 +66,8 @@ class Evaluate(Callback):
     ) -> None:
         if isinstance(batches, Iterator) and not isinstance(batches, Prefetcher):
             raise TypeError(f"a {type(batches).__name__} can be evaluated on only once: give a Prefetcher")
+        if isinstance(batches, Source):
+            raise TypeError("evaluation takes batches of Buffers: put a Prefetcher in front of the source")
         self._batches, self._at_start = batches, at_start
         self._every = None if every is None else at_least(1, "every", every)
         self._count = None if count is None else at_least(1, "count", count)

@@ -88,7 +88,7 @@ def ring_loop(step, data, batch_size, threads):
     on_gpu = [[it[:batch_size].cuda() for it in tensors] for _ in range(3)]
     slots = [
         (
-            [it[:batch_size].pin_memory() for it in tensors],
+            [torch.empty_like(it, device="cpu", pin_memory=True) for it in gpus],
             gpus,
             *made,
             torch.cuda.Event(),

@@ -429,6 +429,7 @@ def test_graphs_outlive_another_solvers_and_give_their_memory_back(stream):
 
 @pytest.mark.only("cuda")
 def test_a_short_batch_fits_where_only_one_pass_does(stream):
+    solve(stream, mlp(), source(), train.SGD(0.1))  # or cuBLAS's workspace would split the large block
     torch.cuda.empty_cache()
     elements = int(0.6 * torch.cuda.mem_get_info()[0]) // 8
     module = mlp(Peeking(lambda x: x.new_empty((len(x), elements), dtype=torch.uint8)[:, 0].zero_()))

@@ -1,0 +1,167 @@
+"""Cancelling, stopping and signals."""
+
+import itertools
+import signal
+import threading
+
+import numpy as np
+import pytest
+
+from cudabind import train
+from support.rules import Regression, caffe, samples, uploaded
+from support.running import PATIENCE, ROOT, start_python
+
+SGD = train.SGD(0.01, 0.5)
+
+
+def endless(stream):
+    return itertools.repeat(*uploaded(stream, [samples(8)]))
+
+
+def after(steps):
+    return caffe([samples(8)] * steps, "SGD", 0.01, mu=0.5)[0]
+
+
+class Midstep(train.Callback):
+    """Acts in the middle of one step."""
+
+    def __init__(self, iteration, action):
+        self.iteration, self.action, self.finishes = iteration, action, []
+
+    def on_gradients_ready(self, solver):
+        if solver.iteration == self.iteration:
+            self.action(solver)
+
+    def on_finish(self, solver):
+        self.finishes.append((solver.iteration, solver.stopped))
+
+
+def test_a_cancel_ends_the_step_and_holds_until_it_is_cleared(stream):
+    cancel, model = threading.Event(), Regression(stream)
+    callback = Midstep(4, lambda _: cancel.set())
+    solver = train.Solver(model, endless(stream), SGD, stream=stream, cancel=cancel, callbacks=[callback])
+    solver.solve()
+    assert callback.finishes == [(5, True)]
+    assert solver.step(3) == 0
+    cancel.clear()
+    assert (solver.step(3), solver.stopped) == (3, False)
+    np.testing.assert_allclose(model.weights(stream), after(8))
+
+
+def test_a_stop_ends_one_call(stream):
+    callbacks = [Midstep(2, train.Solver.stop)]
+    solver = train.Solver(Regression(stream), endless(stream), SGD, stream=stream, callbacks=callbacks)
+    assert [solver.step(9), solver.stopped, solver.step(9), solver.stopped] == [3, True, 9, False]
+
+
+def test_a_stop_abandons_an_evaluation(stream):
+    class Tests:
+        def __iter__(self):
+            for number, batch in enumerate(endless(stream)):
+                if number == 5:
+                    solver.stop()
+                yield batch
+
+    callbacks = [train.Evaluate(Tests(), 3, at_start=False), history := train.History()]
+    solver = train.Solver(Regression(stream), endless(stream), SGD, stream=stream, callbacks=callbacks)
+    solver.solve()
+    assert (solver.iteration, history.metrics) == (3, {})
+
+
+def test_a_cancel_ends_the_wait_for_a_stalled_source(stream):
+    cancel, stepped, released = (threading.Event() for _ in range(3))
+
+    def stalling():
+        yield from [samples(8)] * 2
+        stepped.wait(PATIENCE)
+        cancel.set()
+        released.wait(PATIENCE)
+        yield samples(8)
+
+    class Waiting(threading.Event):
+        """Lets the source cancel only once the solver is past its look before the third step."""
+
+        looks = 0
+
+        def is_set(self):
+            self.looks += solver.iteration == 2
+            if self.looks > 1:
+                stepped.set()
+            return cancel.is_set()
+
+    with train.Prefetcher(stalling(), stream) as batches:
+        solver = train.Solver(model := Regression(stream), batches, SGD, stream=stream, cancel=Waiting())
+        solver.solve()
+        assert (solver.iteration, solver.stopped) == (2, True)
+        cancel.clear()
+        released.set()
+        solver.solve()
+    np.testing.assert_allclose(model.weights(stream), after(3))
+
+
+@pytest.mark.parametrize(
+    ("number", "raised"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)]
+)
+def test_a_signal_acts_after_the_step_and_a_snapshot(stream, tmp_path, number, raised):
+    model, handler = Regression(stream), signal.getsignal(number)
+    callbacks = [Midstep(4, lambda _: signal.raise_signal(number)), snapshots := train.Snapshots(tmp_path)]
+    solver = train.Solver(model, endless(stream), SGD, stream=stream, callbacks=callbacks)
+    with pytest.raises(raised):
+        solver.step(100)
+    assert signal.getsignal(number) == handler
+    [snapshot] = map(train.Snapshot.read, snapshots.paths)
+    np.testing.assert_allclose(np.append(snapshot.weights["w"], snapshot.weights["b"]), after(5))
+    assert solver.step(2) == 2
+    np.testing.assert_allclose(model.weights(stream), after(7))
+
+
+@pytest.mark.parametrize(("signals", "presses"), [(True, 2), (False, 1)])
+def test_ctrl_c_acts_at_once_if_repeated_or_not_taken(stream, signals, presses):
+    pressing = iter(range(presses))
+    callback = Midstep(4, lambda _: [signal.raise_signal(signal.SIGINT) for _ in pressing])
+    model = Regression(stream)
+    solver = train.Solver(model, endless(stream), SGD, stream=stream, callbacks=[callback], signals=signals)
+    with pytest.raises(KeyboardInterrupt):
+        solver.solve()
+    assert (solver.iteration, callback.finishes) == (4, [])
+    solver.step(2)
+    np.testing.assert_allclose(model.weights(stream), after(6))
+
+
+@pytest.mark.parametrize("ignored", [False, True])
+def test_the_programs_own_handler_is_respected(stream, ignored):
+    seen, callbacks = [], [Midstep(1, lambda _: signal.raise_signal(signal.SIGTERM))]
+    solver = train.Solver(Regression(stream), endless(stream), SGD, stream=stream, callbacks=callbacks)
+    usual = signal.signal(
+        signal.SIGTERM, signal.SIG_IGN if ignored else lambda *_: seen.append(solver.iteration)
+    )
+    try:
+        assert (solver.step(5), seen) == ((5, []) if ignored else (2, [2]))
+    finally:
+        signal.signal(signal.SIGTERM, usual)
+
+
+def test_a_terminated_process_leaves_a_snapshot(device, tmp_path):
+    with start_python(ROOT / "tests/programs/snapshotting.py", device, tmp_path, "runs") as process:
+        assert process.stdout.readline() == "stepping\n"
+        process.terminate()
+        out, _ = process.communicate(timeout=PATIENCE)
+    assert process.returncode == 143
+    assert train.Snapshot.read(train.Snapshots(tmp_path).paths[-1]).iteration == int(out)
+
+
+@pytest.mark.parametrize("stopper", [0, 2])
+def test_one_ranks_cancel_stops_all_at_the_same_step_with_a_snapshot(team, tmp_path, stopper):
+    def work(worker):
+        stream, cancel = worker.stream, threading.Event()
+        callbacks = [
+            Midstep(10, lambda _: worker.rank == stopper and cancel.set()),
+            train.Snapshots(tmp_path),
+        ]
+        settings = {"stream": stream, "comm": worker.comm, "cancel": cancel, "callbacks": callbacks}
+        with train.Solver(Regression(stream), endless(stream), SGD, **settings) as solver:
+            solver.solve()
+            return solver.iteration, solver.stopped, solver.step()
+
+    assert train.run_workers(team(3), work) == [(24, True, 0)] * 3
+    assert [path.name for path in tmp_path.iterdir()] == ["snapshot_00000024.safetensors"]
