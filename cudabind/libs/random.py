@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-import hashlib
 import math
 import operator
 import threading
@@ -42,37 +41,30 @@ class Random(StreamBound):
     The same seed and calls give the same numbers on one kind of device, but a GPU's (cuRAND's Philox)
     differ from a host's (NumPy's). Creating one on a GPU may wait for work that is running there.
     Fills cannot be captured, since every replay would repeat the same numbers.
-    `position` counts the fills. A generator with the same seed and position goes on with the same numbers.
     """
 
-    def __init__(self, stream: Stream, seed: int, *, position: int = 0) -> None:
+    def __init__(self, stream: Stream, seed: int) -> None:
         super().__init__(stream)
         if not 0 <= (seed := operator.index(seed)) < 2**64:
             raise ValueError(f"seed must be in [0, 2**64), not {seed}")
         stream._refuse_capture("seeding a generator")
-        self._seed, self.position = seed, position
-        self._lock = threading.Lock()  # the position and cuRAND's seed are host state
-        self._engine = _Curand(stream) if stream.device.kind == "cuda" else _Numpy(stream)
+        self._engine = _Curand(stream, seed) if stream.device.kind == "cuda" else _Numpy(stream, seed)
         for kernel in STRETCH.values():
             kernel.load(stream.device)
 
     @property
     def position(self) -> int:
-        """How many fills there have been. Can be set."""
-        return self._position
+        """How far the generator has got. One with the same seed that is set to it gives the same numbers.
+
+        On a GPU, the first fill after setting it waits for the device.
+        """
+        return int(self._open().position)
 
     @position.setter
-    def position(self, fills: int) -> None:
-        if (fills := operator.index(fills)) < 0:
-            raise ValueError(f"position cannot be negative: {fills}")
-        self._position = fills
-
-    def _draw(self, engine: Any, out: Buffer, distribution: str, *parameters: float) -> None:
-        # A seed for each fill, since cuRAND's own offset cannot be read back.
-        with self._lock:
-            digest = hashlib.blake2b(f"{self._seed} {self._position}".encode(), digest_size=8).digest()
-            engine.draw(int.from_bytes(digest), out, distribution, *parameters)
-            self._position += 1
+    def position(self, position: int) -> None:
+        if not 0 <= (position := operator.index(position)) < 2**63:
+            raise ValueError(f"position must be in [0, 2**63), not {position}")
+        self._open().seek(position)
 
     def _checked(self, out: Buffer) -> Any:
         engine = self._open()
@@ -89,7 +81,7 @@ class Random(StreamBound):
             if not 0 < real(high) - real(low) < math.inf:
                 raise ValueError(f"[{low}, {high}) is not a finite, non-empty range of {out.dtype}")
         if out.size:
-            self._draw(engine, out, "Uniform")
+            engine.draw(out, "Uniform")
             below_high = np.nextafter(real(high), real(low))
             grid = -(-out.size // 256)
             self.stream.launch(STRETCH[out.dtype.name], grid, 256, out, out.size, low, high, below_high)
@@ -100,7 +92,7 @@ class Random(StreamBound):
         if not (math.isfinite(mean) and 0 <= std < math.inf):
             raise ValueError(f"mean must be finite and std finite and not negative, not {mean} and {std}")
         if out.size:
-            self._draw(engine, out, "Normal", float(mean), float(std))
+            engine.draw(out, "Normal", float(mean), float(std))
 
 
 def _status_name(library: Library, code: int) -> str:
@@ -108,18 +100,26 @@ def _status_name(library: Library, code: int) -> str:
 
 
 class _Curand:
-    def __init__(self, stream: Stream) -> None:
+    def __init__(self, stream: Stream, seed: int) -> None:
         self._stream = stream
         self._call = call = Calls("curand", stream.device, _status_name)
+        self._lock = threading.Lock()  # the generator's offset is host state
         philox = call.lib.CURAND_RNG_PSEUDO_PHILOX4_32_10
         self._handle = call.handle(
             "curandGenerator_t", "curandCreateGenerator", "curandDestroyGenerator", philox
         )
         generator = self._handle.value
         call("curandSetStream", generator, call.ffi.cast("cudaStream_t", stream.handle))
+        call("curandSetPseudoRandomGeneratorSeed", generator, seed)
+        self.seek(0)
         stream._enqueue(lambda _: call("curandGenerateSeeds", generator), (), keep=self._handle)
 
-    def draw(self, seed: int, out: Buffer, distribution: str, *parameters: float) -> None:
+    def seek(self, position: int) -> None:
+        with self._lock:
+            self._call("curandSetGeneratorOffset", self._handle.value, position)
+            self.position = position
+
+    def draw(self, out: Buffer, distribution: str, *parameters: float) -> None:
         # cuRAND writes normal values in pairs, and may store several values at once.
         direct = out.size % 2 == 0 and out._ptr % 32 == 0
         target = (
@@ -129,19 +129,26 @@ class _Curand:
         function = f"curandGenerate{distribution}{'Double' if double else ''}"
         pointer = self._call.ffi.cast("double *" if double else "float *", target._ptr)
         generate = partial(self._call, function, self._handle.value, pointer, target.size, *parameters)
-        self._call("curandSetPseudoRandomGeneratorSeed", self._handle.value, seed)
-        self._call("curandSetGeneratorOffset", self._handle.value, 0)
-        self._stream._enqueue(lambda _: generate(), (), (), (target,), self._handle)
+        with self._lock:
+            self._stream._enqueue(lambda _: generate(), (), (), (target,), self._handle)
+            self.position += target.size  # as cuRAND's offset does, whatever the dtype
         if not direct:
             self._stream.copy(out, target[: out.size])
 
 
 class _Numpy:
-    def __init__(self, stream: Stream) -> None:
-        self._stream = stream
+    def __init__(self, stream: Stream, seed: int) -> None:
+        self._stream, self._seed, self.position = stream, seed, 0
+        self._lock = threading.Lock()
 
-    def draw(self, seed: int, out: Buffer, distribution: str, *parameters: float) -> None:
-        array, generator = array_at(out._ptr, out.shape, out.dtype, out.nbytes), np.random.default_rng(seed)
+    def seek(self, position: int) -> None:
+        self.position = position
+
+    def draw(self, out: Buffer, distribution: str, *parameters: float) -> None:
+        array = array_at(out._ptr, out.shape, out.dtype, out.nbytes)
+        with self._lock:
+            generator = np.random.default_rng(self._seed << 64 | self.position)
+            self.position += out.size
 
         def generate() -> None:
             if distribution == "Uniform":

@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 from scipy import stats
@@ -66,15 +68,19 @@ def test_bad_fills_are_refused(device, stream):
 
 def test_a_position_resumes_the_numbers(device, stream):
     def draws(random, dtypes):
-        buffers = [device.empty(33, dtype) for dtype in dtypes]
-        for buffer in buffers:
-            random.normal(buffer)
+        buffers = [device.empty(size, dtype) for dtype in dtypes for size in (33, 100_002)]
+        for buffer, fill in zip(
+            buffers, [random.normal, random.uniform, random.uniform, random.normal], strict=True
+        ):
+            fill(buffer)
         return np.concatenate(list(map(stream.download, buffers)))
 
     with cb.Random(stream, 4) as first:
         draws(first, ["float64", "float32"])
-        with cb.Random(stream, 4, position=first.position) as second:
-            np.testing.assert_array_equal(*(draws(it, ["float32", "float64"]) for it in (first, second)))
+        for dtypes in itertools.product(["float32", "float64"], repeat=2):
+            with cb.Random(stream, 4) as second:
+                second.position = first.position
+                np.testing.assert_array_equal(*(draws(it, dtypes) for it in (first, second)))
 
 
 def test_a_fill_does_not_wait_for_its_stream(device, stream, gate):

@@ -64,7 +64,8 @@ def test_a_stop_abandons_an_evaluation(stream):
 
     callbacks = [train.Evaluate(Tests(), 3, at_start=False), history := train.History()]
     solver = train.Solver(Regression(stream), endless(stream), SGD, stream=stream, callbacks=callbacks)
-    solver.solve()
+    with solver:
+        solver.solve()
     assert (solver.iteration, history.metrics) == (3, {})
 
 
