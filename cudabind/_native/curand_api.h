@@ -20,8 +20,4 @@ curandStatus_t curandSetStream(curandGenerator_t, cudaStream_t);
 curandStatus_t curandSetPseudoRandomGeneratorSeed(curandGenerator_t, unsigned long long seed);
 curandStatus_t curandSetGeneratorOffset(curandGenerator_t, unsigned long long offset);
 curandStatus_t curandGenerateSeeds(curandGenerator_t);
-curandStatus_t curandGenerateUniform(curandGenerator_t, float *, size_t count);
-curandStatus_t curandGenerateUniformDouble(curandGenerator_t, double *, size_t count);
-curandStatus_t curandGenerateNormal(curandGenerator_t, float *, size_t count, float mean, float std);
-curandStatus_t curandGenerateNormalDouble(curandGenerator_t, double *, size_t count, double mean,
-                                          double std);
+curandStatus_t curandGenerate(curandGenerator_t, unsigned int *, size_t count);

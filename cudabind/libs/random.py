@@ -16,21 +16,37 @@ from cudabind.core.kernel import Kernel
 from cudabind.core.stream import Stream
 from cudabind.libs.handle import Calls, StreamBound
 
-_STRETCH = """
-__global__ void stretch(REAL* values, size_t count, REAL low, REAL high, REAL below_high) {
+# cuRAND gives only bits. Once it has drawn from several distributions, no offset finds its place again.
+_SHAPE = """
+__device__ float fraction(float bits) { return (__float_as_uint(bits) >> 8) * 0x1p-24f; }
+__device__ double fraction(double bits) { return ((size_t)__double_as_longlong(bits) >> 11) * 0x1p-53; }
+
+__global__ void shape(REAL* values, size_t pairs, bool normal, REAL shift, REAL scale, REAL most) {
     size_t i = blockIdx.x * (size_t)blockDim.x + threadIdx.x;
-    if (i < count) values[i] = fmin(low + (1 - values[i]) * (high - low), below_high);
+    if (i >= pairs) return;
+    REAL x = fraction(values[2 * i]), y = fraction(values[2 * i + 1]);
+    if (normal) {  // by Box and Muller's method
+        REAL radius = sqrt(-2 * log1p(-x));
+        x = radius * cospi(2 * y), y = radius * sinpi(2 * y);
+    }
+    values[2 * i] = fmin(shift + scale * x, most), values[2 * i + 1] = fmin(shift + scale * y, most);
 }
 """
 
 
-def _stretch(values: NDArray[Any], count: int, low: float, high: float, below_high: float) -> None:
-    values[...] = np.minimum(low + (1 - values) * (high - low), below_high)
+def _shape(values: NDArray[Any], pairs: int, normal: bool, shift: float, scale: float, most: float) -> None:
+    digits, both = np.finfo(values.dtype).nmant + 1, values.reshape(pairs, 2)
+    x, y = (both.view(f"u{values.itemsize}") >> 8 * values.itemsize - digits).T.astype(
+        values.dtype
+    ) / 2**digits
+    if normal:
+        radius = np.sqrt(-2 * np.log1p(-x))
+        x, y = radius * np.cos(2 * np.pi * y), radius * np.sin(2 * np.pi * y)
+    both[:, 0], both[:, 1] = (np.minimum(shift + scale * each, most) for each in (x, y))
 
 
-# Takes cuRAND's (0, 1] to [low, high).
-STRETCH = {
-    dtype: Kernel(_STRETCH.replace("REAL", real), twin=_stretch)
+SHAPE = {
+    dtype: Kernel(_SHAPE.replace("REAL", real), twin=_shape)
     for dtype, real in (("float32", "float"), ("float64", "double"))
 }
 
@@ -49,7 +65,9 @@ class Random(StreamBound):
             raise ValueError(f"seed must be in [0, 2**64), not {seed}")
         stream._refuse_capture("seeding a generator")
         self._engine = _Curand(stream, seed) if stream.device.kind == "cuda" else _Numpy(stream, seed)
-        for kernel in STRETCH.values():
+        self._position = 0  # in words of 32 bits
+        self._lock = threading.Lock()  # it is host state, as cuRAND's offset is
+        for kernel in SHAPE.values():
             kernel.load(stream.device)
 
     @property
@@ -58,18 +76,32 @@ class Random(StreamBound):
 
         On a GPU, the first fill after setting it waits for the device.
         """
-        return int(self._open().position)
+        return self._position
 
     @position.setter
     def position(self, position: int) -> None:
-        if not 0 <= (position := operator.index(position)) < 2**63:
-            raise ValueError(f"position must be in [0, 2**63), not {position}")
-        self._open().seek(position)
+        if not 0 <= (position := operator.index(position)) < 2**63 or position % 2:
+            raise ValueError(f"position must be one that a generator has had, not {position}")
+        with self._lock:
+            self._open().seek(position)
+            self._position = position
+
+    def _draw(self, engine: Any, out: Buffer, *shaping: object) -> None:
+        # Values come in pairs, and cuRAND may store several at once.
+        stream, pairs = self.stream, -(-out.size // 2)
+        direct = out.size % 2 == 0 and out._ptr % 32 == 0
+        target = out if direct else stream.device.empty(2 * pairs, out.dtype, stream)
+        with self._lock:
+            engine.fill_with_bits(target, self._position)
+            self._position += target.nbytes // 4
+        stream.launch(SHAPE[out.dtype.name], -(-pairs // 256), 256, target, pairs, *shaping)
+        if not direct:
+            stream.copy(out, target[: out.size])
 
     def _checked(self, out: Buffer) -> Any:
         engine = self._open()
         require_operand(out, self.stream.device, "a random fill's destination")
-        if out.dtype.name not in STRETCH:
+        if out.dtype.name not in SHAPE:
             raise TypeError(f"dtype mismatch: random fills take float32 or float64, not {out.dtype}")
         self.stream._refuse_capture("a random fill")
         return engine
@@ -81,10 +113,8 @@ class Random(StreamBound):
             if not 0 < real(high) - real(low) < math.inf:
                 raise ValueError(f"[{low}, {high}) is not a finite, non-empty range of {out.dtype}")
         if out.size:
-            engine.draw(out, "Uniform")
             below_high = np.nextafter(real(high), real(low))
-            grid = -(-out.size // 256)
-            self.stream.launch(STRETCH[out.dtype.name], grid, 256, out, out.size, low, high, below_high)
+            self._draw(engine, out, False, low, real(high) - real(low), below_high)
 
     def normal(self, out: Buffer, mean: float = 0.0, std: float = 1.0) -> None:
         """Enqueue a fill from a normal distribution. The stream keeps `out` alive."""
@@ -92,7 +122,7 @@ class Random(StreamBound):
         if not (math.isfinite(mean) and 0 <= std < math.inf):
             raise ValueError(f"mean must be finite and std finite and not negative, not {mean} and {std}")
         if out.size:
-            engine.draw(out, "Normal", float(mean), float(std))
+            self._draw(engine, out, True, mean, std, math.inf)
 
 
 def _status_name(library: Library, code: int) -> str:
@@ -103,7 +133,6 @@ class _Curand:
     def __init__(self, stream: Stream, seed: int) -> None:
         self._stream = stream
         self._call = call = Calls("curand", stream.device, _status_name)
-        self._lock = threading.Lock()  # the generator's offset is host state
         philox = call.lib.CURAND_RNG_PSEUDO_PHILOX4_32_10
         self._handle = call.handle(
             "curandGenerator_t", "curandCreateGenerator", "curandDestroyGenerator", philox
@@ -115,46 +144,24 @@ class _Curand:
         stream._enqueue(lambda _: call("curandGenerateSeeds", generator), (), keep=self._handle)
 
     def seek(self, position: int) -> None:
-        with self._lock:
-            self._call("curandSetGeneratorOffset", self._handle.value, position)
-            self.position = position
+        self._call("curandSetGeneratorOffset", self._handle.value, position)
 
-    def draw(self, out: Buffer, distribution: str, *parameters: float) -> None:
-        # cuRAND writes normal values in pairs, and may store several values at once.
-        direct = out.size % 2 == 0 and out._ptr % 32 == 0
-        target = (
-            out if direct else self._stream.device.empty(out.size + out.size % 2, out.dtype, self._stream)
-        )
-        double = out.dtype == np.float64
-        function = f"curandGenerate{distribution}{'Double' if double else ''}"
-        pointer = self._call.ffi.cast("double *" if double else "float *", target._ptr)
-        generate = partial(self._call, function, self._handle.value, pointer, target.size, *parameters)
-        with self._lock:
-            self._stream._enqueue(lambda _: generate(), (), (), (target,), self._handle)
-            self.position += target.size  # as cuRAND's offset does, whatever the dtype
-        if not direct:
-            self._stream.copy(out, target[: out.size])
+    def fill_with_bits(self, out: Buffer, position: int) -> None:
+        pointer = self._call.ffi.cast("unsigned int *", out._ptr)
+        generate = partial(self._call, "curandGenerate", self._handle.value, pointer, out.nbytes // 4)
+        self._stream._enqueue(lambda _: generate(), (), (), (out,), self._handle)
 
 
 class _Numpy:
     def __init__(self, stream: Stream, seed: int) -> None:
-        self._stream, self._seed, self.position = stream, seed, 0
-        self._lock = threading.Lock()
+        self._stream, self._seed = stream, seed
 
     def seek(self, position: int) -> None:
-        self.position = position
+        """Each fill finds its own place."""
 
-    def draw(self, out: Buffer, distribution: str, *parameters: float) -> None:
-        array = array_at(out._ptr, out.shape, out.dtype, out.nbytes)
-        with self._lock:
-            generator = np.random.default_rng(self._seed << 64 | self.position)
-            self.position += out.size
-
-        def generate() -> None:
-            if distribution == "Uniform":
-                array[...] = 1 - generator.random(array.shape, array.dtype)
-            else:
-                mean, std = parameters
-                array[...] = generator.normal(mean, std, array.shape)
-
-        self._stream._enqueue(self._stream._backend.submit, (generate,), (), (out,))
+    def fill_with_bits(self, out: Buffer, position: int) -> None:
+        words = array_at(out._ptr, (out.nbytes // 8,), np.dtype(np.uint64), out.nbytes)
+        bits = np.random.PCG64(self._seed).advance(position // 2)
+        self._stream._enqueue(
+            self._stream._backend.submit, (lambda: np.copyto(words, bits.random_raw(len(words))),), (), (out,)
+        )

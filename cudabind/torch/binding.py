@@ -8,6 +8,7 @@ import torch
 
 from cudabind.core import Device
 from cudabind.train import Parameters
+from cudabind.train.parameters import UNTOUCHED
 
 _DTYPES = {torch.float32: np.float32, torch.float64: np.float64}
 
@@ -17,7 +18,7 @@ Place = tuple[torch.nn.Module, str, torch.Tensor, torch.Tensor]
 
 
 class Bound(NamedTuple):
-    """A trained parameter, and its views of the flat buffers."""
+    """A trained parameter, and its views of the flat buffers. It gets aliases, which `to` may re-point."""
 
     name: str
     parameter: torch.Tensor
@@ -28,7 +29,11 @@ class Bound(NamedTuple):
 def memory_order(tensor: torch.Tensor) -> list[int]:
     """Its axes, outermost first. Keeping them keeps channels_last."""
     axes = range(tensor.ndim)
-    return list(axes) if tensor.is_contiguous() else sorted(axes, key=lambda axis: -tensor.stride(axis))
+    return (
+        list(axes)
+        if _address(tensor) is None or tensor.is_contiguous()
+        else sorted(axes, key=lambda axis: -tensor.stride(axis))
+    )
 
 
 def usual_order(tensor: torch.Tensor) -> tuple[int, ...]:
@@ -58,7 +63,9 @@ class Binding:
         named = self._named_parameters()
         self.frozen = {name: each for name, each in named.items() if name not in trained}
         self.bound = [self._bind(name, named[name]) for name in trained]
-        self._submodules = [each for module in modules.values() for each in module.modules()]
+        self._outline: object = None
+        self._grad_versions = 0
+        self.look_again()
 
     def _named_parameters(self) -> Named:
         return _once_each(
@@ -72,8 +79,43 @@ class Binding:
         # A change of type makes autograd forget the stream of earlier passes, which would break a capture.
         parameter.grad, parameter.data = None, torch.empty(0, dtype=torch.float16)
         parameter.data = weight
-        parameter.grad = grad
+        parameter.grad = grad.detach()
         return Bound(name, parameter, weight, grad)
+
+    def look_again(self) -> bool:
+        """Check the modules anew, and return whether a graph of them would now be another."""
+        self._submodules = [each for module in self._modules.values() for each in module.modules()]
+        named = self._named_parameters()
+        for name, parameter, *_ in self.bound:
+            if named.pop(name, None) is not parameter:
+                raise ValueError(f"{name} was replaced after its TorchModel was made: make a new one")
+        for name, parameter in named.items():
+            if parameter.requires_grad:
+                raise ValueError(f"{name} was frozen or absent when its TorchModel was made: make a new one")
+        self.frozen = named
+        self.put_back()
+        for _, parameter, _, grad in self.bound:
+            if parameter.grad is None or _address(parameter.grad) != grad.data_ptr():
+                parameter.grad = grad.detach()
+        others = [*named.values(), *(alias for *_, alias in self.buffer_places())]
+        old, self._outline = (
+            self._outline,
+            (
+                [(id(each), each.training) for each in self._submodules],
+                [each.parameter.requires_grad for each in self.bound],
+                [(_address(each), each.shape) for each in others],
+            ),
+        )
+        return old != self._outline
+
+    def clear_stray_gradients(self) -> None:
+        """Those of a backward pass of the user's own, which must not reach the next update."""
+        if self._grad_versions != sum(each.grad._version for each in self.bound):
+            torch.from_dlpack(self.parameters.grads).fill_(UNTOUCHED)
+            self.accept_gradients()
+
+    def accept_gradients(self) -> None:
+        self._grad_versions = sum(each.grad._version for each in self.bound)
 
     def buffers(self) -> Named:
         """Those that a `state_dict` has."""
@@ -97,8 +139,11 @@ class Binding:
             if buffer is not None
         ]
 
-    def put_back(self, places: Sequence[Place] = ()) -> None:
-        """Turn assignments into copies, which a graph repeats: `self.mean = ...`, or `weight.data = ...`."""
+    def put_back(self, places: Sequence[Place] = ()) -> bool:
+        """Turn assignments into copies, which a graph repeats: `self.mean = ...`, or `weight.data = ...`.
+
+        Returns whether that was all: a buffer of a new shape stays where it is.
+        """
         for name, parameter, weight, _ in self.bound:
             if parameter.data_ptr() != weight.data_ptr():
                 if not _alike(parameter, weight):
@@ -107,16 +152,18 @@ class Binding:
                     )
                 weight.copy_(parameter.detach())
                 parameter.data = weight
-        for module, name, buffer, alias in places:
+        moved, complete = [], True
+        for place in places:
+            module, name, _, alias = place
             new = module._buffers.get(name)
-            if new is not None and new.data_ptr() != alias.data_ptr() and _alike(new, alias):
-                alias.copy_(new.detach())
-                buffer.data, module._buffers[name] = alias, buffer
-        for name, parameter in self.frozen.items():
-            if parameter.requires_grad:
-                raise ValueError(
-                    f"{name} was frozen when its TorchModel was made: make a new one to train it"
-                )
+            if new is None or not _alike(new, alias):
+                complete = False
+            elif _address(new) != _address(alias):
+                moved.append((place, new.detach().clone()))  # first, since one may be another's old value
+        for (module, name, buffer, alias), value in moved:
+            alias.copy_(value)
+            buffer.data, module._buffers[name] = alias, buffer
+        return complete and (not places or len(places) == len(self.buffer_places()))
 
     def undo_assignments(self, places: Sequence[Place]) -> None:
         for _, parameter, weight, _ in self.bound:
@@ -129,8 +176,12 @@ class Binding:
         for _, parameter, weight, grad in self.bound:
             if parameter.data_ptr() == weight.data_ptr():  # or another TorchModel has it by now
                 parameter.data = weight.clone()
-            if parameter.grad is grad:
+            if parameter.grad is not None and _address(parameter.grad) == grad.data_ptr():
                 parameter.grad = None
+
+
+def _address(tensor: torch.Tensor) -> int | None:
+    return tensor.data_ptr() if tensor.layout == torch.strided else None
 
 
 def _alike(first: torch.Tensor, second: torch.Tensor) -> bool:

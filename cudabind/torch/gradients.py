@@ -63,7 +63,7 @@ class Gradients:
             self._add(loss.detach().to(self._loss))
         finally:
             for _, parameter, _, grad in self._bound:
-                parameter.grad = grad
+                parameter.grad = grad.detach()
 
     def _add(self, loss: torch.Tensor) -> None:
         plain = []

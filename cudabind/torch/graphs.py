@@ -1,5 +1,6 @@
 """Captures through torch, whose allocator and generators must know of a graph."""
 
+import threading
 import warnings
 import weakref
 
@@ -7,6 +8,7 @@ import torch
 
 # Emptying torch's cache waits for the whole GPU, so it is done only where it saves this much.
 _LEAST_RELEASED = 256 << 20
+_HEADROOM = 1.25
 
 
 class _Family:
@@ -28,12 +30,18 @@ class _Family:
 _families = weakref.WeakValueDictionary[tuple[int, int], _Family]()
 
 
+def _is_worth_releasing(spare: int, place: torch.device) -> bool:
+    """Releasing waits for every GPU. Among worker threads, one may have a collective that waits for us."""
+    alone = threading.current_thread() is threading.main_thread()
+    return spare >= _LEAST_RELEASED and (alone or torch.cuda.mem_get_info(place)[0] < _HEADROOM * spare)
+
+
 def needs_room(stream: torch.cuda.Stream) -> bool:
     """An eager pass takes about as much memory as the pool, and cannot use the pool's."""
     if (family := _families.get((stream.device_index, stream.cuda_stream))) is None or not family.pool_bytes:
         return False
     free, _ = torch.cuda.mem_get_info(stream.device)
-    return bool(free + family.spare_bytes(stream.device) < 1.25 * family.pool_bytes)
+    return bool(free + family.spare_bytes(stream.device) < _HEADROOM * family.pool_bytes)
 
 
 class TorchRecorder:
@@ -43,7 +51,7 @@ class TorchRecorder:
         self._stream, self._kept = torch.cuda.current_stream(), kept
         self._handle, place = self._stream.cuda_stream, self._stream.device
         self._family = _families.setdefault((place.index, self._handle), _Family())
-        if self._family.spare_bytes(place) >= _LEAST_RELEASED:
+        if _is_worth_releasing(self._family.spare_bytes(place), place):
             torch.cuda.empty_cache()
         self._graph = torch.cuda.CUDAGraph()
 

@@ -49,14 +49,14 @@ class TorchModel:
         self._stream = device.wrap_stream(stream)  # which stays open, whatever becomes of the caller's
         self._on_gpu = device.kind == "cuda"
         self._place = torch.device("cuda", device.index) if self._on_gpu else torch.device("cpu")
-        self._theirs = torch.cuda.ExternalStream(stream.handle, self._place) if self._on_gpu else None
+        self._theirs: Any = torch.cuda.ExternalStream(stream.handle, self._place) if self._on_gpu else None
         self._generator = OwnGenerator(self._place, int(torch.randint(2**62, ())) if seed is None else seed)
         self._modules = {"": module} | ({"loss": loss} if isinstance(loss, torch.nn.Module) else {})
         self._binding = Binding(self._modules, device, self._place, lr_mult, decay_mult)
         self.parameters: Final = self._binding.parameters
         self._gradients = Gradients(self._binding.bound, self.parameters, self._stream)
         self._means = {name: device.empty(1, "float64") for name in ("loss", *self._metrics)}
-        self._closed = False
+        self._closed = self._touched = self._outdated = False
         self._wait_for_torch()
 
     def _wait_for_torch(self) -> None:
@@ -83,8 +83,30 @@ class TorchModel:
         self._require()
         if not self._on_gpu:
             self._stream.synchronize()
+        try:
+            with self._on_stream():
+                yield self.module
+        finally:
+            self._touched = True
+
+    def refresh(self, *, thorough: bool, between_steps: bool) -> bool:
+        """Take in assignments to the module, refuse what cannot be, and say whether graphs are outdated."""
+        if self._closed:
+            self._require()
+        if not (thorough or self._touched):
+            return False
+        if self._on_gpu:
+            self._theirs.wait_stream(torch.cuda.current_stream(self._place))
+        self._stream.submit(self._refresh, between_steps)
+        self._touched = not between_steps
+        outdated, self._outdated = self._outdated, False
+        return outdated
+
+    def _refresh(self, between_steps: bool) -> None:
         with self._on_stream():
-            yield self.module
+            self._outdated |= self._binding.look_again() and self._on_gpu
+            if between_steps:
+                self._binding.clear_stray_gradients()
 
     def forward_backward(self, stream: Stream, batch: Sequence[Buffer]) -> Buffer:
         self._require(stream)
@@ -109,7 +131,8 @@ class TorchModel:
                 if self._on_gpu and self._stream.capturing:  # what was assigned has never been computed
                     self._binding.undo_assignments(places)
                 raise
-            self._binding.put_back(places)
+            if not self._binding.put_back(places):
+                self._touched = True
 
     def _autocasting(self) -> Any:
         # Under a caller's own autocast, the cache of cast weights would outlive the step.
@@ -132,6 +155,7 @@ class TorchModel:
             with self._autocasting():
                 loss = self._forward(fields)[1]
             self._gradients.backward(loss)
+            self._binding.accept_gradients()
 
     def _measure(self, batch: Sequence[Buffer], means: Mapping[str, Buffer]) -> None:
         modes = [(each, each.training) for module in self._modules.values() for each in module.modules()]
@@ -168,10 +192,18 @@ class TorchModel:
 
     def _as_buffers(self, tensors: Named) -> dict[str, Buffer]:
         self._require()
-        wrap, stream = self._stream.device.wrap, self._stream
-        return {
-            name: wrap(each.detach().permute(memory_order(each)), stream) for name, each in tensors.items()
-        }
+        buffers = {}
+        for name, tensor in tensors.items():
+            if (
+                tensor.layout != torch.strided
+                or not (ordered := tensor.permute(memory_order(tensor))).is_contiguous()
+            ):
+                raise ValueError(
+                    f"{name} is sparse or expanded, and cannot be saved or shared: make it contiguous, "
+                    "or register it with persistent=False"
+                )
+            buffers[name] = self._stream.device.wrap(ordered.detach(), self._stream)
+        return buffers
 
     @property
     def buffers(self) -> dict[str, Buffer]:

@@ -10,7 +10,7 @@ from cudabind.errors import Unavailable
 from cudabind.train.checks import at_least
 from cudabind.train.model import Batch
 from cudabind.train.prefetch import Prefetcher
-from cudabind.train.sources import Source
+from cudabind.train.stepping.evaluation import first_epoch, require_own
 from cudabind.train.stepping.results import StepResult
 
 if TYPE_CHECKING:
@@ -66,8 +66,6 @@ class Evaluate(Callback):
     ) -> None:
         if isinstance(batches, Iterator) and not isinstance(batches, Prefetcher):
             raise TypeError(f"a {type(batches).__name__} can be evaluated on only once: give a Prefetcher")
-        if isinstance(batches, Source):
-            raise TypeError("evaluation takes batches of Buffers: put a Prefetcher in front of the source")
         self._batches, self._at_start = batches, at_start
         self._every = None if every is None else at_least(1, "every", every)
         self._count = None if count is None else at_least(1, "count", count)
@@ -76,10 +74,7 @@ class Evaluate(Callback):
     def on_attach(self, solver: Solver) -> None:
         self._latest = None
         solver.evaluate(())  # refuses a model that cannot, before it is trained
-        if isinstance(self._batches, Prefetcher) and self._batches.stream is not solver.stream:
-            raise ValueError("the Prefetcher must deliver to the solver's own stream")
-        if self._batches is solver.batches and isinstance(self._batches, Prefetcher):
-            raise ValueError("evaluation rewinds its Prefetcher, so it needs one of its own")
+        require_own(self._batches, solver.batches, solver.stream)
 
     def on_step_start(self, solver: Solver) -> None:
         if self._at_start and not solver.iteration:
@@ -95,14 +90,10 @@ class Evaluate(Callback):
             self._evaluate(solver)
 
     def _evaluate(self, solver: Solver) -> None:
+        solver.synchronize()  # on every rank, so that all hear of a bad gradient in the same step
         if solver.rank or self._latest == solver.iteration or solver.stopping:
             return
-        batches = self._batches
-        if isinstance(batches, Prefetcher):
-            if batches.position:
-                batches.seek(0)
-            batches = batches.epoch()
-        chosen = itertools.islice(batches, self._count)
+        chosen = itertools.islice(first_epoch(self._batches), self._count)
         metrics = solver.evaluate(itertools.takewhile(lambda _: not solver.stopping, chosen))
         if not solver.stopping:
             if not metrics:

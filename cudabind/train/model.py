@@ -36,13 +36,20 @@ class Evaluating(Protocol):
 
 
 class Capturing(Protocol):
-    """A model whose framework must capture by itself."""
+    """A model whose framework must capture by itself. It has all three methods."""
 
     def capture(self, stream: Stream) -> AbstractContextManager[Graph]:
         """Stands in for `stream.capture()`."""
 
     def needs_room(self) -> bool:
         """Whether its graphs must be dropped before an eager pass, which would not fit beside them."""
+
+    def refresh(self, *, thorough: bool, between_steps: bool) -> bool:
+        """Take in what its user has changed, and return whether that outdates the graphs.
+
+        It is called before every pass and snapshot, and is `thorough` once after the solver's caller has had
+        control. `between_steps`, the gradient is meant to be clear.
+        """
 
 
 def require_batch(batch: Any) -> None:

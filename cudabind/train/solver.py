@@ -10,20 +10,19 @@ from typing import Any, Final, Literal, Self, cast
 
 from cudabind.comm import Comm
 from cudabind.core import Stream
-from cudabind.errors import CaptureError, Closed, NonFiniteGradient
+from cudabind.errors import Closed, NonFiniteGradient
 from cudabind.train.callbacks import Callback, hooks_of
 from cudabind.train.checks import at_least
 from cudabind.train.exchanges import Exchange
 from cudabind.train.model import Batch, Evaluating, Model
 from cudabind.train.optimizers import Optimizer
-from cudabind.train.prefetch import Prefetcher
 from cudabind.train.snapshots.file import Snapshot
 from cudabind.train.snapshots.state import State
-from cudabind.train.stepping.evaluation import Evaluation
+from cudabind.train.stepping.evaluation import Evaluation, first_epoch, require_own
 from cudabind.train.stepping.passes import Passes
 from cudabind.train.stepping.results import Results
 from cudabind.train.stepping.stopping import Ballot, Signals
-from cudabind.train.stepping.supply import Supply
+from cudabind.train.stepping.supply import Supply, require_delivery
 from cudabind.train.stepping.update import Update
 
 
@@ -158,12 +157,15 @@ class Solver:
         return loss
 
     def evaluate(self, batches: Iterable[Batch]) -> dict[str, float]:
-        """Return the means of the model's `evaluate` over all rows of these batches, on this rank. Waits."""
+        """Return the means of the model's `evaluate` over all rows of these batches, on this rank. Waits.
+
+        Of a `Prefetcher`, the first epoch is taken.
+        """
         if not hasattr(self.model, "evaluate"):
             raise TypeError(f"{type(self.model).__name__} has no method evaluate(stream, batch)")
-        _check_delivery(batches, self.stream)
-        self.synchronize()
-        return self._evaluation.run(batches, self.timeout)
+        require_own(batches, self.batches, self.stream)
+        self._catch_up()
+        return self._evaluation.run(first_epoch(batches), self.timeout)
 
     def report(self, metrics: Mapping[str, float]) -> None:
         """Pass metrics of this iteration to the callbacks, for the log, the bar and the history."""
@@ -171,9 +173,10 @@ class Solver:
 
     def snapshot(self) -> Snapshot | None:
         """Wait, and copy all that resuming needs to the host. Every rank calls it; rank 0 gets it."""
+        self._require_open()
         if self._passes.count:
             raise ValueError("a snapshot cannot be taken in the middle of a step")
-        self.synchronize()
+        self._catch_up()
         return self._state.take()
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -181,15 +184,19 @@ class Solver:
         if (snapshot := self.snapshot()) is not None:
             snapshot.write(path)
 
-    def restore(self, source: str | os.PathLike[str] | Snapshot, *, weights_only: bool = False) -> None:
+    def restore(
+        self, source: str | os.PathLike[str] | Snapshot, *, weights_only: bool = False, seek: bool = True
+    ) -> None:
         """Go on from a snapshot, or with `weights_only` take just its weights and buffers. Waits.
 
         Every rank calls it. A corrupt, newer or mismatched one raises `SnapshotError`, and changes nothing.
+        `seek=False` leaves the batches where they are, for a source that cannot get to the saved position.
         """
         self._require_open()
         if self._stepping and (self._passes.count or self._supply.held is not None):
             raise ValueError("a snapshot cannot be restored in the middle of a step")
-        self._state.restore(source, weights_only)
+        self._refresh_model()
+        self._state.restore(source, weights_only, seek)
         if not weights_only:
             self._passes.begin_next()
             self._skipped.clear()
@@ -198,9 +205,28 @@ class Solver:
         if self._closed:
             raise Closed("the Solver is closed")
 
+    def _refresh_model(self) -> None:
+        self._passes.of_model.caller_had_control = True
+        self._passes.of_model.refresh(between_steps=not self._passes.count)
+
+    def _catch_up(self) -> None:
+        self._require_open()
+        self._refresh_model()
+        self.synchronize()
+
     def _call(self, hook: str, *args: Any) -> None:
         for method in self._hooks[hook]:
             method(self, *args)
+
+    def _call_all(self, hook: str, first: int = 0) -> None:
+        """One callback's failure must not cost a later one its snapshot, unless that would be a bad one."""
+        for number, method in enumerate(self._hooks[hook][first:], first + 1):
+            try:
+                method(self)
+            except Exception as error:
+                if not isinstance(error, NonFiniteGradient):
+                    self._call_all(hook, number)
+                raise
 
     def _run(self, most: float, solving: bool) -> int:
         self._require_open()
@@ -208,7 +234,7 @@ class Solver:
             raise ValueError("the solver is stepping already: neither a callback nor a second thread may")
         taken = 0
         with self._signals if self._takes_signals else nullcontext():
-            self._stepping = self._broken_off = True
+            self._stepping = self._broken_off = self._passes.of_model.caller_had_control = True
             self.stopped = False
             try:
                 while taken < most and not (solving and self._at_max_iter()) and self._step():
@@ -218,7 +244,9 @@ class Solver:
                 if solving or self.stopped:
                     self._stop_asked = False
                     self.synchronize()
-                    self._call("on_finish")
+                    self._call_all("on_finish")
+                else:  # the other ranks have yet to hear of it
+                    self._signals.deferred = self._ballot.shared
                 self._broken_off = False
             finally:
                 self._stepping = False
@@ -235,13 +263,13 @@ class Solver:
         if not passes.count and not self._start_step():
             return False
         while passes.count < self.iter_size and (batch := self._supply.peek(self._check_wait)) is not None:
+            passes.of_model.refresh(between_steps=not passes.count)
             try:
                 passes.add(batch)
-            except CaptureError:
-                raise
             except BaseException:
-                self._supply.held = None
-                passes.discard(self.iteration)
+                if passes.of_model.began:
+                    self._supply.held = None
+                    passes.discard(self.iteration)
                 raise
             self._supply.held = None
         try:
@@ -251,17 +279,21 @@ class Solver:
             passes.discard(self.iteration)
             raise
         passes.begin_next()
-        self._call("on_step_end")
+        self._call_all("on_step_end")
         return True
 
     def _start_step(self) -> bool:
         self._collect(self._results.depth - 1)
+        if self._ballot.carried(self.iteration, self.stopping):
+            self.stopped = True
+            return False
         try:
-            if self._ballot.carried(self.iteration, self.stopping):
-                raise _Stopped
             if self._supply.peek(self._check_wait) is None:
                 return False
-        except _Stopped:
+        except Exception as error:
+            # A signal to the whole process group also ends a source's workers.
+            if not isinstance(error, _Stopped) and (self._signals.caught is None or self._ballot.shared):
+                raise
             self.stopped = True
             return False
         self._call("on_step_start")
@@ -282,7 +314,7 @@ class Solver:
         # Ahead of a raise all are collected, so that one exception tells of them all.
         while results.enqueued - results.collected > (0 if self._skipped else most_pending):
             result = results.collect(self.timeout)
-            if result.skipped and self._nonfinite == "raise":
+            if result.skipped and (self._nonfinite == "raise" or self._state.spoiled_buffer()):
                 self._skipped.append(result.iteration)
             elif result.skipped:
                 warnings.warn(_skipping([result.iteration]), RuntimeWarning, stacklevel=2)
@@ -290,6 +322,8 @@ class Solver:
         if self._skipped:
             skipped, self._skipped = self._skipped, []
             advice = 'To skip such steps and go on, use Solver(..., nonfinite="warn").'
+            if spoiled := self._state.spoiled_buffer():
+                advice = f"But the model's buffer {spoiled!r} now holds NaN: restore a snapshot, or reset it."
             raise NonFiniteGradient(f"{_skipping(skipped)}. {advice}", skipped[0])
 
     def close(self) -> None:
@@ -300,6 +334,7 @@ class Solver:
         if self._closed:
             return
         with ExitStack() as closing:
+            closing.callback(self._signals.deliver)
             closing.callback(self._release)
             for method in reversed(self._hooks["on_close"]):
                 closing.callback(method, self)
@@ -345,9 +380,4 @@ def _check_wiring(model: Model, batches: object, optimizer: object, stream: obje
         )
     if not model.parameters.weights.size:
         raise ValueError("the model has no weights to train")
-    _check_delivery(batches, stream)
-
-
-def _check_delivery(batches: object, stream: Stream) -> None:
-    if isinstance(batches, Prefetcher) and batches.stream is not stream:
-        raise ValueError("the Prefetcher must deliver to the solver's own stream")
+    require_delivery(batches, stream)

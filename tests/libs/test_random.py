@@ -90,3 +90,11 @@ def test_a_fill_does_not_wait_for_its_stream(device, stream, gate):
         gate.stall(stream)
         random.normal(out)
         assert not stream.done()
+
+
+def test_the_two_values_of_a_pair_are_independent(device, stream):
+    out = device.empty((25_000, 2), "float32")
+    with cb.Random(stream, 6) as random:
+        random.normal(out)
+    counts = np.histogram2d(*stats.norm.cdf(stream.download(out)).T, bins=10, range=[(0, 1)] * 2)[0]
+    assert stats.chisquare(counts.ravel()).pvalue > 1e-3

@@ -122,6 +122,13 @@ def test_evaluations_come_on_time_and_weigh_batches_by_rows(stream, count, rows)
     }
 
 
+def test_evaluate_takes_one_epoch_of_an_endless_prefetcher(stream):
+    solver = train.Solver(model := Regression(stream), [], SGD, stream=stream)
+    with train.Prefetcher(train.ArraySource(samples(21), 8), stream) as tests:
+        next(tests)
+        assert solver.evaluate(tests) == {"loss": pytest.approx(loss_of(model.weights(stream), *samples(21)))}
+
+
 def test_an_evaluation_that_cannot_work_is_refused_at_the_start(stream, other):
     def build(model, tests, batches=()):
         train.Solver(model, batches, SGD, stream=stream, callbacks=[train.Evaluate(tests)])
@@ -192,11 +199,13 @@ def test_leaving_the_block_reports_the_last_steps(stream):
 
 def test_one_ranks_non_finite_gradient_is_skipped_by_all(team):
     def work(worker):
-        stream, history = worker.stream, train.History()
+        stream = worker.stream
+        callbacks = [train.Evaluate(uploaded(stream, PARTS[:1]), 5)]
         model, batches = Regression(stream), uploaded(stream, poisoned(np.nan, 3) if worker.rank else PARTS)
-        solver = train.Solver(model, batches, SGD, stream=stream, comm=worker.comm, callbacks=[history])
+        solver = train.Solver(model, batches, SGD, stream=stream, comm=worker.comm, callbacks=callbacks)
         with pytest.raises(cb.NonFiniteGradient, match="iteration 3"):
             solver.solve()
+        assert solver.iteration == 5
         solver.solve()
         return model.weights(stream)
 

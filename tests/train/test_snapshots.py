@@ -158,6 +158,25 @@ def test_no_snapshot_follows_an_unreported_non_finite_gradient(stream, tmp_path)
     assert iterations(tmp_path) == [2]
 
 
+def test_a_failing_callback_does_not_cost_the_last_snapshot(stream, tmp_path):
+    callbacks = [train.Evaluate([], at_start=False), train.Snapshots(tmp_path)]
+    with (
+        pytest.raises(ValueError, match="nothing to report"),
+        solver_for(Regression(stream), stream, callbacks=callbacks) as solver,
+    ):
+        solver.solve()
+    assert iterations(tmp_path) == [12]
+    with pytest.raises(cb.Closed):
+        solver.snapshot()
+
+
+def test_a_restore_may_leave_the_batches_where_they_are(stream):
+    with solver_for(Noisy(stream), stream) as solver:
+        solver.step(9)
+        solver.restore(VERSION_1, seek=False)
+        assert (solver.iteration, solver.batches.position) == (5, 9)
+
+
 def test_a_snapshot_is_refused_in_the_middle_of_a_step(stream):
     callback = train.Callback()
     callback.on_gradients_ready = train.Solver.snapshot
@@ -275,7 +294,7 @@ def test_a_version_1_file_opens_whole_and_resumes(stream):
     reference = {"rate": lambda i: 0.01 * 0.9**i, "mu": 0.9, "decay": 0.1, "clip": 25}
     snapshot, (weights, losses, _) = train.Snapshot.read(VERSION_1), caffe(batches[:5], "Adam", **reference)
     [own] = snapshot.ranks
-    assert (snapshot.iteration, snapshot.updates, own.position, own.random_state) == (5, 5, 5, 17)
+    assert (snapshot.iteration, snapshot.updates, own.position, own.random_state) == (5, 5, 5, 18)
     np.testing.assert_allclose(np.concatenate([snapshot.weights[name] for name in START]), weights)
     np.testing.assert_allclose(own.losses, losses[1:])
     assert (snapshot.weights["table"].tolist(), own.buffers["latest"]) == ([[0, 1, 2], [3, 4, 5]], 2.5)

@@ -85,6 +85,24 @@ def test_a_model_that_cannot_be_captured_is_told_the_switch(stream):
         solver.step(2)
 
 
+@pytest.mark.parametrize("error", [MemoryError("no room"), cb.CaptureError("no")], ids=repr)
+def test_a_failed_capture_loses_nothing(stream, error):
+    class Unwilling(LeastSquares):
+        def forward_backward(self, stream, batch):
+            if stream.capturing:
+                raise type(error)(*error.args)
+            return super().forward_backward(stream, batch)
+
+    model, batches = Unwilling(stream), itertools.islice(resident(stream), 6)
+    with train.Solver(model, batches, train.SGD(0.1), stream=stream, iter_size=2) as solver:
+        with pytest.raises(type(error), match="solver.graphs = False"):
+            solver.solve()
+        solver.graphs = False
+        solver.solve()
+    assert model.calls == 6
+    np.testing.assert_allclose(model.weights(stream), reference([data(8)] * 3, 0.1)[0], atol=1e-5)
+
+
 def test_a_failed_step_leaves_no_gradient_behind(stream):
     class FailsOnce(LeastSquares):
         def forward_backward(self, stream, batch):

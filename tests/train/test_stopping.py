@@ -3,10 +3,12 @@
 import itertools
 import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
+import cudabind as cb
 from cudabind import train
 from support.rules import Regression, caffe, samples, uploaded
 from support.running import PATIENCE, ROOT, start_python
@@ -127,6 +129,50 @@ def test_ctrl_c_acts_at_once_if_repeated_or_not_taken(stream, signals, presses):
     assert (solver.iteration, callback.finishes) == (4, [])
     solver.step(2)
     np.testing.assert_allclose(model.weights(stream), after(6))
+
+
+def test_a_sigterm_to_a_whole_group_still_leaves_a_snapshot(stream, tmp_path):
+    """It comes twice through a launcher, and ends a loader's workers, which raises in two ways."""
+
+    def batches():
+        yield from itertools.islice(endless(stream), 3)
+        for number in (signal.SIGTERM, signal.SIGCHLD, signal.SIGTERM):
+            signal.raise_signal(number)
+        heard.append(True)
+        raise RuntimeError("a worker has died")
+
+    heard, snapshots = [], train.Snapshots(tmp_path)
+    solver = train.Solver(Regression(stream), batches(), SGD, stream=stream, callbacks=[snapshots])
+    usual = signal.signal(signal.SIGCHLD, lambda *_: 1 / 0)
+    try:
+        with pytest.raises(SystemExit):
+            solver.solve()
+    finally:
+        signal.signal(signal.SIGCHLD, usual)
+    assert (heard, train.Snapshot.read(*snapshots.paths).iteration) == ([True], 3)
+
+
+def test_a_signal_outlasts_short_calls_until_the_ranks_have_agreed(team, tmp_path):
+    def work(comm):
+        stream = comm.device.stream()
+        press = Midstep(2, lambda _: comm.rank or signal.raise_signal(signal.SIGINT))
+        callbacks = [press, train.Snapshots(tmp_path)]
+        with (
+            comm,
+            train.Solver(
+                Regression(stream), endless(stream), SGD, stream=stream, comm=comm, callbacks=callbacks
+            ) as solver,
+        ):
+            while solver.step(5) == 5:
+                pass
+            return solver.iteration
+
+    first, second = cb.Comm.init_all(team(2), PATIENCE)
+    with ThreadPoolExecutor(1) as pool:
+        other = pool.submit(work, second)
+        with pytest.raises(KeyboardInterrupt):
+            work(first)
+        assert other.result(PATIENCE) == train.Snapshot.read(*tmp_path.iterdir()).iteration == 16
 
 
 @pytest.mark.parametrize("ignored", [False, True])

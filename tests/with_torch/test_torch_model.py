@@ -139,13 +139,28 @@ class Assigning(nn.Linear):
     def __init__(self):
         super().__init__(6, 3)
         self.register_buffer("mean", torch.zeros(6))
-        self.register_buffer("passes", torch.zeros(()))
+        for name in ("passes", "earlier", "total"):
+            self.register_buffer(name, torch.zeros(()))
 
     def forward(self, x):
         self.mean = 0.9 * self.mean + 0.1 * x.mean(dim=0)
-        self.passes.data = self.passes + 1
+        self.earlier, self.passes = self.passes, self.passes + 1
+        self.total.data = self.total + self.earlier
         self.weight.data = torch.renorm(self.weight.data, 2, 0, 0.5)
         return super().forward(x - self.mean)
+
+
+class Remembering(nn.Linear):
+    """Has a buffer whose shape follows the batch's, and a sparse one."""
+
+    def __init__(self):
+        super().__init__(6, 3)
+        self.register_buffer("last", torch.zeros(1, 6))
+        self.register_buffer("links", torch.eye(2).to_sparse(), persistent=False)
+
+    def forward(self, x):
+        output, self.last = super().forward(x + self.last.mean(dim=0)), x * 2
+        return output
 
 
 class Recurrent(nn.Module):
@@ -175,7 +190,7 @@ def many_and_large():
     return nn.Sequential(*small, nn.Linear(6, 1100), nn.Linear(1100, 1000), nn.Tanh(), nn.Linear(1000, 3))
 
 
-MODULES = [Awkward, Assigning, Recurrent, convolutional, transformer, many_and_large]
+MODULES = [Awkward, Assigning, Remembering, Recurrent, convolutional, transformer, many_and_large]
 
 
 @pytest.mark.parametrize("build", MODULES)
@@ -291,6 +306,59 @@ def test_a_callback_may_work_on_the_module_in_order(stream, place):
     module = mlp()
     expected = loop(place, copy.deepcopy(module), source(), clamping)
     assert_same(solve(stream, module, source(), train.SGD(0.1), callbacks=[Clamp()]), expected, 1e-12)
+
+
+def halve(module):
+    module[0].weight.data = module[0].weight.data / 2
+
+
+def backward_of_ones_own(module):
+    module[0].weight.sum().backward()
+    module.zero_grad()
+
+
+CHANGES = {
+    "assigning": halve,
+    "casting and back": lambda module: module.float().double(),
+    "another backward pass": backward_of_ones_own,
+    "freezing": lambda module: module[0].requires_grad_(False),
+    "evaluation mode": lambda module: module[1].eval(),
+    "new statistics": lambda module: setattr(module[1], "running_var", module[1].running_var * 2),
+}
+
+
+@pytest.mark.parametrize("where", ["between calls", "in a callback"])
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_to_a_captured_module_takes_effect(stream, place, change, where):
+    class Changing(train.Callback):
+        def on_step_end(self, solver):
+            if solver.iteration == 14 and where == "in a callback":
+                with solver.model.ordered() as module:
+                    CHANGES[change](module)
+
+    module, batches = mlp(nn.BatchNorm1d(10)), list(source(drop_last=True, epochs=8))
+    expected = loop(place, copy.deepcopy(module), batches[:14], lambda it: optim.SGD(it, 0.1))
+    expected.zero_grad()
+    CHANGES[change](expected)
+    loop(place, expected, batches[14:], lambda it: optim.SGD(it, 0.1))
+    with train.Prefetcher(batches, stream) as prefetcher, TorchModel(module, cross_entropy, stream) as model:
+        solver = train.Solver(model, prefetcher, train.SGD(0.1), stream=stream, callbacks=[Changing()])
+        solver.step(14)
+        solver.synchronize()
+        if where == "between calls":
+            CHANGES[change](module)
+        solver.solve()
+    assert_same(module, expected, 1e-10)
+
+
+def test_batch_norm_that_has_taken_in_a_nan_is_raised_and_not_only_warned_of(stream):
+    batches = list(source())
+    batches[7][0][0, 0] = np.nan
+    with train.Prefetcher(batches, stream) as prefetcher:
+        model = TorchModel(mlp(nn.BatchNorm1d(10)), cross_entropy, stream)
+        with pytest.raises(cb.NonFiniteGradient, match="iteration 7.*'1.running_mean' now holds NaN"):
+            train.Solver(model, prefetcher, train.SGD(0.1), stream=stream, nonfinite="warn").solve()
+    assert model.module[0].weight.isfinite().all()
 
 
 def test_torchs_own_generator_is_left_alone(stream, place):
@@ -466,8 +534,9 @@ def test_what_cannot_be_trained_is_refused_by_name(stream, build, settings, mess
     ("change", "loss", "message"),
     [
         (lambda it: None, nn.CrossEntropyLoss(reduction="none"), r"batch's mean.*shape \(8,\)"),
-        (lambda it: it.frozen.requires_grad_(), cross_entropy, "frozen.weight was frozen when"),
+        (lambda it: it.frozen.requires_grad_(), cross_entropy, "frozen.weight was frozen or absent"),
         (lambda it: it.float(), cross_entropy, "was moved, cast or resized"),
+        (lambda it: setattr(it, "last", nn.Linear(6, 3)), cross_entropy, "last.weight was replaced"),
     ],
 )
 def test_a_step_that_would_train_wrongly_raises(stream, change, loss, message):

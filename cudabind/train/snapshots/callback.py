@@ -49,7 +49,7 @@ class Snapshots(Callback):
         self._name = rf"{re.escape(prefix)}_([0-9]+)\.safetensors"
         self._writing: Future[None] | None = None
         self._taken_at: int | None = None
-        self._requested = self._checked = False
+        self._requested = self._checked = self._shared = False
 
     def _by_iteration(self) -> dict[int, Path]:
         paths = self.folder.iterdir() if self.folder.is_dir() else ()
@@ -72,13 +72,13 @@ class Snapshots(Callback):
             if not wait([writing], timeout).done:
                 raise Timeout(f"a snapshot was still being written to {self.folder} after {timeout:g} s")
             self._writing = None
-            if writing.exception() is not None:
+            if writing.exception() is not None and not self._shared:  # a retry needs every rank
                 self._taken_at = None
             writing.result()
 
     def on_attach(self, solver: Solver) -> None:
         self._ballot = Ballot(solver.comm, solver.stream, solver.timeout)
-        self._taken_at, self._checked = None, False
+        self._taken_at, self._checked, self._shared = None, False, self._ballot.shared
         for part in ("frozen", "buffers"):
             require_storable({name: each.dtype for name, each in getattr(solver.model, part, {}).items()})
         if not solver.rank:

@@ -74,6 +74,12 @@ class State:
             name: array.transpose(axes[name]) if name in axes else array for name, array in arrays.items()
         }
 
+    def spoiled_buffer(self) -> str | None:
+        """A forward pass may have put its NaN into one, as batch norm does. Waits."""
+        self._stream.synchronize(self._timeout)
+        arrays = self._download(self._optional("buffers"), {})
+        return next((name for name, array in arrays.items() if (array != array).any()), None)
+
     def take(self) -> Snapshot | None:
         """The stream must be idle."""
         sections, axes = self._sections(), self._axes()
@@ -124,7 +130,7 @@ class State:
             for rank in range(self._size)
         ]
 
-    def restore(self, source: str | os.PathLike[str] | Snapshot, weights_only: bool) -> None:
+    def restore(self, source: str | os.PathLike[str] | Snapshot, weights_only: bool, seek: bool) -> None:
         self._stream.synchronize(self._timeout)
         sections, axes = self._sections(), self._axes()
         with ExitStack() as undo:
@@ -138,7 +144,7 @@ class State:
                 raise
             self._require_agreement(source, snapshot)
             own = snapshot.ranks[0 if weights_only else self._rank]
-            if not weights_only:
+            if seek and not weights_only:
                 self._supply.seek(own.position)
             undo.pop_all()
         for buffer, array in arrays:

@@ -4,8 +4,28 @@ from collections.abc import Iterable, Mapping
 
 from cudabind.core import Buffer, Stream
 from cudabind.train.model import Batch, Evaluating, require_batch, require_scalar
+from cudabind.train.prefetch import Prefetcher
+from cudabind.train.sources import Source
 from cudabind.train.stepping.segments import Segment, key_of
+from cudabind.train.stepping.supply import require_delivery
 from cudabind.train.stepping.tally import add_mean
+
+
+def first_epoch(batches: Iterable[Batch]) -> Iterable[Batch]:
+    """A prefetcher's source is endless, unless it was told otherwise."""
+    if not isinstance(batches, Prefetcher):
+        return batches
+    if batches.position:
+        batches.seek(0)
+    return batches.epoch()
+
+
+def require_own(batches: object, training: object, stream: Stream) -> None:
+    if isinstance(batches, Source):
+        raise TypeError("evaluation takes batches of Buffers: put a Prefetcher in front of the source")
+    require_delivery(batches, stream)
+    if batches is training and isinstance(batches, Prefetcher):
+        raise ValueError("evaluation rewinds its Prefetcher, so it needs one of its own")
 
 
 class Evaluation:
@@ -19,7 +39,8 @@ class Evaluation:
         for batch in batches:
             require_batch(batch)
             if len(batch[0]):
-                self._segment.run(("evaluate", key_of(batch)), self._enqueue, batch)
+                self._segment.refresh(between_steps=False)
+                self._segment.run("evaluate", key_of(batch), self._enqueue, batch)
         sums = {name: self._stream.download(tally, timeout) for name, tally in self._tallies.items()}
         return {name: float(total / rows) for name, (total, rows) in sums.items() if rows}
 

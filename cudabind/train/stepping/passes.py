@@ -51,7 +51,7 @@ class Passes:
     def add(self, batch: Batch) -> None:
         if rows := len(batch[0]):
             self._change_unit(rows)
-            self.of_model.run(key_of(batch), self._backward, batch)
+            self.of_model.run("train", key_of(batch), self._backward, batch)
         self.count += 1
         self.rows += rows
 
@@ -75,12 +75,12 @@ class Passes:
                 self._stream.fill(self._rows_on_device, self.rows)
                 self._rows_sent = self.rows
             if gradients_ready is None:
-                self._ending.run("both", self._share_and_update)
+                self._ending.run("both", None, self._share_and_update)
             else:
                 if self._share is not None:
-                    self._ending.run("share", self._share, self._rows_on_device)
+                    self._ending.run("share", None, self._share, self._rows_on_device)
                 gradients_ready()
-                self._ending.run("update", self._update.enqueue)
+                self._ending.run("update", None, self._update.enqueue)
 
     def _share_and_update(self) -> None:
         if self._share is not None:

@@ -1,6 +1,7 @@
 """Runs one part of a step, as a graph once it has been seen to repeat."""
 
 import traceback
+from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import Any, cast
 
@@ -17,27 +18,39 @@ _SWITCH = "To run every step eagerly, use Solver(..., graphs=False), or set solv
 class Segment:
     """The first run for a key is eager, so that libraries warm up on a real step. The second is captured.
 
-    A `CaptureError` means that nothing has run. `model` captures, if it is `Capturing`.
+    `model` captures, if it is `Capturing`. Each `kind` of work has room for as many graphs.
     """
 
     def __init__(self, stream: Stream, model: object = None) -> None:
-        self.enabled = True
+        self.enabled = self.caller_had_control = True
+        self.began = False  # whether the latest run has enqueued anything, as a failed capture has not
         self._stream = stream
-        self._model = cast(Capturing, model) if hasattr(model, "capture") else None
+        self._model = cast(Capturing, model) if hasattr(model, "needs_room") else None
         self._seen: set[Hashable] = set()
-        self._graphs: dict[Hashable, Graph] = {}
+        self._graphs: dict[tuple[str, Hashable], Graph] = {}
+        self._counts = Counter[str]()
 
-    def run(self, key: Hashable, enqueue: Callable[..., object], *args: Any) -> None:
-        if (graph := self._graphs.get(key)) is None:
-            if not self.enabled or key not in self._seen or len(self._graphs) >= MOST_GRAPHS:
+    def refresh(self, between_steps: bool) -> None:
+        if self._model is not None:
+            if self._model.refresh(thorough=self.caller_had_control, between_steps=between_steps):
+                self.clear()
+            self.caller_had_control = False
+
+    def run(self, kind: str, batch_key: Hashable, enqueue: Callable[..., object], *args: Any) -> None:
+        self.began = False
+        if (graph := self._graphs.get(key := (kind, batch_key))) is None:
+            if not self.enabled or key not in self._seen or self._counts[kind] >= MOST_GRAPHS:
                 self._run_eagerly(key, enqueue, args)
                 return
             graph = self._graphs[key] = self._capture(enqueue, args)
+            self._counts[kind] += 1
+        self.began = True
         self._stream.replay(graph)
 
     def _run_eagerly(self, key: Hashable, enqueue: Callable[..., object], args: tuple[Any, ...]) -> None:
         if self._graphs and self._model is not None and self._model.needs_room():
             self._close_graphs()
+        self.began = True
         enqueue(*args)
         if len(self._seen) < _MOST_REMEMBERED:
             self._seen.add(key)
@@ -55,6 +68,7 @@ class Segment:
         return graph
 
     def _close_graphs(self) -> None:
+        self._counts.clear()
         while self._graphs:
             self._graphs.popitem()[1].close()
 

@@ -2,6 +2,7 @@
 
 import signal
 import threading
+import time
 from types import FrameType
 from typing import Any, Self
 
@@ -9,6 +10,7 @@ from cudabind.comm import Comm
 from cudabind.core import Stream
 
 _STEPS_BETWEEN_VOTES = 8
+_ECHO_SECONDS = 1.0  # in which a launcher forwards the SIGTERM that its whole group has had
 
 
 class Signals:
@@ -16,22 +18,32 @@ class Signals:
 
     def __init__(self) -> None:
         self.caught: int | None = None
+        self.deferred = False  # it is to outlast this block
+        self._caught_at = 0.0
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
-        self.caught = None
+        self.deferred = False
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
                 # None is a handler written in C, which could not be put back.
-                if (previous := signal.getsignal(number)) not in (None, signal.SIG_IGN):
-                    self._previous[number] = previous
-                    signal.signal(number, self._catch)
+                if signal.getsignal(number) not in (None, signal.SIG_IGN):
+                    self._take(number)
         return self
+
+    def _take(self, number: int) -> None:
+        self._previous[number] = signal.getsignal(number)
+        signal.signal(number, self._catch)
 
     def _catch(self, number: int, frame: FrameType | None) -> None:
         if self.caught is None:
-            self.caught = number
-        else:
+            self.caught, self._caught_at = number, time.monotonic()
+            # It may have gone to a DataLoader's workers too, at whose death torch raises from a handler.
+            if number == signal.SIGTERM and callable(signal.getsignal(signal.SIGCHLD)):
+                self._take(signal.SIGCHLD)
+        elif number == signal.SIGINT or (
+            number == signal.SIGTERM and time.monotonic() - self._caught_at > _ECHO_SECONDS
+        ):
             self._put_back()
             signal.raise_signal(number)
 
@@ -43,14 +55,17 @@ class Signals:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._put_back()
+        if error is not None and self.caught is not None:  # which an exit would hide
+            error.add_note(f"Raised while stopping for {signal.Signals(self.caught).name}.")
+            self.caught = None
+        elif not self.deferred:
+            self.deliver()
+
+    def deliver(self) -> None:
         number, self.caught = self.caught, None
-        if number is None:
-            return
-        if error is not None:  # which an exit would hide
-            error.add_note(f"Raised while stopping for {signal.Signals(number).name}.")
-        elif signal.getsignal(number) == signal.SIG_DFL:
-            raise SystemExit(128 + number)  # so that `with` blocks end, and output is flushed
-        else:
+        if number is not None:
+            if signal.getsignal(number) == signal.SIG_DFL:
+                raise SystemExit(128 + number)  # so that `with` blocks end, and output is flushed
             signal.raise_signal(number)
 
 

@@ -3,8 +3,14 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from cudabind.core import Stream
 from cudabind.train.model import Batch, require_batch
 from cudabind.train.prefetch import Prefetcher
+
+
+def require_delivery(batches: object, stream: Stream) -> None:
+    if isinstance(batches, Prefetcher) and batches.stream is not stream:
+        raise ValueError("the Prefetcher must deliver to the solver's own stream")
 
 
 class Supply:
