@@ -73,6 +73,7 @@ def test_step(score, device, monkeypatch, name):
     loops = {
         "cudabind": solver_loop(device.stream(), build(), *given),
         "cudabind, resident": solver_loop(device.stream(), build(), *given, resident=True),
+        "cudabind, a call a step": solver_loop(device.stream(), build(), *given, singly=True),
         "torch graph, resident": resident_graph_loop(eager_step(build()), *given),
         **{f"ring, {count} threads": ring_loop(eager_step(build()), *given, count) for count in (1, 4)},
     }

@@ -15,7 +15,9 @@ LR, MOMENTUM = 0.01, 0.9
 
 
 @contextmanager
-def solver_loop(stream, module, data, batch_size, resident=False, transform=None, autocast=None):
+def solver_loop(
+    stream, module, data, batch_size, resident=False, singly=False, transform=None, autocast=None
+):
     source = train.ArraySource(data, batch_size, shuffle=True)
     with (
         train.Prefetcher(source, stream, transform=transform) as prefetcher,
@@ -23,7 +25,8 @@ def solver_loop(stream, module, data, batch_size, resident=False, transform=None
     ):
         batches = itertools.repeat(next(prefetcher)) if resident else prefetcher
         with train.Solver(model, batches, train.SGD(LR, MOMENTUM), stream=stream) as solver:
-            yield lambda: solver.step(source.batches_per_epoch) and solver.read_loss()
+            calls = [1] * source.batches_per_epoch if singly else [source.batches_per_epoch]
+            yield lambda: sum(map(solver.step, calls)) and solver.read_loss()
 
 
 def eager_step(module, autocast=None):

@@ -117,3 +117,29 @@ def test_a_loop_over_shards_does_not_pile_them_up(device, locked):
     for _ in range(4):
         nbytes = locked(images(1000))
         assert nbytes <= device.memory().locked_bytes < 2 * nbytes
+
+
+def test_the_cpu_gathers_only_while_the_consumer_is_far_ahead(stream, gate, monkeypatch):
+    monkeypatch.setattr(in_place, "has_a_link", lambda _: True)
+    arrays = images(), np.arange(300), images(width=1000)
+    expected = as_indexed(arrays, 64, shuffle=True, epochs=4)
+    kept = [[stream.device.empty(it.shape, it.dtype) for it in batch] for batch in expected]
+    with train.Prefetcher(train.ArraySource(arrays, 64, shuffle=True, epochs=4), stream) as batches:
+        detours = []
+        for slot in batches._open().ring:
+            gather = slot.detour.gather
+            slot.detour = slot.detour._replace(
+                gather=lambda rows, it=gather: detours.append(rows) or it(rows)
+            )
+        for number, copies in enumerate(kept):
+            if number == 10:
+                assert not detours
+                gate.stall(stream)
+            for copy, field in zip(copies, next(batches), strict=True):
+                stream.copy(copy, field)
+            if number == 14:
+                gate.open()
+            if not 10 <= number < 14:
+                stream.synchronize()
+    assert detours
+    assert_same_batches(downloaded(stream, kept), expected)

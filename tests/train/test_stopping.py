@@ -56,18 +56,19 @@ def test_a_stop_ends_one_call(stream):
     assert [solver.step(9), solver.stopped, solver.step(9), solver.stopped] == [3, True, 9, False]
 
 
-def test_a_stop_abandons_an_evaluation(stream):
-    class Tests:
-        def __iter__(self):
-            for number, batch in enumerate(endless(stream)):
-                if number == 5:
-                    solver.stop()
-                yield batch
+class EndlessTests:
+    def __iter__(self):
+        for number, batch in enumerate(endless(self.solver.stream)):
+            if number == 5:
+                self.solver.stop()
+            yield batch
 
-    callbacks = [train.Evaluate(Tests(), 3, at_start=False), history := train.History()]
+
+def test_a_stop_abandons_an_evaluation(stream):
+    callbacks = [train.Evaluate(tests := EndlessTests(), 3, at_start=False), history := train.History()]
     solver = train.Solver(Regression(stream), endless(stream), SGD, stream=stream, callbacks=callbacks)
-    with solver:
-        solver.solve()
+    tests.solver = solver
+    solver.solve()
     assert (solver.iteration, history.metrics) == (3, {})
 
 

@@ -50,13 +50,18 @@ class Feed:
                 if self.filled > self.taken:
                     return
                 slot.stream.synchronize(timeout)
+            time_to_spare = slot.detour is not None and self._is_far_ahead()
             try:
-                self._fill(slot)
+                self._fill(slot, time_to_spare)
             except Exception as error:
                 self._fail(error)
 
-    def _fill(self, slot: Slot) -> None:
-        if self.slots.fill(slot, self.start + self.filled):
+    def _is_far_ahead(self) -> bool:
+        """Whether the consumer's stream has yet to finish with the last three batches."""
+        return self.released >= 3 and not self.ring[(self.released - 3) % self.depth].consumed.done()
+
+    def _fill(self, slot: Slot, time_to_spare: bool = False) -> None:
+        if self.slots.fill(slot, self.start + self.filled, time_to_spare):
             self.filled += 1
         else:
             self.ended = True

@@ -26,6 +26,13 @@ class _Placed(NamedTuple):
     stride: int
 
 
+class Detour(NamedTuple):
+    """The CPU's way for fields that are placed. A gather kernel costs a step about 10 us, and a copy none."""
+
+    gather: Callable[[int], object]
+    copies: list[tuple[Buffer, Buffer]]
+
+
 class ArrayReader:
     """Stands in for an ArraySource, and checks each slot once rather than for each batch.
 
@@ -61,6 +68,15 @@ class ArrayReader:
         staged = iter(landed[bool(self.placed) :])
         fields = enumerate(self._source.fields)
         return [device.empty(*field) if number in self.placed else next(staged) for number, field in fields]
+
+    def detour(self, device: Device, staged: Buffer, fields: Sequence[Buffer]) -> Detour:
+        """For one slot, given its pinned bytes, which start with the rows' numbers, and its device fields."""
+        numbers = staged.numpy().view(np.int64)
+        pinned = [device.pinned(*self._source.fields[number]) for number in self.placed]
+        arrays = [self._source._arrays[number] for number in self.placed]
+        gather = RowGather(arrays).into([each.numpy() for each in pinned])
+        copies = [(fields[number], each) for number, each in zip(self.placed, pinned, strict=True)]
+        return Detour(lambda rows: gather(numbers[:rows]), copies)
 
     def launches(
         self, stream: Stream, fields: Sequence[Buffer], rows: Buffer, landed: Buffer, staged: Buffer

@@ -19,6 +19,7 @@ from cudabind.train.sources.protocol import bytes_of
 
 _ALIGNMENT = 256
 _MOST_QUICK_BYTES = 64 << 10  # gathering this much takes about as long as waking a thread
+_MOST_DETOUR_BYTES = 1 << 20  # gathering this much takes about as long as the shortest steps
 _LEAST_ORDERED_BYTES = 1 << 20  # a shorter upload is over before the next could get in its way
 _FIRST = -100  # a priority, so that a batch's kernels do not queue behind the model's
 
@@ -53,6 +54,7 @@ class Slot:
         loaded, self.raw = split(self.pinned), split(self.on_device)
         arrays = tuple(field.numpy() for field in loaded)
         self.gathers: list[Callable[[int], None]] = []
+        self.detour: in_place.Detour | None = None
         if isinstance(reader, in_place.ArrayReader):
             self.read = reader.into(arrays)
             self.raw = reader.complete(device, self.raw)
@@ -126,8 +128,12 @@ class Slots:
         self.quick = (
             arrays is not None and not arrays.mapped and self.ring[0].pinned.nbytes <= _MOST_QUICK_BYTES
         )
+        small = sum(field.nbytes for field in self.ring[0].raw) <= _MOST_DETOUR_BYTES
+        if arrays and arrays.placed and self.quick and small and wanted_in_place is None and depth > 2:
+            for slot in self.ring:
+                slot.detour = arrays.detour(consumer.device, slot.pinned, slot.raw)
 
-    def fill(self, slot: Slot, index: int) -> bool:
+    def fill(self, slot: Slot, index: int, time_to_spare: bool = False) -> bool:
         """Load and upload, and say whether there is such a batch. The slot's last upload must be over."""
         meter, stream, began = self.meter, slot.stream, perf_counter()
         if (rows := slot.read(index)) is None:
@@ -135,6 +141,8 @@ class Slots:
         if not 0 <= (rows := operator.index(rows)) <= slot.most_rows:
             raise ValueError(f"the source reported {rows} rows for a batch of {slot.most_rows}")
         slot.rows = rows
+        if detour := slot.detour if time_to_spare else None:
+            detour.gather(rows)
         meter.loading += perf_counter() - began
         meter.link.count += 1
         stream.wait(slot.consumed)
@@ -142,10 +150,13 @@ class Slots:
             stream.wait(self._latest)
         if timed := meter.link.count >= meter.link.due:
             meter.link.start(stream)
-        for gather in slot.gathers:
-            gather(rows)
-        if not slot.gathers:
+        if slot.gathers and not detour:
+            for gather in slot.gathers:
+                gather(rows)
+        else:
             stream.copy(slot.on_device, slot.pinned)
+            for target, pinned in detour.copies if detour else ():
+                stream.copy(target, pinned)
         if timed:
             meter.link.stop(stream)
         stream.record(slot.arrived)
@@ -160,7 +171,7 @@ class Slots:
     def let_go_of_source(self) -> None:
         """Which may block: the end of a DataLoader waits for its workers."""
         for slot in self.ring:
-            slot.read = lambda index: None
+            slot.read, slot.detour = lambda index: None, None
 
     def close(self) -> None:
         """Ends a wait for a slot, and any further upload. Pending work keeps its memory."""
