@@ -12,7 +12,7 @@ from cudabind.train.checks import at_least
 from cudabind.train.sources.protocol import Field, batched, checked_rank
 from cudabind.train.sources.shuffling import Shuffle
 
-_BLOCK_ROWS = 8192  # looked up at a time: enough to hide NumPy's overhead, and too few to stall a step
+_BLOCK_ROWS = 4096  # looked up at a time: enough to hide NumPy's overhead, and too few to stall a step
 
 
 class OrderSettings(TypedDict, total=False):
@@ -58,11 +58,14 @@ class Order:
         epoch, step = divmod(index, self.batches_per_epoch)
         if self.epochs is not None and epoch >= self.epochs:
             return None
-        number, step = divmod(step, self._block_batches)
+        number, place = divmod(step, self._block_batches)
         block = self._block
         if block is None or block[0] != epoch or block[1] != number:
             block = self._block = epoch, number, self._look_up(epoch, number)
-        return block[2][step * self.batch_size : (step + 1) * self.batch_size]
+        # Now, while steps are queued: after an epoch, many loops let the device run dry.
+        if step + 1 == self.batches_per_epoch > self._block_batches:
+            self._block = epoch + 1, 0, self._look_up(epoch + 1, 0)
+        return block[2][place * self.batch_size : (place + 1) * self.batch_size]
 
     def _look_up(self, epoch: int, block: int) -> NDArray[np.int64]:
         # Ranks take turns row by row, so that a short batch is shared evenly.
