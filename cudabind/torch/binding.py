@@ -13,8 +13,8 @@ from cudabind.train.parameters import UNTOUCHED
 _DTYPES = {torch.float32: np.float32, torch.float64: np.float64}
 
 Named = dict[str, torch.Tensor]
-# A buffer's module and name, the buffer, and an alias that stays if its `data` is replaced.
-Place = tuple[torch.nn.Module, str, torch.Tensor, torch.Tensor]
+# Where a module keeps a tensor and by what name, the tensor, and an alias that stays if `data` is replaced.
+Place = tuple[dict[str, torch.Tensor], str, torch.Tensor, torch.Tensor]
 
 
 class Bound(NamedTuple):
@@ -63,8 +63,9 @@ class Binding:
         named = self._named_parameters()
         self.frozen = {name: each for name, each in named.items() if name not in trained}
         self.bound = [self._bind(name, named[name]) for name in trained]
+        self._trained = {id(each.parameter) for each in self.bound}
         self._outline: object = None
-        self._grad_versions = 0
+        self._grad_versions = self.copies = 0
         self.look_again()
 
     def _named_parameters(self) -> Named:
@@ -94,23 +95,27 @@ class Binding:
                 raise ValueError(f"{name} was frozen or absent when its TorchModel was made: make a new one")
         self.frozen = named
         self.put_back()
-        for _, parameter, _, grad in self.bound:
-            if parameter.grad is None or _address(parameter.grad) != grad.data_ptr():
-                parameter.grad = grad.detach()
-        others = [*named.values(), *(alias for *_, alias in self.buffer_places())]
         old, self._outline = (
             self._outline,
             (
                 [(id(each), each.training) for each in self._submodules],
                 [each.parameter.requires_grad for each in self.bound],
-                [(_address(each), each.shape) for each in others],
+                [(_address(each), each.shape) for *_, each in self.places()],
             ),
         )
         return old != self._outline
 
-    def clear_stray_gradients(self) -> None:
-        """Those of a backward pass of the user's own, which must not reach the next update."""
-        if self._grad_versions != sum(each.grad._version for each in self.bound):
+    def take_gradients(self, wanted: bool) -> None:
+        """What the user has done to them is wanted in a step. Between steps it must not reach the next."""
+        for _, parameter, _, grad in self.bound:
+            if (new := parameter.grad) is None or _address(new) != grad.data_ptr():
+                if wanted:
+                    grad.fill_(UNTOUCHED)
+                    if new is not None:
+                        grad.add_(new.detach())
+                        self.copies += 1
+                parameter.grad = grad.detach()
+        if not wanted and self._grad_versions != sum(each.grad._version for each in self.bound):
             torch.from_dlpack(self.parameters.grads).fill_(UNTOUCHED)
             self.accept_gradients()
 
@@ -131,12 +136,14 @@ class Binding:
         others = {name: usual_order(each) for name, each in (self.frozen | self.buffers()).items()}
         return {name: axes for name, axes in (self._axes | others).items() if list(axes) != sorted(axes)}
 
-    def buffer_places(self) -> list[Place]:
+    def places(self) -> list[Place]:
+        """Of the buffers and the frozen parameters."""
         return [
-            (module, name, buffer, buffer.detach())
+            (registry, name, tensor, tensor.detach())
             for module in self._submodules
-            for name, buffer in module._buffers.items()
-            if buffer is not None
+            for registry in (module._buffers, module._parameters)
+            for name, tensor in registry.items()
+            if tensor is not None and id(tensor) not in self._trained
         ]
 
     def put_back(self, places: Sequence[Place] = ()) -> bool:
@@ -152,24 +159,25 @@ class Binding:
                     )
                 weight.copy_(parameter.detach())
                 parameter.data = weight
+                self.copies += 1
         moved, complete = [], True
         for place in places:
-            module, name, _, alias = place
-            new = module._buffers.get(name)
+            registry, name, _, alias = place
+            new = registry.get(name)
             if new is None or not _alike(new, alias):
                 complete = False
             elif _address(new) != _address(alias):
                 moved.append((place, new.detach().clone()))  # first, since one may be another's old value
-        for (module, name, buffer, alias), value in moved:
+        for (registry, name, tensor, alias), value in moved:
             alias.copy_(value)
-            buffer.data, module._buffers[name] = alias, buffer
-        return complete and (not places or len(places) == len(self.buffer_places()))
+            tensor.data, registry[name] = alias, tensor
+        return complete and (not places or len(places) == len(self.places()))
 
     def undo_assignments(self, places: Sequence[Place]) -> None:
         for _, parameter, weight, _ in self.bound:
             parameter.data = weight
-        for module, name, buffer, alias in places:
-            buffer.data, module._buffers[name] = alias, buffer
+        for registry, name, tensor, alias in places:
+            tensor.data, registry[name] = alias, tensor
 
     def release(self) -> None:
         """Give the parameters memory of their own. Leaves work on torch's current stream."""

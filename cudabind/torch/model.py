@@ -56,7 +56,7 @@ class TorchModel:
         self.parameters: Final = self._binding.parameters
         self._gradients = Gradients(self._binding.bound, self.parameters, self._stream)
         self._means = {name: device.empty(1, "float64") for name in ("loss", *self._metrics)}
-        self._closed = self._touched = self._outdated = False
+        self._closed = self._touched = False
         self._wait_for_torch()
 
     def _wait_for_torch(self) -> None:
@@ -89,24 +89,24 @@ class TorchModel:
         finally:
             self._touched = True
 
-    def refresh(self, *, thorough: bool, between_steps: bool) -> bool:
+    def refresh(self, *, thorough: bool, between_steps: bool, timeout: float | None) -> bool:
         """Take in assignments to the module, refuse what cannot be, and say whether graphs are outdated."""
         if self._closed:
             self._require()
         if not (thorough or self._touched):
             return False
+        binding, copies = self._binding, self._binding.copies
         if self._on_gpu:
             self._theirs.wait_stream(torch.cuda.current_stream(self._place))
-        self._stream.submit(self._refresh, between_steps)
-        self._touched = not between_steps
-        outdated, self._outdated = self._outdated, False
-        return outdated
-
-    def _refresh(self, between_steps: bool) -> None:
+        else:
+            self._stream.synchronize(timeout)
         with self._on_stream():
-            self._outdated |= self._binding.look_again() and self._on_gpu
-            if between_steps:
-                self._binding.clear_stray_gradients()
+            outdated = binding.look_again()
+            binding.take_gradients(wanted=not between_steps)
+        if self._on_gpu and binding.copies != copies:  # their sources' memory is free for that stream now
+            torch.cuda.current_stream(self._place).wait_stream(self._theirs)
+        self._touched = not between_steps
+        return outdated
 
     def forward_backward(self, stream: Stream, batch: Sequence[Buffer]) -> Buffer:
         self._require(stream)
@@ -124,7 +124,7 @@ class TorchModel:
     def _pass(self, batch: Sequence[Buffer], training: bool) -> Iterator[list[torch.Tensor]]:
         with self._on_stream(), self._generator.in_use(), torch.set_grad_enabled(training):
             self._binding.put_back()
-            places = self._binding.buffer_places()
+            places = self._binding.places()
             try:
                 yield [torch.from_dlpack(field) for field in batch]
             except BaseException:
@@ -182,7 +182,7 @@ class TorchModel:
             return
         with self._on_stream():
             self._binding.put_back()  # now, or every replay would repeat the copy
-            kept = self._binding.buffer_places(), [each.detach() for each in self._binding.frozen.values()]
+            kept = self._binding.places()
             with self._generator.in_use(), stream.capture(by=graphs.TorchRecorder(kept)) as graph:
                 yield graph
 

@@ -12,6 +12,7 @@ from cudabind.train.model import Batch
 from cudabind.train.prefetch import Prefetcher
 from cudabind.train.stepping.evaluation import first_epoch, require_own
 from cudabind.train.stepping.results import StepResult
+from cudabind.train.stepping.stopping import Stopped
 
 if TYPE_CHECKING:
     from cudabind.train.solver import Solver
@@ -93,13 +94,25 @@ class Evaluate(Callback):
         solver.synchronize()  # on every rank, so that all hear of a bad gradient in the same step
         if solver.rank or self._latest == solver.iteration or solver.stopping:
             return
-        chosen = itertools.islice(first_epoch(self._batches), self._count)
-        metrics = solver.evaluate(itertools.takewhile(lambda _: not solver.stopping, chosen))
+        metrics = solver.evaluate(self._until_stopped(solver))
         if not solver.stopping:
             if not metrics:
                 raise ValueError("there is nothing to report: the evaluation had no rows, or no metrics")
             self._latest = solver.iteration
             solver.report(metrics)
+
+    def _until_stopped(self, solver: Solver) -> Iterator[Batch]:
+        def check() -> None:
+            if solver.stopping:
+                raise Stopped
+
+        try:
+            for batch in itertools.islice(first_epoch(self._batches, check), self._count):
+                check()
+                yield batch
+        except Exception:
+            if not solver.stopping:  # a signal may have ended the source's workers too
+                raise
 
 
 def _listed(metrics: Mapping[str, float]) -> str:

@@ -44,7 +44,7 @@ class Capturing(Protocol):
     def needs_room(self) -> bool:
         """Whether its graphs must be dropped before an eager pass, which would not fit beside them."""
 
-    def refresh(self, *, thorough: bool, between_steps: bool) -> bool:
+    def refresh(self, *, thorough: bool, between_steps: bool, timeout: float | None) -> bool:
         """Take in what its user has changed, and return whether that outdates the graphs.
 
         It is called before every pass and snapshot, and is `thorough` once after the solver's caller has had

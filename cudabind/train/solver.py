@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 import threading
 import warnings
 from collections.abc import Iterable, Mapping
@@ -21,13 +22,9 @@ from cudabind.train.snapshots.state import State
 from cudabind.train.stepping.evaluation import Evaluation, first_epoch, require_own
 from cudabind.train.stepping.passes import Passes
 from cudabind.train.stepping.results import Results
-from cudabind.train.stepping.stopping import Ballot, Signals
+from cudabind.train.stepping.stopping import Ballot, Signals, Stopped
 from cudabind.train.stepping.supply import Supply, require_delivery
 from cudabind.train.stepping.update import Update
-
-
-class _Stopped(Exception):
-    """Ends a wait for a batch."""
 
 
 class Solver:
@@ -147,6 +144,7 @@ class Solver:
         """Wait for the stream, and pass on the results of all steps."""
         self._require_open()
         self.stream.synchronize(self.timeout if timeout is None else timeout)
+        self._passes.of_model.caller_had_control = True
         self._collect(0)
 
     def read_loss(self, timeout: float | None = None) -> float:
@@ -207,12 +205,11 @@ class Solver:
 
     def _refresh_model(self) -> None:
         self._passes.of_model.caller_had_control = True
-        self._passes.of_model.refresh(between_steps=not self._passes.count)
+        self._passes.of_model.refresh(not self._passes.count, self.timeout)
 
     def _catch_up(self) -> None:
-        self._require_open()
-        self._refresh_model()
         self.synchronize()
+        self._refresh_model()
 
     def _call(self, hook: str, *args: Any) -> None:
         for method in self._hooks[hook]:
@@ -262,8 +259,8 @@ class Solver:
             self.comm.raise_if_failed()
         if not passes.count and not self._start_step():
             return False
-        while passes.count < self.iter_size and (batch := self._supply.peek(self._check_wait)) is not None:
-            passes.of_model.refresh(between_steps=not passes.count)
+        while passes.count < self.iter_size and (batch := self._peek()) is not None:
+            passes.of_model.refresh(not passes.count, self.timeout)
             try:
                 passes.add(batch)
             except BaseException:
@@ -272,6 +269,8 @@ class Solver:
                     passes.discard(self.iteration)
                 raise
             self._supply.held = None
+        if self.stopped:
+            return False
         try:
             passes.finish(self._gradients_ready if self._hooks["on_gradients_ready"] else None)
             results.add(passes.rows > 0)
@@ -287,27 +286,34 @@ class Solver:
         if self._ballot.carried(self.iteration, self.stopping):
             self.stopped = True
             return False
-        try:
-            if self._supply.peek(self._check_wait) is None:
-                return False
-        except Exception as error:
-            # A signal to the whole process group also ends a source's workers.
-            if not isinstance(error, _Stopped) and (self._signals.caught is None or self._ballot.shared):
-                raise
-            self.stopped = True
+        if self._peek() is None:
             return False
         self._call("on_step_start")
         self._results.post(self.optimizer.rate(self.iteration))
         return True
 
+    def _peek(self) -> Batch | None:
+        try:
+            return self._supply.peek(self._check_wait)
+        except Exception as error:
+            # A signal to the whole process group also ends a source's workers.
+            if not isinstance(error, Stopped) and (self._signals.caught is None or self._ballot.shared):
+                raise
+        self.stopped = True
+        if taken := self._passes.count:
+            self._passes.discard(self.iteration)
+            self._supply.go_back(taken)
+        return None
+
     def _gradients_ready(self) -> None:
         self._call("on_gradients_ready")
+        self._passes.of_model.refresh(between_steps=False, timeout=self.timeout)
 
     def _check_wait(self) -> None:
         if self.comm is not None:
             self.comm.raise_if_failed()
         if self.stopping and not self._ballot.shared and not self._passes.count:
-            raise _Stopped
+            raise Stopped
 
     def _collect(self, most_pending: int) -> None:
         results = self._results
@@ -334,7 +340,7 @@ class Solver:
         if self._closed:
             return
         with ExitStack() as closing:
-            closing.callback(self._signals.deliver)
+            closing.callback(lambda: self._signals.deliver(sys.exception()))
             closing.callback(self._release)
             for method in reversed(self._hooks["on_close"]):
                 closing.callback(method, self)

@@ -158,6 +158,16 @@ def test_no_snapshot_follows_an_unreported_non_finite_gradient(stream, tmp_path)
     assert iterations(tmp_path) == [2]
 
 
+def test_a_snapshot_with_a_spoiled_buffer_deletes_no_sound_one(stream, tmp_path):
+    model = Regression(stream)
+    model.buffers = {"mean": stream.device.zeros(1, "float32")}
+    with solver_for(model, stream, callbacks=[train.Snapshots(tmp_path, 4, keep=1)]) as solver:
+        solver.step(8)
+        stream.fill(model.buffers["mean"], np.nan)
+        solver.solve()
+    assert iterations(tmp_path) == [8, 12]
+
+
 def test_a_failing_callback_does_not_cost_the_last_snapshot(stream, tmp_path):
     callbacks = [train.Evaluate([], at_start=False), train.Snapshots(tmp_path)]
     with (

@@ -153,6 +153,36 @@ def test_a_sigterm_to_a_whole_group_still_leaves_a_snapshot(stream, tmp_path):
     assert (heard, train.Snapshot.read(*snapshots.paths).iteration) == ([True], 3)
 
 
+class Dying:
+    """Ten batches, and then Ctrl-C, of which its worker dies."""
+
+    def __init__(self, stream):
+        self.batch, self.position = next(endless(stream)), 0
+
+    def seek(self, position):
+        self.position = position
+
+    def __iter__(self):
+        while self.position < 10:
+            self.position += 1
+            yield self.batch
+        signal.raise_signal(signal.SIGINT)
+        raise RuntimeError("a worker has died")
+
+
+@pytest.mark.parametrize("victim", ["training", "evaluation"])
+def test_a_source_that_a_signal_has_ended_does_not_cost_the_snapshot(stream, tmp_path, victim):
+    batches, tests = (Dying(stream), []) if victim == "training" else (endless(stream), Dying(stream))
+    callbacks = [train.Evaluate(tests, 3, at_start=False), snapshots := train.Snapshots(tmp_path)]
+    with pytest.raises(KeyboardInterrupt):
+        train.Solver(
+            Regression(stream), batches, SGD, stream=stream, iter_size=4, callbacks=callbacks
+        ).solve()
+    snapshot = train.Snapshot.read(*snapshots.paths)
+    assert (snapshot.iteration, snapshot.ranks[0].position) == ((2, 8) if victim == "training" else (3, None))
+    np.testing.assert_allclose(snapshot.weights["w"], after(snapshot.iteration)[:-1])
+
+
 def test_a_signal_outlasts_short_calls_until_the_ranks_have_agreed(team, tmp_path):
     def work(comm):
         stream = comm.device.stream()

@@ -141,11 +141,13 @@ class Assigning(nn.Linear):
         self.register_buffer("mean", torch.zeros(6))
         for name in ("passes", "earlier", "total"):
             self.register_buffer(name, torch.zeros(()))
+        self.teacher = nn.Parameter(torch.zeros(3), requires_grad=False)
 
     def forward(self, x):
         self.mean = 0.9 * self.mean + 0.1 * x.mean(dim=0)
         self.earlier, self.passes = self.passes, self.passes + 1
         self.total.data = self.total + self.earlier
+        self.teacher.data = 0.9 * self.teacher + 0.1 * self.bias.data
         self.weight.data = torch.renorm(self.weight.data, 2, 0, 0.5)
         return super().forward(x - self.mean)
 
@@ -349,6 +351,29 @@ def test_a_change_to_a_captured_module_takes_effect(stream, place, change, where
             CHANGES[change](module)
         solver.solve()
     assert_same(module, expected, 1e-10)
+
+
+def test_assignments_count_when_gradients_are_ready(stream, place):
+    def meddle(module):
+        module[0].weight.data = module[0].weight.data * 0.9
+        module[0].bias.grad = module[0].bias.grad * 2
+        module[2].bias.grad = None
+
+    class Meddling(train.Callback):
+        def on_gradients_ready(self, solver):
+            with solver.model.ordered() as module:
+                meddle(module)
+
+    def meddling(parameters):
+        optimizer = optim.SGD(parameters, 0.1, **DECAY)
+        optimizer.register_step_pre_hook(lambda *_: meddle(expected))
+        return optimizer
+
+    expected = copy.deepcopy(module := mlp())
+    loop(place, expected, source(), meddling)
+    assert_same(
+        solve(stream, module, source(), train.SGD(0.1, **DECAY), callbacks=[Meddling()]), expected, 1e-12
+    )
 
 
 def test_batch_norm_that_has_taken_in_a_nan_is_raised_and_not_only_warned_of(stream):

@@ -147,16 +147,20 @@ class Prefetcher:
                 f"no batch came in {self._timeout:g} s: the source or the stream is stalled"
             ) from None
 
-    def epoch(self) -> Iterator[tuple[Any, ...]]:
+    def epoch(self, check: Callable[[], object] | None = None) -> Iterator[tuple[Any, ...]]:
         """The batches that are left of the current epoch. For a source without epochs, all that are left.
 
         Past the source's last epoch it raises ValueError, since a loop would otherwise idle through the rest.
+        `check` is as for `take`.
         """
         length, first = self._batches_per_epoch, self.position
         end = first + length - first % length if length else math.inf
 
         def take() -> tuple[Any, ...] | None:
-            batch = next(self, None) if self.position < end else None
+            try:
+                batch = self.take(check) if self.position < end else None
+            except StopIteration:
+                batch = None
             if batch is None and self.position == first:
                 _require_empty(self._open())
             return batch

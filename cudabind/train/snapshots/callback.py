@@ -16,7 +16,7 @@ import numpy as np
 from cudabind.errors import SnapshotError, Timeout
 from cudabind.train.callbacks import Callback
 from cudabind.train.checks import at_least
-from cudabind.train.snapshots.file import PARTIAL, Snapshot, require_storable
+from cudabind.train.snapshots.file import PARTIAL, Snapshot, first_with_nan, require_storable
 from cudabind.train.stepping.stopping import Ballot
 
 if TYPE_CHECKING:
@@ -154,6 +154,8 @@ class Snapshots(Callback):
 
     def _write(self, snapshot: Snapshot) -> None:
         snapshot.write(self._path(snapshot.iteration))
+        if any(first_with_nan(own.buffers) for own in snapshot.ranks):
+            return  # the earlier ones may be the only sound ones
         paths = [path for at, path in self._by_iteration().items() if at <= snapshot.iteration]
         for path in paths[: -self._keep] if self._keep else ():
             path.unlink(missing_ok=True)

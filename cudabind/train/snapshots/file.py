@@ -118,6 +118,10 @@ def require_storable(dtypes: Mapping[str, np.dtype[Any]]) -> None:
             )
 
 
+def first_with_nan(arrays: Arrays) -> str | None:
+    return next((name for name, array in arrays.items() if (array != array).any()), None)
+
+
 def _register_bfloat16() -> None:
     try:
         import ml_dtypes  # noqa: F401

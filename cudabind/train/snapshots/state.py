@@ -4,7 +4,7 @@ import json
 import os
 import zlib
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from cudabind.comm import Comm
 from cudabind.core import Buffer, Stream
 from cudabind.errors import SnapshotError
 from cudabind.train.model import Model
-from cudabind.train.snapshots.file import Arrays, RankState, Snapshot
+from cudabind.train.snapshots.file import Arrays, RankState, Snapshot, first_with_nan
 from cudabind.train.stepping.results import Results
 from cudabind.train.stepping.supply import Supply
 from cudabind.train.stepping.update import Update
@@ -77,8 +77,9 @@ class State:
     def spoiled_buffer(self) -> str | None:
         """A forward pass may have put its NaN into one, as batch norm does. Waits."""
         self._stream.synchronize(self._timeout)
-        arrays = self._download(self._optional("buffers"), {})
-        return next((name for name, array in arrays.items() if (array != array).any()), None)
+        with suppress(ValueError):  # a model may have buffers that it cannot give, and need no snapshots
+            return first_with_nan(self._download(self._optional("buffers"), {}))
+        return None
 
     def take(self) -> Snapshot | None:
         """The stream must be idle."""

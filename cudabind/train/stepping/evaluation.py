@@ -1,6 +1,6 @@
 """Averages a model's metrics over batches, on the device."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from cudabind.core import Buffer, Stream
 from cudabind.train.model import Batch, Evaluating, require_batch, require_scalar
@@ -11,13 +11,13 @@ from cudabind.train.stepping.supply import require_delivery
 from cudabind.train.stepping.tally import add_mean
 
 
-def first_epoch(batches: Iterable[Batch]) -> Iterable[Batch]:
+def first_epoch(batches: Iterable[Batch], check: Callable[[], object] | None = None) -> Iterable[Batch]:
     """A prefetcher's source is endless, unless it was told otherwise."""
     if not isinstance(batches, Prefetcher):
         return batches
     if batches.position:
         batches.seek(0)
-    return batches.epoch()
+    return batches.epoch(check)
 
 
 def require_own(batches: object, training: object, stream: Stream) -> None:
@@ -39,7 +39,7 @@ class Evaluation:
         for batch in batches:
             require_batch(batch)
             if len(batch[0]):
-                self._segment.refresh(between_steps=False)
+                self._segment.refresh(between_steps=False, timeout=timeout)
                 self._segment.run("evaluate", key_of(batch), self._enqueue, batch)
         sums = {name: self._stream.download(tally, timeout) for name, tally in self._tallies.items()}
         return {name: float(total / rows) for name, (total, rows) in sums.items() if rows}

@@ -30,9 +30,10 @@ class Segment:
         self._graphs: dict[tuple[str, Hashable], Graph] = {}
         self._counts = Counter[str]()
 
-    def refresh(self, between_steps: bool) -> None:
+    def refresh(self, between_steps: bool, timeout: float | None) -> None:
         if self._model is not None:
-            if self._model.refresh(thorough=self.caller_had_control, between_steps=between_steps):
+            thorough = self.caller_had_control
+            if self._model.refresh(thorough=thorough, between_steps=between_steps, timeout=timeout):
                 self.clear()
             self.caller_had_control = False
 

@@ -13,18 +13,22 @@ _STEPS_BETWEEN_VOTES = 8
 _ECHO_SECONDS = 1.0  # in which a launcher forwards the SIGTERM that its whole group has had
 
 
+class Stopped(Exception):
+    """Ends a wait for a batch."""
+
+
 class Signals:
     """Holds the first SIGINT or SIGTERM back until the block ends. A second one acts at once."""
 
     def __init__(self) -> None:
         self.caught: int | None = None
-        self.deferred = False  # it is to outlast this block
+        self.deferred = False  # it is to outlast this block, and so are the handlers
         self._caught_at = 0.0
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
         self.deferred = False
-        if threading.current_thread() is threading.main_thread():
+        if not self._previous and threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
                 # None is a handler written in C, which could not be put back.
                 if signal.getsignal(number) not in (None, signal.SIG_IGN):
@@ -54,18 +58,19 @@ class Signals:
                 signal.signal(number, previous)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._put_back()
-        if error is not None and self.caught is not None:  # which an exit would hide
-            error.add_note(f"Raised while stopping for {signal.Signals(self.caught).name}.")
-            self.caught = None
-        elif not self.deferred:
-            self.deliver()
+        if error is not None or self.caught is None or not self.deferred:
+            self.deliver(error)
 
-    def deliver(self) -> None:
+    def deliver(self, error: BaseException | None) -> None:
+        self._put_back()
         number, self.caught = self.caught, None
-        if number is not None:
-            if signal.getsignal(number) == signal.SIG_DFL:
-                raise SystemExit(128 + number)  # so that `with` blocks end, and output is flushed
+        if number is None:
+            return
+        if error is not None:  # which an exit would hide
+            error.add_note(f"Raised while stopping for {signal.Signals(number).name}.")
+        elif signal.getsignal(number) == signal.SIG_DFL:
+            raise SystemExit(128 + number)  # so that `with` blocks end, and output is flushed
+        else:
             signal.raise_signal(number)
 
 

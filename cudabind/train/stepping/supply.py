@@ -40,3 +40,7 @@ class Supply:
         if self._seekable and position is not None:
             self._batches.seek(position)
             self._iterator, self.held = iter(self._batches), None
+
+    def go_back(self, batches: int) -> None:
+        if (position := self.position) is not None:
+            self.seek(position - batches)
