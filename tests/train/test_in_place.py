@@ -7,6 +7,7 @@ import cudabind as cb
 from cudabind import train
 from cudabind.train.prefetch import in_place
 from support.feeding import as_indexed, assert_same_batches, downloaded
+from support.running import GLANCE
 
 
 def images(rows=300, width=4096):
@@ -124,7 +125,9 @@ def test_the_cpu_gathers_only_while_the_consumer_is_far_ahead(stream, gate, monk
     arrays = images(), np.arange(300), images(width=1000)
     expected = as_indexed(arrays, 64, shuffle=True, epochs=4)
     kept = [[stream.device.empty(it.shape, it.dtype) for it in batch] for batch in expected]
-    with train.Prefetcher(train.ArraySource(arrays, 64, shuffle=True, epochs=4), stream) as batches:
+    with train.Prefetcher(
+        train.ArraySource(arrays, 64, shuffle=True, epochs=4), stream, timeout=GLANCE
+    ) as batches:
         detours = []
         for slot in batches._open().ring:
             gather = slot.detour.gather
@@ -133,13 +136,16 @@ def test_the_cpu_gathers_only_while_the_consumer_is_far_ahead(stream, gate, monk
             )
         for number, copies in enumerate(kept):
             if number == 10:
-                assert not detours
                 gate.stall(stream)
+            if number == 15:
+                assert not detours
+                with pytest.raises(cb.Timeout):
+                    next(batches)
+                gate.open()
+                stream.device.synchronize()
             for copy, field in zip(copies, next(batches), strict=True):
                 stream.copy(copy, field)
-            if number == 14:
-                gate.open()
-            if not 10 <= number < 14:
-                stream.synchronize()
-    assert detours
+            if not 10 <= number < 15:
+                stream.device.synchronize()
+    assert detours == [64]
     assert_same_batches(downloaded(stream, kept), expected)

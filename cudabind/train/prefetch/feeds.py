@@ -26,6 +26,7 @@ class Feed:
         self.slots, self.start = slots, start
         self.filled = self.taken = self.released = 0
         self.ended = self.failed = self.stopped = False
+        self._was_held_up = False  # by its stream, since the latest fill
         self.last = False  # no feed will follow it
         self.failure: BaseException | None = None  # of the batch after those that are filled
         self.ring, self.depth = slots.ring, len(slots.ring)
@@ -49,16 +50,14 @@ class Feed:
             if not slot.arrived.done():
                 if self.filled > self.taken:
                     return
+                self._was_held_up = True
                 slot.stream.synchronize(timeout)
-            time_to_spare = slot.detour is not None and self._is_far_ahead()
+            # Only then, so that the consumer stays as far ahead of its stream as it can.
+            time_to_spare, self._was_held_up = self._was_held_up, False
             try:
                 self._fill(slot, time_to_spare)
             except Exception as error:
                 self._fail(error)
-
-    def _is_far_ahead(self) -> bool:
-        """Whether the consumer's stream has yet to finish with the last three batches."""
-        return self.released >= 3 and not self.ring[(self.released - 3) % self.depth].consumed.done()
 
     def _fill(self, slot: Slot, time_to_spare: bool = False) -> None:
         if self.slots.fill(slot, self.start + self.filled, time_to_spare):

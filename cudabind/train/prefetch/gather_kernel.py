@@ -83,6 +83,8 @@ GATHER = Kernel(_SOURCE, twin=_twin)
 _THREADS = 256
 # Enough loads in flight to fill the link, on few enough multiprocessors to leave the model its GPU.
 _LEAST_BLOCKS, _MOST_BLOCKS, _BYTES_A_BLOCK = 8, 32, 512 << 10
+# A small batch goes with short steps, whose launches must not queue behind its reads.
+_SMALL_BYTES, _SMALL_BLOCKS = 1 << 20, 4
 
 
 def bound_gather(
@@ -101,6 +103,8 @@ def bound_gather(
     row_bytes = out.nbytes // len(out)
     words = (row_bytes + 127 + 127) // 128 * 8  # whole lines, wherever in one the row starts
     blocks = min(max(out.nbytes // _BYTES_A_BLOCK, _LEAST_BLOCKS), _MOST_BLOCKS)
+    if out.nbytes <= _SMALL_BYTES:
+        blocks = _SMALL_BLOCKS
     head = GATHER, blocks, _THREADS, out, whole, first, stride, row_bytes, rows
     tail = words, *along, along[0].nbytes // 16
     return lambda count: stream.launch(*head, count, *tail)
