@@ -27,7 +27,7 @@ class _Placed(NamedTuple):
 
 
 class Detour(NamedTuple):
-    """The CPU's way for fields that are placed. A gather kernel costs a step about 10 us, and a copy none."""
+    """The CPU's way for fields that are placed. A copy takes less from a running step than a kernel does."""
 
     gather: Callable[[int], object]
     copies: list[tuple[Buffer, Buffer]]
