@@ -61,7 +61,6 @@ class Binding:
         for module in modules.values():
             module.to(place)
         named = self._named_parameters()
-        self.frozen = {name: each for name, each in named.items() if name not in trained}
         self.bound = [self._bind(name, named[name]) for name in trained]
         self._trained = {id(each.parameter) for each in self.bound}
         self._outline: object = None

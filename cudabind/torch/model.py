@@ -91,8 +91,7 @@ class TorchModel:
 
     def refresh(self, *, thorough: bool, between_steps: bool, timeout: float | None) -> bool:
         """Take in assignments to the module, refuse what cannot be, and say whether graphs are outdated."""
-        if self._closed:
-            self._require()
+        self._require()
         if not (thorough or self._touched):
             return False
         binding, copies = self._binding, self._binding.copies

@@ -15,7 +15,7 @@ class Exchange(Protocol):
         """Allocate, load kernels, and return a function that enqueues one step's sharing on `stream`.
 
         It is called between the backward pass and the update, with a one-element int64 buffer that holds
-        the rows of this rank's batch. Where `comm.capturable`, it goes into a graph.
+        the rows of this rank's step. Where `comm.capturable`, it goes into a graph.
         """
 
 

@@ -121,14 +121,15 @@ class Slots:
             transform.load(self.ring[0].stream)
             for slot in self.ring[1:]:
                 slot.stream.wait(self.ring[0].stream)
-        self._ordered = sum(field.nbytes for field in self.ring[0].raw) >= _LEAST_ORDERED_BYTES
+        batch_bytes = sum(field.nbytes for field in self.ring[0].raw)
+        self._ordered = batch_bytes >= _LEAST_ORDERED_BYTES
         self._latest: Event | None = None
         self.filling = threading.Lock()  # held by a prefetch thread for as long as it runs
         self.meter = Meter(consumer.device, depth, bool(arrays and arrays.placed))
         self.quick = (
             arrays is not None and not arrays.mapped and self.ring[0].pinned.nbytes <= _MOST_QUICK_BYTES
         )
-        small = sum(field.nbytes for field in self.ring[0].raw) <= _MOST_DETOUR_BYTES
+        small = batch_bytes <= _MOST_DETOUR_BYTES
         if arrays and arrays.placed and self.quick and small and wanted_in_place is None and depth > 2:
             for slot in self.ring:
                 slot.detour = arrays.detour(consumer.device, slot.pinned, slot.raw)

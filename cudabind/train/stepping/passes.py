@@ -41,9 +41,9 @@ class Passes:
         self._unit = 0.0  # the gradient so far is the sum over its rows, divided by this
 
     def use_graphs(self, wanted: bool) -> None:
-        # Once ranks share, that part stays as it is: all must replay a collective, or none.
         self.of_model.enabled = wanted
         self.of_model.clear()
+        # Once ranks share, that part stays as it is: all must replay a collective, or none.
         if self._share is None or self._rows_sent is None:
             self._ending.enabled = wanted and (self._share is None or self._sharing_is_capturable)
             self._ending.clear()

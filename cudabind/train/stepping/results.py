@@ -51,18 +51,20 @@ class Results:
         self._stream.record(self._finished[slot])
         self.enqueued += 1
 
-    def _read(self, slot: int) -> tuple[float | None, float]:
-        return self._outcomes[slot, 0] if self._had_rows[slot] else None, self._outcomes[slot, 1]
+    def _read(self, slot: int, window: deque[float]) -> tuple[float | None, float]:
+        """The step's loss and norm. The loss also goes into `window`, unless the step was skipped."""
+        loss, norm = self._outcomes[slot, 0] if self._had_rows[slot] else None, self._outcomes[slot, 1]
+        if loss is not None and math.isfinite(norm):
+            window.append(loss)
+        return loss, norm
 
     def collect(self, timeout: float | None) -> StepResult:
         """Wait for the oldest pending step."""
         iteration, window = self.collected, self.window
         slot = iteration % self.depth
         self._finished[slot].synchronize(timeout)
-        loss, norm = self._read(slot)
         self.collected += 1
-        if loss is not None and math.isfinite(norm):
-            window.append(loss)
+        loss, norm = self._read(slot, window)
         return StepResult(iteration, loss, _mean(window), self._rates[slot], norm)
 
     def peek(self) -> float | None:
@@ -71,9 +73,7 @@ class Results:
         for slot in (iteration % self.depth for iteration in pending):
             if not self._finished[slot].done():
                 break
-            loss, norm = self._read(slot)
-            if loss is not None and math.isfinite(norm):
-                window.append(loss)
+            self._read(slot, window)
         return _mean(window)
 
     def start_at(self, iteration: int, losses: list[float]) -> None:
