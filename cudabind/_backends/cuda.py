@@ -185,6 +185,10 @@ class CudaBackend:
         if code := lib.cb_record(self.key(stream) + self.key(event)):
             fail("cuEventRecord", code)
 
+    def record_in_replays(self, stream: int, event: int) -> None:
+        external = self._cu.CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL
+        self._call("cuEventRecordWithFlags", event, stream, external)
+
     def wait(self, stream: int, event: int) -> None:
         if code := lib.cb_wait(self.key(stream) + self.key(event)):
             fail("cuStreamWaitEvent", code)

@@ -48,6 +48,16 @@ def _halt_streams() -> None:
 os.register_at_fork(after_in_child=_streams.clear)  # their threads stay with the parent
 
 
+class _Mark:
+    """The place in a graph where a replay records an event."""
+
+    def __init__(self, event: int) -> None:
+        self.event = event
+
+    def __call__(self) -> None:
+        pass
+
+
 def _handle_in(packed: bytes, offset: int = 0) -> int:
     return int(KEY.unpack_from(packed, offset)[1])
 
@@ -163,6 +173,9 @@ class HostBackend:
     def record(self, stream: int, event: int) -> None:
         _events[event] = _streams[stream].record()
 
+    def record_in_replays(self, stream: int, event: int) -> None:
+        _streams[stream].enqueue(_Mark(event))
+
     def wait(self, stream: int, event: int) -> None:
         if (point := _events[event]) is not None:
             _streams[stream].wait(point)
@@ -213,4 +226,10 @@ class HostBackend:
         return _graphs.pop(graph)
 
     def replay(self, stream: int, body: list[Work]) -> None:
-        self.submit(stream, partial(_streams[stream].run_all, body))
+        start = 0
+        for end, work in enumerate(body):
+            if isinstance(work, _Mark):
+                self.submit(stream, partial(_streams[stream].run_all, body[start:end]))
+                self.record(stream, work.event)
+                start = end + 1
+        self.submit(stream, partial(_streams[stream].run_all, body[start:]))

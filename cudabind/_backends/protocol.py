@@ -134,6 +134,9 @@ class Backend(Protocol):
 
     def record(self, stream: int, event: int) -> None: ...
 
+    def record_in_replays(self, stream: int, event: int) -> None:
+        """For a capturing stream: each replay is to record the event, for streams outside the graph."""
+
     def wait(self, stream: int, event: int) -> None: ...
 
     def copy(self, stream: int, dst: int, src: int, nbytes: int) -> None:

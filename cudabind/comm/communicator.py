@@ -19,6 +19,7 @@ from cudabind.errors import Aborted, Closed
 
 DEFAULT_TIMEOUT = 300.0
 _TEARDOWN_SECONDS = 1.0  # NCCL's abort takes half of this, unless another communicator is stuck
+_LONGEST_REASON = 500
 
 _Network = Literal["tcp", "rdma", "infiniband", "roce"] | None
 _Path = str | os.PathLike[str] | None
@@ -156,6 +157,12 @@ class Comm(Operations, Closeable):
         share_id = partial(launcher_channels.share_id, place, secret)
         return cls._over(_join(device, place.rank, place.size, settings, share_id))
 
+    @staticmethod
+    def launched() -> tuple[int, int, int | None] | None:
+        """The rank, size and local rank that torchrun, mpirun or srun gave this process, or else None."""
+        place = launchers.find_launched()
+        return place and (place.rank, place.size, place.local_rank)
+
     @property
     def device(self) -> Device:
         return self._transport.device
@@ -243,15 +250,16 @@ class Comm(Operations, Closeable):
         """
         return self._over(regrouping.shrink(self._open(), exclude, self._inherited(timeout)))
 
-    def abort(self, *, timeout: float = _TEARDOWN_SECONDS) -> None:
+    def abort(self, *, timeout: float = _TEARDOWN_SECONDS, reason: str = "") -> None:
         """Stop pending calls on all ranks, from any thread. Their waits and all later calls raise `Aborted`.
 
-        Waits at most `timeout` for NCCL's clean-up, which otherwise goes on in the background.
-        On a closed handle this does nothing.
+        That error ends with `reason`. Waits at most `timeout` for NCCL's clean-up, which otherwise goes on
+        in the background. On a closed handle this does nothing.
         """
         timeout, transport = waits.seconds_allowed(timeout), self._transport
         if (self._token in self._owners.tokens or self._leaving) and not self.device._forked:
-            transport.abort(Aborted(f"the communicator was aborted by rank {self.rank}"))
+            because = f": {reason[:_LONGEST_REASON]}" if reason else ""
+            transport.abort(Aborted(f"the communicator was aborted by rank {self.rank}{because}"))
             transport.wait_for_teardown(timeout)
 
     def close(self) -> None:

@@ -27,6 +27,7 @@ _VARIABLES: list[tuple[Literal["torchrun", "mpirun", "srun"], str, tuple[str, ..
     ("srun", "SLURM_PROCID", ("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"), "SLURM_LOCALID"),
 ]
 _SLURM_PORTS = range(20000, 30000)  # below those that Linux hands out
+_LAST_STEP = 0xFFFFFFF0  # higher numbers are Slurm's own steps
 
 
 def find_place(variables: Mapping[str, str] = os.environ) -> Place:
@@ -44,6 +45,16 @@ def find_place(variables: Mapping[str, str] = os.environ) -> Place:
         "no launcher was found: none of RANK (torchrun), OMPI_COMM_WORLD_RANK, PMI_RANK (mpirun) and "
         "SLURM_PROCID (srun) is set. Without a launcher, use Comm.connect or Comm.init_all."
     )
+
+
+def find_launched(variables: Mapping[str, str] = os.environ) -> Place | None:
+    try:
+        place = find_place(variables)
+    except Unavailable:
+        return None
+    # A batch script or an interactive shell has the job's rank and size too, but is no step that srun began.
+    step = variables.get("SLURM_STEP_ID", variables.get("SLURM_STEPID", ""))
+    return None if place.launcher == "srun" and not (step.isdigit() and int(step) <= _LAST_STEP) else place
 
 
 def _number(variables: Mapping[str, str], *names: str) -> int | None:

@@ -13,6 +13,7 @@ from cudabind.errors import CaptureError, Closed
 
 if TYPE_CHECKING:
     from cudabind.core.device import Device
+    from cudabind.core.event import Event
     from cudabind.core.lane import Lane
 
 # The memory of the operands; the operands, as read and as written; anything else to keep alive.
@@ -29,12 +30,13 @@ class Capture:
         self.streams: list[Resource] = []  # so that none is destroyed while it captures
         self.held: list[Operation] = []
         self.watchers: Watchers = {}
+        self.marks: list[Event] = []
 
     def end(self) -> None:
         for lane in self.lanes:
             lane.leave_capture()
         # Events go on referring to a capture, and must not keep its contents alive.
-        self.graph, self.lanes, self.streams, self.held = None, [], [], []
+        self.graph, self.lanes, self.streams, self.held, self.marks = None, [], [], [], []
 
 
 class _Contents(NamedTuple):
@@ -42,6 +44,7 @@ class _Contents(NamedTuple):
     reads: list[Buffer]
     writes: list[Buffer]
     kept: list[object]
+    marks: list[Event]
 
 
 class Graph(Closeable):
@@ -65,7 +68,8 @@ class Graph(Closeable):
         with self._lock:
             self._watchers = capture.watchers
             if not self._closed:
-                self._contents = _Contents(executable, [*reads.values()], [*writes.values()], kept)
+                operands = [*reads.values()], [*writes.values()]
+                self._contents = _Contents(executable, *operands, kept, capture.marks)
 
     def _open(self) -> _Contents:
         # A failure closes the graph soon after, and is the more useful thing to hear of. It is raised before

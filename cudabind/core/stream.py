@@ -191,6 +191,18 @@ class Stream(Closeable):
             event._plain = self._backend
         return event
 
+    def mark(self) -> Event:
+        """As `record()`, but in a capture the event stays outside the graph, and each replay records it.
+
+        So a stream that is no part of the graph can wait for the middle of the latest replay.
+        """
+        if (capture := self._lane.capture) is None:
+            return self.record()
+        event = self.device.event()
+        self._enqueue(self._backend.record_in_replays, (event._open().value,), keep=event._open())
+        capture.marks.append(event)
+        return event
+
     def wait(self, other: Event | Stream) -> None:
         """Hold back later work until an event's latest recording, or a stream's work so far, is done.
 
@@ -269,9 +281,11 @@ class Stream(Closeable):
         if graph.device is not self.device:
             raise ValueError(f"device mismatch: {self} cannot replay {graph}")
         self._refuse_capture("a replay")
-        (_owner, replay, args), reads, writes, kept = graph._open()
+        (_owner, replay, args), reads, writes, kept, marks = graph._open()
         # The executable is not kept: the driver lets replays finish, and NCCL cannot abort until it is gone.
         self._enqueue(replay, args, reads, writes, kept, graph._watchers)
+        for event in marks:  # the graph's own collectives may come before it
+            event._plain, event._watches = None, self._lane.watches
 
     def close(self) -> None:
         """Release the stream once its pending work is done. Never waits."""

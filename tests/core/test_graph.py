@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 
 import cudabind as cb
+from support.gate import Gate
 from support.kernels import AXPY, axpy
-from support.running import all_succeed
+from support.running import GLANCE, PATIENCE, all_succeed
 
 
 @pytest.fixture
@@ -174,3 +175,35 @@ def test_a_failed_capture_lets_the_other_framework_clean_up(device, stream, tota
     device.trim()
     assert recorder.calls == ["end"] * (1 + unsound) + ["close"]
     assert not stream.capturing
+
+
+def test_a_stream_outside_a_graph_waits_for_its_mark_and_no_further(device, stream, other, ones, total):
+    with Gate(device) as before, Gate(device) as after:
+        with stream.capture() as graph:
+            axpy(stream, total, ones, 2)
+            middle = stream.mark()
+            after.stall(stream)
+        assert middle.done()
+        before.stall(stream)
+        stream.replay(graph)
+        other.wait(middle)
+        with pytest.raises(cb.Timeout):
+            other.synchronize(GLANCE)
+        before.open()
+        assert (other.download(total, PATIENCE) == 2).all()
+        assert not stream.done()
+    stream.synchronize()
+
+
+def test_each_replay_records_a_mark_anew(device, stream, other, gate, ones, total):
+    with stream.capture() as graph:
+        axpy(stream, total, ones, 2)
+        middle = stream.mark()
+    stream.replay(graph)
+    middle.synchronize()
+    gate.stall(stream)
+    stream.replay(graph)
+    other.wait(middle)
+    assert not middle.done()
+    gate.open()
+    assert (other.download(total) == 4).all()
