@@ -147,6 +147,7 @@ class MLP:
                 BIAS_BACKWARD, math.ceil(y.shape[1] / 8), (8, 64), delta, y, grad(f"b{i}"), *y.shape, relu
             )
             self.blas.gemm(values[i], delta, grad(f"w{i}"), transpose_a=True, beta=1)
+            self.parameters.ready(f"w{i}", f"b{i}")
             if i:
                 self.blas.gemm(delta, weight(f"w{i}"), deltas[i - 1], transpose_b=True)
         return self.loss

@@ -8,6 +8,8 @@ import cudabind as cb
 from support.gate import Gate
 from support.ledger import Ledger
 
+pytest_plugins = ["support.crew_fixtures"]
+
 # Streams that share a hardware queue wait for each other, which a stalled stream would show.
 os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1", NCCL_RAS_ENABLE="0")

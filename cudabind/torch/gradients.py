@@ -4,7 +4,9 @@ autograd would launch a kernel for each parameter, which is a tenth of a small s
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 
 import torch
 
@@ -15,6 +17,7 @@ from cudabind.train.parameters import REALS
 
 # Larger ones are added by autograd as they come, so that they are not all held until the end.
 _MOST_ELEMENTS = 1 << 20
+_MOST_BYTES_UNREPORTED = 1 << 20
 _A_LAUNCH, _THREADS, _MOST_BLOCKS = 16, 256, 128
 
 _PARAMETERS = ", ".join(f"size_t from{k}, size_t to{k}, int count{k}" for k in range(_A_LAUNCH))
@@ -36,7 +39,7 @@ __device__ __noinline__ void add(REAL* __restrict__ sum, const REAL* __restrict_
 
 // A row of blocks for each gradient, and one for the loss. Addresses are scalars, which a graph can hold.
 __global__ void add_gradients(REAL* grads, REAL* loss, size_t loss_address, {_PARAMETERS}) {{
-    if (blockIdx.y + blockIdx.x + threadIdx.x == 0) *loss = *(REAL*)loss_address;
+    if (loss_address && blockIdx.y + blockIdx.x + threadIdx.x == 0) *loss = *(REAL*)loss_address;
     switch (blockIdx.y - 1) {{ {_CASES} }}
 }}
 """
@@ -59,28 +62,54 @@ class Gradients:
         for _, parameter, _, grad in self._bound:
             parameter.grad = None if grad.numel() <= self._most else grad
         try:
-            loss.backward()
-            self._add(loss.detach().to(self._loss))
+            with self._reporting():
+                loss.backward()
+            self._add(self._bound, loss.detach().to(self._loss))
         finally:
             for _, parameter, _, grad in self._bound:
                 parameter.grad = grad.detach()
 
-    def _add(self, loss: torch.Tensor) -> None:
+    @contextmanager
+    def _reporting(self) -> Iterator[None]:
+        """On a host device the pass is a single piece of a stream's work, in which nothing can be marked."""
+        with ExitStack() as hooks:
+            if self._most and self._parameters.listener is not None:
+                arrived: dict[str, Bound] = {}
+                for each in self._bound:
+                    if each.parameter.requires_grad:
+                        hook = partial(self._arrive, arrived, each)
+                        hooks.enter_context(each.parameter.register_post_accumulate_grad_hook(hook))
+            yield
+
+    def _arrive(self, arrived: dict[str, Bound], bound: Bound, parameter: torch.Tensor) -> None:
+        """On autograd's thread. A gradient from a stream of the module's own is left for the end."""
+        if torch.cuda.current_stream(parameter.device).cuda_stream != self._stream.handle:
+            return
+        arrived[bound.name] = bound
+        nbytes = sum(each.grad.nbytes for each in arrived.values())
+        if len(arrived) == _A_LAUNCH or nbytes >= _MOST_BYTES_UNREPORTED:
+            self._add(list(arrived.values()))
+            for _, added, _, grad in arrived.values():
+                added.grad = grad if added.grad is grad else None
+            self._parameters.ready(*arrived)
+            arrived.clear()
+
+    def _add(self, bound: Sequence[Bound], loss: torch.Tensor | None = None) -> None:
         plain = []
-        for name, parameter, _, grad in self._bound:
+        for name, parameter, _, grad in bound:
             if (new := parameter.grad) is None or new is grad or not grad.numel():
                 continue
             if self._most and new.layout == torch.strided and _same_order(new, grad):
                 plain.append((new.data_ptr(), self._parameters.span(name).start, new.numel()))
             else:
                 grad.add_(new)
-        if not plain:
+        if not plain and loss is not None:
             self._loss.copy_(loss.reshape(1))
         for start in range(0, len(plain), _A_LAUNCH):
             parts = plain[start : start + _A_LAUNCH]
             blocks = min(-(-max(count for *_, count in parts) // (4 * _THREADS)), _MOST_BLOCKS)
             scalars = itertools.chain(*parts, (0, 0, 0) * (_A_LAUNCH - len(parts)))
-            operands = self._parameters.grads, self.loss, loss.data_ptr()
+            operands = self._parameters.grads, self.loss, 0 if loss is None else loss.data_ptr()
             self._stream.launch(self._kernel, (blocks, 1 + len(parts)), _THREADS, *operands, *scalars)
 
 

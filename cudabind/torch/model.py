@@ -12,6 +12,7 @@ from cudabind.torch import graphs
 from cudabind.torch.binding import Binding, Named, memory_order
 from cudabind.torch.generators import OwnGenerator
 from cudabind.torch.gradients import Gradients
+from cudabind.train.workers.crew import this_thread
 
 Measure = Callable[[Any, torch.Tensor], torch.Tensor]
 
@@ -50,7 +51,9 @@ class TorchModel:
         self._on_gpu = device.kind == "cuda"
         self._place = torch.device("cuda", device.index) if self._on_gpu else torch.device("cpu")
         self._theirs: Any = torch.cuda.ExternalStream(stream.handle, self._place) if self._on_gpu else None
-        self._generator = OwnGenerator(self._place, int(torch.randint(2**62, ())) if seed is None else seed)
+        if seed is None:  # processes that were seeded alike must not all drop the same units
+            seed = int(torch.randint(2**62, ())) + (this_thread.comm.rank if this_thread.comm else 0)
+        self._generator = OwnGenerator(self._place, seed)
         self._modules = {"": module} | ({"loss": loss} if isinstance(loss, torch.nn.Module) else {})
         self._binding = Binding(self._modules, device, self._place, lr_mult, decay_mult)
         self.parameters: Final = self._binding.parameters

@@ -2,7 +2,15 @@
 
 from cudabind.train import schedules
 from cudabind.train.callbacks import Callback, Evaluate, History, Log, Progress
-from cudabind.train.exchanges import AverageGradients
+from cudabind.train.exchanges import (
+    AverageGradients,
+    AverageParameters,
+    EncodedUpdates,
+    Exchange,
+    Replica,
+    ShardedUpdate,
+    Sharing,
+)
 from cudabind.train.model import Model
 from cudabind.train.optimizers import SGD, AdaDelta, AdaGrad, Adam, AdamW, Nesterov, Optimizer, RMSProp
 from cudabind.train.parameters import Parameters
@@ -22,7 +30,8 @@ from cudabind.train.sources import (
 )
 from cudabind.train.stepping.results import StepResult
 from cudabind.train.transform import Transform
-from cudabind.train.workers import Worker, run_workers
+from cudabind.train.workers.fit import Fitted, fit
+from cudabind.train.workers.running import Worker, run_workers
 
 __all__ = [
     "SGD",
@@ -32,10 +41,14 @@ __all__ = [
     "AdamW",
     "ArraySource",
     "AverageGradients",
+    "AverageParameters",
     "Callback",
     "DatasetSource",
+    "EncodedUpdates",
     "Evaluate",
+    "Exchange",
     "Field",
+    "Fitted",
     "HDF5Source",
     "History",
     "IterableSource",
@@ -49,6 +62,9 @@ __all__ = [
     "Prefetcher",
     "Progress",
     "RMSProp",
+    "Replica",
+    "ShardedUpdate",
+    "Sharing",
     "Snapshot",
     "Snapshots",
     "Solver",
@@ -56,6 +72,7 @@ __all__ = [
     "StepResult",
     "Transform",
     "Worker",
+    "fit",
     "run_workers",
     "sample_random",
     "schedules",

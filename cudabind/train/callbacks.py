@@ -43,11 +43,18 @@ class Callback:
     def on_metrics(self, solver: Solver, metrics: Mapping[str, float]) -> None:
         """`solver.report` was called, as it is after an evaluation."""
 
+    def on_settle(self, solver: Solver) -> None:
+        """The exchange has changed the weights outside a step, as a last average does."""
+
     def on_finish(self, solver: Solver) -> None:
         """`solve` is over, or a call was stopped, as `solver.stopped` tells. No step is pending."""
 
     def on_close(self, solver: Solver) -> None:
         """The solver is being closed."""
+
+    def _terms(self) -> tuple[object, ...]:
+        """What all ranks must have alike, since it makes collectives."""
+        return ()
 
 
 class Evaluate(Callback):
@@ -85,6 +92,9 @@ class Evaluate(Callback):
         self._latest = None
         if self._every and not solver.iteration % self._every:
             self._evaluate(solver)
+
+    def on_settle(self, solver: Solver) -> None:
+        self._latest = None
 
     def on_finish(self, solver: Solver) -> None:
         if not solver.stopped:

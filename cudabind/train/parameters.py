@@ -2,7 +2,7 @@
 
 import fnmatch
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Final, Self
 
@@ -16,6 +16,7 @@ from cudabind.train.checks import within
 REALS = {"float32": "float", "float64": "double"}
 
 ALIGNMENT = 256
+MOST_PARTS = 1024  # the flat buffers are followed by the room to make so many equal ones
 
 # A cleared gradient. Adding anything to it, even 0, loses its sign, so it shows what a step did not use.
 UNTOUCHED = -0.0
@@ -58,10 +59,13 @@ class Parameters:
                 raise ValueError(f"parameter {name!r} has shape {shape}: extents must be integers from 0 up")
             self._spans[name] = slice(end, end + math.prod(shape))
             end += -(-math.prod(shape) // step) * step
-        self.weights: Final = self.device.zeros(end, self.dtype)
-        self.grads: Final = self.device.empty(end, self.dtype)
+        room = end + (MOST_PARTS - 1) * step
+        self._padded = self.device.zeros(room, self.dtype), self.device.empty(room, self.dtype)
+        self.weights: Final = self._padded[0][:end]
+        self.grads: Final = self._padded[1][:end]
+        self.listener: Callable[[Sequence[str]], object] | None = None  # a solver's, while it wants `ready`
         with self.device.stream() as stream:
-            stream.fill(self.grads, UNTOUCHED)
+            stream.fill(self._padded[1], UNTOUCHED)
             stream.synchronize()
 
     def _by_name(self, what: str, given: Mapping[str, float]) -> Mapping[str, float]:
@@ -87,10 +91,29 @@ class Parameters:
     def grad(self, name: str) -> Buffer:
         return self._view(self.grads, name)
 
+    def ready(self, *names: str) -> None:
+        """For `forward_backward` to say that it has enqueued its last addition to these gradients.
+
+        Ranks may then share them during the rest of the pass, which must not use them. A model need not tell.
+        """
+        for name in names:
+            self.span(name)
+        if self.listener is not None:
+            self.listener(names)
+
+    def in_parts(self, count: int) -> tuple[Buffer, Buffer]:
+        """Views of `weights` and `grads` as `count` equal, aligned rows, with more padding at the end."""
+        if not 1 <= count <= MOST_PARTS:
+            raise ValueError(f"the weights can be split into 1 to {MOST_PARTS} parts, not {count}")
+        step = ALIGNMENT // self.dtype.itemsize
+        length = -(-self.weights.size // (count * step)) * step
+        weights, grads = (each[: count * length].view((count, length)) for each in self._padded)
+        return weights, grads
+
     def close(self) -> None:
         """Close both flat buffers. Views and pending work keep their share. Never waits."""
-        self.weights.close()
-        self.grads.close()
+        for buffer in (self.weights, self.grads, *self._padded):
+            buffer.close()
 
     def __enter__(self) -> Self:
         return self

@@ -4,9 +4,10 @@ import math
 import os
 import sys
 import threading
+import time
 import warnings
 from collections.abc import Iterable, Mapping
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from typing import Any, Final, Literal, Self, cast
 
 from cudabind.comm import Comm
@@ -14,17 +15,23 @@ from cudabind.core import Stream
 from cudabind.errors import Closed, NonFiniteGradient
 from cudabind.train.callbacks import Callback, hooks_of
 from cudabind.train.checks import at_least
-from cudabind.train.exchanges import Exchange
+from cudabind.train.exchanges import AverageGradients, Exchange
 from cudabind.train.model import Batch, Evaluating, Model
 from cudabind.train.optimizers import Optimizer
 from cudabind.train.snapshots.file import Snapshot
 from cudabind.train.snapshots.state import State
 from cudabind.train.stepping.evaluation import Evaluation, first_epoch, require_own
+from cudabind.train.stepping.pacing import Pace
 from cudabind.train.stepping.passes import Passes
 from cudabind.train.stepping.results import Results
-from cudabind.train.stepping.stopping import Ballot, Signals, Stopped
+from cudabind.train.stepping.sharing import Exchanging
+from cudabind.train.stepping.stopping import Stopped, Wishes
 from cudabind.train.stepping.supply import Supply, require_delivery
+from cudabind.train.stepping.traffic import Traffic
 from cudabind.train.stepping.update import Update
+from cudabind.train.workers.crew import meet_workers
+
+_STALLED_SECONDS = 0.2  # after which a rank that is to stop goes on without its batch
 
 
 class Solver:
@@ -39,8 +46,9 @@ class Solver:
     or with `nonfinite="warn"` warns. `cancel`, `stop`, and with `signals` Ctrl-C and SIGTERM, end a call
     between two steps. The loss is smoothed over `average_loss` steps.
 
-    With `comm`, every rank must build a solver. That broadcasts rank 0's weights, and waits for them.
-    Steps then share through `exchange`, which is `AverageGradients` unless given.
+    With `comm`, every rank must build a solver. That checks that their settings agree, broadcasts rank 0's
+    weights, and waits for them. Steps then share through `exchange`, by default `AverageGradients`.
+    A rank whose batches have ended takes part without rows, until those of all have.
     """
 
     def __init__(
@@ -66,6 +74,8 @@ class Solver:
         _check_wiring(model, batches, optimizer, stream)
         if exchange is not None and comm is None:
             raise ValueError("an exchange needs comm=")
+        if exchange is not None and (isinstance(exchange, type) or not hasattr(exchange, "start")):
+            raise TypeError(f"exchange must be one such as train.AverageGradients(), not {exchange!r}")
         if nonfinite not in ("raise", "warn"):
             raise ValueError(f'nonfinite must be "raise" or "warn", not {nonfinite!r}')
         self.model: Final = model
@@ -78,24 +88,52 @@ class Solver:
         self.timeout: Final = timeout
         self.max_iter = None if max_iter is None else at_least(0, "max_iter", max_iter)
         self.stopped = False  # whether the latest `step` or `solve` was ended early
-        self._hooks = hooks_of(callbacks)
-        self._cancel, self._nonfinite = cancel, nonfinite
-        self._signals, self._takes_signals = Signals(), signals
-        self._stop_asked = self._stepping = self._broken_off = self._closed = False
+        self._hooks = hooks_of(callbacks := list(callbacks))
+        self._nonfinite = nonfinite
+        self._stepping = self._broken_off = self._closed = False
+        self._has_batch: bool | None = None  # as the other ranks have been told for this step
+        self._idle_since: float | None = None
         self._skipped: list[int] = []  # iterations that have yet to be raised
         self._supply = Supply(batches)
         self._results = Results(
             stream, at_least(1, "run_ahead", run_ahead), at_least(1, "average_loss", average_loss)
         )
-        update = Update(model.parameters, optimizer, stream, iter_size, self._results)
+        self._pace = Pace(self._results)
+        self._wishes = Wishes(cancel, signals, self._pace)
+        exchange = AverageGradients() if exchange is None and comm is not None and comm.size > 1 else exchange
+        self._traffic = traffic = None if comm is None or exchange is None else Traffic(comm)
+        self._shared = traffic is not None and traffic.shared
+        sharded_over = traffic if getattr(exchange, "sharded", False) else None
+        update = Update(model.parameters, optimizer, stream, iter_size, self._results, sharded_over)
         watched = bool(self._hooks["on_gradients_ready"])
-        self._passes = Passes(model, update, stream, comm, exchange, iter_size, watched)
+        self._exchanging = exchanging = None
+        if exchange is not None and traffic is not None:
+            exchanging = Exchanging(
+                exchange, model.parameters, traffic, stream, update, self._results, timeout
+            )
+            exchanging.use_graphs(graphs, eager_sharing=watched)
+            self._exchanging = exchanging
+        self._roll = exchanging.roll if exchanging is not None and self._shared else None
+        self._passes = Passes(model, update, stream, exchanging, iter_size, watched)
         self._evaluation = Evaluation(cast(Evaluating, model), stream, self._passes.of_model)
-        self._state = State(model, update, self._results, self._supply, stream, comm, timeout)
-        self._ballot = Ballot(comm, stream, timeout)
+        self._state = State(model, update, exchanging, self._results, self._supply, stream, comm, timeout)
         self.graphs = graphs
+        settings = {
+            "the optimizer": optimizer,
+            "the exchange": exchange,
+            "max_iter": self.max_iter,
+            "iter_size": iter_size,
+            "nonfinite": nonfinite,
+            "graphs": graphs,
+            "run_ahead": run_ahead,
+            "having on_gradients_ready": watched,
+            "callbacks": [term for each in callbacks for term in each._terms()],
+        }
         try:
-            self._state.start()
+            self._wishes.open()
+            if comm is not None:
+                meet_workers(comm)
+            self._state.start(settings)
             self._call("on_attach")
         except BaseException:
             self.close()
@@ -124,13 +162,17 @@ class Solver:
 
     @property
     def stopping(self) -> bool:
-        """Whether this rank has been asked to stop, in any way."""
-        cancelled = self._cancel is not None and self._cancel.is_set()
-        return cancelled or self._stop_asked or self._signals.caught is not None
+        """Whether this rank has been asked to stop in any way, or has heard that another has."""
+        return self._wishes.any or (self._roll is not None and self._roll.wishing)
+
+    @property
+    def bytes_sent(self) -> int:
+        """What this rank's steps have sent to the others, counted as a ring moves it."""
+        return 0 if self._traffic is None else self._traffic.bytes_sent
 
     def stop(self) -> None:
         """End the `step` or `solve` that is under way, or else the next. Safe from any thread."""
-        self._stop_asked = True
+        self._wishes.asked = True
 
     def step(self, n: int = 1) -> int:
         """Enqueue `n` steps, or fewer if the batches end or it is stopped. Return how many that was."""
@@ -139,6 +181,19 @@ class Solver:
     def solve(self) -> None:
         """Step until `max_iter`, the end of the batches or a stop, and wait for the stream."""
         self._run(math.inf, solving=True)
+
+    def settle(self) -> None:
+        """Enqueue what gives all ranks the same weights, with all that each has learned. Every rank calls it.
+
+        The end of `solve`, of the batches and of a `with` block do that, and so does a stop.
+        """
+        self._require_open()
+        if self._passes.count:
+            raise ValueError("the ranks cannot settle in the middle of a step")
+        if self._exchanging is not None and self._exchanging.unsettled:
+            self._refresh_model()
+            if self._exchanging.settle():
+                self._call("on_settle")
 
     def synchronize(self, timeout: float | None = None) -> None:
         """Wait for the stream, and pass on the results of all steps."""
@@ -196,7 +251,7 @@ class Solver:
         self._refresh_model()
         self._state.restore(source, weights_only, seek)
         if not weights_only:
-            self._passes.begin_next()
+            self._begin_next()
             self._skipped.clear()
 
     def _require_open(self) -> None:
@@ -230,36 +285,40 @@ class Solver:
         if self._stepping:
             raise ValueError("the solver is stepping already: neither a callback nor a second thread may")
         taken = 0
-        with self._signals if self._takes_signals else nullcontext():
+        with self._wishes.listening():
             self._stepping = self._broken_off = self._passes.of_model.caller_had_control = True
             self.stopped = False
             try:
-                while taken < most and not (solving and self._at_max_iter()) and self._step():
+                while taken < most and self._step(solving):
                     taken += 1
                 # A lone rank can act at once on a wish that came during the last step.
-                self.stopped |= self.stopping and not self._ballot.shared
+                self.stopped |= not self._shared and self.stopping
+                if taken < most or self.stopped:
+                    self.settle()
                 if solving or self.stopped:
-                    self._stop_asked = False
+                    self._wishes.grant()
                     self.synchronize()
                     self._call_all("on_finish")
                 else:  # the other ranks have yet to hear of it
-                    self._signals.deferred = self._ballot.shared
+                    self._wishes.signals.deferred = self._shared
                 self._broken_off = False
             finally:
                 self._stepping = False
+        if self.stopped:
+            self._wishes.end_worker()
         return taken
 
-    def _at_max_iter(self) -> bool:
-        return self.max_iter is not None and self.iteration >= self.max_iter
-
-    def _step(self) -> bool:
+    def _step(self, solving: bool) -> bool:
         """After an exception that leaves the gradient sound, the next call goes on with the same step."""
         passes, results = self._passes, self._results
+        at_end = solving and self.max_iter is not None and self.iteration >= self.max_iter
+        if at_end and not self._shared:
+            return False
         if self.comm is not None:
             self.comm.raise_if_failed()
-        if not passes.count and not self._start_step():
+        if not passes.count and not self._start_step(at_end):
             return False
-        while passes.count < self.iter_size and (batch := self._peek()) is not None:
+        while self._has_batch and passes.count < self.iter_size and (batch := self._peek()) is not None:
             passes.of_model.refresh(not passes.count, self.timeout)
             try:
                 passes.add(batch)
@@ -277,32 +336,49 @@ class Solver:
         except BaseException:
             passes.discard(self.iteration)
             raise
-        passes.begin_next()
+        self._begin_next()
         self._call_all("on_step_end")
         return True
 
-    def _start_step(self) -> bool:
+    def _begin_next(self) -> None:
+        self._passes.begin_next()
+        self._has_batch = None
+
+    def _start_step(self, at_end: bool) -> bool:
+        if self._shared or self._wishes.crew is not None:
+            self._pace.hold_back(self.timeout)
         self._collect(self._results.depth - 1)
-        if self._ballot.carried(self.iteration, self.stopping):
-            self.stopped = True
-            return False
-        if self._peek() is None:
-            return False
+        if self._roll is None:
+            self.stopped = self.stopping
+            if self.stopped or self._peek() is None:
+                return False
+            self._has_batch = True
+        elif self._has_batch is None:
+            batch = None if at_end else self._peek()
+            rows = None if self.iter_size > 1 else len(batch[0]) if batch else 0
+            goes_on, self.stopped = self._roll.call(batch is not None, rows, self._wishes.any)
+            if not goes_on:
+                return False
+            self._has_batch, self._passes.counted = batch is not None, rows is not None
         self._call("on_step_start")
         self._results.post(self.optimizer.rate(self.iteration))
         return True
 
     def _peek(self) -> Batch | None:
         try:
-            return self._supply.peek(self._check_wait)
+            batch = self._supply.peek(self._check_wait)
         except Exception as error:
             # A signal to the whole process group also ends a source's workers.
-            if not isinstance(error, Stopped) and (self._signals.caught is None or self._ballot.shared):
+            if not isinstance(error, Stopped) and not self._wishes.signalled:
                 raise
-        self.stopped = True
-        if taken := self._passes.count:
-            self._passes.discard(self.iteration)
-            self._supply.go_back(taken)
+        else:
+            self._idle_since = None
+            return batch
+        if not self._shared:  # or it goes on without the batch, until all ranks stop
+            self.stopped = True
+            if taken := self._passes.count:
+                self._passes.discard(self.iteration)
+                self._supply.go_back(taken)
         return None
 
     def _gradients_ready(self) -> None:
@@ -312,7 +388,14 @@ class Solver:
     def _check_wait(self) -> None:
         if self.comm is not None:
             self.comm.raise_if_failed()
-        if self.stopping and not self._ballot.shared and not self._passes.count:
+        if not self.stopping:
+            return
+        if not self._shared:
+            if not self._passes.count:
+                raise Stopped
+        elif self._idle_since is None:  # until the stream is, it may be what the source waits for
+            self._idle_since = time.monotonic() if self.stream.done() else None
+        elif time.monotonic() - self._idle_since > _STALLED_SECONDS:
             raise Stopped
 
     def _collect(self, most_pending: int) -> None:
@@ -340,7 +423,7 @@ class Solver:
         if self._closed:
             return
         with ExitStack() as closing:
-            closing.callback(lambda: self._signals.deliver(sys.exception()))
+            closing.callback(lambda: self._wishes.close(sys.exception()))
             closing.callback(self._release)
             for method in reversed(self._hooks["on_close"]):
                 closing.callback(method, self)
@@ -348,19 +431,24 @@ class Solver:
     def _release(self) -> None:
         self._closed = True
         self._passes.close()
+        if self._exchanging is not None:
+            self._exchanging.close()
         self._results.close()
-        del self._passes, self._evaluation, self._state, self._ballot, self._supply
+        self._exchanging = self._roll = None
+        del self._passes, self._evaluation, self._state, self._supply
         self._hooks = hooks_of(())
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, *exception: object) -> None:
-        """Unless something has raised, first waits for pending steps, so that no result goes unreported."""
+        """Unless something has raised, first settles and waits for pending steps, so that nothing is lost."""
         try:
-            pending = self._results.enqueued > self._results.collected
-            if pending and kind is None and not (self._broken_off or self._closed):
-                self.synchronize()
+            if kind is None and not (self._broken_off or self._closed):
+                unsettled = self._exchanging is not None and self._exchanging.unsettled
+                if unsettled or self._results.enqueued > self._results.collected:
+                    self.settle()
+                    self.synchronize()
         finally:
             self.close()
 

@@ -43,12 +43,12 @@ def learnable(rows, shape):
 
 
 @contextmanager
-def without_torch(stream, data, batch_size):
+def without_torch(stream, data, batch_size, **sharing):
     source = train.ArraySource((data[0], data[1].astype("int32")), batch_size, shuffle=True)
     model, sgd = MLP(stream, WIDTHS, batch_size), train.SGD(torch_loops.LR, torch_loops.MOMENTUM)
     with (
         train.Prefetcher(source, stream) as batches,
-        train.Solver(model, batches, sgd, stream=stream) as solver,
+        train.Solver(model, batches, sgd, stream=stream, **sharing) as solver,
     ):
         yield lambda: solver.step(STEPS) and solver.read_loss()
 

@@ -16,7 +16,7 @@ LR, MOMENTUM = 0.01, 0.9
 
 @contextmanager
 def solver_loop(
-    stream, module, data, batch_size, resident=False, singly=False, transform=None, autocast=None
+    stream, module, data, batch_size, resident=False, singly=False, transform=None, autocast=None, **sharing
 ):
     source = train.ArraySource(data, batch_size, shuffle=True)
     with (
@@ -24,7 +24,7 @@ def solver_loop(
         TorchModel(module, cross_entropy, stream, autocast=autocast) as model,
     ):
         batches = itertools.repeat(next(prefetcher)) if resident else prefetcher
-        with train.Solver(model, batches, train.SGD(LR, MOMENTUM), stream=stream) as solver:
+        with train.Solver(model, batches, train.SGD(LR, MOMENTUM), stream=stream, **sharing) as solver:
             calls = [1] * source.batches_per_epoch if singly else [source.batches_per_epoch]
             yield lambda: sum(map(solver.step, calls)) and solver.read_loss()
 

@@ -116,7 +116,8 @@ def test_mpirun_without_mpi4py_or_an_address_says_what_to_do(launch, monkeypatch
 
 
 @pytest.mark.parametrize(
-    ("step", "launched"), [({}, False), ({"SLURM_STEP_ID": "4294967290"}, False), ({"SLURM_STEP_ID": "0"}, True)]
+    ("step", "launched"),
+    [({}, False), ({"SLURM_STEP_ID": "4294967290"}, False), ({"SLURM_STEP_ID": "0"}, True)],
 )
 def test_a_slurm_job_counts_as_launched_only_in_a_step_of_srun(step, launched):
     place = launchers.find_launched({"SLURM_PROCID": "0", "SLURM_NTASKS": "4", **step})

@@ -13,14 +13,15 @@ import socket
 import tempfile
 import time
 import traceback
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import cache, partial
+from unittest import mock
 
 import cloudpickle
 
 import cudabind as cb
 from cudabind.comm import nccl_library
-from support.running import PATIENCE, in_threads
+from support.running import PATIENCE, all_succeed, in_threads
 
 _SPAWN = multiprocessing.get_context("spawn")
 _MOST_RANKS, _FINISHED = 8, 2**30
@@ -144,6 +145,24 @@ def _run_library_copies(folder, size, work, member):
     return _run_threads("threads", [member.device] * size, work, connect, None)
 
 
+def call_with_library_copies(folder, size, work, member=None):
+    """Makes `Comm.init_all` join through NCCL on one GPU, as it would on several."""
+    paths = [_library_copy(folder, rank) for rank in range(size)]
+
+    def init_all(devices, timeout, transport=None):
+        address, count = free_address(), len(devices)
+        comms = all_succeed(
+            lambda rank: cb.Comm.connect(devices[rank], address, rank, count, library=paths[rank]),
+            range(count),
+        )
+        for comm in comms:
+            comm.timeout = min(timeout, PATIENCE / 3)
+        return comms
+
+    with mock.patch.object(cb.Comm, "init_all", init_all):
+        return work([cb.Device("cuda:0")] * size)
+
+
 def _serve(rank, pipe, meetings, variables):
     os.environ.update(variables, NCCL_HOSTID=f"cudabind-{rank}")
     signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -216,12 +235,18 @@ class Processes:
         self._workers.clear()
 
 
-@contextmanager
-def threads_on_library_copies():
-    """In a process of their own. Loading a kernel late would wait for the other rank's spinning one."""
-    host = Processes(CUDA_MODULE_LOADING="EAGER")
-    with tempfile.TemporaryDirectory() as folder:
-        try:
-            yield lambda size, work: host.run(1, partial(_run_library_copies, folder, size, work))[0]
-        finally:
-            host.close()
+class LibraryCopies:
+    """Threads in a process of their own. A kernel that loads late would wait for a peer's spinning one."""
+
+    def __init__(self):
+        self._host, self._folder = Processes(CUDA_MODULE_LOADING="EAGER"), tempfile.TemporaryDirectory()
+
+    def run(self, size, work):
+        return self._host.run(1, partial(_run_library_copies, self._folder.name, size, work))[0]
+
+    def call(self, size, work):
+        return self._host.run(1, partial(call_with_library_copies, self._folder.name, size, work))[0]
+
+    def close(self):
+        self._host.close()
+        self._folder.cleanup()

@@ -49,6 +49,11 @@ class Gate:
         self._flags[0] = 1
         self._opened.set()
 
+    def shut(self):
+        """Again, for a graph that holds a stall. Its stream must be idle."""
+        self._flags[0] = 0
+        self._opened.clear()
+
     def __enter__(self):
         return self
 

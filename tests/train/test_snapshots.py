@@ -260,7 +260,9 @@ DAMAGE = {
     ),
     "float32, not .* float64": lambda path: changed(path, lambda it: it.weights.update(b=np.ones(1, "f4"))),
     "rule is SGD, not Adam": lambda path: changed(path, lambda it: vars(it).update(rule="SGD")),
-    r"2 rank\(s\), not 1": lambda path: changed(path, lambda it: it.ranks.append(it.ranks[0])),
+    "state of another exchange": lambda path: changed(
+        path, lambda it: it.ranks[0].exchange.update(x=np.ones(1))
+    ),
     "random state that the model refuses": lambda path: changed(
         path, lambda it: vars(it.ranks[0]).update(random_state="another model's")
     ),

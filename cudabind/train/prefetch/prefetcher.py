@@ -5,7 +5,7 @@ import os
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Self
+from typing import Any, Final, Self
 
 import numpy as np
 
@@ -61,7 +61,8 @@ class Prefetcher:
         source = _as_source(source)
         self.stream = stream
         self._timeout = timeout
-        self._batches_per_epoch: int | None = getattr(source, "batches_per_epoch", None)
+        self.batches_per_epoch: Final[int | None] = getattr(source, "batches_per_epoch", None)
+        self.batch_size: Final = int(source.fields[0][0][0]) if source.fields else 0  # of a full batch
         # A framework on the CPU computes at once, and not in the stream's order.
         self._waits_on_host = wrap is not None and stream.device.kind == "host"
         slots = Slots(source, stream, depth, _fitted(transform, source), in_place, wrap)
@@ -153,7 +154,7 @@ class Prefetcher:
         Past the source's last epoch it raises ValueError, since a loop would otherwise idle through the rest.
         `check` is as for `take`.
         """
-        length, first = self._batches_per_epoch, self.position
+        length, first = self.batches_per_epoch, self.position
         end = first + length - first % length if length else math.inf
 
         def take() -> tuple[Any, ...] | None:

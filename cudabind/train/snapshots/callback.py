@@ -16,8 +16,10 @@ import numpy as np
 from cudabind.errors import SnapshotError, Timeout
 from cudabind.train.callbacks import Callback
 from cudabind.train.checks import at_least
+from cudabind.train.peers import Peers
+from cudabind.train.snapshots.ballot import Ballot
 from cudabind.train.snapshots.file import PARTIAL, Snapshot, first_with_nan, require_storable
-from cudabind.train.stepping.stopping import Ballot
+from cudabind.train.workers.crew import unhurried
 
 if TYPE_CHECKING:
     from cudabind.train.solver import Solver
@@ -76,6 +78,9 @@ class Snapshots(Callback):
                 self._taken_at = None
             writing.result()
 
+    def _terms(self) -> tuple[object, ...]:
+        return (f"Snapshots(every={self._every}, resume={self._resume})",)
+
     def on_attach(self, solver: Solver) -> None:
         self._ballot = Ballot(solver.comm, solver.stream, solver.timeout)
         self._taken_at, self._checked, self._shared = None, False, self._ballot.shared
@@ -130,10 +135,18 @@ class Snapshots(Callback):
         elif self._writing is not None and self._writing.done():
             self.wait()
 
+    def on_settle(self, solver: Solver) -> None:
+        self._taken_at = None
+
     def on_finish(self, solver: Solver) -> None:
         self.on_step_start(solver)
-        if self._taken_at != solver.iteration:
-            self._take(solver)
+        with unhurried():
+            if self._taken_at != solver.iteration:
+                self._take(solver)
+            if self._writing is not None:
+                wait([self._writing])
+            # A launcher ends all processes once one has gone.
+            Peers(solver.comm, solver.stream, solver.timeout).meet()
         self.wait()
 
     def on_close(self, solver: Solver) -> None:
@@ -142,9 +155,10 @@ class Snapshots(Callback):
 
     def _take(self, solver: Solver) -> None:
         self._requested = False
-        if (earlier := self._writing) is not None:
-            wait([earlier])  # so that one copy at most is in memory
-        snapshot, self._taken_at = solver.snapshot(), solver.iteration
+        with unhurried():
+            if (earlier := self._writing) is not None:
+                wait([earlier])  # so that one copy at most is in memory
+            snapshot, self._taken_at = solver.snapshot(), solver.iteration
         if snapshot is not None:
             writer = ThreadPoolExecutor(1, "cudabind snapshot")  # which the interpreter waits for at exit
             self._writing = writer.submit(self._write, snapshot)

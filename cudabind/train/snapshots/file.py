@@ -6,15 +6,15 @@ import shutil
 import uuid
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import safetensors.numpy
-from numpy.typing import NDArray
 
 from cudabind.errors import SnapshotError, Unavailable
+from cudabind.train.peers import Arrays
 
 VERSION = 1
 PARTIAL = ".partial"
@@ -22,8 +22,7 @@ DTYPES = (
     *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
     *("bool", "bfloat16", "float16", "float32", "float64", "complex64"),
 )
-
-Arrays = dict[str, NDArray[Any]]
+_PLAIN = ("position", "random_state", "batch_size", "batches_per_epoch")  # of a rank, in the header
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -34,6 +33,10 @@ class RankState:
     losses: list[float]
     random_state: Any
     buffers: Arrays
+    exchange: Arrays = field(default_factory=dict)
+    """What the exchange keeps, if anything."""
+    batch_size: int | None = None
+    batches_per_epoch: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -57,8 +60,9 @@ class Snapshot:
         ranks = []
         for rank, own in enumerate(self.ranks):
             tensors |= _under(f"ranks/{rank}/buffers/", own.buffers)
+            tensors |= _under(f"ranks/{rank}/exchange/", own.exchange)
             losses = list(map(repr, own.losses))  # as text, since JSON has no NaN
-            ranks.append({"position": own.position, "losses": losses, "random_state": own.random_state})
+            ranks.append({name: getattr(own, name) for name in _PLAIN} | {"losses": losses})
         tensors = {name: np.asarray(array, order="C") for name, array in tensors.items()}
         require_storable({name: array.dtype for name, array in tensors.items()})
         fields = {"iteration": self.iteration, "updates": self.updates, "rule": self.rule, "ranks": ranks}
@@ -90,10 +94,10 @@ class Snapshot:
         fields = json.loads(header)
         ranks = [
             RankState(
-                position=own["position"],
+                **{name: own.get(name) for name in _PLAIN},
                 losses=list(map(float, own["losses"])),
-                random_state=own["random_state"],
                 buffers=_within(f"ranks/{rank}/buffers/", tensors),
+                exchange=_within(f"ranks/{rank}/exchange/", tensors),
             )
             for rank, own in enumerate(fields["ranks"])
         ]

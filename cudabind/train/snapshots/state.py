@@ -14,12 +14,14 @@ from cudabind.comm import Comm
 from cudabind.core import Buffer, Stream
 from cudabind.errors import SnapshotError
 from cudabind.train.model import Model
-from cudabind.train.snapshots.file import Arrays, RankState, Snapshot, first_with_nan
+from cudabind.train.peers import Arrays, Peers
+from cudabind.train.snapshots.file import RankState, Snapshot, first_with_nan
+from cudabind.train.snapshots.positions import position_among
+from cudabind.train.snapshots.sections import Section, by_parameter, whole
 from cudabind.train.stepping.results import Results
+from cudabind.train.stepping.sharing import Exchanging
 from cudabind.train.stepping.supply import Supply
 from cudabind.train.stepping.update import Update
-
-Buffers = Mapping[str, Buffer]
 
 
 class State:
@@ -27,6 +29,7 @@ class State:
         self,
         model: Model,
         update: Update,
+        exchanging: Exchanging | None,
         results: Results,
         supply: Supply,
         stream: Stream,
@@ -34,165 +37,174 @@ class State:
         timeout: float | None,
     ) -> None:
         self._model: Any = model
-        self._update, self._results, self._supply = update, results, supply
+        self._update, self._exchanging, self._results, self._supply = update, exchanging, results, supply
         self._stream, self._comm, self._timeout = stream, comm, timeout
-        self._rank, self._size = (0, 1) if comm is None else (comm.rank, comm.size)
+        self._peers = Peers(comm, stream, timeout)
 
-    def start(self) -> None:
+    def start(self, settings: Mapping[str, object]) -> None:
         self._update.start_afresh(0)
-        if self._comm is not None:
-            extra = [*self._optional("frozen").values(), *self._optional("buffers").values()]
-            for buffer in (self._model.parameters.weights, *extra):
-                if buffer.size:
-                    self._comm.broadcast(buffer.view(-1, np.uint8), stream=self._stream)
-            # The model's kernels load in the first step, which would deadlock with a pending collective.
-            self._stream.synchronize(self._timeout)
+        if self._comm is None:
+            return
+        parameters, extra = self._model.parameters, {**self._optional("frozen"), **self._optional("buffers")}
+        axes = self._optional("axes")
+        layout = {
+            f"parameter {number}": (name, shape, parameters.dtype, axes.get(name, ()))
+            for number, (name, shape) in enumerate(parameters.shapes.items())
+        }
+        layout |= {
+            f"buffer {number}": (name, each.shape, each.dtype, axes.get(name, ()))
+            for number, (name, each) in enumerate(extra.items())
+        }
+        factors = {
+            f"{kind}[{name!r}]": factor
+            for kind in ("lr_mult", "decay_mult")
+            for name, factor in getattr(parameters, kind).items()
+        }
+        self._peers.require_same({**settings, **layout, **factors})
+        for buffer in (parameters.weights, *extra.values()):
+            if buffer.size:
+                self._comm.broadcast(buffer.view(-1, np.uint8), stream=self._stream)
+        # The model's kernels load in the first step, which would deadlock with a pending collective.
+        self._stream.synchronize(self._timeout)
 
     def _optional(self, name: str) -> Mapping[str, Any]:
         return getattr(self._model, name, {})
 
-    def _sections(self) -> tuple[Buffers, Buffers, Buffers]:
-        """The weights, the optimizer's state and the model's buffers, under their names in a snapshot."""
-        parameters = self._model.parameters
-        weights = {name: parameters.weight(name) for name in parameters.shapes}
-        optimizer = {
-            f"{slot}/{name}": flat[parameters.span(name)].view(shape)
-            for slot, flat in self._update.state.items()
-            for name, shape in parameters.shapes.items()
-        }
-        return weights | dict(self._optional("frozen")), optimizer, self._optional("buffers")
+    def _sections(self) -> dict[str, Section]:
+        parameters, axes = self._model.parameters, self._optional("axes")
+        weights = by_parameter("", parameters.weights, parameters, axes) | whole(
+            self._optional("frozen"), axes
+        )
+        optimizer: Section = {}
+        for slot, flat in self._update.state.items():
+            optimizer |= by_parameter(f"{slot}/", flat, parameters, axes, self._update.part.start)
+        kept: Section = {}
+        for name, (buffer, split) in self._exchanging.kept.items() if self._exchanging else ():
+            kept |= by_parameter(f"{name}/", buffer, parameters, axes) if split else whole({name: buffer}, {})
+        buffers = whole(self._optional("buffers"), axes)
+        return {"weight": weights, "state": optimizer, "buffer": buffers, "exchange state": kept}
 
-    def _axes(self) -> tuple[Mapping[str, Any], ...]:
-        """For each of the sections."""
-        axes = self._optional("axes")
-        slots = {f"{slot}/{name}": each for slot in self._update.state for name, each in axes.items()}
-        return axes, slots, axes
-
-    def _download(self, buffers: Buffers, axes: Mapping[str, Any]) -> Arrays:
-        arrays = {name: self._stream.download(each, self._timeout) for name, each in buffers.items()}
-        return {
-            name: array.transpose(axes[name]) if name in axes else array for name, array in arrays.items()
-        }
+    def _download(self, section: Section) -> Arrays:
+        download = self._stream.download
+        return {name: it.as_stored(download(it.buffer, self._timeout)) for name, it in section.items()}
 
     def spoiled_buffer(self) -> str | None:
         """A forward pass may have put its NaN into one, as batch norm does. Waits."""
         self._stream.synchronize(self._timeout)
         with suppress(ValueError):  # a model may have buffers that it cannot give, and need no snapshots
-            return first_with_nan(self._download(self._optional("buffers"), {}))
+            return first_with_nan(self._download(whole(self._optional("buffers"), {})))
         return None
 
     def take(self) -> Snapshot | None:
         """The stream must be idle."""
-        sections, axes = self._sections(), self._axes()
+        sections, peers = self._sections(), self._peers
         own = {
             "position": self._supply.position,
             "losses": list(self._results.window),
             "random_state": getattr(self._model, "random_state", None),
         }
-        fields = self._from_every_rank(own)
-        buffers = self._buffers_of_every_rank(self._download(sections[2], axes[2]))
-        if self._rank:
-            return None
-        return Snapshot(
-            iteration=self._results.enqueued,
-            updates=self._update.read_updates(self._timeout),
-            rule=self._update.rule,
-            weights=self._download(sections[0], axes[0]),
-            optimizer=self._download(sections[1], axes[1]),
-            ranks=[RankState(**each, buffers=theirs) for each, theirs in zip(fields, buffers, strict=True)],
-        )
+        fields = peers.from_every_rank(own | self._supply.strides)
+        buffers, kept = (peers.gather(self._download(sections[it])) for it in ("buffer", "exchange state"))
+        optimizer, snapshot = self._optimizer_state(sections["state"]), None
+        if not peers.rank:
+            snapshot = Snapshot(
+                iteration=self._results.enqueued,
+                updates=self._stream.download(self._update.updates, self._timeout).item(),
+                rule=self._update.rule,
+                weights=self._download(sections["weight"]),
+                optimizer=optimizer,
+                ranks=[
+                    RankState(**each, buffers=theirs, exchange=state)
+                    for each, theirs, state in zip(fields, buffers, kept, strict=True)
+                ],
+            )
+        peers.meet()  # or to the other ranks, a long copy would look like a stop that does not come
+        return snapshot
 
-    def _all_gather(self, array: NDArray[Any]) -> NDArray[Any]:
-        """A row from each rank."""
-        if self._comm is None or self._size == 1 or not array.size:
-            return np.stack([array] * self._size)
-        stream = self._stream
-        out = stream.device.empty((self._size, *array.shape), array.dtype, stream)
-        self._comm.all_gather(stream.upload(array, timeout=self._timeout), out=out, stream=stream)
-        return stream.download(out, self._timeout)
-
-    def _from_every_rank(self, value: object) -> list[Any]:
-        text = json.dumps(value).encode()
-        longest = int(self._all_gather(np.array([len(text)])).max())
-        return [
-            json.loads(row.tobytes()) for row in self._all_gather(np.frombuffer(text.ljust(longest), "u1"))
-        ]
-
-    def _buffers_of_every_rank(self, own: Arrays) -> list[Arrays]:
-        if self._size == 1 or not own:
-            return [own] * self._size
-        layout = np.dtype(
-            [(f"f{number}", each.dtype, each.shape) for number, each in enumerate(own.values())]
-        )
-        packed = np.frombuffer(b"".join(each.tobytes() for each in own.values()), np.uint8)
-        rows = np.frombuffer(self._all_gather(packed).tobytes(), layout, self._size)
-        return [
-            {name: rows[f"f{number}"][rank, ...] for number, name in enumerate(own)}
-            for rank in range(self._size)
-        ]
+    def _optimizer_state(self, section: Section) -> Arrays:
+        """On rank 0, the whole of it."""
+        if not self._update.sharded:
+            return {} if self._peers.rank else self._download(section)
+        parameters, arrays = self._model.parameters, {}
+        for slot, part in self._update.state.items():
+            if parts := self._peers.gather({slot: self._stream.download(part, self._timeout)}):
+                flat = np.concatenate([each[slot] for each in parts])
+                for name in parameters.shapes:
+                    arrays[f"{slot}/{name}"] = section[f"{slot}/{name}"].as_stored(
+                        flat[parameters.span(name)]
+                    )
+        return arrays
 
     def restore(self, source: str | os.PathLike[str] | Snapshot, weights_only: bool, seek: bool) -> None:
         self._stream.synchronize(self._timeout)
-        sections, axes = self._sections(), self._axes()
+        sections, rank = self._sections(), self._peers.rank
         with ExitStack() as undo:
             try:
                 snapshot = source if isinstance(source, Snapshot) else Snapshot.read(source)
-                arrays = self._fitted(source, snapshot, sections, axes, weights_only)
-                if not weights_only:
-                    self._set_random_state(source, snapshot.ranks[self._rank].random_state, undo)
+                own = snapshot.ranks[0 if weights_only else rank % len(snapshot.ranks)]
+                try:
+                    arrays = self._fitted(snapshot, own, sections, weights_only)
+                    position = self._position(snapshot, own) if seek and not weights_only else None
+                except ValueError as error:
+                    raise SnapshotError(f"{source} does not match this solver: {error}") from None
+                if not weights_only and rank < len(snapshot.ranks):  # a new rank keeps its own seed
+                    self._set_random_state(source, own.random_state, undo)
             except SnapshotError as error:
-                self._from_every_rank({"refused": str(error)})  # or the others would wait for this rank
+                self._peers.from_every_rank({"refused": str(error)})  # or the others would wait for this rank
                 raise
             self._require_agreement(source, snapshot)
-            own = snapshot.ranks[0 if weights_only else self._rank]
-            if seek and not weights_only:
-                self._supply.seek(own.position)
+            self._supply.seek(position)
             undo.pop_all()
-        for buffer, array in arrays:
-            self._stream.copy(buffer, array, timeout=self._timeout)
         if not weights_only:
             self._update.start_afresh(snapshot.iteration, snapshot.updates)
             self._results.start_at(snapshot.iteration, own.losses)
+        if self._exchanging is not None:
+            self._exchanging.reset(pending=bool(own.exchange) and not weights_only)
+        for buffer, array in arrays:
+            self._stream.copy(buffer, array, timeout=self._timeout)
         self._stream.synchronize(self._timeout)
 
+    def _position(self, snapshot: Snapshot, own: RankState) -> int | None:
+        if len(snapshot.ranks) == self._peers.size:
+            return own.position
+        try:
+            return position_among(self._peers.size, snapshot.ranks, **self._supply.strides)
+        except ValueError as error:
+            raise ValueError(f"{error}. See seek=False.") from None
+
     def _fitted(
-        self,
-        source: object,
-        snapshot: Snapshot,
-        sections: tuple[Buffers, ...],
-        axes: tuple[Mapping[str, Any], ...],
-        weights_only: bool,
+        self, snapshot: Snapshot, own: RankState, sections: dict[str, Section], weights_only: bool
     ) -> list[tuple[Buffer, NDArray[Any]]]:
-        """Each buffer with what goes into it."""
-
-        def mismatch(cause: str) -> SnapshotError:
-            return SnapshotError(f"{source} does not match this solver: {cause}")
-
-        if not weights_only and len(snapshot.ranks) != self._size:
-            raise mismatch(f"it has {len(snapshot.ranks)} rank(s), not {self._size}. See weights_only.")
-        if not weights_only and snapshot.rule != self._update.rule:
-            raise mismatch(f"its rule is {snapshot.rule}, not {self._update.rule}. See weights_only.")
-        stored = (
-            snapshot.weights,
-            snapshot.optimizer,
-            snapshot.ranks[0 if weights_only else self._rank].buffers,
-        )
+        """Each buffer with what goes into it. A rank's own state comes last, and so overrides rank 0's."""
+        stored = {"weight": snapshot.weights, "buffer": own.buffers}
+        if not weights_only:
+            if snapshot.rule != self._update.rule:
+                raise ValueError(f"its rule is {snapshot.rule}, not {self._update.rule}. See weights_only.")
+            stored["state"] = snapshot.optimizer
+        if own.exchange and not weights_only:
+            if len(snapshot.ranks) != self._peers.size:
+                raise ValueError(
+                    f"its exchange has state on each of {len(snapshot.ranks)} rank(s), and cannot go on with "
+                    f"{self._peers.size}. See weights_only."
+                )
+            if _slots(own.exchange) != _slots(sections["exchange state"]):
+                raise ValueError("it holds the state of another exchange. See weights_only.")
+            stored["exchange state"] = own.exchange
         pairs = []
-        for kind, buffers, arrays, orders in zip(
-            ("weight", "state", "buffer"), sections, stored, axes, strict=True
-        ):
-            if weights_only and kind == "state":
-                continue
-            if odd := buffers.keys() ^ arrays.keys():
+        for kind, arrays in stored.items():
+            if odd := sections[kind].keys() ^ arrays.keys():
                 name = min(odd)
-                raise mismatch(f"it {'lacks the' if name in buffers else 'has an extra'} {kind} {name!r}")
-            for name, buffer in buffers.items():
-                array, order = arrays[name], orders.get(name, range(len(buffer.shape)))
-                shape = tuple(buffer.shape[axis] for axis in order)
-                if (array.shape, array.dtype) != (shape, buffer.dtype):
-                    found, wanted = f"{array.shape} {array.dtype}", f"{shape} {buffer.dtype}"
-                    raise mismatch(f"its {kind} {name!r} is {found}, not {wanted}")
-                pairs.append((buffer, array.transpose(np.argsort(order))))
+                raise ValueError(f"it {'has an extra' if name in arrays else 'lacks the'} {kind} {name!r}")
+            for name, piece in sections[kind].items():
+                array = arrays[name]
+                if (array.shape, array.dtype) != (piece.stored_shape, piece.buffer.dtype):
+                    found, wanted = (
+                        f"{array.shape} {array.dtype}",
+                        f"{piece.stored_shape} {piece.buffer.dtype}",
+                    )
+                    raise ValueError(f"its {kind} {name!r} is {found}, not {wanted}")
+                if piece.buffer.size:
+                    pairs.append((piece.buffer, piece.contents_from(array)))
         return pairs
 
     def _set_random_state(self, source: object, state: object, undo: ExitStack) -> None:
@@ -209,8 +221,12 @@ class State:
         """Each rank reads for itself, and two machines may have different files under one name."""
         losses = json.dumps([own.losses for own in snapshot.ranks])
         mine = {"iteration": snapshot.iteration, "mark": zlib.crc32(losses.encode())}
-        for rank, theirs in enumerate(self._from_every_rank(mine)):
+        for rank, theirs in enumerate(self._peers.from_every_rank(mine)):
             if "refused" in theirs:
                 raise SnapshotError(f"rank {rank} refused its snapshot: {theirs['refused']}")
             if theirs != mine:
                 raise SnapshotError(f"{source} is not the snapshot that rank {rank} has read")
+
+
+def _slots(names: Mapping[str, object]) -> set[str]:
+    return {name.partition("/")[0] for name in names}

@@ -40,10 +40,13 @@ __device__ bool touched(float g) { return __float_as_uint(g) != 1u << 31; }
 __device__ bool touched(double g) { return __double_as_longlong(g) != 1ull << 63; }
 
 // Block 0 does the slow scalar work meanwhile. The last block to arrive adds up in a fixed order.
+// For a part of the weights it runs twice: to fill `summary`, and with no vectors on the sum over all parts.
 __global__ void measure(const REAL* __restrict__ grads, size_t vectors, const int* __restrict__ owners,
                         long long* stamps, double* partials, long long* counters, REAL* factors,
                         const double* rates, double* outcomes, int depth, const void* loss, int loss_bytes,
-                        double* tally, int iter_size, double clip_norm, double beta1, double beta2) {
+                        double* tally, int iter_size, double clip_norm, double beta1, double beta2,
+                        double* summary, int parameters) {
+    bool partial = summary && vectors;
     long long stamp = counters[STAMP] + 1;
     int slot = counters[ITERATION] % depth;
     double squares = 0;
@@ -78,7 +81,7 @@ __global__ void measure(const REAL* __restrict__ grads, size_t vectors, const in
         if (beta1) factors[CORRECTION1] = 1 / (1 - pow(beta1, counters[UPDATES] + 1.0));
     } else if (threadIdx.x == 64) {
         if (beta2) factors[CORRECTION2] = sqrt(1 - pow(beta2, counters[UPDATES] + 1.0));
-    } else if (threadIdx.x == 96) {
+    } else if (threadIdx.x == 96 && !partial) {
         double mean = !loss ? tally[0] / tally[1] : loss_bytes == 4 ? *(float*)loss : *(double*)loss;
         tally[0] = tally[1] = 0;
         tally[2] = mean;
@@ -94,15 +97,24 @@ __global__ void measure(const REAL* __restrict__ grads, size_t vectors, const in
     if (!__syncthreads_or(last)) return;
     squares = 0;
     for (int block = threadIdx.x; block < gridDim.x; block += THREADS) squares += __ldcg(&partials[block]);
-    double norm = sqrt(sum_over_block(squares)) / iter_size;
+    squares = sum_over_block(squares);
+    for (int owner = threadIdx.x; summary && owner < parameters; owner += THREADS) {
+        if (partial) summary[1 + owner] = __ldcg(&stamps[owner]) == stamp;
+        else if (summary[1 + owner]) stamps[owner] = stamp;
+    }
     if (threadIdx.x) return;
+    counters[ARRIVALS] = 0;
+    if (partial) {
+        summary[0] = squares;
+        return;
+    }
+    double norm = sqrt(summary ? summary[0] : squares) / iter_size;
     ((double2*)outcomes)[slot] = make_double2(__ldcg(&tally[2]), norm);
     factors[SCALE] = (norm > clip_norm ? clip_norm / norm : 1) / iter_size;
     factors[FINITE] = isfinite(norm);
     counters[ITERATION] += 1;
     counters[UPDATES] += isfinite(norm);
     counters[STAMP] = stamp;
-    counters[ARRIVALS] = 0;
 }
 """
 
@@ -126,16 +138,25 @@ def _measure(
     clip_norm: float,
     beta1: float,
     beta2: float,
+    summary: NDArray[Any] | None,
+    parameters: int,
 ) -> None:
+    if vectors:
+        squares = np.einsum("i,i", grads, grads, dtype=np.float64)
+        bits = grads.view(f"u{grads.itemsize}").reshape(-1, ALIGNMENT // grads.itemsize)
+        stamps[owners[(bits != 1 << 8 * grads.itemsize - 1).any(axis=1)]] = counters[STAMP] + 1
+    if summary is not None:
+        if vectors:
+            summary[0], summary[1:] = squares, stamps == counters[STAMP] + 1
+            return
+        squares, stamps[summary[1:] != 0] = summary[0], counters[STAMP] + 1
     slot, t = counters[ITERATION] % depth, int(counters[UPDATES]) + 1
-    norm = math.sqrt(np.einsum("i,i", grads, grads, dtype=np.float64)) / iter_size
+    norm = math.sqrt(squares) / iter_size
     outcomes[slot] = tally[0] / tally[1] if loss is None else loss.item(), norm
     tally[:2] = 0
     scale = (clip_norm / norm if norm > clip_norm else 1) / iter_size
     factors[:] = scale, math.isfinite(norm), rates[slot], 1 / (1 - beta1**t), math.sqrt(1 - beta2**t)
     counters[[ITERATION, UPDATES, STAMP]] += 1, math.isfinite(norm), 1
-    bits = grads.view(f"u{grads.itemsize}").reshape(-1, ALIGNMENT // grads.itemsize)
-    stamps[owners[(bits != 1 << 8 * grads.itemsize - 1).any(axis=1)]] = counters[STAMP]
 
 
 MEASURE = {

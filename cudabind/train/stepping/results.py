@@ -58,6 +58,10 @@ class Results:
             window.append(loss)
         return loss, norm
 
+    def wait_for(self, iteration: int, timeout: float | None) -> None:
+        if iteration >= self.collected:
+            self._finished[iteration % self.depth].synchronize(timeout)
+
     def collect(self, timeout: float | None) -> StepResult:
         """Wait for the oldest pending step."""
         iteration, window = self.collected, self.window

@@ -3,7 +3,7 @@
 import traceback
 from collections import Counter
 from collections.abc import Callable, Hashable
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 from cudabind.core import Graph, Stream
 from cudabind.errors import CaptureError
@@ -14,11 +14,14 @@ MOST_GRAPHS = 32
 _MOST_REMEMBERED = 4096
 _SWITCH = "To run every step eagerly, use Solver(..., graphs=False), or set solver.graphs = False and go on."
 
+_Result = TypeVar("_Result")
+
 
 class Segment:
     """The first run for a key is eager, so that libraries warm up on a real step. The second is captured.
 
     `model` captures, if it is `Capturing`. Each `kind` of work has room for as many graphs.
+    A replay returns what the captured call did.
     """
 
     def __init__(self, stream: Stream, model: object = None) -> None:
@@ -27,8 +30,8 @@ class Segment:
         self._stream = stream
         self._model = cast(Capturing, model) if hasattr(model, "needs_room") else None
         self._seen: set[Hashable] = set()
-        self._graphs: dict[tuple[str, Hashable], Graph] = {}
-        self._counts = Counter[str]()
+        self._graphs: dict[tuple[Hashable, Hashable], tuple[Graph, Any]] = {}
+        self._counts = Counter[Hashable]()
 
     def refresh(self, between_steps: bool, timeout: float | None) -> None:
         if self._model is not None:
@@ -37,41 +40,45 @@ class Segment:
                 self.clear()
             self.caller_had_control = False
 
-    def run(self, kind: str, batch_key: Hashable, enqueue: Callable[..., object], *args: Any) -> None:
+    def run(
+        self, kind: Hashable, batch_key: Hashable, enqueue: Callable[..., _Result], *args: Any
+    ) -> _Result:
         self.began = False
-        if (graph := self._graphs.get(key := (kind, batch_key))) is None:
+        if (made := self._graphs.get(key := (kind, batch_key))) is None:
             if not self.enabled or key not in self._seen or self._counts[kind] >= MOST_GRAPHS:
-                self._run_eagerly(key, enqueue, args)
-                return
-            graph = self._graphs[key] = self._capture(enqueue, args)
+                return self._run_eagerly(key, enqueue, args)
+            made = self._graphs[key] = self._capture(enqueue, args)
             self._counts[kind] += 1
         self.began = True
-        self._stream.replay(graph)
+        self._stream.replay(made[0])
+        result: _Result = made[1]
+        return result
 
-    def _run_eagerly(self, key: Hashable, enqueue: Callable[..., object], args: tuple[Any, ...]) -> None:
+    def _run_eagerly(self, key: Hashable, enqueue: Callable[..., _Result], args: tuple[Any, ...]) -> _Result:
         if self._graphs and self._model is not None and self._model.needs_room():
             self._close_graphs()
         self.began = True
-        enqueue(*args)
+        result = enqueue(*args)
         if len(self._seen) < _MOST_REMEMBERED:
             self._seen.add(key)
+        return result
 
-    def _capture(self, enqueue: Callable[..., object], args: tuple[Any, ...]) -> Graph:
+    def _capture(self, enqueue: Callable[..., object], args: tuple[Any, ...]) -> tuple[Graph, Any]:
         try:
             with self._model.capture(self._stream) if self._model else self._stream.capture() as graph:
-                enqueue(*args)
+                result = enqueue(*args)
         except Exception as error:
             # Frameworks have no common type for a refused capture, but each of them says the word.
             if isinstance(error, CaptureError) or "captur" in str(error).lower():
                 raise CaptureError(f"the step cannot be captured: {_cause(error)}\n{_SWITCH}") from error
             error.add_note(f"Raised while the step was being captured. {_SWITCH}")
             raise
-        return graph
+        return graph, result
 
     def _close_graphs(self) -> None:
         self._counts.clear()
         while self._graphs:
-            self._graphs.popitem()[1].close()
+            self._graphs.popitem()[1][0].close()
 
     def clear(self) -> None:
         self._close_graphs()

@@ -36,6 +36,11 @@ class Supply:
     def position(self) -> int | None:
         return int(self._batches.position) - (self.held is not None) if self._seekable else None
 
+    @property
+    def strides(self) -> dict[str, Any]:
+        """What a position means, if the batches say."""
+        return {name: getattr(self._batches, name, None) for name in ("batch_size", "batches_per_epoch")}
+
     def seek(self, position: int | None) -> None:
         if self._seekable and position is not None:
             self._batches.seek(position)

@@ -14,6 +14,7 @@ from cudabind.train.stepping.norm_kernel import ITERATION, MEASURE, THREADS, UPD
 from cudabind.train.stepping.results import Results
 from cudabind.train.stepping.rule_kernel import APPLY_RULE, RULES
 from cudabind.train.stepping.tally import ADD_MEAN
+from cudabind.train.stepping.traffic import Traffic
 
 _RESCALE = """
 __global__ void rescale(REAL* grads, size_t count, REAL factor) {
@@ -32,13 +33,26 @@ RESCALE = {dtype: Kernel(_RESCALE.replace("REAL", real), twin=_rescale) for dtyp
 
 
 class Update:
-    """Everything that changes between steps is in buffers, so that one graph serves them all."""
+    """Everything that changes between steps is in buffers, so that one graph serves them all.
+
+    With `sharded_over`, it has only this rank's part of the weights, but clips and skips as all ranks do.
+    """
 
     def __init__(
-        self, parameters: Parameters, optimizer: Optimizer, stream: Stream, iter_size: int, results: Results
+        self,
+        parameters: Parameters,
+        optimizer: Optimizer,
+        stream: Stream,
+        iter_size: int,
+        results: Results,
+        sharded_over: Traffic | None,
     ) -> None:
-        device, dtype, weights = stream.device, parameters.dtype, parameters.weights
-        self._stream, self._grads = stream, parameters.grads
+        device, dtype = stream.device, parameters.dtype
+        self._stream, self._grads, self._traffic = stream, parameters.grads, sharded_over
+        self.sharded = sharded_over is not None
+        rank, size = (0, 1) if sharded_over is None else (sharded_over.comm.rank, sharded_over.comm.size)
+        weights, grads = (each[rank] for each in parameters.in_parts(size))
+        self.part = slice(rank * weights.size, (rank + 1) * weights.size)
         self._kernels = [each[dtype.name] for each in (MEASURE, APPLY_RULE, RESCALE)]
         for kernel in (*self._kernels, ADD_MEAN):
             kernel.load(device)  # now, since loading would deadlock with a pending collective
@@ -46,23 +60,32 @@ class Update:
         self.state = {slot: device.zeros(weights.shape, dtype, stream) for slot in optimizer._state()}
         self.loss_tally = device.zeros(3, "float64", stream)
         self._counters = device.zeros(4, "int64", stream)
+        self.updates = self._counters[UPDATES : UPDATES + 1]  # the steps that were not skipped
 
         names, vectors = list(parameters.shapes), weights.nbytes // 16
         chunks = [-(-math.prod(parameters.shapes[name]) * dtype.itemsize // ALIGNMENT) for name in names]
-        owners = stream.upload(np.repeat(np.arange(len(names), dtype=np.int32), chunks))
+        chunks[-1] += size * weights.nbytes // ALIGNMENT - sum(chunks)
+        owners = stream.upload(
+            np.repeat(np.arange(len(names), dtype=np.int32), chunks).reshape(size, -1)[rank]
+        )
         multipliers = [(parameters.lr_mult[name], parameters.decay_mult[name]) for name in names]
         stamps = device.zeros(len(names), "int64", stream)
+        self._summary = device.empty(1 + len(names), "float64", stream) if self.sharded else None
         factors = stream.upload(np.ones(5, dtype))
         blocks = 1 + min(-(-vectors // (THREADS * norm_kernel.UNROLL)), norm_kernel.MOST_BLOCKS)
         keep1, keep2, eps = optimizer._constants()
         betas = (keep1, keep2) if self.rule.startswith("Adam") else (0, 0)
+        self._over_gradient, self._over_summary = (blocks, THREADS, grads, vectors), (1, THREADS, grads, 0)
         self._before_loss: tuple[Any, ...] = (
-            *(blocks, THREADS, self._grads, vectors, owners, stamps, device.empty(blocks, "float64", stream)),
+            *(owners, stamps, device.empty(blocks, "float64", stream)),
             *(self._counters, factors, results.rates, results.outcomes, results.depth),
         )
-        self._after_loss = self.loss_tally, iter_size, optimizer.clip_norm or math.inf, *betas
+        self._after_loss = (
+            *(self.loss_tally, iter_size, optimizer.clip_norm or math.inf),
+            *(*betas, self._summary, len(names)),
+        )
         self._applying: tuple[Any, ...] = (
-            *(-(-vectors // THREADS), THREADS, weights, self._grads, *[*self.state.values(), None, None][:2]),
+            *(-(-vectors // THREADS), THREADS, weights, grads, *[*self.state.values(), None, None][:2]),
             *(vectors, owners, stamps, stream.upload(np.array(multipliers, dtype)), self._counters, factors),
             *(RULES.index(self.rule), optimizer.weight_decay, optimizer.regularization == "L1"),
             *(keep1, 1 - keep1, keep2, 1 - keep2, eps),
@@ -70,9 +93,13 @@ class Update:
 
     def enqueue(self, loss: Buffer | None = None) -> None:
         """Without `loss`, the step's is that of `loss_tally`."""
-        measure, apply_rule, _ = self._kernels
-        self._stream.launch(measure, *self._before_loss, loss, loss.nbytes if loss else 0, *self._after_loss)
-        self._stream.launch(apply_rule, *self._applying)
+        (measure, apply_rule, _), stream = self._kernels, self._stream
+        rest = *self._before_loss, loss, loss.nbytes if loss else 0, *self._after_loss
+        stream.launch(measure, *self._over_gradient, *rest)
+        if self._traffic is not None and self._summary is not None:
+            self._traffic.all_reduce(self._summary, self._summary, None, stream)
+            stream.launch(measure, *self._over_summary, *rest)
+        stream.launch(apply_rule, *self._applying)
 
     def rescale(self, factor: float) -> None:
         grads = self._grads
@@ -84,8 +111,4 @@ class Update:
         self._stream.fill(self.loss_tally, 0)
         self._stream.fill(self._counters[ITERATION], iteration)
         if updates is not None:
-            self._stream.fill(self._counters[UPDATES], updates)
-
-    def read_updates(self, timeout: float | None) -> int:
-        """How many steps were not skipped."""
-        return int(self._stream.download(self._counters, timeout)[UPDATES])
+            self._stream.fill(self.updates, updates)

@@ -1,0 +1,125 @@
+"""What an exchange gets of a solver."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Final
+
+from cudabind.comm import Comm
+from cudabind.core import Buffer, Event, Stream
+from cudabind.train.parameters import Parameters
+from cudabind.train.stepping.readiness import Readiness
+from cudabind.train.stepping.results import Results
+from cudabind.train.stepping.roll_call import RollCall
+from cudabind.train.stepping.segments import Segment
+from cudabind.train.stepping.traffic import Traffic
+from cudabind.train.stepping.update import Update
+
+
+class Replica:
+    """One rank's copy of the model, and its optimizer. Only a solver makes one.
+
+    Three one-element buffers describe the current step: `rows` are this rank's, `all_rows` those of all
+    ranks, and `share` is the quotient, in the parameters' dtype.
+    """
+
+    def __init__(
+        self,
+        parameters: Parameters,
+        comm: Comm,
+        stream: Stream,
+        timeout: float | None,
+        *,
+        update: Update,
+        results: Results,
+        roll: RollCall,
+        traffic: Traffic,
+        readiness: Readiness,
+    ) -> None:
+        self.parameters: Final = parameters
+        self.comm: Final = comm
+        self.stream: Final = stream
+        self.timeout: Final = timeout
+        self.rows: Final = roll.rows
+        self.all_rows: Final = roll.all_rows
+        self.share: Final = roll.share
+        self.optimizer_state: Final[Mapping[str, Buffer]] = update.state
+        self._update, self._results, self._traffic, self._readiness = update, results, traffic, readiness
+        self._segments: dict[Stream, Segment] = {}
+        self._kept: dict[str, tuple[Buffer, bool]] = {}
+        self._updates = 0  # in this step
+        self._graphs = False
+        self._before_update: Callable[[], object] | None = None
+
+    @property
+    def iteration(self) -> int:
+        """The steps before the current one."""
+        return self._results.enqueued
+
+    def update(self) -> None:
+        """Enqueue the optimizer's update from `parameters.grads`, which it clears."""
+        if self._before_update is not None:
+            self._before_update()
+        self._update.enqueue()
+        self._updates += 1
+
+    def run(self, key: Hashable, enqueue: Callable[[], object], *, stream: Stream | None = None) -> None:
+        """Call `enqueue`, or replay it. If the transport allows, it is captured when `key` comes again.
+
+        It must enqueue on `stream`, by default the solver's. All ranks must give the same keys.
+        """
+        if not self._graphs:
+            enqueue()
+            return
+        stream, traffic = stream or self.stream, self._traffic
+        if (segment := self._segments.get(stream)) is None:
+            segment = self._segments[stream] = Segment(stream)
+        sent, updates = traffic.bytes_sent, self._updates
+
+        def counted() -> tuple[int, int]:
+            enqueue()
+            return traffic.bytes_sent - sent, self._updates - updates
+
+        more_sent, more_updates = segment.run(key, None, counted)
+        traffic.bytes_sent, self._updates = sent + more_sent, updates + more_updates
+
+    def all_reduce(
+        self, buffer: Buffer, *, scale: Buffer | None = None, stream: Stream | None = None
+    ) -> None:
+        """The communicator's sum in place, counted in `solver.bytes_sent`, as the next two are."""
+        self._traffic.all_reduce(buffer, buffer, scale, stream or self.stream)
+
+    def reduce_scatter(self, buffer: Buffer, *, out: Buffer, scale: Buffer | None = None) -> None:
+        self._traffic.reduce_scatter(buffer, out, scale, self.stream)
+
+    def all_gather(self, buffer: Buffer, *, out: Buffer) -> None:
+        self._traffic.all_gather(buffer, out, self.stream)
+
+    def count(self, nbytes: int) -> None:
+        """Add to `solver.bytes_sent`, for a call that was made on `comm` itself."""
+        self._traffic.bytes_sent += nbytes
+
+    def watch(self, groups: Sequence[Sequence[str]]) -> None:
+        """In `start`: ask to know when the gradients of each of these groups of parameters are complete."""
+        self._readiness.watch(groups)
+
+    def ready(self, group: int) -> Event | Stream:
+        """What another stream must wait for, before it uses a watched group's gradients or `share`."""
+        return self._readiness.marks.get(group, self.stream)
+
+    def keep(self, name: str, buffer: Buffer, *, by_parameter: bool = False) -> None:
+        """In `start`: have snapshots hold each rank's own contents of a buffer.
+
+        One that is laid out as `parameters.weights` is stored `by_parameter`, whatever the model's layout.
+        """
+        if by_parameter and buffer.shape != self.parameters.weights.shape:
+            raise ValueError(f"{name} has shape {buffer.shape}, and so is not laid out as the weights are")
+        self._kept[name] = buffer, by_parameter
+
+    def keep_optimizer_state(self) -> None:
+        """As `keep`, for an exchange under which the ranks' optimizers see different gradients."""
+        self.keep("updates", self._update.updates)
+        for slot, flat in self.optimizer_state.items():
+            self.keep(slot, flat, by_parameter=True)
+
+    def _drop_graphs(self) -> None:
+        while self._segments:
+            self._segments.popitem()[1].clear()

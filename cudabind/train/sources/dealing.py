@@ -1,0 +1,78 @@
+"""Deals one source's batches to the ranks in turn, as cards are."""
+
+import threading
+from collections.abc import Iterable, Sequence
+from typing import Any, Final
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cudabind.train.sources.protocol import Source
+
+_ROUNDS_KEPT = 4  # behind a rank's latest, so that it can seek back to a batch that it had fetched ahead
+_ROUNDS_AHEAD = 64  # a request past so many is a seek, and the batches in between are not wanted
+
+
+class Dealer:
+    """Reads in order, on whichever prefetch thread asks first, and holds the batches of the other `ranks`.
+
+    Those are this process's. Any other's batches are skipped.
+    """
+
+    def __init__(self, source: Source, ranks: Iterable[int], size: int) -> None:
+        self.source: Final = source
+        self.size: Final = size
+        self._held: dict[int, dict[int, list[NDArray[Any]] | Exception | None]] = {rank: {} for rank in ranks}
+        self._next, self._failed = 0, False
+        self._lock = threading.Lock()
+
+    def read(self, rank: int, index: int, out: Sequence[NDArray[Any]]) -> int | None:
+        wanted, own = index * self.size + rank, self._held[rank]
+        if len(self._held) == 1:
+            return self.source.read(wanted, out)
+        if index not in own:  # looked at first, so that a slow read holds up no batch that is there
+            with self._lock:
+                if index not in own and not 0 <= wanted - self._next < _ROUNDS_AHEAD * self.size:
+                    self._next, self._failed = index * self.size, False
+                while index not in own:
+                    self._read_next()
+        batch = own[index]
+        for old in [each for each in own.copy() if not index - _ROUNDS_KEPT <= each]:
+            own.pop(old, None)
+        if isinstance(batch, Exception):
+            del own[index]
+            raise batch
+        if batch is None:
+            return None
+        for target, array in zip(out, batch, strict=True):
+            target[: len(array)] = array
+        return len(batch[0])
+
+    def _read_next(self) -> None:
+        index, rank = divmod(self._next, self.size)
+        if index not in self._held[rank]:
+            self._held[rank][index] = None if self._failed else self._batch(self._next)
+        self._next += 1
+
+    def _batch(self, number: int) -> list[NDArray[Any]] | Exception | None:
+        arrays = [np.empty(*field) for field in self.source.fields]
+        try:
+            rows = self.source.read(number, arrays)
+        except Exception as error:  # it is its own rank's to raise, and for the others the data ends here
+            self._failed = True
+            return error
+        return None if rows is None else [array[:rows] for array in arrays]
+
+
+class Hand:
+    """One rank's source."""
+
+    def __init__(self, dealer: Dealer, rank: int) -> None:
+        self.fields: Final = dealer.source.fields
+        self.seed: Final = getattr(dealer.source, "seed", 0)
+        self.rank: Final = rank
+        self.size: Final = dealer.size
+        self._dealer = dealer
+
+    def read(self, index: int, out: Sequence[NDArray[Any]]) -> int | None:
+        return self._dealer.read(self.rank, index, out)

@@ -1,0 +1,32 @@
+"""Keeps a worker's queue short in seconds, so that a stop comes soon even if steps are slow."""
+
+import time
+from collections import deque
+
+from cudabind.train.stepping.results import Results
+
+_MOST_SECONDS_QUEUED = 0.25
+
+
+class Pace:
+    def __init__(self, results: Results) -> None:
+        self._results = results
+        self._gaps = deque([0.0] * 3, 3)
+        self._last = time.monotonic()
+        # It falls slowly, since the steps that fill a longer queue seem to take no time.
+        self._cautious = _MOST_SECONDS_QUEUED
+
+    @property
+    def seconds(self) -> float:
+        """Of a step. One slow step, such as a capture or one with an evaluation, does not count."""
+        return min(self._gaps.copy())
+
+    def hold_back(self, timeout: float | None) -> None:
+        """Before each step. It leaves one queued at least, so that the device has work."""
+        now, results = time.monotonic(), self._results
+        self._gaps.append(now - self._last)
+        self._last, self._cautious = now, max(min(self._gaps), 0.9 * self._cautious)
+        if self._cautious * (results.depth - 1) > _MOST_SECONDS_QUEUED:
+            results.wait_for(
+                results.enqueued - 1 - max(int(_MOST_SECONDS_QUEUED / self._cautious), 1), timeout
+            )

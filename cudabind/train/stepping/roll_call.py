@@ -1,0 +1,98 @@
+"""The small all-reduce that starts each step: who has a batch, of how many rows, and who wishes to stop."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cudabind.core import Kernel, Stream
+from cudabind.train.parameters import REALS
+from cudabind.train.stepping.segments import Segment
+from cudabind.train.stepping.traffic import Traffic
+
+_BATCHES, _ROWS, _WISHES = range(3)
+
+_ANNOUNCE = """
+__global__ void announce(const long long* mine, const long long* totals, REAL* share, long long* heard) {
+    *share = totals[1] ? (double)mine[1] / totals[1] : 0;
+    for (int k = 0; k < 3; k++) heard[k] = totals[k];
+}
+"""
+
+
+def _announce(mine: NDArray[Any], totals: NDArray[Any], share: NDArray[Any], heard: NDArray[Any]) -> None:
+    share[0] = mine[_ROWS] / max(totals[_ROWS], 1)
+    heard[...] = totals
+
+
+ANNOUNCE = {dtype: Kernel(_ANNOUNCE.replace("REAL", real), twin=_announce) for dtype, real in REALS.items()}
+
+
+class RollCall:
+    """Training ends at the first call at which no rank has a batch, or all wish to stop.
+
+    A rank with a batch and no wish knows that this is not that call, so only the others wait for its result.
+    It takes up another's wish once it happens to see one. So no rank takes a step too many, and none that
+    has work is held up.
+    """
+
+    def __init__(self, traffic: Traffic, stream: Stream, dtype: np.dtype[Any], timeout: float | None) -> None:
+        self._traffic, self._stream, self._timeout, device = traffic, stream, timeout, stream.device
+        self.shared = traffic.shared
+        self._mine, self._told = device.zeros(3, "int64", stream), [0, 0, 0]
+        self._totals = device.empty(3, "int64", stream) if self.shared else self._mine
+        self.rows, self.all_rows = (each[_ROWS : _ROWS + 1] for each in (self._mine, self._totals))
+        self.share = stream.upload(np.ones(1, dtype))
+        self._pinned, self._called = device.pinned(3, "int64"), device.event()
+        self._heard: Any = self._pinned.numpy().data
+        self._heard[_WISHES] = 0
+        self._kernel = ANNOUNCE[dtype.name]
+        self._kernel.load(device)
+        self.segment = Segment(stream)
+        self._first = True  # since the start or the last end, when any wish counts at once
+        self._wished = False
+
+    @property
+    def wishing(self) -> bool:
+        """Whether any rank is known to have told a wish."""
+        return self._wished or self._heard[_WISHES] > 0
+
+    def _tell(self, field: int, value: int) -> None:
+        if self._told[field] != value:
+            self._stream.fill(self._mine[field], value)
+            self._told[field] = value
+
+    def _enqueue(self) -> int:
+        sent = self._traffic.bytes_sent
+        self._traffic.all_reduce(self._mine, self._totals, None, self._stream)
+        self._stream.launch(self._kernel, 1, 1, self._mine, self._totals, self.share, self._pinned)
+        return self._traffic.bytes_sent - sent
+
+    def count(self, rows: int | None) -> None:
+        """Work out the shares. None stands for rows that are not known yet."""
+        if rows is not None:
+            self._tell(_ROWS, rows)
+        if self.shared:
+            before = self._traffic.bytes_sent
+            self._traffic.bytes_sent = before + self.segment.run("call", None, self._enqueue)
+
+    def call(self, has_batch: bool, rows: int | None, wish: bool) -> tuple[bool, bool]:
+        """Return whether there is another step, and if not, whether a rank wished that."""
+        first, self._first, self._wished = self._first, False, wish or self.wishing
+        self._tell(_BATCHES, has_batch)
+        self._tell(_WISHES, self._wished)
+        self.count(rows)
+        if has_batch and not (first or self._wished):
+            return True, False
+        self._stream.record(self._called).synchronize(self._timeout)
+        batches, _, wishes = self._heard
+        if batches and wishes < (1 if first else self._traffic.comm.size):
+            return True, False
+        self._first, self._wished, self._heard[_WISHES] = True, False, 0
+        return False, wishes > 0
+
+    def close(self) -> None:
+        self.segment.clear()
+        self._heard.release()
+        self._pinned.close()
+        self._called.close()

@@ -1,0 +1,72 @@
+"""Holds Ctrl-C and SIGTERM back until a step is over."""
+
+import signal
+import threading
+import time
+from types import FrameType
+from typing import Any, Self
+
+_ECHO_SECONDS = 1.0  # in which a launcher forwards the SIGTERM that its whole group has had
+
+
+class Signals:
+    """Holds the first SIGINT or SIGTERM back until the block ends. A second one acts at once."""
+
+    def __init__(self) -> None:
+        self.caught: int | None = None
+        self.deferred = False  # it is to outlast this block, and so are the handlers
+        self._caught_at = 0.0
+        self._previous: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        self.deferred = False
+        if not self._previous and threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                # None is a handler written in C, which could not be put back.
+                if signal.getsignal(number) not in (None, signal.SIG_IGN):
+                    self._take(number)
+        return self
+
+    @property
+    def fatal(self) -> bool:
+        """Whether one was caught that is going to end the program, which has no handler of its own for it."""
+        handler = self._previous.get(self.caught or 0)
+        return handler in (signal.SIG_DFL, signal.default_int_handler)
+
+    def _take(self, number: int) -> None:
+        self._previous[number] = signal.getsignal(number)
+        signal.signal(number, self._catch)
+
+    def _catch(self, number: int, frame: FrameType | None) -> None:
+        if self.caught is None:
+            self.caught, self._caught_at = number, time.monotonic()
+            # It may have gone to a DataLoader's workers too, at whose death torch raises from a handler.
+            if number == signal.SIGTERM and callable(signal.getsignal(signal.SIGCHLD)):
+                self._take(signal.SIGCHLD)
+        elif number == signal.SIGINT or (
+            number == signal.SIGTERM and time.monotonic() - self._caught_at > _ECHO_SECONDS
+        ):
+            self._put_back()
+            signal.raise_signal(number)
+
+    def _put_back(self) -> None:
+        while self._previous:
+            number, previous = self._previous.popitem()
+            if signal.getsignal(number) == self._catch:  # or a callback has set its own
+                signal.signal(number, previous)
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None or self.caught is None or not self.deferred:
+            self.deliver(error)
+
+    def deliver(self, error: BaseException | None) -> None:
+        self._put_back()
+        number, self.caught = self.caught, None
+        if number is None:
+            return
+        if error is not None:  # which an exit would hide
+            error.add_note(f"Raised while stopping for {signal.Signals(number).name}.")
+        elif signal.getsignal(number) == signal.SIG_DFL:
+            raise SystemExit(128 + number)  # so that `with` blocks end, and output is flushed
+        else:
+            signal.raise_signal(number)

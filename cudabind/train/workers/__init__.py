@@ -1,0 +1,1 @@
+"""Worker threads, and the one call that trains on them."""

@@ -1,0 +1,103 @@
+"""Turns the data that `fit` was given into each worker's source."""
+
+import os
+import threading
+from collections.abc import Callable, Iterable, Sized
+from typing import Any
+
+from cudabind.train.checks import at_least
+from cudabind.train.sources import ArraySource, IterableSource, Source
+from cudabind.train.sources.dealing import Dealer, Hand
+from cudabind.train.workers.running import Worker
+
+Data = tuple[Any, ...] | Source | Iterable[object] | Callable[[Worker], Source | Iterable[object]]
+
+
+def _are_arrays(data: object) -> bool:
+    return isinstance(data, tuple) and all(hasattr(each, "shape") for each in data)
+
+
+def require_data(name: str, data: object) -> None:
+    if isinstance(data, str | bytes | os.PathLike) or hasattr(data, "shape"):
+        problem = f"one {type(data).__name__}"
+    elif isinstance(data, list) and data and all(hasattr(each, "shape") for each in data):
+        problem = "a list of arrays, which could be either fields or batches"
+    elif not (isinstance(data, Source | Iterable) or callable(data)):
+        problem = f"a {type(data).__name__}"
+    else:
+        return
+    raise TypeError(
+        f"{name} must be a tuple of arrays, a source, an iterable of batches, or a function that gives a "
+        f"worker's own, not {problem}. See NpySource, HDF5Source and DatasetSource."
+    )
+
+
+class Feeding:
+    """`ranks` are this process's, of `size`."""
+
+    def __init__(
+        self,
+        data: Data,
+        ranks: Iterable[int],
+        size: int,
+        *,
+        batch_size: int | None,
+        epochs: int | None,
+        endless: bool,
+        shuffle: bool | None,
+        seed: int,
+    ) -> None:
+        require_data("data", data)
+        if _are_arrays(data):
+            if batch_size is None:
+                raise ValueError("arrays need a batch_size")
+            if at_least(1, "batch_size", batch_size) % size:
+                raise ValueError(
+                    f"batch_size counts the rows of all workers, so it must be a multiple of {size}, "
+                    f"not {batch_size}"
+                )
+        elif batch_size is not None or shuffle is not None:
+            raise ValueError("batch_size and shuffle are for a tuple of arrays: other data has its own")
+        self._data: Any = data
+        self._ranks, self._size, self._seed = list(ranks), size, seed
+        self._rows, self._shuffle = (batch_size or 0) // size, shuffle is not False
+        self._epochs, self._endless = None if epochs is None else at_least(0, "epochs", epochs), endless
+        self._dealer: Dealer | None = None
+        self._lock = threading.Lock()
+
+    def _epochs_of(self, data: object) -> int | None:
+        repeats = self._endless and isinstance(data, Sized)
+        return self._epochs if self._epochs is not None else None if repeats else 1
+
+    def _as_source(self, data: Any, rank: int, size: int) -> Source:
+        if not isinstance(data, Source):
+            return IterableSource(data, epochs=self._epochs_of(data), seed=self._seed, rank=rank, size=size)
+        if self._epochs is not None:
+            raise ValueError(f"a {type(data).__name__} has its own end: give the epochs to it, not to fit")
+        return data
+
+    def training(self, worker: Worker) -> Source:
+        data, rank, size = self._data, worker.rank, self._size
+        if _are_arrays(data):
+            return ArraySource(data, self._rows, self._shuffle, self._seed, rank, size, self._epochs_of(data))
+        if not isinstance(data, Source | Iterable):
+            return self._as_source(_own(data, worker), rank, size)
+        if size == 1:
+            return self._as_source(data, 0, 1)
+        with self._lock:
+            self._dealer = self._dealer or Dealer(self._as_source(data, 0, 1), self._ranks, size)
+        return Hand(self._dealer, rank)
+
+    def test(self, data: Any, worker: Worker, batch_size: int) -> Source:
+        """All of it, for rank 0. Its batches are a worker's, which the model has room for."""
+        if _are_arrays(data):
+            return ArraySource(data, max(batch_size, 1), epochs=1)
+        data = data if isinstance(data, Source | Iterable) else _own(data, worker)
+        return data if isinstance(data, Source) else IterableSource(data)
+
+
+def _own(function: Callable[[Worker], object], worker: Worker) -> object:
+    if _are_arrays(data := function(worker)) and data:
+        raise TypeError("a worker's own data must be a source or batches: put arrays in an ArraySource")
+    require_data("a worker's own data", data)
+    return data

@@ -1,0 +1,188 @@
+"""Data-parallel training in one call."""
+
+import copy
+import dataclasses
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any, Generic, Self, TypeVar, cast
+
+from cudabind.comm import DEFAULT_TIMEOUT, Comm
+from cudabind.core import Device, Stream
+from cudabind.core import devices as all_devices
+from cudabind.errors import Unavailable
+from cudabind.train.callbacks import Callback, Evaluate, History, hooks_of
+from cudabind.train.checks import at_least
+from cudabind.train.exchanges import Exchange
+from cudabind.train.model import Model
+from cudabind.train.optimizers import Optimizer
+from cudabind.train.parameters import Parameters
+from cudabind.train.prefetch import Prefetcher
+from cudabind.train.snapshots.callback import Snapshots
+from cudabind.train.solver import Solver
+from cudabind.train.transform import Transform
+from cudabind.train.workers.crew import meet_workers
+from cudabind.train.workers.data import Data, Feeding, require_data
+from cudabind.train.workers.running import Run, Worker, join_threads
+
+_Model = TypeVar("_Model", bound=Model)
+_Transforms = Transform | Sequence[Transform | None] | None
+_SOLVER_SETTINGS = ("iter_size", "average_loss", "nonfinite", "graphs", "run_ahead")
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Fitted(Generic[_Model]):
+    """What `fit` leaves: rank 0's model or, under a launcher, this process's. Its stream is open and idle."""
+
+    model: _Model
+    history: History
+    stream: Stream
+    rank: int
+    iteration: int
+    stopped: bool
+    bytes_sent: int
+    _owned: ExitStack = field(repr=False)
+
+    def close(self) -> None:
+        """Close the model, its stream and its worker's handles. Dropping it does as well."""
+        self._owned.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self._owned.__exit__(*exception)
+
+
+def fit(
+    build: Callable[[Worker], _Model],
+    data: Data,
+    optimizer: Optimizer,
+    devices: Iterable[Device | str] | Device | str | None = None,
+    *,
+    workers: int | None = None,
+    exchange: Exchange | None = None,
+    batch_size: int | None = None,
+    shuffle: bool | None = None,
+    epochs: int | None = None,
+    max_iter: int | None = None,
+    steps: int | None = None,
+    transform: _Transforms = None,
+    test: Data | None = None,
+    test_every: int | None = None,
+    callbacks: Iterable[Callback] | Callable[[Worker], Iterable[Callback]] = (),
+    seed: int = 0,
+    cancel: threading.Event | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+    **settings: Any,
+) -> Fitted[_Model]:
+    """Train the model that `build(worker)` makes, on `workers` threads that take `devices` in turn. Waits.
+
+    By default there is a worker for each GPU. Under torchrun, mpirun or srun there is one for each process.
+
+    `data` is a tuple of arrays, of which all workers together take `batch_size` rows a step; a source or an
+    iterable, whose batches are dealt to them in turn; or a function that gives a worker's own. Training ends
+    after `epochs`, at iteration `max_iter`, or `steps` after the snapshot that it resumes from. With none of
+    these, it goes to the data's end. Rank 0 evaluates on `test`, `test_every` so many steps and at the end.
+
+    A list of callbacks runs on rank 0, and a function gives each worker's own. `settings` go to the solvers.
+    Failures and stops are as in `run_workers`.
+    """
+    if not callable(build) or hasattr(build, "forward_backward") or hasattr(build, "parameters"):
+        raise TypeError(
+            f"build must be a function that makes a worker's own model, not {type(build).__name__}"
+        )
+    if unknown := settings.keys() - _SOLVER_SETTINGS:
+        raise TypeError(f"fit has no setting {min(unknown)!r}. A solver's are {', '.join(_SOLVER_SETTINGS)}.")
+    if test is not None:
+        require_data("test", test)
+    elif test_every is not None:
+        raise ValueError("test_every needs test data")
+    if not callable(callbacks):
+        hooks_of(callbacks := list(callbacks))
+    steps = None if steps is None else at_least(0, "steps", steps)
+    ranks, size, join = _places(devices, workers)
+    endless = max_iter is not None or steps is not None
+    feeding = Feeding(
+        data, ranks, size, batch_size=batch_size, epochs=epochs, endless=endless, shuffle=shuffle, seed=seed
+    )
+
+    def solver_for(worker: Worker, model: Model, history: History, stack: ExitStack) -> Solver:
+        stream = worker.stream
+        batches = stack.enter_context(Prefetcher(feeding.training(worker), stream, transform=transform))
+        own: list[Callback] = [history]
+        if test is not None and not worker.rank:
+            source = feeding.test(test, worker, batches.batch_size)
+            tests = stack.enter_context(Prefetcher(source, stream, transform=_for_tests(transform)))
+            own.append(Evaluate(tests, test_every, at_start=False))
+        own += callbacks(worker) if callable(callbacks) else _for_rank(worker.rank, callbacks)
+        return Solver(
+            model, batches, optimizer,
+            stream=stream, comm=worker.comm, exchange=exchange, max_iter=max_iter, callbacks=own, **settings,
+        )  # fmt: skip
+
+    def work(worker: Worker) -> Fitted[_Model] | None:
+        with ExitStack() as kept:
+            with ExitStack() as stack, run.reporting(worker.comm):
+                model, history = _build_in_turn(build, worker, ranks, kept), History()
+                solver = stack.enter_context(solver_for(worker, model, history, stack))
+                solver.max_iter = max_iter if steps is None else solver.iteration + steps
+                solver.solve()
+            if worker.rank != ranks[0]:
+                return None
+            owned = worker._owned.pop_all()
+            owned.enter_context(kept.pop_all())
+        return Fitted(
+            model=model, history=history, stream=worker.stream, rank=worker.rank, iteration=solver.iteration,
+            stopped=solver.stopped, bytes_sent=solver.bytes_sent, _owned=owned,
+        )  # fmt: skip
+
+    run = Run(work, seed, cancel)
+    fitted = run.on(join(timeout))[0]
+    assert fitted is not None
+    return fitted
+
+
+def _places(
+    devices: Iterable[Device | str] | Device | str | None, workers: int | None
+) -> tuple[list[int], int, Callable[[float], list[Comm]]]:
+    """This process's ranks, how many there are in all, and what joins them."""
+    given = [devices] if isinstance(devices, Device | str) else all_devices() if devices is None else devices
+    if not (choices := list(map(Device, given))):
+        if devices is not None:
+            raise ValueError("devices is empty")
+        raise Unavailable('there is no GPU: to train without one, give devices=cb.devices("host")')
+    count = len(choices) if workers is None else at_least(1, "workers", workers)
+    rank, size, local_rank = Comm.launched() or (0, 1, 0)
+    if size == 1:
+        members = [choices[number % len(choices)] for number in range(count)]
+        return list(range(count)), count, lambda timeout: join_threads(members, timeout)
+    device = None if devices is None or local_rank is None else choices[local_rank % len(choices)]
+    return [rank], size, lambda timeout: [Comm.from_env(device, timeout=timeout)]
+
+
+def _build_in_turn(
+    build: Callable[[Worker], _Model], worker: Worker, ranks: Sequence[int], stack: ExitStack
+) -> _Model:
+    """So that models which draw from a framework's one generator start as the program's seed has it."""
+    for rank in ranks:
+        if rank == worker.rank:
+            model: Any = build(worker)
+            if hasattr(model, "__exit__"):
+                stack.push(model)
+            elif isinstance(getattr(model, "parameters", None), Parameters):
+                stack.callback(model.parameters.close)
+        meet_workers(worker.comm)
+    return cast(_Model, model)
+
+
+def _for_rank(rank: int, callbacks: Iterable[Callback]) -> list[Callback]:
+    """A snapshot takes every rank."""
+    return [copy.copy(it) if rank else it for it in callbacks if not rank or isinstance(it, Snapshots)]
+
+
+def _for_tests(transform: _Transforms) -> _Transforms:
+    if isinstance(transform, Sequence):
+        return [each and dataclasses.replace(each, training=False) for each in transform]
+    return transform and dataclasses.replace(transform, training=False)

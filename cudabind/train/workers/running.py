@@ -1,0 +1,207 @@
+"""Starts worker threads, and sees them to their end."""
+
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property
+from queue import Empty, SimpleQueue
+from typing import Final, Generic, TypeVar
+
+from cudabind.comm import DEFAULT_TIMEOUT, Comm
+from cudabind.core import Device
+from cudabind.errors import Aborted, Closed, Error, NcclError, Timeout
+from cudabind.libs import Blas, Random
+from cudabind.train.checks import at_least
+from cudabind.train.stepping.stopping import Interrupted
+from cudabind.train.workers.crew import Crew, Late, this_thread
+
+_Result = TypeVar("_Result")
+
+_SLICE_SECONDS = 0.02
+# After an abort, a worker that is stuck in its own code is abandoned. Either way, all is over within 2 s.
+_SECONDS_AFTER_A_FAILURE, _SECONDS_AFTER_A_STOP = 1.7, 0.7
+
+
+class Worker:
+    """What one worker thread owns. All of it is closed when its function returns.
+
+    `seed` is the run's seed plus the rank. Setting `cancel` stops all workers.
+    """
+
+    def __init__(self, comm: Comm, seed: int, cancel: threading.Event) -> None:
+        self.rank: Final = comm.rank
+        self.size: Final = comm.size
+        self.device: Final = comm.device
+        self.comm: Final = comm
+        self.seed: Final = seed + comm.rank
+        self.cancel: Final = cancel
+        self._owned = ExitStack()
+        self.stream: Final = self._owned.enter_context(comm.device.stream())
+
+    @cached_property
+    def blas(self) -> Blas:
+        """On `stream`, and made at first use, as `random` is."""
+        return self._owned.enter_context(Blas(self.stream))
+
+    @cached_property
+    def random(self) -> Random:
+        return self._owned.enter_context(Random(self.stream, self.seed))
+
+
+def run_workers(
+    devices: Iterable[Device | str],
+    fn: Callable[[Worker], _Result],
+    *,
+    seed: int = 0,
+    cancel: threading.Event | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+) -> list[_Result]:
+    """Call `fn(worker)` on one thread a device, wait for them and their streams, and return the results.
+
+    A device may be listed more than once. `timeout` is the communicator's. An exception in a worker ends all
+    of them, and the first real cause is raised, with its rank. `cancel`, Ctrl-C and SIGTERM stop the workers'
+    solvers at one iteration. If that takes more than a second and a few steps, the workers are aborted.
+    """
+    run = Run(fn, seed, cancel)
+    return run.on(join_threads(devices, timeout))
+
+
+def join_threads(devices: Iterable[Device | str], timeout: float) -> list[Comm]:
+    if isinstance(devices, Device | str):
+        raise TypeError(f"devices must be a list of devices, not the one device {devices}")
+    devices = list(devices)
+    # A lone worker has no use for NCCL, and need not have it installed.
+    return Comm.init_all(devices, timeout, transport="in-process" if len(devices) == 1 else None)
+
+
+class Run(Generic[_Result]):
+    """This process's workers: all of the communicator's, or the one that a launcher has started it for."""
+
+    def __init__(self, fn: Callable[[Worker], _Result], seed: int, cancel: threading.Event | None) -> None:
+        if not callable(fn):
+            raise TypeError(f"workers need a function of a Worker, not {fn!r}")
+        self._fn, self._seed, self._cancel = fn, at_least(0, "seed", seed), cancel or threading.Event()
+        self._comms: Sequence[Comm] = ()
+        self._results: dict[int, _Result] = {}
+        self._causes: list[tuple[BaseException, Comm]] = []
+        self._effects: list[tuple[BaseException, Comm]] = []  # of a failed communicator
+        self._ended: set[int] = set()
+        self._news: SimpleQueue[None] = SimpleQueue()
+
+    def on(self, comms: Sequence[Comm]) -> list[_Result]:
+        """Takes the communicators over."""
+        self._comms, self._crew = comms, Crew([comm.rank for comm in comms], self._cancel)
+        try:
+            with self._crew.signals:
+                late = self._run()
+                if self._causes or (self._effects and late is None):
+                    raise self._blamed(*(self._causes or self._effects)[0])
+            if len(self._results) < len(comms):
+                ranks = ", ".join(map(str, late or ()))
+                raise Aborted(f"the workers were told to stop, and were aborted: {ranks} did not in time")
+            return [self._results[comm.rank] for comm in comms]
+        finally:  # a traceback refers to this object
+            self._causes, self._effects, self._results = [], [], {}
+
+    def _run(self) -> list[int] | None:
+        """Returns the ranks that were late for a stop, if that is why they were aborted."""
+        threads, late = [], None
+        try:
+            for comm in self._comms:
+                name = f"cudabind worker {comm.rank}"
+                threads.append(threading.Thread(target=self._work, args=(comm,), name=name, daemon=True))
+                threads[-1].start()
+            late = self._supervise()
+        finally:
+            for comm in self._comms:
+                comm.abort(timeout=0, reason="told to stop")  # does nothing to a worker that has finished
+            failed = late is None and (self._causes or self._effects)
+            deadline = time.monotonic() + (_SECONDS_AFTER_A_FAILURE if failed else _SECONDS_AFTER_A_STOP)
+            for number, comm in enumerate(self._comms):
+                if number < len(threads) and threads[number].ident is not None:
+                    threads[number].join(max(deadline - time.monotonic(), 0))
+                else:
+                    comm.close()
+        return late
+
+    def _supervise(self) -> list[int] | None:
+        crew, wished_at = self._crew, None
+        while len(self._ended) < len(self._comms) and not (self._causes or self._effects):
+            if wished_at is None and (crew.signals.caught is not None or self._cancel.is_set()):
+                # Without a solver, nothing would hear of a signal.
+                wished_at = time.monotonic()
+                hopeless = not (crew.takers or self._cancel.is_set())
+            if wished_at is not None and (hopeless or crew.is_overdue(wished_at)):
+                return [comm.rank for comm in self._comms if comm.rank not in self._ended]
+            if (comm := self._comms[0]).size > len(self._comms):  # another process may fail meanwhile
+                try:
+                    comm.raise_if_failed()
+                except Closed:
+                    pass
+                except Error as error:
+                    self.report(error, comm)
+            with suppress(Empty):
+                self._news.get(timeout=_SLICE_SECONDS)
+        return None
+
+    def _work(self, given: Comm) -> None:
+        """The root keeps `given` to abort with, so that is closed last."""
+        try:
+            with given, given.copy() as comm, ExitStack() as owned:
+                this_thread.crew, this_thread.comm = self._crew, comm
+                try:
+                    worker = Worker(comm, self._seed, self._cancel)
+                    owned.enter_context(worker._owned)
+                    self._call(worker)
+                except BaseException as error:
+                    self.report(error, given)
+                finally:
+                    self._crew.leave(given.rank)
+        except BaseException as error:
+            self.report(error, given)
+        finally:
+            self._ended.add(given.rank)
+            self._news.put(None)
+
+    def _call(self, worker: Worker) -> None:
+        try:
+            result = self._fn(worker)
+        except Interrupted:
+            return
+        worker.stream.synchronize()
+        self._results[worker.rank] = result
+
+    @contextmanager
+    def reporting(self, comm: Comm) -> Iterator[None]:
+        """So that the other workers hear of an exception before this one has cleaned up."""
+        try:
+            yield
+        except BaseException as error:
+            if not isinstance(error, Interrupted):
+                self.report(error, comm)
+            raise
+
+    def report(self, error: BaseException, comm: Comm) -> None:
+        """End all workers because of an exception."""
+        (self._effects if _is_effect(error, comm) else self._causes).append((error, comm))
+        comm.abort(timeout=0, reason=repr(error))
+        self._news.put(None)
+
+    def _blamed(self, error: BaseException, comm: Comm) -> BaseException:
+        # A host stream's failure also comes out of the waits of the ranks behind it, but names its device.
+        origins = [each for each in self._comms if f"work on a {each.device} stream" in str(error)]
+        comm = origins[0] if len(origins) == 1 else comm
+        error.add_note(f"Raised by worker {comm.rank} of {comm.size}, on {comm.device}.")
+        return error
+
+
+def _is_effect(error: BaseException, comm: Comm) -> bool:
+    """A prefetcher's or a solver's own Timeout is a cause, and the communicator's is not."""
+    if isinstance(error, Aborted | NcclError | Late):
+        return True
+    try:
+        comm.raise_if_failed()
+    except Error as failure:
+        return isinstance(error, Timeout) and (isinstance(failure, Closed) or error.args == failure.args)
+    return False

@@ -1,0 +1,143 @@
+"""What sharing costs a step, the speed of encoding, and the time that a step holds the GIL."""
+
+from contextlib import ExitStack, contextmanager, nullcontext
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+
+import cudabind as cb
+import gil
+from cudabind import train
+from cudabind.train.exchanges.encoded import Encoder
+from support.crews import free_address
+from support.timing import race
+from test_small_steps import LOADERS, MODELS, STEPS, WIDTHS, learnable, microseconds, without_torch
+from torch_loops import eager_step, loader_loop, solver_loop
+from train_digits import MLP
+
+EXCHANGES = {
+    "gradients": train.AverageGradients(),
+    "gradients in 2 buckets": train.AverageGradients(bucket_bytes=1 << 20),
+    "gradients in bfloat16": train.AverageGradients(dtype="bfloat16"),
+    "averaging every 8": train.AverageParameters(8),
+    "encoded": train.EncodedUpdates(),
+    "sharded": train.ShardedUpdate(),
+}
+BUILD, BATCH_SIZE, SHAPE = MODELS["MLP"]
+
+
+@contextmanager
+def through_nccl(loop, device, *args, exchange, roll=False):
+    [comm] = cb.Comm.init_all([device], transport="nccl")
+    with comm, ExitStack() as stack:
+        with calling_the_roll() if roll else nullcontext():
+            epoch = stack.enter_context(loop(device.stream(), *args, comm=comm, exchange=exchange))
+        yield epoch
+
+
+@contextmanager
+def calling_the_roll():
+    """Makes a lone rank do all that one among several does. Two on one GPU would wait for each other."""
+    with mock.patch("cudabind.train.stepping.traffic.Traffic.shared", True):
+        yield
+
+
+def test_one_rank_step(score, device):
+    given = learnable(STEPS * BATCH_SIZE, SHAPE), BATCH_SIZE
+    loops = {"alone": solver_loop(device.stream(), BUILD(), *given)}
+    for name, exchange in EXCHANGES.items():
+        loops[name] = through_nccl(solver_loop, device, BUILD(), *given, exchange=exchange)
+    loops["gradients and roll call"] = through_nccl(
+        solver_loop, device, BUILD(), *given, exchange=EXCHANGES["gradients"], roll=True
+    )
+    loops["without torch, alone"] = without_torch(device.stream(), *given)
+    loops["without torch, gradients"] = through_nccl(
+        without_torch, device, *given, exchange=EXCHANGES["gradients"]
+    )
+    times, loaders = microseconds(loops, 15), {}
+    torch.distributed.init_process_group("nccl", f"tcp://{free_address()}", rank=0, world_size=1)
+    try:
+        for name, settings in LOADERS.items():
+            ddp = torch.nn.parallel.DistributedDataParallel(
+                BUILD().cuda(), gradient_as_bucket_view=True, static_graph=True, broadcast_buffers=False
+            )
+            loaders |= microseconds({f"DDP, {name}": loader_loop(eager_step(ddp), *given, *settings)}, 3)
+    finally:
+        torch.distributed.destroy_process_group()
+    score.show("MLP step on one NCCL rank", times | loaders, "us")
+    for name in (*EXCHANGES, "gradients and roll call"):
+        bound = 1.05 if name == "gradients" else None
+        score.hold(f"MLP: time with {name}", times[name] / times["alone"], at_most=bound)
+    bare = times["without torch, gradients"] / times["without torch, alone"]
+    score.hold("MLP without torch: time with gradients", bare, at_most=1.05)
+    score.hold("MLP: speed against the fastest DDP", min(loaders.values()) / times["gradients"], at_least=5)
+    score.require_all_met()
+
+
+def test_encoding(score, stream):
+    """Each call finds a new random update, of which about a hundredth reaches the threshold."""
+    count, device = 105 << 20, stream.device
+    weights, update, copied = (device.empty(count, "float32") for _ in range(3))
+    encoder, share = Encoder(stream, weights), stream.upload(np.ones(1, "float32"))
+    with cb.Random(stream, 0) as random:
+        random.normal(encoder.before)
+        random.normal(update)
+    room, rates = count // 64, {}
+    start, end = device.event(timing=True), device.event(timing=True)
+    stream.fill(encoder.state[0], 3.64)  # the difference has a variance of 2
+    for name, nbytes, work in (
+        ("copy", 8, lambda: stream.copy(copied, weights)),
+        ("bitmap", 20, lambda: encoder.encode(share, 0)),
+        ("sparse", 20, lambda: encoder.encode(share, room)),
+    ):
+        seconds = []
+        for _ in range(15):
+            stream.copy(weights, update)
+            stream.fill(encoder.residual, 0)
+            stream.record(start)
+            message = work()
+            stream.record(end)
+            seconds.append(end.seconds_since(start))
+        rates[name] = nbytes * count / np.median(seconds) / 1e9
+        score.show(f"encoding, {name}", {"time": np.median(seconds) * 1e6}, "us")
+    assert stream.download(message[:1])[0] == pytest.approx(count / 100, rel=0.05)
+    decoding = race({"it": lambda: encoder.decode(message, room)}, {}, 200, 3, stream.synchronize)["it"]
+    score.show("decoding, sparse", {"time": decoding * 1e6}, "us")
+    score.show("encoding, bytes read and written", rates, "GB/s")
+    for name in ("bitmap", "sparse"):
+        score.hold(f"encoding, {name}: of copy bandwidth", rates[name] / rates["copy"], at_least=0.5)
+    score.require_all_met()
+
+
+def test_time_under_the_gil(score, device, tmp_path):
+    library = gil.build(tmp_path)
+    known = gil.microseconds_held(library, gil.hold_for_30_microseconds, 10_000)
+    score.show("GIL, a check with 30 us", known, "us")
+    assert known["held"] == pytest.approx(30, rel=0.25)
+
+    def microseconds_held(comm, stream, exchange, steps):
+        images, labels = learnable(STEPS * BATCH_SIZE, SHAPE)
+        source, model = (
+            train.ArraySource((images, labels.astype("int32")), BATCH_SIZE, True),
+            MLP(stream, WIDTHS, BATCH_SIZE),
+        )
+        with (
+            train.Prefetcher(source, stream) as batches,
+            train.Solver(
+                model, batches, train.SGD(0.01), stream=stream, comm=comm, exchange=exchange
+            ) as solver,
+        ):
+            solver.step(50)
+            solver.synchronize()
+            return gil.microseconds_held(library, solver.step, steps)
+
+    stream = device.stream()
+    score.show("GIL, no exchange", microseconds_held(None, stream, None, 10_000), "us")
+    with cb.Comm.init_all([device], transport="nccl")[0] as comm:
+        score.show("GIL, one rank", microseconds_held(comm, stream, EXCHANGES["gradients"], 10_000), "us")
+        for name in ("gradients", "gradients in 2 buckets"):
+            with calling_the_roll():
+                figures = microseconds_held(comm, stream, EXCHANGES[name], 10_000)
+            score.show(f"GIL, a rank among several, {name}", figures, "us")

@@ -1,0 +1,83 @@
+"""Fixtures for each way of having several ranks."""
+
+from contextlib import closing
+
+import pytest
+
+from cudabind._backends.host import HostBackend
+from cudabind.comm import communicator, nccl_library, supervisor
+from support import crews
+from support.running import PATIENCE
+from support.stand_in_nccl import StandIn
+
+_CREWS = {
+    "in-process": [],
+    "stand-in": [pytest.mark.only("host")],
+    "processes": [pytest.mark.only("cuda")],
+    "threads": [pytest.mark.only("cuda")],
+}
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "crews(*kinds): the ways of having ranks that a test runs over")
+
+
+def pytest_generate_tests(metafunc):
+    if "threaded" in metafunc.fixturenames:
+        kinds = [pytest.param(kind, marks=_CREWS[kind]) for kind in ("in-process", "stand-in", "threads")]
+        metafunc.parametrize("threaded", kinds, indirect=True)
+    if "crew" in metafunc.fixturenames:
+        mark = metafunc.definition.get_closest_marker("crews")
+        kinds = mark.args if mark else ("in-process", "stand-in", "processes")
+        metafunc.parametrize(
+            "crew", [pytest.param(kind, marks=_CREWS[kind]) for kind in kinds], indirect=True
+        )
+
+
+@pytest.fixture
+def stand_in(monkeypatch):
+    """Makes host devices take the NCCL transport."""
+    library = StandIn()
+    monkeypatch.setattr(communicator, "_takes_nccl", lambda device: True)
+    monkeypatch.setattr(nccl_library, "load", library.load)
+    monkeypatch.setattr(HostBackend, "capability", (9, 0))
+    yield library
+    for each in supervisor.supervisors():
+        each._lookout.join(PATIENCE / 10)
+    assert not library.faults
+    assert not library.comms
+
+
+@pytest.fixture(scope="session")
+def processes():
+    with closing(crews.Processes()) as pool:
+        yield pool
+
+
+@pytest.fixture(scope="session")
+def library_copies():
+    with closing(crews.LibraryCopies()) as copies:
+        yield copies
+
+
+@pytest.fixture
+def crew(request, team):
+    """`crew(size, work)` calls `work(member)` on every rank, and returns the results."""
+    if request.param == "in-process":
+        return lambda size, work: crews.run_in_process(team(size), work)
+    if request.param == "stand-in":
+        library = request.getfixturevalue("stand_in")
+        return lambda size, work: crews.run_stand_in(library, team(size), work)
+    if request.param == "processes":
+        return request.getfixturevalue("processes").run
+    return request.getfixturevalue("library_copies").run
+
+
+@pytest.fixture
+def threaded(request, team):
+    """`threaded(size, work)` returns `work(devices)`, where worker threads on those devices join this way."""
+    if request.param == "threads":
+        return request.getfixturevalue("library_copies").call
+    if request.param == "stand-in":
+        request.getfixturevalue("stand_in")
+    return lambda size, work: work(team(size))

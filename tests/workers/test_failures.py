@@ -1,0 +1,311 @@
+"""Exceptions, cancels and signals, at each stage."""
+
+import itertools
+import os
+import signal
+import threading
+import time
+import traceback
+
+import pytest
+
+import cudabind as cb
+from cudabind import train
+from cudabind.train.stepping import pacing
+from cudabind.train.workers import crew as crews
+from cudabind.train.workers.running import Run
+from support.rules import samples
+from support.running import PATIENCE
+from support.sharing import EXCHANGES, SGD, Layered, resident
+
+STAGES = ["set-up", "before broadcast", "source", "step", "snapshot"]
+PROMISE = 2  # seconds
+
+
+def workers_alive():
+    return [thread for thread in threading.enumerate() if "cudabind worker" in thread.name]
+
+
+def fit_with(devices, act, folder, exchange=None, **settings):
+    """Calls `act(stage, worker)` once in each of the stages, on each worker."""
+
+    def build(worker):
+        act("set-up", worker)
+        passes = itertools.count()
+
+        class Model(Layered):
+            @property
+            def random_state(self):
+                act("snapshot", worker)
+
+        return Model(worker.stream, between=lambda _: next(passes) == 4 and act("step", worker))
+
+    def batches(worker):
+        for number in itertools.count():
+            if number == 9:
+                act("source", worker)
+            yield samples(8)
+
+    def callbacks(worker):
+        act("before broadcast", worker)
+        return [train.Snapshots(folder, 15)]
+
+    return train.fit(build, batches, SGD, devices, exchange=exchange, callbacks=callbacks, **settings)
+
+
+@pytest.mark.parametrize("culprit", [0, -1])
+def test_an_exception_at_any_stage_ends_all_workers_and_is_raised(threaded, tmp_path, culprit):
+    def work(devices):
+        rank = range(len(devices))[culprit]
+        for stage, exchange in zip(STAGES, itertools.cycle(EXCHANGES.values())):
+            failed_at = []
+
+            def act(now, worker, stage=stage, failed_at=failed_at):
+                if (now, worker.rank) == (stage, rank):
+                    failed_at.append(time.monotonic())
+                    raise KeyError(stage)
+
+            with pytest.raises(KeyError, match=f"(?s){stage}.*worker {rank} of {len(devices)}") as caught:
+                fit_with(devices, act, tmp_path / stage, exchange)
+            assert time.monotonic() - failed_at[0] < PROMISE, stage
+            assert "act" in [frame.name for frame in traceback.extract_tb(caught.tb)]
+            assert not workers_alive(), stage
+
+    threaded(3, work)
+
+
+@pytest.mark.parametrize("way", ["cancel", "Ctrl-C"])
+def test_a_stop_at_any_stage_leaves_one_iteration_and_its_snapshot(threaded, tmp_path, way):
+    def work(devices):
+        # Ctrl-C ends workers that have no solver yet without a snapshot.
+        for stage, exchange in zip(
+            STAGES[0 if way == "cancel" else 2 :], itertools.cycle(EXCHANGES.values())
+        ):
+            cancel, asked_at, solvers = threading.Event(), [], []
+
+            def act(now, worker, stage=stage, cancel=cancel, asked_at=asked_at):
+                if (now, worker.rank) == (stage, 1) and not asked_at:
+                    asked_at.append(time.monotonic())
+                    cancel.set() if way == "cancel" else os.kill(os.getpid(), signal.SIGINT)
+
+            if way == "cancel":
+                with fit_with(devices, act, tmp_path / stage, exchange, cancel=cancel) as fitted:
+                    assert fitted.stopped
+                    solvers.append(fitted.iteration)
+            else:
+                with pytest.raises(KeyboardInterrupt):
+                    fit_with(devices, act, tmp_path / stage, exchange)
+            assert time.monotonic() - asked_at[0] < PROMISE, stage
+            assert not workers_alive(), stage
+            snapshot = train.Snapshot.read(train.Snapshots(tmp_path / stage).paths[-1])
+            assert {own.position for own in snapshot.ranks} == {snapshot.iteration, *solvers}
+
+    threaded(3, work)
+
+
+def solve(worker, batches=None, callbacks=(), **settings):
+    stream = worker.stream
+    batches = itertools.repeat(resident(stream)[0]) if batches is None else batches
+    with train.Solver(
+        Layered(stream), batches, SGD, stream=stream, comm=worker.comm, callbacks=callbacks, **settings
+    ) as solver:
+        solver.solve()
+    return solver.iteration, solver.stopped
+
+
+class At(train.Callback):
+    def __init__(self, iteration, action):
+        self.iteration, self.action = iteration, action
+
+    def on_step_end(self, solver):
+        if solver.iteration == self.iteration:
+            self.action()
+
+
+def test_a_peers_timeout_is_not_raised_for_the_exception_behind_it(team):
+    timed_out = threading.Event()
+
+    def work(worker):
+        try:
+            if worker.rank == 0:
+                worker.comm.timeout = 0.05
+                worker.comm.barrier()
+            timed_out.wait(PATIENCE)
+            raise KeyError("the real cause")
+        finally:
+            timed_out.set()
+
+    with pytest.raises(KeyError, match="worker 1 of 2"):
+        train.run_workers(team(2), work)
+
+
+def test_a_sources_own_timeout_is_a_cause(team):
+    def work(worker):
+        def stalling():
+            yield samples(8)
+            released.wait(PATIENCE)
+
+        with train.Prefetcher(
+            stalling() if worker.rank else [samples(8)] * 5, worker.stream, timeout=0.2
+        ) as batches:
+            solve(worker, batches)
+
+    released = threading.Event()
+    with pytest.raises(cb.Timeout, match="(?s)no batch came.*worker 1 of 2"):
+        train.run_workers(team(2), work)
+    released.set()
+
+
+def test_a_worker_that_never_gets_ready_is_named(team):
+    released = threading.Event()
+    with pytest.raises(cb.Timeout, match="worker 1 was not ready in 0.2 s"):
+        train.run_workers(team(2), lambda it: released.wait(PATIENCE) if it.rank else solve(it), timeout=0.2)
+    released.set()
+
+
+def test_a_worker_that_returns_early_fails_the_others(team):
+    with pytest.raises(cb.Aborted, match="rank 1 closed the communicator"):
+        train.run_workers(team(2), lambda it: it.rank or solve(it))
+
+
+@pytest.mark.only("host")
+def test_a_failure_on_a_host_stream_is_put_down_to_its_own_worker(team):
+    def build(worker):
+        return Layered(worker.stream, between=lambda stream: stream.submit(lambda: 1 / (worker.rank - 2)))
+
+    with pytest.raises(cb.Error, match="(?s)ZeroDivisionError.*worker 2 of 3"):
+        train.fit(build, samples(30), SGD, team(3), batch_size=6)
+
+
+def test_a_cancel_ends_the_wait_for_a_stalled_source_with_a_snapshot(threaded, tmp_path):
+    def work(devices):
+        released = threading.Event()
+
+        def batches(worker):
+            yield from [samples(8)] * (5 if worker.rank else 10**4)
+            worker.cancel.set()
+            released.wait(PATIENCE)
+
+        settings = {"callbacks": [train.Snapshots(tmp_path)]}
+        with train.fit(lambda it: Layered(it.stream), batches, SGD, devices, **settings) as fitted:
+            released.set()
+            return fitted.stopped, fitted.iteration
+
+    stopped, iteration = threaded(2, work)
+    assert (stopped, iteration) == (True, train.Snapshot.read(*tmp_path.iterdir()).iteration)
+
+
+def test_a_cancel_aborts_workers_that_cannot_agree(team):
+    released, asked_at = threading.Event(), []
+
+    def work(worker):
+        def stick():
+            asked_at.append(time.monotonic())
+            worker.cancel.set()
+            released.wait(PATIENCE)
+
+        return solve(worker, callbacks=[At(5, stick)] * worker.rank)
+
+    with pytest.raises(cb.Aborted, match="told to stop"):
+        train.run_workers(team(2), work)
+    assert time.monotonic() - asked_at[0] < PROMISE
+    released.set()
+
+
+def test_a_stop_waits_for_a_slow_snapshot(team, tmp_path, monkeypatch):
+    """The disk takes until the root has looked ten times whether the stop is overdue."""
+    looks, write, is_overdue = threading.Semaphore(0), train.Snapshot.write, crews.Crew.is_overdue
+
+    def slowly(snapshot, path):
+        monkeypatch.setattr(crews, "_GRACE_SECONDS", -100)
+        monkeypatch.setattr(crews.Crew, "is_overdue", lambda *args: looks.release() or is_overdue(*args))
+        assert all(looks.acquire(timeout=PATIENCE) for _ in range(10))
+        monkeypatch.undo()
+        write(snapshot, path)
+
+    monkeypatch.setattr(train.Snapshot, "write", slowly)
+    [(iteration, stopped), _] = train.run_workers(
+        team(2), lambda it: solve(it, callbacks=[At(5, it.cancel.set), train.Snapshots(tmp_path)])
+    )
+    assert (stopped, train.Snapshot.read(*tmp_path.iterdir()).iteration) == (True, iteration)
+
+
+def test_a_wish_in_the_last_step_still_counts_on_all_ranks(team):
+    def work(worker):
+        cancel = threading.Event()
+        return solve(worker, callbacks=[At(6, cancel.set)] * worker.rank, cancel=cancel, max_iter=6)
+
+    assert train.run_workers(team(2), work) == [(6, True)] * 2
+
+
+def test_the_programs_own_handler_lets_the_workers_return(team):
+    heard, press = [], At(3, lambda: os.kill(os.getpid(), signal.SIGTERM))
+    usual = signal.signal(signal.SIGTERM, lambda *_: heard.append(True))
+    try:
+        first, second = train.run_workers(team(2), lambda it: solve(it, callbacks=[press] * it.rank))
+    finally:
+        signal.signal(signal.SIGTERM, usual)
+    assert (heard, first, first[1]) == ([True], second, True)
+
+
+def test_slow_steps_are_not_queued_deep(monkeypatch):
+    class Device:
+        """Takes so long a step, by a clock of its own."""
+
+        depth, enqueued, now = 8, 0, 0.0
+
+        def wait_for(self, iteration, timeout):
+            self.now = max(self.now, (iteration + 1) * self.seconds)
+
+    for seconds, most in ((1.0, 2.01), (0.05, 0.41)):
+        device = Device()
+        device.seconds = seconds
+        monkeypatch.setattr(pacing, "time", type("Clock", (), {"monotonic": lambda it=device: it.now}))
+        pace = pacing.Pace(device)
+        for device.enqueued in range(100):
+            pace.hold_back(None)
+            device.wait_for(device.enqueued - device.depth, None)
+            assert (device.enqueued + 1) * seconds - device.now <= most
+        assert device.now >= 90 * seconds
+
+
+@pytest.mark.crews("stand-in", "processes")
+def test_another_process_hears_the_cause(crew):
+    def work(member):
+        run = Run(lambda worker: 1 / 0 if worker.rank else solve(worker), 0, None)
+        comm = member.join()
+        member.meet()
+        with pytest.raises((ZeroDivisionError, cb.Aborted)) as caught:
+            run.on([comm])
+        return repr(caught.value)
+
+    peer, own = crew(2, work)
+    assert own.startswith("ZeroDivisionError")
+    assert "aborted by rank 1: ZeroDivisionError" in peer
+
+
+def test_two_hundred_starts_and_cancels_leak_nothing(team, ledger):
+    def cycle(number):
+        cancel = threading.Event()
+        if not number % 5:
+            cancel.set()
+        settings = {
+            "exchange": list(EXCHANGES.values())[number % 4],
+            "callbacks": [At(number % 5, cancel.set)],
+        }
+
+        def build(worker):
+            assert worker.blas.stream is worker.random.stream
+            return Layered(worker.stream)
+
+        with train.fit(
+            build, samples(64), SGD, team(2), batch_size=8, max_iter=10**6, cancel=cancel, **settings
+        ) as it:
+            assert it.stopped
+
+    before, files = ledger.census(), None
+    for number in range(200):
+        cycle(number)
+        files = files or len(os.listdir("/proc/self/fd"))
+    assert not ledger.leaks_since(before)
+    assert len(os.listdir("/proc/self/fd")) <= files
