@@ -19,7 +19,7 @@
 #define DEFINE_SLOT(class, name) Py_ssize_t class##_##name;
 CLASSES(DEFINE_CLASS)
 SLOTS(DEFINE_SLOT)
-static PyObject *dtype_name, *value_name, *acquire_name, *release_name;
+static PyObject *dtype_name, *value_name, *acquire_name, *release_name, *inherit_name;
 
 enum { NOT_READY = 600, MOST_ARGUMENTS = 64, SMALL_UPLOAD = 256 << 10, UNPOLLED = 64 /* as in Trail */ };
 
@@ -88,9 +88,11 @@ static PyObject *quick_Layouts_of(PyObject *self, PyObject *const *args, Py_ssiz
 
 /* Events. A resource is held during each call, since another thread may close its owner meanwhile. */
 
+/* Both are open and of one device, and the stream is not capturing. */
 static int is_plain_pair(PyObject *stream, PyObject *event) {
-    return Py_IS_TYPE(event, Event) && AT(event, Event__plain) == LANE(stream, plain) &&
-           AT(stream, Stream__resource) != Py_None;
+    return Py_IS_TYPE(event, Event) && AT(event, Event__capture) && AT(event, Event__resource) != Py_None &&
+           AT(event, Event__calls) == LANE(stream, calls) && AT(stream, Stream__resource) != Py_None &&
+           LANE(stream, capture) == Py_None;
 }
 
 static long call_on_pair(int which, PyObject *stream, PyObject *event) {
@@ -102,15 +104,52 @@ static long call_on_pair(int which, PyObject *stream, PyObject *event) {
     return code;
 }
 
+static int is_recordable(PyObject *stream, PyObject *event) {
+    return is_plain_pair(stream, event) && AT(event, Event__awaited) == Py_False;
+}
+
 static PyObject *quick_Stream_record(PyObject *self, PyObject *const *args, Py_ssize_t count) {
-    if (count != 1 || !is_plain_pair(self, args[0]) || call_on_pair(RECORD, self, args[0])) return NULL;
-    /* Looked at again, since another thread may have put a collective before the recording. */
-    return is_plain_pair(self, args[0]) ? Py_NewRef(args[0]) : NULL;
+    if (count != 1 || !is_recordable(self, args[0])) return NULL;
+    PyObject *event = args[0];
+    if (LANE(self, plain) == Py_False) set(event, Event__plain, Py_None);
+    /* Looked at again, since another thread may have closed one, or put a collective before the recording. */
+    if (call_on_pair(RECORD, self, event) || !is_recordable(self, event)) return NULL;
+    /* Dropping these may run any Python code, which must not find the event half changed. */
+    PyObject *watches = Py_NewRef(AT(event, Event__watches)), *capture = Py_NewRef(AT(event, Event__capture));
+    set(event, Event__watches, LANE(self, watches)), set(event, Event__capture, Py_None);
+    set(event, Event__plain, LANE(self, plain) == Py_False ? Py_None : LANE(self, plain));
+    Py_DECREF(watches);
+    Py_DECREF(capture);
+    return Py_NewRef(event);
+}
+
+/* Whether any of the watches has not succeeded, and is later than the lane's own of that trail. */
+static int has_news(PyObject *lane, PyObject *watches) {
+    PyObject *trail, *watch, *known = AT(lane, Lane_watches);
+    if (!PyDict_CheckExact(known)) return 1;
+    for (Py_ssize_t at = 0; PyDict_Next(watches, &at, &trail, &watch);) {
+        if (!Py_IS_TYPE(trail, Trail) || !Py_IS_TYPE(watch, Watch)) return 1;
+        PyObject *own = PyDict_GetItem(known, trail);
+        size_t number = PyLong_AsSize_t(PyTuple_GetItem(watch, 1));
+        if (number > number_at(trail, Trail_succeeded) && (!own || number > PyLong_AsSize_t(PyTuple_GetItem(own, 1))))
+            return 1;
+    }
+    return 0;
+}
+
+static int is_waitable(PyObject *stream, PyObject *event) {
+    return is_plain_pair(stream, event) && AT(event, Event__capture) == Py_None &&
+           PyDict_CheckExact(AT(event, Event__watches)); /* which it has once it is recorded */
 }
 
 static PyObject *quick_Stream_wait(PyObject *self, PyObject *const *args, Py_ssize_t count) {
-    if (count != 1 || !is_plain_pair(self, args[0]) || call_on_pair(WAIT, self, args[0])) return NULL;
-    Py_RETURN_NONE;
+    if (count != 1 || !is_waitable(self, args[0]) || call_on_pair(WAIT, self, args[0])) return NULL;
+    PyObject *lane = AT(self, Stream__lane), *watches = AT(args[0], Event__watches);
+    if (!PyDict_CheckExact(watches) || !PyDict_Size(watches) || !has_news(lane, watches)) Py_RETURN_NONE;
+    Py_INCREF(watches);
+    PyObject *result = PyObject_CallMethodObjArgs(lane, inherit_name, watches, NULL);
+    Py_DECREF(watches);
+    return result;
 }
 
 static PyObject *query(PyObject *calls, int which, PyObject *key, PyObject *resource) {
@@ -406,6 +445,7 @@ static const char *install(PyObject *classes, PyObject *document) {
     if (Stream) return NULL; /* a second import's classes go without, since the first's may be alive */
     dtype_name = PyUnicode_InternFromString("dtype"), value_name = PyUnicode_InternFromString("value");
     acquire_name = PyUnicode_InternFromString("acquire"), release_name = PyUnicode_InternFromString("release");
+    inherit_name = PyUnicode_InternFromString("inherit");
     CLASSES(FIND_CLASS)
     SLOTS(FIND_SLOT)
     METHODS(REPLACE)

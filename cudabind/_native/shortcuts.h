@@ -12,11 +12,12 @@
     X(Buffer, device) X(Buffer, _block) X(Buffer, _ptr) X(Buffer, shape) X(Buffer, dtype)          \
     X(Buffer, pinned) X(Buffer, size) X(Buffer, nbytes)                                            \
     X(Event, _plain) X(Event, _resource) X(Event, _key) X(Event, _calls)                           \
+    X(Event, _watches) X(Event, _capture) X(Event, _awaited)                                       \
     X(Kernel, _functions) X(Kernel, _formats) X(Kernel, _dtypes) X(Kernel, _program)               \
     X(Lane, plain) X(Lane, capture) X(Lane, key) X(Lane, calls) X(Lane, held) X(Lane, until_sweep) \
     X(Lane, ring) X(Lane, watches) X(Lane, _lock) X(Layouts, _known) X(Ring, _shared)              \
     X(Ring, _used) X(Stream, device) X(Stream, _lane) X(Stream, _resource)                         \
-    X(Trail, issued) X(Trail, _pending)
+    X(Trail, issued) X(Trail, _pending) X(Trail, succeeded)
 
 #pragma GCC visibility push(hidden)
 #define DECLARE_CLASS(name) extern PyTypeObject *name;

@@ -43,6 +43,7 @@ class _Contents(NamedTuple):
     executable: Executable
     reads: list[Buffer]
     writes: list[Buffer]
+    blocks: list[Block]  # of those, once each
     kept: list[object]
     marks: list[Event]
 
@@ -65,11 +66,12 @@ class Graph(Closeable):
             for index, (block, old) in enumerate(zip(blocks, (*read, *written), strict=True)):
                 (reads if index < len(read) else writes)[block, old._ptr, old.nbytes] = old._over(block)
         kept = [operation[3] for operation in capture.held]
+        memory = list({each._block for each in (*reads.values(), *writes.values())})
         with self._lock:
             self._watchers = capture.watchers
             if not self._closed:
                 operands = [*reads.values()], [*writes.values()]
-                self._contents = _Contents(executable, *operands, kept, capture.marks)
+                self._contents = _Contents(executable, *operands, memory, kept, capture.marks)
 
     def _open(self) -> _Contents:
         # A failure closes the graph soon after, and is the more useful thing to hear of. It is raised before
@@ -78,12 +80,19 @@ class Graph(Closeable):
             if watcher.failed:
                 watcher.check(operation, 0)
         if (contents := self._contents) is not None:
+            for block in contents.blocks:
+                if block.fault is not None:  # as when its workspace's cycle has ended
+                    self._raise_for(block, contents.reads + contents.writes)
             return contents
         for watcher, operation in self._watchers.items():
             watcher.check(operation, 0)
         if self._closed:
             raise Closed(f"{self} is closed")
         raise CaptureError(f"{self} cannot be replayed, since its capture has not finished")
+
+    @staticmethod
+    def _raise_for(block: Block, operands: list[Buffer]) -> None:
+        next(each for each in operands if each._block is block)._open()
 
     def _drop(self) -> None:
         with self._lock:

@@ -98,7 +98,7 @@ class Lane:
         self._lock = threading.RLock()
         self._released = 0
         self._trails = weakref.WeakKeyDictionary[watch.Watcher, watch.Trail]()
-        self._told = weakref.WeakKeyDictionary[watch.Trail, int]()  # the last number reported as failed
+        self._told: weakref.WeakKeyDictionary[watch.Trail, int] | None = None  # the last numbers that failed
         self._markers: deque[tuple[int, int]] = deque()  # event, ticket
         self._spare_events: list[int] = []
         self._before_capture: Fence | None = None
@@ -239,25 +239,26 @@ class Lane:
             latest = watch.Watch(trail, trail.add(event, operation), watcher, operation)
             self._set(watch.merge(self.watches, {}) | {trail: latest}, self.capture)
 
-    def watch_events(self, watchers: watch.Watchers) -> list[Resource]:
+    def watch_events(self, watchers: watch.Watchers) -> list[tuple[watch.Trail, Resource]]:
         """For `put_under_watch`. There are none in a capture, another framework's too, since nothing runs."""
         if self.calls.capturing(self.key) and self.backend.is_capturing(self.handle):
             return []
-        return [self.event_for(self.trail_of(watcher)) for watcher in watchers]
+        return [(trail, self.event_for(trail)) for trail in map(self.trail_of, watchers)]
 
-    def put_under_watch(self, watchers: watch.Watchers, events: Sequence[Resource]) -> None:
+    def put_under_watch(self, watchers: watch.Watchers, events: Sequence[tuple[watch.Trail, Resource]]) -> None:
         if (capture := self.capture) is not None:
             replayed = {watcher: f"a replay of {operation}" for watcher, operation in watchers.items()}
             with self._lock:
                 capture.watchers = {**replayed, **capture.watchers}
             return
-        for (watcher, operation), event in zip(watchers.items(), events, strict=False):
-            self.extend(self.trail_of(watcher), event, watcher, operation)
+        for (watcher, operation), (trail, event) in zip(watchers.items(), events, strict=False):
+            self.extend(trail, event, watcher, operation)
 
     def inherit(self, watches: watch.Watches) -> None:
         with self._lock:
-            news = {trail: each for trail, each in watches.items() if each.number > self._told.get(trail, 0)}
-            self._set(watch.merge(self.watches, news), self.capture)
+            if (told := self._told) is not None:
+                watches = {trail: each for trail, each in watches.items() if each.number > told.get(trail, 0)}
+            self._set(watch.merge(self.watches, watches) if self.watches else watches, self.capture)
 
     def done(self, poll: Callable[[float], bool]) -> bool:
         ticket, watches = self.ticket(), self.watches
@@ -308,6 +309,7 @@ class Lane:
             kept = {}
             for trail, each in self.watches.items():
                 if each.watcher is failed:
+                    self._told = self._told or weakref.WeakKeyDictionary()
                     self._told[trail], each = each.number, each._replace(reported=True)
                 if not (each.succeeded or (each.reported and each.poll(0))):
                     kept[trail] = each

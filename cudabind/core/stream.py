@@ -59,15 +59,18 @@ class Stream(Closeable):
         writes: Sequence[Buffer] = (),
         keep: object = None,
         watchers: Watchers | None = None,
+        blocks: Sequence[Block] | None = None,
     ) -> None:
         """The one door for operations: make `call(handle, *args)`, and keep its operands alive.
 
         `copy` and `launch` have a shortcut for the plainest case, which does the same: see `shortcuts`.
+        A graph gives its operands' `blocks`, which it has checked already.
         """
         resource, lane = self._open(), self._lane
-        blocks = [buffer._open() for buffer in (*reads, *writes)]
-        for buffer in writes:
-            require_writable(buffer)
+        if blocks is None:
+            blocks = [buffer._open() for buffer in (*reads, *writes)]
+            for buffer in writes:
+                require_writable(buffer)
         events = lane.watch_events(watchers) if watchers else ()
         try:
             call(resource.value, *args)
@@ -281,9 +284,9 @@ class Stream(Closeable):
         if graph.device is not self.device:
             raise ValueError(f"device mismatch: {self} cannot replay {graph}")
         self._refuse_capture("a replay")
-        (_owner, replay, args), reads, writes, kept, marks = graph._open()
+        (_owner, replay, args), reads, writes, blocks, kept, marks = graph._open()
         # The executable is not kept: the driver lets replays finish, and NCCL cannot abort until it is gone.
-        self._enqueue(replay, args, reads, writes, kept, graph._watchers)
+        self._enqueue(replay, args, reads, writes, kept, graph._watchers, blocks)
         for event in marks:  # the graph's own collectives may come before it
             event._plain, event._watches = None, self._lane.watches
 

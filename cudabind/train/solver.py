@@ -314,7 +314,8 @@ class Solver:
         at_end = solving and self.max_iter is not None and self.iteration >= self.max_iter
         if at_end and not self._shared:
             return False
-        if self.comm is not None:
+        # Later on, the exchange's own calls tell.
+        if self.comm is not None and (self._exchanging is None or passes.of_model.caller_had_control):
             self.comm.raise_if_failed()
         if not passes.count and not self._start_step(at_end):
             return False

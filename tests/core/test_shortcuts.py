@@ -232,3 +232,31 @@ def test_a_lone_watchers_later_calls_take_the_shortcut_and_leave_no_references(s
         return [sys.getrefcount(each) for each in (trail, watcher, operation, lane._lock)]
 
     assert counts() == counts()
+
+
+@given(st.lists(st.tuples(st.sampled_from(["work", "record", "wait", "settle"]), *[st.integers(0, 2)] * 2), max_size=25))
+def test_watches_travel_alike_either_way(program):
+    class Sound:
+        timeout, failed = 60, False
+
+        def check(self, operation, waited):
+            return True
+
+    def outcome_of(record, wait):
+        streams, events = [HOST.stream() for _ in range(3)], [HOST.event() for _ in range(3)]
+        watchers, seen = [Sound(), Sound(), Sound()], []
+        for number, (action, first, second) in enumerate(program):
+            stream = streams[first]
+            if action == "work":
+                stream._enqueue(lambda _: None, (), watchers={watchers[second]: str(number)})
+            elif action == "settle":
+                stream.synchronize()
+            else:
+                (record if action == "record" else wait)(stream, events[second])
+            everything = [each._lane.watches for each in streams] + [each._watches or {} for each in events]
+            seen.append([{it.operation for it in each.values() if not it.succeeded} for each in everything])
+            assert not any(each._plain and each._watches for each in events)
+        return seen
+
+    quick = outcome_of(cb.Stream.record, cb.Stream.wait)
+    assert quick == outcome_of(python_methods["Stream.record"], python_methods["Stream.wait"])

@@ -38,7 +38,7 @@ class Segment:
             thorough = self.caller_had_control
             if self._model.refresh(thorough=thorough, between_steps=between_steps, timeout=timeout):
                 self.clear()
-            self.caller_had_control = False
+        self.caller_had_control = False
 
     def run(
         self, kind: Hashable, batch_key: Hashable, enqueue: Callable[..., _Result], *args: Any
