@@ -245,7 +245,9 @@ class Lane:
             return []
         return [(trail, self.event_for(trail)) for trail in map(self.trail_of, watchers)]
 
-    def put_under_watch(self, watchers: watch.Watchers, events: Sequence[tuple[watch.Trail, Resource]]) -> None:
+    def put_under_watch(
+        self, watchers: watch.Watchers, events: Sequence[tuple[watch.Trail, Resource]]
+    ) -> None:
         if (capture := self.capture) is not None:
             replayed = {watcher: f"a replay of {operation}" for watcher, operation in watchers.items()}
             with self._lock:

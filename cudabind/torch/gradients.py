@@ -62,27 +62,33 @@ class Gradients:
         for _, parameter, _, grad in self._bound:
             parameter.grad = None if grad.numel() <= self._most else grad
         try:
-            with self._reporting():
+            with self._reporting() as unreported:
                 loss.backward()
             self._add(self._bound, loss.detach().to(self._loss))
+            if unreported:  # one that has come twice was reported too early
+                self._parameters.ready(*unreported)
         finally:
             for _, parameter, _, grad in self._bound:
                 parameter.grad = grad.detach()
 
     @contextmanager
-    def _reporting(self) -> Iterator[None]:
+    def _reporting(self) -> Iterator[set[str]]:
         """On a host device the pass is a single piece of a stream's work, in which nothing can be marked."""
+        unreported: set[str] = set()
         with ExitStack() as hooks:
             if self._most and self._parameters.listener is not None:
                 arrived: dict[str, Bound] = {}
                 for each in self._bound:
                     if each.parameter.requires_grad:
-                        hook = partial(self._arrive, arrived, each)
+                        hook = partial(self._arrive, arrived, unreported, each)
                         hooks.enter_context(each.parameter.register_post_accumulate_grad_hook(hook))
-            yield
+            yield unreported
 
-    def _arrive(self, arrived: dict[str, Bound], bound: Bound, parameter: torch.Tensor) -> None:
+    def _arrive(
+        self, arrived: dict[str, Bound], unreported: set[str], bound: Bound, parameter: torch.Tensor
+    ) -> None:
         """On autograd's thread. A gradient from a stream of the module's own is left for the end."""
+        unreported.add(bound.name)
         if torch.cuda.current_stream(parameter.device).cuda_stream != self._stream.handle:
             return
         arrived[bound.name] = bound
@@ -92,6 +98,7 @@ class Gradients:
             for _, added, _, grad in arrived.values():
                 added.grad = grad if added.grad is grad else None
             self._parameters.ready(*arrived)
+            unreported.difference_update(arrived)
             arrived.clear()
 
     def _add(self, bound: Sequence[Bound], loss: torch.Tensor | None = None) -> None:

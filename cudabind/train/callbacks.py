@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from cudabind.errors import Unavailable
@@ -16,6 +17,8 @@ from cudabind.train.stepping.stopping import Stopped
 
 if TYPE_CHECKING:
     from cudabind.train.solver import Solver
+
+EACH_ITS_OWN = "give each worker its own, with callbacks=lambda worker: [...]"
 
 
 class Callback:
@@ -109,7 +112,7 @@ class Evaluate(Callback):
             if not metrics:
                 raise ValueError("there is nothing to report: the evaluation had no rows, or no metrics")
             self._latest = solver.iteration
-            solver.report(metrics)
+            _alone(type(solver).report, solver, metrics)
 
     def _until_stopped(self, solver: Solver) -> Iterator[Batch]:
         def check() -> None:
@@ -199,6 +202,23 @@ class History(Callback):
 
     def on_metrics(self, solver: Solver, metrics: Mapping[str, float]) -> None:
         self.metrics.setdefault(solver.iteration, {}).update(metrics)
+
+
+class OnOneRank(Callback):
+    """Runs a callback that the other ranks lack, and refuses the solver's calls that would wait for them."""
+
+    def __init__(self, callback: Callback) -> None:
+        for name, methods in hooks_of([callback]).items():
+            for method in methods:
+                setattr(self, name, partial(_alone, method))
+
+
+def _alone(method: Callable[..., object], solver: Solver, *args: object) -> None:
+    was, solver._alone = solver._alone, True
+    try:
+        method(solver, *args)
+    finally:
+        solver._alone = was
 
 
 _HOOKS = [name for name in vars(Callback) if name.startswith("on_")]

@@ -13,7 +13,7 @@ from typing import Any, Final, Literal, Self, cast
 from cudabind.comm import Comm
 from cudabind.core import Stream
 from cudabind.errors import Closed, NonFiniteGradient
-from cudabind.train.callbacks import Callback, hooks_of
+from cudabind.train.callbacks import EACH_ITS_OWN, Callback, hooks_of
 from cudabind.train.checks import at_least
 from cudabind.train.exchanges import AverageGradients, Exchange
 from cudabind.train.model import Batch, Evaluating, Model
@@ -90,7 +90,8 @@ class Solver:
         self.stopped = False  # whether the latest `step` or `solve` was ended early
         self._hooks = hooks_of(callbacks := list(callbacks))
         self._nonfinite = nonfinite
-        self._stepping = self._broken_off = self._closed = False
+        self._stepping = self._broken_off = self._closed = self._alone = False
+        self._had_rows = self._was_at_end = False
         self._has_batch: bool | None = None  # as the other ranks have been told for this step
         self._idle_since: float | None = None
         self._skipped: list[int] = []  # iterations that have yet to be raised
@@ -187,12 +188,12 @@ class Solver:
 
         The end of `solve`, of the batches and of a `with` block do that, and so does a stop.
         """
-        self._require_open()
+        self._require_all_ranks("settling")
         if self._passes.count:
             raise ValueError("the ranks cannot settle in the middle of a step")
         if self._exchanging is not None and self._exchanging.unsettled:
             self._refresh_model()
-            if self._exchanging.settle():
+            if self._exchanging.settle() | self._state.fill_unused_buffers(self._had_rows):
                 self._call("on_settle")
 
     def synchronize(self, timeout: float | None = None) -> None:
@@ -226,7 +227,7 @@ class Solver:
 
     def snapshot(self) -> Snapshot | None:
         """Wait, and copy all that resuming needs to the host. Every rank calls it; rank 0 gets it."""
-        self._require_open()
+        self._require_all_ranks("a snapshot")
         if self._passes.count:
             raise ValueError("a snapshot cannot be taken in the middle of a step")
         self._catch_up()
@@ -245,7 +246,7 @@ class Solver:
         Every rank calls it. A corrupt, newer or mismatched one raises `SnapshotError`, and changes nothing.
         `seek=False` leaves the batches where they are, for a source that cannot get to the saved position.
         """
-        self._require_open()
+        self._require_all_ranks("restoring")
         if self._stepping and (self._passes.count or self._supply.held is not None):
             raise ValueError("a snapshot cannot be restored in the middle of a step")
         self._refresh_model()
@@ -257,6 +258,14 @@ class Solver:
     def _require_open(self) -> None:
         if self._closed:
             raise Closed("the Solver is closed")
+
+    def _require_all_ranks(self, what: str) -> None:
+        self._require_open()
+        if self._alone and self._shared:
+            raise ValueError(
+                f"{what} takes every rank, but this callback runs on one. Call a Snapshots' `request`, "
+                f"or outside on_metrics {EACH_ITS_OWN}"
+            )
 
     def _refresh_model(self) -> None:
         self._passes.of_model.caller_had_control = True
@@ -334,6 +343,7 @@ class Solver:
         try:
             passes.finish(self._gradients_ready if self._hooks["on_gradients_ready"] else None)
             results.add(passes.rows > 0)
+            self._had_rows |= passes.rows > 0
         except BaseException:
             passes.discard(self.iteration)
             raise
@@ -357,9 +367,11 @@ class Solver:
         elif self._has_batch is None:
             batch = None if at_end else self._peek()
             rows = None if self.iter_size > 1 else len(batch[0]) if batch else 0
-            goes_on, self.stopped = self._roll.call(batch is not None, rows, self._wishes.any)
+            overrun, self._was_at_end = at_end and self._was_at_end, False  # so max_iter is its alone
+            goes_on, self.stopped = self._roll.call(batch is not None, rows, overrun or self._wishes.any)
             if not goes_on:
                 return False
+            self._was_at_end = at_end
             self._has_batch, self._passes.counted = batch is not None, rows is not None
         self._call("on_step_start")
         self._results.post(self.optimizer.rate(self.iteration))

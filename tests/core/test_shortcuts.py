@@ -234,7 +234,12 @@ def test_a_lone_watchers_later_calls_take_the_shortcut_and_leave_no_references(s
     assert counts() == counts()
 
 
-@given(st.lists(st.tuples(st.sampled_from(["work", "record", "wait", "settle"]), *[st.integers(0, 2)] * 2), max_size=25))
+@given(
+    st.lists(
+        st.tuples(st.sampled_from(["work", "record", "wait", "settle"]), *[st.integers(0, 2)] * 2),
+        max_size=25,
+    )
+)
 def test_watches_travel_alike_either_way(program):
     class Sound:
         timeout, failed = 60, False

@@ -4,6 +4,7 @@ from contextlib import closing
 
 import pytest
 
+from cudabind import train
 from cudabind._backends.host import HostBackend
 from cudabind.comm import communicator, nccl_library, supervisor
 from support import crews
@@ -26,6 +27,10 @@ def pytest_generate_tests(metafunc):
     if "threaded" in metafunc.fixturenames:
         kinds = [pytest.param(kind, marks=_CREWS[kind]) for kind in ("in-process", "stand-in", "threads")]
         metafunc.parametrize("threaded", kinds, indirect=True)
+    if "on_ranks" in metafunc.fixturenames:
+        mark = metafunc.definition.get_closest_marker("crews")
+        kinds = [pytest.param(kind, marks=_CREWS[kind]) for kind in (mark.args if mark else _CREWS)]
+        metafunc.parametrize("on_ranks", kinds, indirect=True)
     if "crew" in metafunc.fixturenames:
         mark = metafunc.definition.get_closest_marker("crews")
         kinds = mark.args if mark else ("in-process", "stand-in", "processes")
@@ -73,11 +78,27 @@ def crew(request, team):
     return request.getfixturevalue("library_copies").run
 
 
-@pytest.fixture
-def threaded(request, team):
-    """`threaded(size, work)` returns `work(devices)`, where worker threads on those devices join this way."""
+def _threaded(request, team):
     if request.param == "threads":
         return request.getfixturevalue("library_copies").call
     if request.param == "stand-in":
         request.getfixturevalue("stand_in")
     return lambda size, work: work(team(size))
+
+
+@pytest.fixture
+def threaded(request, team):
+    """`threaded(size, work)` returns `work(devices)`, where worker threads on those devices join this way."""
+    return _threaded(request, team)
+
+
+@pytest.fixture
+def on_ranks(request, team):
+    """`on_ranks(size, work)` calls `work(comm, stream)` on worker threads or in processes."""
+    if request.param == "processes":
+        pool = request.getfixturevalue("processes")
+        return lambda size, work: pool.run(size, lambda member: work(member.join(), member.stream()))
+    call = _threaded(request, team)
+    return lambda size, work: call(
+        size, lambda on: train.run_workers(on, lambda it: work(it.comm, it.stream))
+    )

@@ -156,7 +156,7 @@ def call_with_library_copies(folder, size, work, member=None):
             range(count),
         )
         for comm in comms:
-            comm.timeout = min(timeout, PATIENCE / 3)
+            comm.timeout = min(timeout, PATIENCE / 5)
         return comms
 
     with mock.patch.object(cb.Comm, "init_all", init_all):

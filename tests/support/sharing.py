@@ -117,4 +117,4 @@ def encoded(steps, threshold):
             residuals[rank] += change * len(batch[0]) / max(len(joined(step)[0]), 1)
         sent = np.where(abs(residuals) >= threshold, np.sign(residuals) * threshold, 0)
         w, residuals = w + sent.sum(axis=0), residuals - sent
-    return w + residuals.sum(axis=0)
+    return w

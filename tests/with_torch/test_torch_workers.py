@@ -1,6 +1,10 @@
 """Torch models on several workers."""
 
+import gc
+import itertools
+import multiprocessing
 import threading
+from functools import partial
 
 import numpy as np
 import pytest
@@ -12,6 +16,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from cudabind import train
 from cudabind.torch import TorchModel
+from support.running import PATIENCE
 
 RANDOM = np.random.default_rng(0)
 DATA = RANDOM.normal(size=(100, 8)), RANDOM.normal(size=(100, 2))
@@ -86,7 +91,7 @@ def test_workers_match_torch_on_the_combined_batch(threaded, exchange, iter_size
 def test_gradients_are_reported_as_they_come(stream):
     module, reports = Net(), []
     with TorchModel(module, mse_loss, stream) as model:
-        module.first.register_full_backward_pre_hook(lambda *_: reports.append("first layer"))
+        module.first.weight.register_hook(lambda _: reports.append("first layer"))
 
         def listener(names):
             reports.extend(names)
@@ -110,6 +115,53 @@ def test_a_data_loader_is_dealt_and_a_module_comes_back(team):
     np.testing.assert_allclose(
         flat(module), by_torch(Net(), train.ArraySource(DATA, 30, epochs=1)), atol=1e-9
     )
+
+
+class Streamed(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return itertools.cycle(zip(*DATA, strict=True))
+
+
+def test_a_streaming_loader_trains_to_max_iter_and_its_workers_end(team):
+    loader, before = DataLoader(Streamed(), 10, num_workers=1), set(multiprocessing.active_children())
+    gc.disable()
+    try:
+        with train.fit(
+            lambda it: TorchModel(Net(), mse_loss, it.stream), loader, train.SGD(0.01), team(2), max_iter=3
+        ) as fitted:
+            assert fitted.iteration == 3
+        for process in set(multiprocessing.active_children()) - before:
+            process.join(PATIENCE / 10)
+            assert not process.is_alive()
+    finally:
+        gc.enable()
+
+
+@pytest.mark.only("cuda")
+def test_a_gradient_that_comes_again_is_reported_again(stream):
+    class Twice(nn.Module):
+        """`small` is flushed along with `large` the first time, and comes alone the second."""
+
+        def __init__(self):
+            super().__init__()
+            self.first, self.small, self.large = (
+                nn.Linear(8, 2),
+                nn.Linear(2, 2),
+                nn.Parameter(torch.ones(1 << 18)),
+            )
+
+        def forward(self, x):
+            again = partial(checkpoint, self.small, use_reentrant=True, preserve_rng_state=False)
+            return again(again(self.first(x)) * self.large.mean())
+
+    with TorchModel(Twice().double(), mse_loss, stream) as model:
+        grad, seen = model.parameters.grad("small.weight"), []
+        model.parameters.listener = lambda names: (
+            "small.weight" in names and seen.append(stream.download(grad))
+        )
+        model.forward_backward(stream, tuple(map(stream.upload, DATA)))
+        assert len(seen) == 2
+        np.testing.assert_array_equal(seen[-1], stream.download(grad))
 
 
 def test_workers_that_are_seeded_alike_drop_other_units(team):

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from cudabind import train
 from cudabind.train.exchanges.encoded import Encoder
-from support.rules import Regression
-from support.sharing import resident
+from support.rules import START, Regression, loss_of, samples
+from support.sharing import SGD, Layered, resident
 
 
 def read(message, room, count):
@@ -81,12 +81,12 @@ def drift(comm, stream, exchange, phases):
             seen.append(
                 (solver.bytes_sent - before, solver.stream.download(solver._exchanging.kept["encoder"][0])[0])
             )
+        comm.all_reduce(residual := solver._exchanging.kept["residual"][0], stream=stream)
+        reached = stream.download(model.parameters.weights) + stream.download(residual)
     expected = -sum(steps * scale for steps, scale in phases) * np.mean(
         [np.random.default_rng(rank).normal(size=1 << 14) for rank in range(comm.size)], axis=0
     )
-    np.testing.assert_allclose(
-        stream.download(model.parameters.weights), expected, atol=1e-4 * abs(expected).max()
-    )
+    np.testing.assert_allclose(reached, expected, atol=1e-4 * abs(expected).max())
     return seen
 
 
@@ -110,3 +110,16 @@ def test_the_threshold_finds_the_density_from_either_side(team, start):
     # A weight is sent once in threshold / |update| steps, and the mean of a rank's |update| is 0.0008.
     assert 0.0008 / 0.02 < threshold < 0.0008 / 0.001
     assert sent < 4 * 0.04 * (1 << 14)
+
+
+def test_a_threshold_that_is_far_too_low_does_not_wind_the_residuals_up(team):
+    def loss_with(exchange):
+        fitted = train.fit(
+            lambda it: Layered(it.stream), data, SGD, team(2), exchange=exchange, batch_size=32, max_iter=150
+        )
+        return loss_of(fitted.model.weights(fitted.stream), *data)
+
+    data = samples(400)
+    assert loss_with(train.EncodedUpdates(1e-4, density=(0.05, 0.2))) < 0.1 * loss_of(
+        np.concatenate(list(START.values())), *data
+    )

@@ -27,7 +27,6 @@ from support.sharing import (
     trained,
 )
 
-EVERY_CREW = pytest.mark.crews("in-process", "stand-in", "processes", "threads")
 LOSSLESS = [train.AverageGradients(), train.AverageGradients(bucket_bytes=1), train.ShardedUpdate()]
 
 
@@ -60,11 +59,10 @@ def check_all(comm, stream, rows, iter_size):
     return results
 
 
-@EVERY_CREW
 @pytest.mark.parametrize("iter_size", [1, 2])
-def test_each_exchange_matches_its_reference_on_uneven_data(crew, iter_size):
+def test_each_exchange_matches_its_reference_on_uneven_data(on_ranks, iter_size):
     rows = [[4, 4, 4, 4, 4, 4, 2, 0, 1], [4, 4, 4, 4, 4, 3, 4, 4, 4, 4, 4, 4, 4]]
-    first, second = crew(2, lambda it: check_all(it.join(), it.stream(), rows, iter_size))
+    first, second = on_ranks(2, lambda comm, stream: check_all(comm, stream, rows, iter_size))
     assert first == second
 
 
@@ -94,19 +92,17 @@ def test_ranks_without_any_batch_take_no_step(crew):
         assert (weights.tolist(), iteration) == (np.concatenate(list(START.values())).tolist(), 0)
 
 
-@EVERY_CREW
-def test_bfloat16_halves_the_bytes_and_is_right_to_its_precision(crew):
+def test_bfloat16_halves_the_bytes_and_is_right_to_its_precision(on_ranks):
     shares = sharing.shares_of([[4] * 6, [4] * 5 + [1]])
 
-    def work(member):
-        comm, stream = member.join(), member.stream()
+    def work(comm, stream):
         exchanges = [train.AverageGradients(bucket_bytes=1, dtype=it) for it in (None, "bfloat16")]
         return [
             trained(comm, stream, shares[comm.rank], train.SGD(0.02, weight_decay=0.01), it)
             for it in exchanges
         ]
 
-    ((exact, _, wide), (rounded, _, narrow)), (_, (other, *_)) = crew(2, work)
+    ((exact, _, wide), (rounded, _, narrow)), (_, (other, *_)) = on_ranks(2, work)
     assert 1e-6 < abs(rounded - exact).max() < 2**-7 * abs(exact - np.concatenate(list(START.values()))).max()
     assert rounded.tobytes() == other.tobytes()
     assert narrow == pytest.approx(wide / 4, rel=0.02)  # of float64
@@ -149,9 +145,9 @@ def test_a_bucket_is_reduced_while_the_backward_pass_is_still_running(crew, grap
 
 
 @pytest.mark.crews("stand-in", "processes", "threads")
-def test_steps_replay_without_a_call_to_the_communicator(crew):
-    def work(member):
-        comm, stream, counts = member.join(), member.stream(), []
+def test_steps_replay_without_a_call_to_the_communicator(on_ranks):
+    def work(comm, stream):
+        counts = []
         for exchange in EXCHANGES.values():
             model = Layered(stream)
             with train.Solver(
@@ -163,7 +159,7 @@ def test_steps_replay_without_a_call_to_the_communicator(crew):
                 counts.append((comm._transport.collectives - before[0], solver.bytes_sent > before[1]))
         return counts
 
-    assert crew(2, work) == [[(0, True)] * 4] * 2
+    assert on_ranks(2, work) == [[(0, True)] * 4] * 2
 
 
 @pytest.mark.parametrize("name", EXCHANGES)
@@ -244,15 +240,13 @@ def test_one_ranks_non_finite_gradient_is_skipped_by_all(team, exchange):
 
 
 @pytest.mark.parametrize("ending", ["block", "data", "stop", "call"])
-@pytest.mark.parametrize("name", ["averaging", "encoded"])
-def test_no_workers_training_is_lost_however_it_ends(team, name, ending):
+def test_no_workers_training_is_lost_however_it_ends(team, ending):
     shares = sharing.shares_of([[4] * (5 if ending == "data" else 9)] * 2)
-    steps, exchange = steps_of(shares)[:5], train.EncodedUpdates(STEP, density=None)
-    expected = sharing.averaged(steps, 3, True) if name == "averaging" else sharing.encoded(steps, STEP)
+    expected = sharing.averaged(steps_of(shares)[:5], 3, True)
 
     def work(worker):
         stream, model = worker.stream, Layered(worker.stream)
-        settings = {"comm": worker.comm, "exchange": EXCHANGES[name] if name == "averaging" else exchange}
+        settings = {"comm": worker.comm, "exchange": EXCHANGES["averaging"]}
         solver = train.Solver(model, uploaded(stream, shares[worker.rank]), SGD, stream=stream, **settings)
         solver.step(6 if ending == "data" else 5)
         if ending == "stop":

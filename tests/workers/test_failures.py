@@ -248,6 +248,18 @@ def test_the_programs_own_handler_lets_the_workers_return(team):
     assert (heard, first, first[1]) == ([True], second, True)
 
 
+def test_a_handler_may_cancel_solvers_that_take_no_signals(team):
+    cancel, press = threading.Event(), At(3, lambda: os.kill(os.getpid(), signal.SIGTERM))
+    usual = signal.signal(signal.SIGTERM, lambda *_: cancel.set())
+    try:
+        first, second = train.run_workers(
+            team(2), lambda it: solve(it, callbacks=[press] * it.rank, signals=False), cancel=cancel
+        )
+    finally:
+        signal.signal(signal.SIGTERM, usual)
+    assert (first, first[1]) == (second, True)
+
+
 def test_slow_steps_are_not_queued_deep(monkeypatch):
     class Device:
         """Takes so long a step, by a clock of its own."""

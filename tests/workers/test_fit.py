@@ -68,12 +68,12 @@ def test_dealing_goes_on_through_the_epochs(team):
     np.testing.assert_allclose(weights_of(PARTS, SGD, team(3), max_iter=11), after(rounds(PARTS * 3, 3)[:11]))
 
 
-def test_a_dealt_batchs_exception_is_raised_on_its_worker(team):
+def test_a_dealt_batchs_exception_is_raised(team):
     def batches():
         yield from PARTS[:7]
         raise KeyError("the eighth")
 
-    with pytest.raises(KeyError, match="worker 1 of 3"):
+    with pytest.raises(KeyError, match="the eighth"):
         weights_of(batches(), SGD, team(3))
 
 
@@ -104,6 +104,40 @@ def test_rank_0_alone_logs_and_tests_the_settled_weights(team):
     assert fitted.history.metrics[4]["loss"] == pytest.approx(
         loss_of(fitted.model.weights(fitted.stream), *test)
     )
+
+
+def test_a_short_batch_can_be_dropped(team):
+    assert train.fit(build, DATA, SGD, team(2), batch_size=12, drop_last=True).iteration == 4
+
+
+class Clipper(train.Callback):
+    def on_gradients_ready(self, solver):
+        pass
+
+
+@pytest.mark.parametrize("hook", ["on_metrics", "on_step_end"])
+def test_a_callback_on_rank_0_cannot_wait_for_the_others(team, hook):
+    setattr(saver := train.Callback(), hook, lambda solver, *_: solver.snapshot())
+    callbacks = [saver] if hook == "on_step_end" else lambda worker: [saver]
+    with pytest.raises(ValueError, match="a snapshot takes every rank.*`request`"):
+        train.fit(build, PARTS, SGD, team(2), test=DATA, callbacks=callbacks)
+
+
+def test_lowering_max_iter_on_one_rank_stops_all(team):
+    (ender := train.Callback()).on_step_end = lambda solver: setattr(solver, "max_iter", 3)
+    fitted = train.fit(build, DATA, SGD, team(2), batch_size=4, max_iter=50, callbacks=[ender])
+    assert (fitted.stopped, fitted.iteration < 8) == (True, True)
+
+
+def test_a_rank_without_rows_takes_anothers_buffers(team):
+    def with_buffer(worker):
+        seen = worker.device.zeros(1, "int32")
+        model = Layered(worker.stream, between=lambda stream: stream.fill(seen, 7))
+        model.buffers = {"seen": seen}
+        return model
+
+    fitted = train.fit(with_buffer, lambda it: PARTS[: 3 * it.rank], SGD, team(2))
+    assert fitted.stream.download(fitted.model.buffers["seen"]) == 7
 
 
 def test_models_are_built_in_the_order_of_ranks(team):
@@ -150,6 +184,7 @@ def test_under_a_launcher_each_process_is_one_worker(stand_in, team, monkeypatch
         ((PARTS,), {"batch_size": 4}, "for a tuple of arrays"),
         ((train.ArraySource(DATA, 4),), {"epochs": 2}, "give the epochs to it"),
         ((lambda it: DATA,), {}, "put arrays in an ArraySource"),
+        ((PARTS,), {"callbacks": [Clipper()]}, "give each worker its own"),
         ((PARTS,), {"lr": 1}, "no setting 'lr'"),
         ((PARTS,), {"test_every": 1}, "needs test data"),
         ((PARTS,), {"workers": 0}, "workers must be at least 1"),

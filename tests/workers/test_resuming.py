@@ -5,6 +5,7 @@ import pytest
 
 import cudabind as cb
 from cudabind import train
+from cudabind.train.sources.dealing import Dealer
 from support.crews import DIED
 from support.rules import caffe, samples
 from support.sharing import ADAM, ADAM_BY_HAND, EXCHANGES, Layered
@@ -140,3 +141,37 @@ def test_a_killed_rank_makes_its_peer_raise_and_the_job_resumes(crew, tmp_path, 
     for start, weights in crew(2, lambda it: work(it, False)):
         assert start == 5
         np.testing.assert_allclose(weights, caffe(batches, "SGD", 0.01, mu=0.5)[0])
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_ranks_at_uneven_positions_resume_batches_that_can_be_read_once(first):
+    dealer, out = (
+        Dealer(train.IterableSource(np.full(1, it) for it in range(999)), [0, 1], 2),
+        [np.empty(1, int)],
+    )
+
+    def read(rank, index):
+        return dealer.read(rank, index, out) and out[0].item()
+
+    assert [read(0, 0), read(1, 0)] == [0, 1]
+    order = [*[(0, 103), (1, 100)][:: 1 - 2 * first], (1, 101), (0, 104)]
+    assert [read(*each) for each in order] == [2 * index + rank for rank, index in order]
+    with pytest.raises(ValueError, match="cannot go back"):
+        read(1, 50)
+
+
+def test_uneven_positions_need_seek_off_among_other_workers(team, tmp_path):
+    def run(size, **settings):
+        callbacks = [train.Snapshots(tmp_path, resume=True, **settings)]
+        return train.fit(
+            lambda it: Layered(it.stream),
+            lambda it: [samples(4)] * (1 + 4 * it.rank),
+            ADAM,
+            team(size),
+            callbacks=callbacks,
+        ).iteration
+
+    assert run(2) == 5
+    with pytest.raises(cb.SnapshotError, match=r"at batches \[1, 5\].*seek=False"):
+        run(3)
+    assert run(3, seek=False) == 14

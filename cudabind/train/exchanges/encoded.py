@@ -15,6 +15,8 @@ _MOST_WEIGHTS = 2**31 - 2**20  # an entry of a sparse message is an int32
 _MOST_TILES = 1024
 _STEPS_BETWEEN_CHOICES = 16
 _HEADROOM, _LEAST_ROOM = 1.25, 16
+# With this part of the weights at the threshold, it doubles. They would lag, and the residuals wind up.
+_CROWDED = 0.25
 _DEEPEST_FALL = 2.0**-16  # of the threshold, so that it is soon back after steps that changed nothing
 
 
@@ -22,7 +24,6 @@ _DEEPEST_FALL = 2.0**-16  # of the threshold, so that it is soon back after step
 class EncodedUpdates:
     """Each rank works out an update of its own, and adds it to a residual, weighted by its rows. Where that
     has reached the threshold, it sends plus or minus the threshold, which all ranks add to their weights.
-    At the end the residuals are sent whole.
 
     The threshold grows after a step in which a larger part of the weights than `density[1]` reached it, and
     shrinks by `decay` while recent steps had less than `density[0]`. With `density=None` it is fixed.
@@ -93,12 +94,10 @@ class _Encoding(Sharing):
         stream, weights = replica.stream, replica.parameters.weights
         self._encoder = encoder = Encoder(stream, weights)
         self._inbox = stream.device.empty(replica.comm.size * (HEADER + encoder.words), "int32", stream)
-        self._adapt, self._release = (each[weights.dtype.name] for each in (kernels.ADAPT, kernels.RELEASE))
-        for kernel in (self._adapt, self._release):
-            kernel.load(stream.device)
+        kernels.ADAPT.load(stream.device)
         count = sum(map(math.prod, replica.parameters.shapes.values()))
         bounds = [count * part for part in settings.density] if settings.density else [0, math.inf]
-        self._adapting = *bounds, settings.decay, settings.threshold * _DEEPEST_FALL
+        self._adapting = *bounds, count * _CROWDED, settings.decay, settings.threshold * _DEEPEST_FALL
         replica.keep("residual", encoder.residual, by_parameter=True)
         replica.keep("encoder", encoder.state)
         replica.keep_optimizer_state()
@@ -139,13 +138,4 @@ class _Encoding(Sharing):
         replica.all_gather(message, out=messages)
         for rank in range(size):
             encoder.decode(messages[rank], room)
-        stream.launch(self._adapt, 1, 1, encoder.state, messages, message.size, size, *self._adapting)
-
-    def settle(self) -> bool:
-        replica, residual = self._replica, self._encoder.residual
-        replica.all_reduce(residual)
-        blocks = -(-residual.size // THREADS)
-        replica.stream.launch(
-            self._release, blocks, THREADS, replica.parameters.weights, residual, residual.size
-        )
-        return True
+        stream.launch(kernels.ADAPT, 1, 1, encoder.state, messages, message.size, size, *self._adapting)

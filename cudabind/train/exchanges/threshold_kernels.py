@@ -126,20 +126,13 @@ _ADAPT = """
 // By the fullest message, so that all ranks keep the same threshold. Each rise makes the next steps quiet
 // for a while, and falling at once for that would leave it swinging, with every other message full.
 __global__ void adapt(double* state, const int* messages, int length, int size, double fewest, double most,
-                      double decay, double least_threshold) {
+                      double crowded, double decay, double least_threshold) {
     int wanted = 0;
     for (int rank = 0; rank < size; rank++) wanted = max(wanted, messages[(size_t)rank * length + WANTED]);
     state[PEAK] = fmax(state[PEAK], (double)wanted);
     state[LATELY] = fmax(0.75 * state[LATELY], (double)wanted);
     if (state[LATELY] < fewest) state[THRESHOLD] = fmax(state[THRESHOLD] * decay, least_threshold);
-    if (wanted > most) state[THRESHOLD] /= decay;
-}
-"""
-
-_RELEASE = """
-__global__ void release(REAL* weights, REAL* residual, int count) {
-    unsigned i = blockIdx.x * THREADS + threadIdx.x;
-    if (i < count) weights[i] += residual[i], residual[i] = 0;
+    if (wanted > most) state[THRESHOLD] /= wanted > crowded ? 0.5 : decay;
 }
 """
 
@@ -195,8 +188,8 @@ def _decode(weights: Array, message: Array, quads: int, room: int) -> None:
 
 
 def _adapt(
-    state: Array, messages: Array, length: int, size: int, fewest: float, most: float, decay: float,
-    least_threshold: float,
+    state: Array, messages: Array, length: int, size: int, fewest: float, most: float, crowded: float,
+    decay: float, least_threshold: float,
 ) -> None:  # fmt: skip
     wanted = messages[:, WANTED].max()
     state[PEAK] = max(state[PEAK], wanted)
@@ -204,12 +197,7 @@ def _adapt(
     if state[LATELY] < fewest:
         state[THRESHOLD] = max(state[THRESHOLD] * decay, least_threshold)
     if wanted > most:
-        state[THRESHOLD] /= decay
-
-
-def _release(weights: Array, residual: Array, count: int) -> None:
-    weights += residual
-    residual[...] = 0
+        state[THRESHOLD] /= 0.5 if wanted > crowded else decay
 
 
 def _kernels(source: str, twin: Any) -> dict[str, Kernel]:
@@ -219,4 +207,4 @@ def _kernels(source: str, twin: Any) -> dict[str, Kernel]:
 
 
 ENCODE, PACK, DECODE = _kernels(_ENCODE, _encode), _kernels(_PACK, _pack), _kernels(_DECODE, _decode)
-ADAPT, RELEASE = _kernels(_ADAPT, _adapt), _kernels(_RELEASE, _release)
+ADAPT = Kernel((_PRELUDE + _ADAPT).replace("REAL", "float"), twin=_adapt)

@@ -30,7 +30,8 @@ class Snapshots(Callback):
 
     The training thread copies the state to the host. Another writes `<prefix>_<iteration>.safetensors`, and
     then deletes all but the last `keep`; None keeps all. A failure is raised at the end of a later step.
-    With `resume`, the solver starts from the folder's latest snapshot, if it has one.
+    With `resume`, the solver starts from the folder's latest snapshot, if it has one. `seek` is as for
+    `Solver.restore`.
     """
 
     def __init__(
@@ -40,6 +41,7 @@ class Snapshots(Callback):
         *,
         keep: int | None = 3,
         resume: bool = False,
+        seek: bool = True,
         prefix: str = "snapshot",
     ) -> None:
         if not prefix or os.sep in prefix:
@@ -47,7 +49,7 @@ class Snapshots(Callback):
         self.folder: Final = Path(folder).expanduser().absolute()
         self._every = None if every is None else at_least(1, "every", every)
         self._keep = None if keep is None else at_least(1, "keep", keep)
-        self._resume, self._prefix = resume, prefix
+        self._resume, self._seek, self._prefix = resume, seek, prefix
         self._name = rf"{re.escape(prefix)}_([0-9]+)\.safetensors"
         self._writing: Future[None] | None = None
         self._taken_at: int | None = None
@@ -89,7 +91,7 @@ class Snapshots(Callback):
         if not solver.rank:
             self._prepare_folder()
         if self._resume and (latest := self._latest_of_rank_0(solver)) >= 0:
-            solver.restore(self._by_iteration().get(latest, self._path(latest)))
+            solver.restore(self._by_iteration().get(latest, self._path(latest)), seek=self._seek)
             self._taken_at = solver.iteration
 
     def _path(self, iteration: int) -> Path:

@@ -3,7 +3,7 @@
 import json
 import os
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -61,11 +61,23 @@ class State:
             for name, factor in getattr(parameters, kind).items()
         }
         self._peers.require_same({**settings, **layout, **factors})
-        for buffer in (parameters.weights, *extra.values()):
-            if buffer.size:
-                self._comm.broadcast(buffer.view(-1, np.uint8), stream=self._stream)
+        self._broadcast((parameters.weights, *extra.values()), 0)
         # The model's kernels load in the first step, which would deadlock with a pending collective.
         self._stream.synchronize(self._timeout)
+
+    def fill_unused_buffers(self, had_rows: bool) -> bool:
+        """If a rank has had no rows, all take the buffers of one that has. Its batch norm would be blank."""
+        if self._comm is None or not (buffers := self._optional("buffers")):
+            return False
+        if all(trained := self._peers.from_every_rank(had_rows)) or not any(trained):
+            return False
+        self._broadcast(buffers.values(), trained.index(True))
+        return True
+
+    def _broadcast(self, buffers: Iterable[Buffer], root: int) -> None:
+        for buffer in buffers:
+            if self._comm is not None and buffer.size:
+                self._comm.broadcast(buffer.view(-1, np.uint8), root, stream=self._stream)
 
     def _optional(self, name: str) -> Mapping[str, Any]:
         return getattr(self._model, name, {})

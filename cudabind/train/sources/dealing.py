@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from cudabind.train.sources.protocol import Source
 
 _ROUNDS_KEPT = 4  # behind a rank's latest, so that it can seek back to a batch that it had fetched ahead
+_ROUNDS_APART = 16  # that the ranks' positions may be, after a stop while the source was stalled
 _ROUNDS_AHEAD = 64  # a request past so many is a seek, and the batches in between are not wanted
 
 
@@ -23,7 +24,8 @@ class Dealer:
         self.source: Final = source
         self.size: Final = size
         self._held: dict[int, dict[int, list[NDArray[Any]] | Exception | None]] = {rank: {} for rank in ranks}
-        self._next, self._failed = 0, False
+        self._next = 0
+        self._failure: Exception | None = None  # which stands for all later batches too
         self._lock = threading.Lock()
 
     def read(self, rank: int, index: int, out: Sequence[NDArray[Any]]) -> int | None:
@@ -33,7 +35,7 @@ class Dealer:
         if index not in own:  # looked at first, so that a slow read holds up no batch that is there
             with self._lock:
                 if index not in own and not 0 <= wanted - self._next < _ROUNDS_AHEAD * self.size:
-                    self._next, self._failed = index * self.size, False
+                    self._next, self._failure = max(index - _ROUNDS_APART, 0) * self.size, None
                 while index not in own:
                     self._read_next()
         batch = own[index]
@@ -51,15 +53,15 @@ class Dealer:
     def _read_next(self) -> None:
         index, rank = divmod(self._next, self.size)
         if index not in self._held[rank]:
-            self._held[rank][index] = None if self._failed else self._batch(self._next)
+            self._held[rank][index] = self._failure or self._batch(self._next)
         self._next += 1
 
     def _batch(self, number: int) -> list[NDArray[Any]] | Exception | None:
         arrays = [np.empty(*field) for field in self.source.fields]
         try:
             rows = self.source.read(number, arrays)
-        except Exception as error:  # it is its own rank's to raise, and for the others the data ends here
-            self._failed = True
+        except Exception as error:
+            self._failure = error
             return error
         return None if rows is None else [array[:rows] for array in arrays]
 

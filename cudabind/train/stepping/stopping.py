@@ -29,6 +29,7 @@ class Wishes:
     def open(self) -> None:
         if self.crew is not None:
             self.crew.paces.add(self._pace)
+            self.crew.has_had_solvers = True
             if self._takes_signals:
                 self.crew.takers.add(self)
 

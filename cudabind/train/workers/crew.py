@@ -20,6 +20,7 @@ class Crew:
         self.cancel, self.signals = cancel, Signals()
         self.paces: set[Pace] = set()  # of the open solvers
         self.takers: set[object] = set()  # those of them that take signals
+        self.has_had_solvers = False
         self._changed = threading.Condition()
         self._meetings = dict.fromkeys(ranks, 0.0)
         self._saving = 0

@@ -2,8 +2,8 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterable, Sized
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, cast
 
 from cudabind.train.checks import at_least
 from cudabind.train.sources import ArraySource, IterableSource, Source
@@ -45,6 +45,7 @@ class Feeding:
         epochs: int | None,
         endless: bool,
         shuffle: bool | None,
+        drop_last: bool,
         seed: int,
     ) -> None:
         require_data("data", data)
@@ -56,18 +57,24 @@ class Feeding:
                     f"batch_size counts the rows of all workers, so it must be a multiple of {size}, "
                     f"not {batch_size}"
                 )
-        elif batch_size is not None or shuffle is not None:
-            raise ValueError("batch_size and shuffle are for a tuple of arrays: other data has its own")
+        elif batch_size is not None or shuffle is not None or drop_last:
+            raise ValueError("batch_size, shuffle and drop_last are for a tuple of arrays")
         self._data: Any = data
         self._ranks, self._size, self._seed = list(ranks), size, seed
         self._rows, self._shuffle = (batch_size or 0) // size, shuffle is not False
+        self._drop_last = drop_last
         self._epochs, self._endless = None if epochs is None else at_least(0, "epochs", epochs), endless
         self._dealer: Dealer | None = None
         self._lock = threading.Lock()
 
-    def _epochs_of(self, data: object) -> int | None:
-        repeats = self._endless and isinstance(data, Sized)
-        return self._epochs if self._epochs is not None else None if repeats else 1
+    def _epochs_of(self, data: Any) -> int | None:
+        if self._epochs is not None:
+            return self._epochs
+        try:
+            len(data)
+        except TypeError:  # a stream of batches, which a DataLoader may be too
+            return 1
+        return None if self._endless else 1
 
     def _as_source(self, data: Any, rank: int, size: int) -> Source:
         if not isinstance(data, Source):
@@ -79,7 +86,8 @@ class Feeding:
     def training(self, worker: Worker) -> Source:
         data, rank, size = self._data, worker.rank, self._size
         if _are_arrays(data):
-            return ArraySource(data, self._rows, self._shuffle, self._seed, rank, size, self._epochs_of(data))
+            order = self._shuffle, self._seed, rank, size, self._epochs_of(data)
+            return ArraySource(data, self._rows, *order, drop_last=self._drop_last)
         if not isinstance(data, Source | Iterable):
             return self._as_source(_own(data, worker), rank, size)
         if size == 1:
@@ -94,6 +102,11 @@ class Feeding:
             return ArraySource(data, max(batch_size, 1), epochs=1)
         data = data if isinstance(data, Source | Iterable) else _own(data, worker)
         return data if isinstance(data, Source) else IterableSource(data)
+
+    def close(self) -> None:
+        """A DataLoader's workers end with the last reference to its pass, which a traceback must not hold."""
+        if self._dealer is not None and self._dealer.source is not self._data:
+            cast(IterableSource, self._dealer.source).close()
 
 
 def _own(function: Callable[[Worker], object], worker: Worker) -> object:

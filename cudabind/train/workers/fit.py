@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from typing import Any, Generic, Self, TypeVar, cast
 
@@ -12,7 +12,7 @@ from cudabind.comm import DEFAULT_TIMEOUT, Comm
 from cudabind.core import Device, Stream
 from cudabind.core import devices as all_devices
 from cudabind.errors import Unavailable
-from cudabind.train.callbacks import Callback, Evaluate, History, hooks_of
+from cudabind.train.callbacks import EACH_ITS_OWN, Callback, Evaluate, History, OnOneRank, hooks_of
 from cudabind.train.checks import at_least
 from cudabind.train.exchanges import Exchange
 from cudabind.train.model import Model
@@ -65,6 +65,7 @@ def fit(
     exchange: Exchange | None = None,
     batch_size: int | None = None,
     shuffle: bool | None = None,
+    drop_last: bool = False,
     epochs: int | None = None,
     max_iter: int | None = None,
     steps: int | None = None,
@@ -99,13 +100,23 @@ def fit(
         require_data("test", test)
     elif test_every is not None:
         raise ValueError("test_every needs test data")
-    if not callable(callbacks):
-        hooks_of(callbacks := list(callbacks))
     steps = None if steps is None else at_least(0, "steps", steps)
     ranks, size, join = _places(devices, workers)
+    if not callable(callbacks) and hooks_of(callbacks := list(callbacks))["on_gradients_ready"] and size > 1:
+        raise ValueError(
+            f"a list of callbacks runs on rank 0, and on_gradients_ready takes all: {EACH_ITS_OWN}"
+        )
     endless = max_iter is not None or steps is not None
     feeding = Feeding(
-        data, ranks, size, batch_size=batch_size, epochs=epochs, endless=endless, shuffle=shuffle, seed=seed
+        data,
+        ranks,
+        size,
+        batch_size=batch_size,
+        epochs=epochs,
+        endless=endless,
+        shuffle=shuffle,
+        drop_last=drop_last,
+        seed=seed,
     )
 
     def solver_for(worker: Worker, model: Model, history: History, stack: ExitStack) -> Solver:
@@ -129,6 +140,8 @@ def fit(
                 solver = stack.enter_context(solver_for(worker, model, history, stack))
                 solver.max_iter = max_iter if steps is None else solver.iteration + steps
                 solver.solve()
+                worker.comm.barrier(stream=worker.stream)  # no process leaves during rank 0's last test
+                worker.stream.synchronize()
             if worker.rank != ranks[0]:
                 return None
             owned = worker._owned.pop_all()
@@ -139,7 +152,8 @@ def fit(
         )  # fmt: skip
 
     run = Run(work, seed, cancel)
-    fitted = run.on(join(timeout))[0]
+    with closing(feeding):
+        fitted = run.on(join(timeout))[0]
     assert fitted is not None
     return fitted
 
@@ -179,7 +193,9 @@ def _build_in_turn(
 
 def _for_rank(rank: int, callbacks: Iterable[Callback]) -> list[Callback]:
     """A snapshot takes every rank."""
-    return [copy.copy(it) if rank else it for it in callbacks if not rank or isinstance(it, Snapshots)]
+    if rank:
+        return [copy.copy(each) for each in callbacks if isinstance(each, Snapshots)]
+    return [each if isinstance(each, Snapshots) else OnOneRank(each) for each in callbacks]
 
 
 def _for_tests(transform: _Transforms) -> _Transforms:

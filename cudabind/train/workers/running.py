@@ -81,7 +81,8 @@ class Run(Generic[_Result]):
     def __init__(self, fn: Callable[[Worker], _Result], seed: int, cancel: threading.Event | None) -> None:
         if not callable(fn):
             raise TypeError(f"workers need a function of a Worker, not {fn!r}")
-        self._fn, self._seed, self._cancel = fn, at_least(0, "seed", seed), cancel or threading.Event()
+        self._work_to_do = [fn]  # which may refer to this object
+        self._seed, self._cancel = at_least(0, "seed", seed), cancel or threading.Event()
         self._comms: Sequence[Comm] = ()
         self._results: dict[int, _Result] = {}
         self._causes: list[tuple[BaseException, Comm]] = []
@@ -99,10 +100,12 @@ class Run(Generic[_Result]):
                     raise self._blamed(*(self._causes or self._effects)[0])
             if len(self._results) < len(comms):
                 ranks = ", ".join(map(str, late or ()))
-                raise Aborted(f"the workers were told to stop, and were aborted: {ranks} did not in time")
+                cause = f"{ranks} did not in time" if self._crew.has_had_solvers else "none had a solver yet"
+                raise Aborted(f"the workers were told to stop, and were aborted: {cause}")
             return [self._results[comm.rank] for comm in comms]
         finally:  # a traceback refers to this object
             self._causes, self._effects, self._results = [], [], {}
+            self._work_to_do.clear()
 
     def _run(self) -> list[int] | None:
         """Returns the ranks that were late for a stop, if that is why they were aborted."""
@@ -128,6 +131,9 @@ class Run(Generic[_Result]):
     def _supervise(self) -> list[int] | None:
         crew, wished_at = self._crew, None
         while len(self._ended) < len(self._comms) and not (self._causes or self._effects):
+            if crew.signals.caught is not None and not (crew.takers or crew.signals.fatal or wished_at):
+                crew.signals.deliver(None)  # the program's own handler, which may cancel
+                crew.signals.__enter__()
             if wished_at is None and (crew.signals.caught is not None or self._cancel.is_set()):
                 # Without a solver, nothing would hear of a signal.
                 wished_at = time.monotonic()
@@ -166,7 +172,7 @@ class Run(Generic[_Result]):
 
     def _call(self, worker: Worker) -> None:
         try:
-            result = self._fn(worker)
+            result = self._work_to_do[0](worker)
         except Interrupted:
             return
         worker.stream.synchronize()
