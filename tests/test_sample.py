@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from tqdm import tqdm
 
+import compare_exchanges
 import digit_data
 import train_digits
 from support.running import ROOT, output_of, start_python
@@ -109,3 +110,11 @@ def test_a_bad_file_is_named(device, tmp_path, content, cause):
         path.write_bytes(content)
     with pytest.raises(SystemExit, match=cause):
         train_digits.main(["--device", device.kind, "--data", str(tmp_path)])
+
+
+def test_every_exchange_learns_the_digits_and_encoding_sends_least(device, capsys):
+    compare_exchanges.main([f"--device={device.kind}", "--epochs=6"])
+    rows = {name: figures for name, *figures in map(str.split, capsys.readouterr().out.splitlines()[2:])}
+    assert list(rows) == list(compare_exchanges.EXCHANGES)
+    assert min(float(accuracy) for accuracy, _, _ in rows.values()) > 0.9
+    assert float(rows["gradients"][2]) > 20 * float(rows["encoded"][2]) > 0

@@ -123,13 +123,13 @@ static PyObject *quick_Stream_record(PyObject *self, PyObject *const *args, Py_s
     return Py_NewRef(event);
 }
 
-/* Whether any of the watches has not succeeded, and is later than the lane's own of that trail. */
-static int has_news(PyObject *lane, PyObject *watches) {
-    PyObject *trail, *watch, *known = AT(lane, Lane_watches);
-    if (!PyDict_CheckExact(known)) return 1;
+/* Whether any of the watches has not succeeded, and is later than that of its trail in `known`, if given. */
+static int has_news(PyObject *watches, PyObject *known) {
+    PyObject *trail, *watch;
+    if (!PyDict_CheckExact(watches) || (known && !PyDict_CheckExact(known))) return 1;
     for (Py_ssize_t at = 0; PyDict_Next(watches, &at, &trail, &watch);) {
         if (!Py_IS_TYPE(trail, Trail) || !Py_IS_TYPE(watch, Watch)) return 1;
-        PyObject *own = PyDict_GetItem(known, trail);
+        PyObject *own = known ? PyDict_GetItem(known, trail) : NULL;
         size_t number = PyLong_AsSize_t(PyTuple_GetItem(watch, 1));
         if (number > number_at(trail, Trail_succeeded) && (!own || number > PyLong_AsSize_t(PyTuple_GetItem(own, 1))))
             return 1;
@@ -145,7 +145,7 @@ static int is_waitable(PyObject *stream, PyObject *event) {
 static PyObject *quick_Stream_wait(PyObject *self, PyObject *const *args, Py_ssize_t count) {
     if (count != 1 || !is_waitable(self, args[0]) || call_on_pair(WAIT, self, args[0])) return NULL;
     PyObject *lane = AT(self, Stream__lane), *watches = AT(args[0], Event__watches);
-    if (!PyDict_CheckExact(watches) || !PyDict_Size(watches) || !has_news(lane, watches)) Py_RETURN_NONE;
+    if (watches == Py_None || !has_news(watches, AT(lane, Lane_watches))) Py_RETURN_NONE;
     Py_INCREF(watches);
     PyObject *result = PyObject_CallMethodObjArgs(lane, inherit_name, watches, NULL);
     Py_DECREF(watches);
@@ -160,7 +160,10 @@ static PyObject *query(PyObject *calls, int which, PyObject *key, PyObject *reso
 }
 
 static PyObject *quick_Event_done(PyObject *self, PyObject *const *args, Py_ssize_t count) {
-    if (count || AT(self, Event__plain) == Py_None) return NULL;
+    if (count) return NULL;
+    if (AT(self, Event__plain) == Py_None && (AT(self, Event__capture) != Py_None ||
+        AT(self, Event__resource) == Py_None || has_news(AT(self, Event__watches), NULL)))
+        return NULL;
     return query(AT(self, Event__calls), QUERY_EVENT, AT(self, Event__key), AT(self, Event__resource));
 }
 

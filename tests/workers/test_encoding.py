@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from cudabind import train
 from cudabind.train.exchanges.encoded import Encoder
 from support.rules import START, Regression, loss_of, samples
-from support.sharing import SGD, Layered, resident
+from support.sharing import SGD, resident
 
 
 def read(message, room, count):
@@ -115,7 +115,13 @@ def test_the_threshold_finds_the_density_from_either_side(team, start):
 def test_a_threshold_that_is_far_too_low_does_not_wind_the_residuals_up(team):
     def loss_with(exchange):
         fitted = train.fit(
-            lambda it: Layered(it.stream), data, SGD, team(2), exchange=exchange, batch_size=32, max_iter=150
+            lambda it: Regression(it.stream),
+            data,
+            SGD,
+            team(2),
+            exchange=exchange,
+            batch_size=32,
+            max_iter=150,
         )
         return loss_of(fitted.model.weights(fitted.stream), *data)
 

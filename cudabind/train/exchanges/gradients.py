@@ -93,7 +93,7 @@ class _Buckets(Sharing):
         *early, (_, self._final) = _buckets(parameters, settings.bucket_bytes)
         self._early = [span for _, span in early]
         replica.watch([names for names, _ in early])
-        self._side = device.stream(_AHEAD)
+        self._side, self._reduced = device.stream(_AHEAD), device.event()
         self._narrow = settings.dtype and device.empty(parameters.grads.shape, settings.dtype)
         self._convert = CONVERT[parameters.dtype.name]
         if settings.dtype:
@@ -105,7 +105,7 @@ class _Buckets(Sharing):
             side.wait(replica.ready(number))
             replica.run(number, partial(self._reduce, span, side), stream=side)
         if self._early:
-            replica.stream.wait(side)
+            replica.stream.wait(side.record(self._reduced))
         replica.run("final", self._finish)
 
     def _finish(self) -> None:
@@ -124,3 +124,4 @@ class _Buckets(Sharing):
 
     def close(self) -> None:
         self._side.close()
+        self._reduced.close()

@@ -46,7 +46,7 @@ class Replica:
         self._segments: dict[Stream, Segment] = {}
         self._kept: dict[str, tuple[Buffer, bool]] = {}
         self._updates = 0  # in this step
-        self._graphs = False
+        self._graphs, self._lone = False, not roll.shared
         self._before_update: Callable[[], object] | None = None
 
     @property
@@ -85,10 +85,14 @@ class Replica:
         self, buffer: Buffer, *, scale: Buffer | None = None, stream: Stream | None = None
     ) -> None:
         """The communicator's sum in place, counted in `solver.bytes_sent`, as the next two are."""
-        self._traffic.all_reduce(buffer, buffer, scale, stream or self.stream)
+        self._traffic.all_reduce(buffer, buffer, self._needed(scale), stream or self.stream)
 
     def reduce_scatter(self, buffer: Buffer, *, out: Buffer, scale: Buffer | None = None) -> None:
-        self._traffic.reduce_scatter(buffer, out, scale, self.stream)
+        self._traffic.reduce_scatter(buffer, out, self._needed(scale), self.stream)
+
+    def _needed(self, scale: Buffer | None) -> Buffer | None:
+        """A lone rank's share is 1."""
+        return None if scale is self.share and self._lone else scale
 
     def all_gather(self, buffer: Buffer, *, out: Buffer) -> None:
         self._traffic.all_gather(buffer, out, self.stream)

@@ -66,7 +66,8 @@ class Results:
         """Wait for the oldest pending step."""
         iteration, window = self.collected, self.window
         slot = iteration % self.depth
-        self._finished[slot].synchronize(timeout)
+        if not (finished := self._finished[slot]).done():  # which is quicker
+            finished.synchronize(timeout)
         self.collected += 1
         loss, norm = self._read(slot, window)
         return StepResult(iteration, loss, _mean(window), self._rates[slot], norm)

@@ -90,7 +90,7 @@ def fit(
     A list of callbacks runs on rank 0, and a function gives each worker's own. `settings` go to the solvers.
     Failures and stops are as in `run_workers`.
     """
-    if not callable(build) or hasattr(build, "forward_backward") or hasattr(build, "parameters"):
+    if not callable(build) or (hasattr(build, "parameters") and not isinstance(build, type)):
         raise TypeError(
             f"build must be a function that makes a worker's own model, not {type(build).__name__}"
         )
