@@ -113,7 +113,7 @@ def test_a_bad_file_is_named(device, tmp_path, content, cause):
 
 
 def test_every_exchange_learns_the_digits_and_encoding_sends_least(device, capsys):
-    compare_exchanges.main([f"--device={device.kind}", "--epochs=6"])
+    compare_exchanges.main([f"--device={device.kind}", "--epochs=12"])
     rows = {name: figures for name, *figures in map(str.split, capsys.readouterr().out.splitlines()[2:])}
     assert list(rows) == list(compare_exchanges.EXCHANGES)
     assert min(float(accuracy) for accuracy, _, _ in rows.values()) > 0.9

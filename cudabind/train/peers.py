@@ -2,7 +2,8 @@
 
 import dataclasses
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from numbers import Integral, Real
 from typing import Any
 
@@ -11,10 +12,22 @@ from numpy.typing import NDArray
 
 from cudabind.comm import Comm
 from cudabind.core import Stream
+from cudabind.errors import Timeout
 
 Arrays = dict[str, NDArray[Any]]
 
 _MOST_BYTES_GATHERED = 32 << 20  # at a time, so that a snapshot needs little device memory
+
+
+@contextmanager
+def aborting_at_timeout(comm: Comm | None) -> Iterator[None]:
+    """The other ranks go on with this block's collectives, which this rank's later ones would then meet."""
+    try:
+        yield
+    except Timeout as error:
+        if comm is not None and comm.size > 1:
+            comm.abort(timeout=0, reason=repr(error))
+        raise
 
 
 class Peers:

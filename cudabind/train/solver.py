@@ -18,6 +18,7 @@ from cudabind.train.checks import at_least
 from cudabind.train.exchanges import AverageGradients, Exchange
 from cudabind.train.model import Batch, Evaluating, Model
 from cudabind.train.optimizers import Optimizer
+from cudabind.train.peers import aborting_at_timeout
 from cudabind.train.snapshots.file import Snapshot
 from cudabind.train.snapshots.state import State
 from cudabind.train.stepping.evaluation import Evaluation, first_epoch, require_own
@@ -192,8 +193,10 @@ class Solver:
         if self._passes.count:
             raise ValueError("the ranks cannot settle in the middle of a step")
         if self._exchanging is not None and self._exchanging.unsettled:
-            self._refresh_model()
-            if self._exchanging.settle() | self._state.fill_unused_buffers(self._had_rows):
+            with aborting_at_timeout(self.comm):
+                self._refresh_model()
+                changed = self._exchanging.settle() | self._state.fill_unused_buffers(self._had_rows)
+            if changed:
                 self._call("on_settle")
 
     def synchronize(self, timeout: float | None = None) -> None:
@@ -230,8 +233,9 @@ class Solver:
         self._require_all_ranks("a snapshot")
         if self._passes.count:
             raise ValueError("a snapshot cannot be taken in the middle of a step")
-        self._catch_up()
-        return self._state.take()
+        with aborting_at_timeout(self.comm):
+            self._catch_up()
+            return self._state.take()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Take a snapshot and write it, atomically. Every rank calls it; rank 0 writes."""
@@ -249,8 +253,9 @@ class Solver:
         self._require_all_ranks("restoring")
         if self._stepping and (self._passes.count or self._supply.held is not None):
             raise ValueError("a snapshot cannot be restored in the middle of a step")
-        self._refresh_model()
-        self._state.restore(source, weights_only, seek)
+        with aborting_at_timeout(self.comm):
+            self._refresh_model()
+            self._state.restore(source, weights_only, seek)
         if not weights_only:
             self._begin_next()
             self._skipped.clear()
@@ -372,7 +377,7 @@ class Solver:
             if not goes_on:
                 return False
             self._was_at_end = at_end
-            self._has_batch, self._passes.counted = batch is not None, rows is not None
+            self._has_batch, self._passes.counted = self._roll.has_batch, rows is not None
         self._call("on_step_start")
         self._results.post(self.optimizer.rate(self.iteration))
         return True

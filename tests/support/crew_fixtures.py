@@ -17,6 +17,11 @@ _CREWS = {
     "processes": [pytest.mark.only("cuda")],
     "threads": [pytest.mark.only("cuda")],
 }
+_USUAL_CREWS = {
+    "threaded": ("in-process", "stand-in", "threads"),
+    "on_ranks": tuple(_CREWS),
+    "crew": ("in-process", "stand-in", "processes"),
+}
 
 
 def pytest_configure(config):
@@ -24,19 +29,11 @@ def pytest_configure(config):
 
 
 def pytest_generate_tests(metafunc):
-    if "threaded" in metafunc.fixturenames:
-        kinds = [pytest.param(kind, marks=_CREWS[kind]) for kind in ("in-process", "stand-in", "threads")]
-        metafunc.parametrize("threaded", kinds, indirect=True)
-    if "on_ranks" in metafunc.fixturenames:
-        mark = metafunc.definition.get_closest_marker("crews")
-        kinds = [pytest.param(kind, marks=_CREWS[kind]) for kind in (mark.args if mark else _CREWS)]
-        metafunc.parametrize("on_ranks", kinds, indirect=True)
-    if "crew" in metafunc.fixturenames:
-        mark = metafunc.definition.get_closest_marker("crews")
-        kinds = mark.args if mark else ("in-process", "stand-in", "processes")
-        metafunc.parametrize(
-            "crew", [pytest.param(kind, marks=_CREWS[kind]) for kind in kinds], indirect=True
-        )
+    mark = metafunc.definition.get_closest_marker("crews")
+    for fixture, usual in _USUAL_CREWS.items():
+        if fixture in metafunc.fixturenames:
+            kinds = [pytest.param(kind, marks=_CREWS[kind]) for kind in (mark.args if mark else usual)]
+            metafunc.parametrize(fixture, kinds, indirect=True)
 
 
 @pytest.fixture

@@ -6,7 +6,9 @@ import signal
 import threading
 import time
 import traceback
+from unittest import mock
 
+import numpy as np
 import pytest
 
 import cudabind as cb
@@ -14,9 +16,9 @@ from cudabind import train
 from cudabind.train.stepping import pacing
 from cudabind.train.workers import crew as crews
 from cudabind.train.workers.running import Run
-from support.rules import samples
+from support.rules import caffe, samples, uploaded
 from support.running import PATIENCE
-from support.sharing import EXCHANGES, SGD, Layered, resident
+from support.sharing import EXCHANGES, MOMENTUM, RATE, SGD, Layered, joined, resident, shares_of, steps_of
 
 STAGES = ["set-up", "before broadcast", "source", "step", "snapshot"]
 PROMISE = 2  # seconds
@@ -154,6 +156,74 @@ def test_a_sources_own_timeout_is_a_cause(team):
     with pytest.raises(cb.Timeout, match="(?s)no batch came.*worker 1 of 2"):
         train.run_workers(team(2), work)
     released.set()
+
+
+@pytest.mark.crews("stand-in", "threads")
+def test_a_worker_waits_on_the_host_for_one_that_lags(threaded):
+    def work(devices):
+        reached, settled = [0, 0], threading.Event()
+
+        class Lag(train.Callback):
+            def on_step_end(self, solver):
+                reached[solver.rank] = solver.iteration
+                if solver.iteration == 22:
+                    settled.set()
+                if (solver.rank, solver.iteration) == (0, 21):
+                    changed = crews.this_thread.crew.replays._changed
+                    changed.wait = lambda timeout, wait=changed.wait: settled.set() or wait(timeout)
+                if (solver.rank, solver.iteration) == (1, 20):
+                    assert settled.wait(PATIENCE)
+                    # This would hang if the driver held the other thread in a replay.
+                    with solver.stream.device.event(timing=True) as event:
+                        solver.stream.record(event)
+                    assert reached == [21, 20]
+
+        return train.run_workers(devices, lambda it: solve(it, callbacks=[Lag()], max_iter=40))
+
+    assert threaded(2, work) == [(40, False)] * 2
+
+
+@pytest.mark.crews("stand-in", "processes")
+def test_a_step_goes_on_after_its_wait_for_a_late_rank_has_timed_out(crew):
+    shares = shares_of([[4] * 3] * 2)
+
+    def work(member):
+        comm, stream = member.join(), member.stream()
+        model, batches = Layered(stream), uploaded(stream, shares[member.rank])
+        with train.Solver(model, batches, SGD, stream=stream, comm=comm) as solver:
+            if member.rank == 0:
+                with mock.patch.object(solver._roll, "_timeout", 0.01), pytest.raises(cb.Timeout):
+                    solver.step()
+            member.meet()
+            solver.solve()
+        return model.weights(stream)
+
+    expected = caffe(map(joined, steps_of(shares)), "SGD", RATE, mu=MOMENTUM)[0]
+    for weights in crew(2, work):
+        np.testing.assert_allclose(weights, expected, rtol=1e-9)
+
+
+@pytest.mark.crews("stand-in")
+@pytest.mark.parametrize("operation", ["snapshot", "restore", "settle"])
+def test_a_timeout_within_an_operation_of_all_ranks_aborts_them(crew, tmp_path, operation):
+    def work(member):
+        comm, stream = member.join(), member.stream()
+        model = Layered(stream)
+        model.buffers = {"scratch": model.scratch}
+        solver = train.Solver(model, resident(stream), SGD, stream=stream, comm=comm)
+        solver.step()
+        solver.synchronize()
+        member.meet()
+        if member.rank == 0:
+            solver._state._peers._timeout = 0.01
+            with pytest.raises(cb.Timeout):
+                getattr(solver, operation)(*[tmp_path / "none"] * (operation == "restore"))
+            with pytest.raises(cb.Aborted, match="Timeout"):
+                solver.step()
+        member.part(comm)
+        solver.close()
+
+    crew(2, work)
 
 
 def test_a_worker_that_never_gets_ready_is_named(team):

@@ -6,7 +6,7 @@ import pytest
 
 import cudabind as cb
 from cudabind import train
-from cudabind.train.workers.crew import Crew
+from cudabind.train.workers.progress import Progress
 from support.least_squares import LeastSquares, combined_reference, train_share
 from support.running import GLANCE, PATIENCE
 
@@ -80,8 +80,8 @@ def test_ranks_that_disagree_are_all_told(team, cause):
 
 
 def test_no_collective_is_made_until_all_are_ready(team, monkeypatch):
-    asked, meet = threading.Event(), Crew.meet
-    monkeypatch.setattr(Crew, "meet", lambda *args: asked.set() or meet(*args))
+    asked, wait = threading.Event(), Progress.wait
+    monkeypatch.setattr(Progress, "wait", lambda *args: asked.set() or wait(*args))
 
     def work(worker):
         comms[worker.rank] = worker.comm

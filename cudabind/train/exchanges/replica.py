@@ -12,6 +12,7 @@ from cudabind.train.stepping.roll_call import RollCall
 from cudabind.train.stepping.segments import Segment
 from cudabind.train.stepping.traffic import Traffic
 from cudabind.train.stepping.update import Update
+from cudabind.train.workers.crew import stay_near_workers
 
 
 class Replica:
@@ -78,6 +79,7 @@ class Replica:
             enqueue()
             return traffic.bytes_sent - sent, self._updates - updates
 
+        stay_near_workers(self.comm)
         more_sent, more_updates = segment.run(key, None, counted)
         traffic.bytes_sent, self._updates = sent + more_sent, updates + more_updates
 

@@ -2,6 +2,7 @@
 
 from cudabind.comm import Comm
 from cudabind.core import Stream
+from cudabind.train.peers import aborting_at_timeout
 
 _STEPS_BETWEEN_VOTES = 8
 
@@ -29,7 +30,8 @@ class Ballot:
             self._voted_at = iteration - _STEPS_BETWEEN_VOTES
         if 0 <= iteration - self._voted_at < _STEPS_BETWEEN_VOTES:
             return False
-        self._counted.synchronize(self._timeout)
+        with aborting_at_timeout(self._comm):
+            self._counted.synchronize(self._timeout)
         if self._count.numpy()[0]:
             self._voted_at = None
             return True

@@ -9,6 +9,7 @@ from cudabind.core import Kernel, Stream
 from cudabind.train.parameters import REALS
 from cudabind.train.stepping.segments import Segment
 from cudabind.train.stepping.traffic import Traffic
+from cudabind.train.workers.crew import stay_near_workers
 
 _BATCHES, _ROWS, _WISHES = range(3)
 
@@ -50,7 +51,7 @@ class RollCall:
         self._kernel.load(device)
         self.segment = Segment(stream)
         self._first = True  # since the start or the last end, when any wish counts at once
-        self._wished = False
+        self._wished = self._unanswered = False
 
     @property
     def wishing(self) -> bool:
@@ -73,18 +74,30 @@ class RollCall:
         if rows is not None:
             self._tell(_ROWS, rows)
         if self.shared:
+            stay_near_workers(self._traffic.comm)
             before = self._traffic.bytes_sent
             self._traffic.bytes_sent = before + self.segment.run("call", None, self._enqueue)
 
+    @property
+    def has_batch(self) -> bool:
+        """As the other ranks were last told."""
+        return bool(self._told[_BATCHES])
+
     def call(self, has_batch: bool, rows: int | None, wish: bool) -> tuple[bool, bool]:
-        """Return whether there is another step, and if not, whether a rank wished that."""
-        first, self._first, self._wished = self._first, False, wish or self.wishing
-        self._tell(_BATCHES, has_batch)
-        self._tell(_WISHES, self._wished)
-        self.count(rows)
-        if has_batch and not (first or self._wished):
-            return True, False
+        """Return whether there is another step, and if not, whether a rank wished that.
+
+        After a wait that was cut short it only waits again, since a second call would have no match.
+        """
+        if not self._unanswered:
+            self._wished = wish or self.wishing
+            self._tell(_BATCHES, has_batch)
+            self._tell(_WISHES, self._wished)
+            self.count(rows)
+            if has_batch and not (self._first or self._wished):
+                return True, False
+            self._unanswered = True
         self._stream.record(self._called).synchronize(self._timeout)
+        first, self._first, self._unanswered = self._first, False, False
         batches, _, wishes = self._heard
         if batches and wishes < (1 if first else self._traffic.comm.size):
             return True, False

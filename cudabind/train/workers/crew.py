@@ -1,17 +1,18 @@
 """What the worker threads of one process share with the solvers that run on them."""
 
-import math
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from cudabind.comm import Comm
-from cudabind.errors import Timeout
 from cudabind.train.stepping.pacing import Pace
 from cudabind.train.stepping.signals import Signals
+from cudabind.train.workers.progress import Progress
 
-_SLICE_SECONDS = 0.02
+# Behind a few replays that wait for a peer, the driver blocks in the next, and holds a lock that the peer's
+# thread may need to get there.
+_MOST_REPLAYS_AHEAD = 2
 _GRACE_SECONDS, _GRACE_STEPS = 1.0, 4  # that the workers have, together, for an orderly stop
 
 
@@ -21,30 +22,14 @@ class Crew:
         self.paces: set[Pace] = set()  # of the open solvers
         self.takers: set[object] = set()  # those of them that take signals
         self.has_had_solvers = False
-        self._changed = threading.Condition()
-        self._meetings = dict.fromkeys(ranks, 0.0)
+        self.meetings, self.replays = Progress(ranks), Progress(ranks)
+        self._lock = threading.Lock()
         self._saving = 0
         self._latest_progress = 0.0
 
-    def meet(self, comm: Comm) -> None:
-        """Wait on the host for the other workers. One that has ended counts as there."""
-        deadline = time.monotonic() + comm.timeout
-        with self._changed:
-            number = self._meetings[comm.rank] = self._meetings[comm.rank] + 1
-            self._changed.notify_all()
-        while True:
-            with self._changed:
-                if self._changed.wait_for(lambda: min(self._meetings.values()) >= number, _SLICE_SECONDS):
-                    return
-                late = [rank for rank, theirs in self._meetings.items() if theirs < number]
-            comm.raise_if_failed()
-            if late and time.monotonic() > deadline:
-                raise Late(f"worker {', '.join(map(str, late))} was not ready in {comm.timeout:g} s")
-
     def leave(self, rank: int) -> None:
-        with self._changed:
-            self._meetings[rank] = math.inf
-            self._changed.notify_all()
+        self.meetings.leave(rank)
+        self.replays.leave(rank)
 
     def note_progress(self) -> None:
         self._latest_progress = time.monotonic()
@@ -57,18 +42,14 @@ class Crew:
 
     @contextmanager
     def saving(self) -> Iterator[None]:
-        with self._changed:
+        with self._lock:
             self._saving += 1
         try:
             yield
         finally:
             self.note_progress()
-            with self._changed:
+            with self._lock:
                 self._saving -= 1
-
-
-class Late(Timeout):
-    """Another worker's doing, and so never the first cause."""
 
 
 class _ThisThread(threading.local):
@@ -82,7 +63,15 @@ this_thread = _ThisThread()
 def meet_workers(comm: Comm) -> None:
     """Only on a worker's own communicator are all of them sure to come."""
     if this_thread.crew is not None and comm is this_thread.comm:
-        this_thread.crew.meet(comm)
+        this_thread.crew.meetings.advance(comm.rank)
+        this_thread.crew.meetings.wait(comm)
+
+
+def stay_near_workers(comm: Comm) -> None:
+    """Before a replay of collectives, wait until the other workers are about to make theirs."""
+    if (crew := this_thread.crew) is not None and comm is this_thread.comm:
+        crew.replays.wait(comm, _MOST_REPLAYS_AHEAD - 1)
+        crew.replays.advance(comm.rank)
 
 
 @contextmanager

@@ -14,7 +14,8 @@ from cudabind.errors import Aborted, Closed, Error, NcclError, Timeout
 from cudabind.libs import Blas, Random
 from cudabind.train.checks import at_least
 from cudabind.train.stepping.stopping import Interrupted
-from cudabind.train.workers.crew import Crew, Late, this_thread
+from cudabind.train.workers.crew import Crew, this_thread
+from cudabind.train.workers.progress import Late
 
 _Result = TypeVar("_Result")
 
