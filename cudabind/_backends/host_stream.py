@@ -4,9 +4,8 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
-from queue import Empty, SimpleQueue
+from queue import SimpleQueue
 
 from cudabind._backends.protocol import WorkFailed
 from cudabind.errors import CaptureError, Error
@@ -47,8 +46,8 @@ class HostStream:
         self._name = name
         self._queue: SimpleQueue[Work | None] = SimpleQueue()
         self._lock = threading.RLock()
-        # Each waiter's bell and position. Ctrl-C inside a Condition can leave its lock in the wrong state.
-        self._waiters: dict[SimpleQueue[None], int] = {}
+        # Each waiter's bell and position. A plain lock is the one wait that no signal can upset.
+        self._waiters: dict[threading.Lock, int] = {}
         self._enqueued = 0
         self._finished = 0
         # The first failure and its position. It is sticky: later work is skipped.
@@ -92,7 +91,7 @@ class HostStream:
                 for bell, target in self._waiters.copy().items():
                     if target <= self._finished:
                         self._waiters.pop(bell, None)
-                        bell.put(None)
+                        bell.release()
 
     def enqueue(self, work: Work) -> int:
         """Return the position that the stream will have reached once `work` is done."""
@@ -125,12 +124,12 @@ class HostStream:
         return True
 
     def _sleep(self, target: int, seconds: float | None) -> None:
-        bell: SimpleQueue[None] = SimpleQueue()
+        bell = threading.Lock()
+        bell.acquire()
         try:
             self._waiters[bell] = target  # before the check, so that the stream's thread cannot miss it
             if self._finished < target:
-                with suppress(Empty):
-                    bell.get(timeout=seconds and max(seconds, 0))
+                bell.acquire(timeout=-1 if seconds is None else max(seconds, 0))
         finally:
             self._waiters.pop(bell, None)
 

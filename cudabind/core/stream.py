@@ -197,7 +197,8 @@ class Stream(Closeable):
     def mark(self) -> Event:
         """As `record()`, but in a capture the event stays outside the graph, and each replay records it.
 
-        So a stream that is no part of the graph can wait for the middle of the latest replay.
+        So a stream that is no part of the graph can wait for the middle of the latest replay. Unlike any
+        other event's, its `future` may wait for later replays too.
         """
         if (capture := self._lane.capture) is None:
             return self.record()

@@ -30,7 +30,7 @@ from cudabind.train.stepping.stopping import Stopped, Wishes
 from cudabind.train.stepping.supply import Supply, require_delivery
 from cudabind.train.stepping.traffic import Traffic
 from cudabind.train.stepping.update import Update
-from cudabind.train.workers.crew import meet_workers
+from cudabind.train.workers.crew import meet_workers, unhurried
 
 _STALLED_SECONDS = 0.2  # after which a rank that is to stop goes on without its batch
 
@@ -233,14 +233,15 @@ class Solver:
         self._require_all_ranks("a snapshot")
         if self._passes.count:
             raise ValueError("a snapshot cannot be taken in the middle of a step")
-        with aborting_at_timeout(self.comm):
+        with unhurried(together=True), aborting_at_timeout(self.comm):
             self._catch_up()
             return self._state.take()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Take a snapshot and write it, atomically. Every rank calls it; rank 0 writes."""
         if (snapshot := self.snapshot()) is not None:
-            snapshot.write(path)
+            with unhurried():
+                snapshot.write(path)
 
     def restore(
         self, source: str | os.PathLike[str] | Snapshot, *, weights_only: bool = False, seek: bool = True
@@ -259,6 +260,7 @@ class Solver:
         if not weights_only:
             self._begin_next()
             self._skipped.clear()
+            self._had_rows = bool(self._results.window)
 
     def _require_open(self) -> None:
         if self._closed:

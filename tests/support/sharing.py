@@ -1,5 +1,7 @@
 """A model that reports its gradients, and each exchange in plain NumPy, as references."""
 
+import itertools
+
 import numpy as np
 
 from cudabind import train
@@ -77,6 +79,25 @@ def trained(comm, stream, batches, optimizer, exchange, **settings):
 
 def resident(stream, rows=8, count=1000):
     return uploaded(stream, [samples(rows)]) * count
+
+
+def solve(worker, batches=None, callbacks=(), **settings):
+    stream = worker.stream
+    batches = itertools.repeat(resident(stream)[0]) if batches is None else batches
+    with train.Solver(
+        Layered(stream), batches, SGD, stream=stream, comm=worker.comm, callbacks=callbacks, **settings
+    ) as solver:
+        solver.solve()
+    return solver.iteration, solver.stopped
+
+
+class At(train.Callback):
+    def __init__(self, iteration, action):
+        self.iteration, self.action = iteration, action
+
+    def on_step_end(self, solver):
+        if solver.iteration == self.iteration:
+            self.action()
 
 
 def _sgd(w, history, x, y):

@@ -6,9 +6,7 @@ import signal
 import threading
 import time
 import traceback
-from unittest import mock
 
-import numpy as np
 import pytest
 
 import cudabind as cb
@@ -16,9 +14,9 @@ from cudabind import train
 from cudabind.train.stepping import pacing
 from cudabind.train.workers import crew as crews
 from cudabind.train.workers.running import Run
-from support.rules import caffe, samples, uploaded
+from support.rules import samples
 from support.running import PATIENCE
-from support.sharing import EXCHANGES, MOMENTUM, RATE, SGD, Layered, joined, resident, shares_of, steps_of
+from support.sharing import EXCHANGES, SGD, At, Layered, solve
 
 STAGES = ["set-up", "before broadcast", "source", "step", "snapshot"]
 PROMISE = 2  # seconds
@@ -105,25 +103,6 @@ def test_a_stop_at_any_stage_leaves_one_iteration_and_its_snapshot(threaded, tmp
     threaded(3, work)
 
 
-def solve(worker, batches=None, callbacks=(), **settings):
-    stream = worker.stream
-    batches = itertools.repeat(resident(stream)[0]) if batches is None else batches
-    with train.Solver(
-        Layered(stream), batches, SGD, stream=stream, comm=worker.comm, callbacks=callbacks, **settings
-    ) as solver:
-        solver.solve()
-    return solver.iteration, solver.stopped
-
-
-class At(train.Callback):
-    def __init__(self, iteration, action):
-        self.iteration, self.action = iteration, action
-
-    def on_step_end(self, solver):
-        if solver.iteration == self.iteration:
-            self.action()
-
-
 def test_a_peers_timeout_is_not_raised_for_the_exception_behind_it(team):
     timed_out = threading.Event()
 
@@ -156,74 +135,6 @@ def test_a_sources_own_timeout_is_a_cause(team):
     with pytest.raises(cb.Timeout, match="(?s)no batch came.*worker 1 of 2"):
         train.run_workers(team(2), work)
     released.set()
-
-
-@pytest.mark.crews("stand-in", "threads")
-def test_a_worker_waits_on_the_host_for_one_that_lags(threaded):
-    def work(devices):
-        reached, settled = [0, 0], threading.Event()
-
-        class Lag(train.Callback):
-            def on_step_end(self, solver):
-                reached[solver.rank] = solver.iteration
-                if solver.iteration == 22:
-                    settled.set()
-                if (solver.rank, solver.iteration) == (0, 21):
-                    changed = crews.this_thread.crew.replays._changed
-                    changed.wait = lambda timeout, wait=changed.wait: settled.set() or wait(timeout)
-                if (solver.rank, solver.iteration) == (1, 20):
-                    assert settled.wait(PATIENCE)
-                    # This would hang if the driver held the other thread in a replay.
-                    with solver.stream.device.event(timing=True) as event:
-                        solver.stream.record(event)
-                    assert reached == [21, 20]
-
-        return train.run_workers(devices, lambda it: solve(it, callbacks=[Lag()], max_iter=40))
-
-    assert threaded(2, work) == [(40, False)] * 2
-
-
-@pytest.mark.crews("stand-in", "processes")
-def test_a_step_goes_on_after_its_wait_for_a_late_rank_has_timed_out(crew):
-    shares = shares_of([[4] * 3] * 2)
-
-    def work(member):
-        comm, stream = member.join(), member.stream()
-        model, batches = Layered(stream), uploaded(stream, shares[member.rank])
-        with train.Solver(model, batches, SGD, stream=stream, comm=comm) as solver:
-            if member.rank == 0:
-                with mock.patch.object(solver._roll, "_timeout", 0.01), pytest.raises(cb.Timeout):
-                    solver.step()
-            member.meet()
-            solver.solve()
-        return model.weights(stream)
-
-    expected = caffe(map(joined, steps_of(shares)), "SGD", RATE, mu=MOMENTUM)[0]
-    for weights in crew(2, work):
-        np.testing.assert_allclose(weights, expected, rtol=1e-9)
-
-
-@pytest.mark.crews("stand-in")
-@pytest.mark.parametrize("operation", ["snapshot", "restore", "settle"])
-def test_a_timeout_within_an_operation_of_all_ranks_aborts_them(crew, tmp_path, operation):
-    def work(member):
-        comm, stream = member.join(), member.stream()
-        model = Layered(stream)
-        model.buffers = {"scratch": model.scratch}
-        solver = train.Solver(model, resident(stream), SGD, stream=stream, comm=comm)
-        solver.step()
-        solver.synchronize()
-        member.meet()
-        if member.rank == 0:
-            solver._state._peers._timeout = 0.01
-            with pytest.raises(cb.Timeout):
-                getattr(solver, operation)(*[tmp_path / "none"] * (operation == "restore"))
-            with pytest.raises(cb.Aborted, match="Timeout"):
-                solver.step()
-        member.part(comm)
-        solver.close()
-
-    crew(2, work)
 
 
 def test_a_worker_that_never_gets_ready_is_named(team):
@@ -265,7 +176,8 @@ def test_a_cancel_ends_the_wait_for_a_stalled_source_with_a_snapshot(threaded, t
     assert (stopped, iteration) == (True, train.Snapshot.read(*tmp_path.iterdir()).iteration)
 
 
-def test_a_cancel_aborts_workers_that_cannot_agree(team):
+@pytest.mark.parametrize("every", [None, 5])
+def test_a_cancel_aborts_workers_that_cannot_agree(team, tmp_path, every):
     released, asked_at = threading.Event(), []
 
     def work(worker):
@@ -274,7 +186,7 @@ def test_a_cancel_aborts_workers_that_cannot_agree(team):
             worker.cancel.set()
             released.wait(PATIENCE)
 
-        return solve(worker, callbacks=[At(5, stick)] * worker.rank)
+        return solve(worker, callbacks=[At(5, stick)] * worker.rank + [train.Snapshots(tmp_path, every)])
 
     with pytest.raises(cb.Aborted, match="told to stop"):
         train.run_workers(team(2), work)
@@ -282,7 +194,8 @@ def test_a_cancel_aborts_workers_that_cannot_agree(team):
     released.set()
 
 
-def test_a_stop_waits_for_a_slow_snapshot(team, tmp_path, monkeypatch):
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_a_stop_waits_for_a_slow_snapshot(team, tmp_path, monkeypatch, by_hand):
     """The disk takes until the root has looked ten times whether the stop is overdue."""
     looks, write, is_overdue = threading.Semaphore(0), train.Snapshot.write, crews.Crew.is_overdue
 
@@ -293,9 +206,16 @@ def test_a_stop_waits_for_a_slow_snapshot(team, tmp_path, monkeypatch):
         monkeypatch.undo()
         write(snapshot, path)
 
+    class Saving(train.Callback):
+        def on_finish(self, solver):
+            solver.save(tmp_path / "last.safetensors")
+
+    def saving():
+        return Saving() if by_hand else train.Snapshots(tmp_path)
+
     monkeypatch.setattr(train.Snapshot, "write", slowly)
     [(iteration, stopped), _] = train.run_workers(
-        team(2), lambda it: solve(it, callbacks=[At(5, it.cancel.set), train.Snapshots(tmp_path)])
+        team(2), lambda it: solve(it, callbacks=[At(5, it.cancel.set), saving()])
     )
     assert (stopped, train.Snapshot.read(*tmp_path.iterdir()).iteration) == (True, iteration)
 
@@ -346,6 +266,8 @@ def test_slow_steps_are_not_queued_deep(monkeypatch):
         pace = pacing.Pace(device)
         for device.enqueued in range(100):
             pace.hold_back(None)
+            if device.now:  # a stop's deadline counts on it, once the device has been waited for
+                assert pace.seconds == pytest.approx(seconds) or seconds < 0.25
             device.wait_for(device.enqueued - device.depth, None)
             assert (device.enqueued + 1) * seconds - device.now <= most
         assert device.now >= 90 * seconds

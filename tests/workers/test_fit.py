@@ -207,3 +207,20 @@ def test_the_lack_of_a_gpu_is_told(monkeypatch):
     monkeypatch.setattr("cudabind.train.workers.fit.all_devices", list)
     with pytest.raises(cb.Unavailable, match="there is no GPU"):
         train.fit(build, PARTS, SGD)
+
+
+def test_a_cancel_in_the_last_test_is_reported(team):
+    cancel = threading.Event()
+
+    class Canceller(train.Callback):
+        def on_finish(self, solver):
+            cancel.set()
+
+    settings = {"batch_size": 4, "cancel": cancel, "callbacks": [Canceller()]}
+    with train.fit(build, DATA, SGD, team(2), **settings) as fitted:
+        assert fitted.stopped
+
+
+def test_test_data_that_can_be_read_once_is_refused_at_the_start(team):
+    with pytest.raises(TypeError, match="can be read again, not a list_iterator"):
+        train.fit(build, DATA, SGD, team(1), batch_size=4, test=iter(PARTS), test_every=2)

@@ -6,6 +6,7 @@ import pytest
 import cudabind as cb
 from cudabind import train
 from cudabind.train.sources.dealing import Dealer
+from cudabind.train.sources.loaders import raise_if_abandoned, this_reader
 from support.crews import DIED
 from support.rules import caffe, samples
 from support.sharing import ADAM, ADAM_BY_HAND, EXCHANGES, Layered
@@ -158,6 +159,51 @@ def test_ranks_at_uneven_positions_resume_batches_that_can_be_read_once(first):
     assert [read(*each) for each in order] == [2 * index + rank for rank, index in order]
     with pytest.raises(ValueError, match="cannot go back"):
         read(1, 50)
+
+
+def test_a_rank_that_has_yet_to_seek_leaves_the_others_place_alone():
+    dealer = Dealer(train.IterableSource(np.full(1, it) for it in range(999)), [0, 1], 2)
+    out = [np.empty(1, int)]
+    dealer.read(0, 100, out)
+    with pytest.raises(ValueError, match="cannot go back"):
+        dealer.read(1, 2, out)
+    assert [dealer.read(rank, 101, out) and out[0].item() for rank in (0, 1)] == [202, 203]
+
+
+def test_a_read_that_a_seek_abandons_fails_no_later_one(monkeypatch):
+    abandon = []
+
+    class Source(train.ArraySource):
+        def read(self, index, out):
+            abandon.extend([True] * (first and index == 1))
+            raise_if_abandoned()
+            return super().read(index, out)
+
+    dealer, out, first = Dealer(Source((np.arange(99),), 1), [0, 1], 2), [np.empty(1, int)], True
+    monkeypatch.setattr(this_reader, "abandoned", lambda: first and bool(abandon))
+    with pytest.raises(cb.Closed):
+        dealer.read(1, 0, out)
+    first = False
+    assert [dealer.read(rank, 5, out) and out[0].item() for rank in (0, 1)] == [10, 11]
+
+
+def test_a_rank_whose_rows_ended_before_the_snapshot_keeps_its_buffers(team, tmp_path):
+    def build(worker):
+        model = Layered(worker.stream)
+        model.buffers = {"own": worker.stream.upload(np.zeros(1))}
+        model.between = lambda stream: stream.fill(model.buffers["own"], 1 + worker.rank)
+        return model
+
+    for max_iter in (5, 10):
+        settings = {"max_iter": max_iter, "callbacks": [train.Snapshots(tmp_path, resume=True)]}
+        with train.fit(
+            build,
+            lambda it: train.IterableSource([samples(4)] * (3 + 7 * it.rank)),
+            ADAM,
+            team(2),
+            **settings,
+        ) as fitted:
+            assert (fitted.iteration, fitted.stream.download(fitted.model.buffers["own"])) == (max_iter, 1)
 
 
 def test_uneven_positions_need_seek_off_among_other_workers(team, tmp_path):

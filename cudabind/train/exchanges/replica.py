@@ -12,7 +12,7 @@ from cudabind.train.stepping.roll_call import RollCall
 from cudabind.train.stepping.segments import Segment
 from cudabind.train.stepping.traffic import Traffic
 from cudabind.train.stepping.update import Update
-from cudabind.train.workers.crew import stay_near_workers
+from cudabind.train.workers.crew import count_replay, stay_near_workers
 
 
 class Replica:
@@ -81,6 +81,7 @@ class Replica:
 
         stay_near_workers(self.comm)
         more_sent, more_updates = segment.run(key, None, counted)
+        count_replay(self.comm)
         traffic.bytes_sent, self._updates = sent + more_sent, updates + more_updates
 
     def all_reduce(

@@ -8,10 +8,9 @@ import atexit
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
-from queue import Empty, SimpleQueue
 
 from cudabind.errors import Timeout
+from cudabind.train.bell import Bell
 from cudabind.train.prefetch.slots import Slot, Slots
 from cudabind.train.sources.loaders import this_reader
 
@@ -73,27 +72,12 @@ class Feed:
         """Wait for the source to be left alone, after `stop`."""
 
 
-class _Bell:
-    """Wakes one thread, which then looks for itself. Unlike a Condition, Ctrl-C cannot leave it locked."""
-
-    def __init__(self) -> None:
-        self._rings: SimpleQueue[None] = SimpleQueue()
-
-    def ring(self) -> None:
-        if self._rings.empty():
-            self._rings.put(None)
-
-    def wait(self, seconds: float | None) -> None:
-        with suppress(Empty):
-            self._rings.get(timeout=seconds)
-
-
 class ThreadFeed(Feed):
     """The thread does not refer to the Prefetcher, so that dropping that one stops it."""
 
     def __init__(self, slots: Slots, start: int, previous: Feed | None) -> None:
         super().__init__(slots, start)
-        self._room, self._news = _Bell(), _Bell()
+        self._room, self._news = Bell(), Bell()
         self._previous = previous
         self.thread: threading.Thread | None = None
 

@@ -142,12 +142,10 @@ class Snapshots(Callback):
 
     def on_finish(self, solver: Solver) -> None:
         self.on_step_start(solver)
-        with unhurried():
-            if self._taken_at != solver.iteration:
-                self._take(solver)
-            if self._writing is not None:
-                wait([self._writing])
-            # A launcher ends all processes once one has gone.
+        if self._taken_at != solver.iteration:
+            self._take(solver)
+        self._let_write_end()
+        with unhurried(together=True):  # a launcher ends all processes once one has gone
             Peers(solver.comm, solver.stream, solver.timeout).meet()
         self.wait()
 
@@ -155,12 +153,15 @@ class Snapshots(Callback):
         vars(self).pop("_ballot", None)
         self.wait()
 
+    def _let_write_end(self) -> None:
+        if self._writing is not None:
+            with unhurried():
+                wait([self._writing])
+
     def _take(self, solver: Solver) -> None:
-        self._requested = False
-        with unhurried():
-            if (earlier := self._writing) is not None:
-                wait([earlier])  # so that one copy at most is in memory
-            snapshot, self._taken_at = solver.snapshot(), solver.iteration
+        self._requested, earlier = False, self._writing
+        self._let_write_end()  # so that one copy at most is in memory
+        snapshot, self._taken_at = solver.snapshot(), solver.iteration
         if snapshot is not None:
             writer = ThreadPoolExecutor(1, "cudabind snapshot")  # which the interpreter waits for at exit
             self._writing = writer.submit(self._write, snapshot)

@@ -7,6 +7,8 @@ from typing import Any, Final
 import numpy as np
 from numpy.typing import NDArray
 
+from cudabind.errors import Closed
+from cudabind.train.sources.loaders import raise_if_abandoned, this_reader
 from cudabind.train.sources.protocol import Source
 
 _ROUNDS_KEPT = 4  # behind a rank's latest, so that it can seek back to a batch that it had fetched ahead
@@ -34,10 +36,8 @@ class Dealer:
             return self.source.read(wanted, out)
         if index not in own:  # looked at first, so that a slow read holds up no batch that is there
             with self._lock:
-                if index not in own and not 0 <= wanted - self._next < _ROUNDS_AHEAD * self.size:
-                    self._next, self._failure = max(index - _ROUNDS_APART, 0) * self.size, None
-                while index not in own:
-                    self._read_next()
+                if index not in own:
+                    self._read_up_to(rank, index)
         batch = own[index]
         for old in [each for each in own.copy() if not index - _ROUNDS_KEPT <= each]:
             own.pop(old, None)
@@ -50,19 +50,28 @@ class Dealer:
             target[: len(array)] = array
         return len(batch[0])
 
-    def _read_next(self) -> None:
-        index, rank = divmod(self._next, self.size)
-        if index not in self._held[rank]:
-            self._held[rank][index] = self._failure or self._batch(self._next)
-        self._next += 1
+    def _read_up_to(self, rank: int, index: int) -> None:
+        ahead, place = index * self.size + rank - self._next, (self._next, self._failure)
+        if not 0 <= ahead < _ROUNDS_AHEAD * self.size:
+            self._next, self._failure = max(index - _ROUNDS_APART, 0) * self.size, None
+        while index not in self._held[rank]:
+            turn, taker = divmod(self._next, self.size)
+            try:
+                raise_if_abandoned()
+                if turn not in self._held[taker]:
+                    self._held[taker][turn] = self._failure or self._batch(self._next)
+            except Exception as error:
+                if ahead < 0:  # this rank may have yet to follow the others' seek, so their place stands
+                    self._next, self._failure = place
+                    raise
+                if isinstance(error, Closed) and this_reader.abandoned():
+                    raise
+                self._held[taker][turn] = self._failure = error
+            self._next += 1
 
-    def _batch(self, number: int) -> list[NDArray[Any]] | Exception | None:
+    def _batch(self, number: int) -> list[NDArray[Any]] | None:
         arrays = [np.empty(*field) for field in self.source.fields]
-        try:
-            rows = self.source.read(number, arrays)
-        except Exception as error:
-            self._failure = error
-            return error
+        rows = self.source.read(number, arrays)
         return None if rows is None else [array[:rows] for array in arrays]
 
 

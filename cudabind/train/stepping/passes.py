@@ -11,6 +11,7 @@ from cudabind.train.stepping.segments import Segment, key_of
 from cudabind.train.stepping.sharing import Exchanging
 from cudabind.train.stepping.tally import add_mean
 from cudabind.train.stepping.update import Update
+from cudabind.train.workers.crew import stay_near_workers
 
 
 class Passes:
@@ -45,13 +46,20 @@ class Passes:
             self._count(self.rows + rows)
         if rows:
             self._change_unit(rows)
-            self._readiness.marks = self.of_model.run("train", key_of(batch), self._backward, batch)
+            key = key_of(batch)
+            if self._exchanging is not None and (self.count or not self.of_model.has_graph("train", key)):
+                stay_near_workers(self._exchanging.traffic.comm, 0)  # more than one replay may fill the queue
+            self._readiness.marks = self.of_model.run("train", key, self._backward, batch)
         self.count += 1
         self.rows += rows
 
     def _count(self, rows: int) -> None:
         """Ahead of the last pass, so that its gradients can be weighted as they come."""
-        if self._exchanging is not None and not self.counted:
+        if self._exchanging is None:
+            return
+        if self.counted:
+            self._exchanging.roll.require_rows(rows)
+        else:
             self.counted, self._readiness.marks = True, {}
             self._exchanging.roll.count(rows)
 

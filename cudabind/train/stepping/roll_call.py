@@ -9,7 +9,7 @@ from cudabind.core import Kernel, Stream
 from cudabind.train.parameters import REALS
 from cudabind.train.stepping.segments import Segment
 from cudabind.train.stepping.traffic import Traffic
-from cudabind.train.workers.crew import stay_near_workers
+from cudabind.train.workers.crew import count_replay, stay_near_workers
 
 _BATCHES, _ROWS, _WISHES = range(3)
 
@@ -77,6 +77,14 @@ class RollCall:
             stay_near_workers(self._traffic.comm)
             before = self._traffic.bytes_sent
             self._traffic.bytes_sent = before + self.segment.run("call", None, self._enqueue)
+            count_replay(self._traffic.comm)
+
+    def require_rows(self, rows: int) -> None:
+        """The shares stand once they are told, even if an exception then discards the step's batches."""
+        if self.shared and rows != (told := self._told[_ROWS]):
+            cause = f"a step that an exception broke off had {told} rows, and cannot go on with {rows}"
+            self._traffic.comm.abort(timeout=0, reason=cause)
+            raise ValueError(cause)
 
     @property
     def has_batch(self) -> bool:

@@ -40,6 +40,9 @@ class Segment:
                 self.clear()
         self.caller_had_control = False
 
+    def has_graph(self, kind: Hashable, batch_key: Hashable) -> bool:
+        return (kind, batch_key) in self._graphs
+
     def run(
         self, kind: Hashable, batch_key: Hashable, enqueue: Callable[..., _Result], *args: Any
     ) -> _Result:

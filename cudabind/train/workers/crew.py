@@ -10,8 +10,8 @@ from cudabind.train.stepping.pacing import Pace
 from cudabind.train.stepping.signals import Signals
 from cudabind.train.workers.progress import Progress
 
-# Behind a few replays that wait for a peer, the driver blocks in the next, and holds a lock that the peer's
-# thread may need to get there.
+# Behind a collective that waits for a peer, the driver queues about a dozen replays. It blocks in the next,
+# and holds a lock that the peer's thread needs to get there.
 _MOST_REPLAYS_AHEAD = 2
 _GRACE_SECONDS, _GRACE_STEPS = 1.0, 4  # that the workers have, together, for an orderly stop
 
@@ -23,11 +23,13 @@ class Crew:
         self.takers: set[object] = set()  # those of them that take signals
         self.has_had_solvers = False
         self.meetings, self.replays = Progress(ranks), Progress(ranks)
-        self._lock = threading.Lock()
-        self._saving = 0
+        self._running = set(ranks)
+        self.writing: set[int] = set()  # threads
+        self.taking: set[int] = set()
         self._latest_progress = 0.0
 
     def leave(self, rank: int) -> None:
+        self._running.discard(rank)
         self.meetings.leave(rank)
         self.replays.leave(rank)
 
@@ -38,18 +40,9 @@ class Crew:
         """Whether a stop has come to a standstill."""
         steps = _GRACE_STEPS * max((pace.seconds for pace in self.paces.copy()), default=0)
         waited = time.monotonic() - max(wished_at, self._latest_progress)
-        return not self._saving and waited > _GRACE_SECONDS + steps
-
-    @contextmanager
-    def saving(self) -> Iterator[None]:
-        with self._lock:
-            self._saving += 1
-        try:
-            yield
-        finally:
-            self.note_progress()
-            with self._lock:
-                self._saving -= 1
+        # One that takes a snapshot without the others only waits for them.
+        saving = self.writing or len(self.taking) >= max(len(self._running), 1)
+        return not saving and waited > _GRACE_SECONDS + steps
 
 
 class _ThisThread(threading.local):
@@ -67,18 +60,27 @@ def meet_workers(comm: Comm) -> None:
         this_thread.crew.meetings.wait(comm)
 
 
-def stay_near_workers(comm: Comm) -> None:
-    """Before a replay of collectives, wait until the other workers are about to make theirs."""
-    if (crew := this_thread.crew) is not None and comm is this_thread.comm:
-        crew.replays.wait(comm, _MOST_REPLAYS_AHEAD - 1)
-        crew.replays.advance(comm.rank)
+def stay_near_workers(comm: Comm, lead: int = _MOST_REPLAYS_AHEAD - 1) -> None:
+    """Wait until the other workers have made all but `lead` of this one's replays of collectives."""
+    if this_thread.crew is not None and comm is this_thread.comm:
+        this_thread.crew.replays.wait(comm, lead)
+
+
+def count_replay(comm: Comm) -> None:
+    if this_thread.crew is not None and comm is this_thread.comm:
+        this_thread.crew.replays.advance(comm.rank)
 
 
 @contextmanager
-def unhurried() -> Iterator[None]:
-    """A stop does not cut this block short, since a snapshot would be lost."""
-    if this_thread.crew is None:
+def unhurried(*, together: bool = False) -> Iterator[None]:
+    """A stop does not cut this block short, since a snapshot would be lost. All ranks run one `together`."""
+    if (crew := this_thread.crew) is None:
         yield
-    else:
-        with this_thread.crew.saving():
-            yield
+        return
+    threads = crew.taking if together else crew.writing
+    threads.add(threading.get_ident())
+    try:
+        yield
+    finally:
+        crew.note_progress()
+        threads.discard(threading.get_ident())

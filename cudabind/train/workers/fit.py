@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from typing import Any, Generic, Self, TypeVar, cast
@@ -98,6 +98,8 @@ def fit(
         raise TypeError(f"fit has no setting {min(unknown)!r}. A solver's are {', '.join(_SOLVER_SETTINGS)}.")
     if test is not None:
         require_data("test", test)
+        if isinstance(test, Iterator) and test_every is not None:
+            raise TypeError(f"test_every needs test data that can be read again, not a {type(test).__name__}")
     elif test_every is not None:
         raise ValueError("test_every needs test data")
     steps = None if steps is None else at_least(0, "steps", steps)
@@ -127,7 +129,7 @@ def fit(
             source = feeding.test(test, worker, batches.batch_size)
             tests = stack.enter_context(Prefetcher(source, stream, transform=_for_tests(transform)))
             own.append(Evaluate(tests, test_every, at_start=False))
-        own += callbacks(worker) if callable(callbacks) else _for_rank(worker.rank, callbacks)
+        own += callbacks(worker) if callable(callbacks) else _for_rank(worker.rank, ranks[0], callbacks)
         return Solver(
             model, batches, optimizer,
             stream=stream, comm=worker.comm, exchange=exchange, max_iter=max_iter, callbacks=own, **settings,
@@ -140,6 +142,7 @@ def fit(
                 solver = stack.enter_context(solver_for(worker, model, history, stack))
                 solver.max_iter = max_iter if steps is None else solver.iteration + steps
                 solver.solve()
+                stopped = solver.stopped or solver.stopping  # which may have cut the last test short
                 worker.comm.barrier(stream=worker.stream)  # no process leaves during rank 0's last test
                 worker.stream.synchronize()
             if worker.rank != ranks[0]:
@@ -148,7 +151,7 @@ def fit(
             owned.enter_context(kept.pop_all())
         return Fitted(
             model=model, history=history, stream=worker.stream, rank=worker.rank, iteration=solver.iteration,
-            stopped=solver.stopped, bytes_sent=solver.bytes_sent, _owned=owned,
+            stopped=stopped, bytes_sent=solver.bytes_sent, _owned=owned,
         )  # fmt: skip
 
     run = Run(work, seed, cancel)
@@ -191,10 +194,10 @@ def _build_in_turn(
     return cast(_Model, model)
 
 
-def _for_rank(rank: int, callbacks: Iterable[Callback]) -> list[Callback]:
-    """A snapshot takes every rank."""
+def _for_rank(rank: int, first: int, callbacks: Iterable[Callback]) -> list[Callback]:
+    """A snapshot takes every rank. This process's `first` has the caller's own, which takes requests."""
     if rank:
-        return [copy.copy(each) for each in callbacks if isinstance(each, Snapshots)]
+        return [it if rank == first else copy.copy(it) for it in callbacks if isinstance(it, Snapshots)]
     return [each if isinstance(each, Snapshots) else OnOneRank(each) for each in callbacks]
 
 

@@ -3,15 +3,15 @@
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
-from queue import Empty, SimpleQueue
 from typing import Final, Generic, TypeVar
 
 from cudabind.comm import DEFAULT_TIMEOUT, Comm
 from cudabind.core import Device
 from cudabind.errors import Aborted, Closed, Error, NcclError, Timeout
 from cudabind.libs import Blas, Random
+from cudabind.train.bell import Bell
 from cudabind.train.checks import at_least
 from cudabind.train.stepping.stopping import Interrupted
 from cudabind.train.workers.crew import Crew, this_thread
@@ -89,7 +89,7 @@ class Run(Generic[_Result]):
         self._causes: list[tuple[BaseException, Comm]] = []
         self._effects: list[tuple[BaseException, Comm]] = []  # of a failed communicator
         self._ended: set[int] = set()
-        self._news: SimpleQueue[None] = SimpleQueue()
+        self._news = Bell()
 
     def on(self, comms: Sequence[Comm]) -> list[_Result]:
         """Takes the communicators over."""
@@ -148,8 +148,7 @@ class Run(Generic[_Result]):
                     pass
                 except Error as error:
                     self.report(error, comm)
-            with suppress(Empty):
-                self._news.get(timeout=_SLICE_SECONDS)
+            self._news.wait(_SLICE_SECONDS)
         return None
 
     def _work(self, given: Comm) -> None:
@@ -169,7 +168,7 @@ class Run(Generic[_Result]):
             self.report(error, given)
         finally:
             self._ended.add(given.rank)
-            self._news.put(None)
+            self._news.ring()
 
     def _call(self, worker: Worker) -> None:
         try:
@@ -193,7 +192,7 @@ class Run(Generic[_Result]):
         """End all workers because of an exception."""
         (self._effects if _is_effect(error, comm) else self._causes).append((error, comm))
         comm.abort(timeout=0, reason=repr(error))
-        self._news.put(None)
+        self._news.ring()
 
     def _blamed(self, error: BaseException, comm: Comm) -> BaseException:
         # A host stream's failure also comes out of the waits of the ranks behind it, but names its device.
