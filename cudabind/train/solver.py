@@ -5,7 +5,6 @@ import os
 import sys
 import threading
 import time
-import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any, Final, Literal, Self, cast
@@ -26,10 +25,12 @@ from cudabind.train.stepping.pacing import Pace
 from cudabind.train.stepping.passes import Passes
 from cudabind.train.stepping.results import Results
 from cudabind.train.stepping.sharing import Exchanging
+from cudabind.train.stepping.skipping import Skips
 from cudabind.train.stepping.stopping import Stopped, Wishes
-from cudabind.train.stepping.supply import Supply, require_delivery
+from cudabind.train.stepping.supply import Supply
 from cudabind.train.stepping.traffic import Traffic
 from cudabind.train.stepping.update import Update
+from cudabind.train.stepping.wiring import require_wired
 from cudabind.train.workers.crew import meet_workers, unhurried
 
 _STALLED_SECONDS = 0.2  # after which a rank that is to stop goes on without its batch
@@ -72,13 +73,8 @@ class Solver:
         run_ahead: int = 8,
         timeout: float | None = None,
     ) -> None:
-        _check_wiring(model, batches, optimizer, stream)
-        if exchange is not None and comm is None:
-            raise ValueError("an exchange needs comm=")
-        if exchange is not None and (isinstance(exchange, type) or not hasattr(exchange, "start")):
-            raise TypeError(f"exchange must be one such as train.AverageGradients(), not {exchange!r}")
-        if nonfinite not in ("raise", "warn"):
-            raise ValueError(f'nonfinite must be "raise" or "warn", not {nonfinite!r}')
+        require_wired(model, batches, optimizer, stream, comm, exchange)
+        self._skips = Skips(nonfinite)
         self.model: Final = model
         self.batches: Final = batches
         self.optimizer: Final = optimizer
@@ -90,12 +86,10 @@ class Solver:
         self.max_iter = None if max_iter is None else at_least(0, "max_iter", max_iter)
         self.stopped = False  # whether the latest `step` or `solve` was ended early
         self._hooks = hooks_of(callbacks := list(callbacks))
-        self._nonfinite = nonfinite
         self._stepping = self._broken_off = self._closed = self._alone = False
         self._had_rows = self._was_at_end = False
         self._has_batch: bool | None = None  # as the other ranks have been told for this step
         self._idle_since: float | None = None
-        self._skipped: list[int] = []  # iterations that have yet to be raised
         self._supply = Supply(batches)
         self._results = Results(
             stream, at_least(1, "run_ahead", run_ahead), at_least(1, "average_loss", average_loss)
@@ -259,7 +253,7 @@ class Solver:
             self._state.restore(source, weights_only, seek)
         if not weights_only:
             self._begin_next()
-            self._skipped.clear()
+            self._skips.pending.clear()
             self._had_rows = bool(self._results.window)
 
     def _require_open(self) -> None:
@@ -419,21 +413,15 @@ class Solver:
             raise Stopped
 
     def _collect(self, most_pending: int) -> None:
-        results = self._results
+        results, skips = self._results, self._skips
         # Ahead of a raise all are collected, so that one exception tells of them all.
-        while results.enqueued - results.collected > (0 if self._skipped else most_pending):
+        while results.enqueued - results.collected > (0 if skips.pending else most_pending):
             result = results.collect(self.timeout)
-            if result.skipped and (self._nonfinite == "raise" or self._state.spoiled_buffer()):
-                self._skipped.append(result.iteration)
-            elif result.skipped:
-                warnings.warn(_skipping([result.iteration]), RuntimeWarning, stacklevel=2)
+            if result.skipped:
+                skips.note(result.iteration, self._state.spoiled_buffer)
             self._call("on_result", result)
-        if self._skipped:
-            skipped, self._skipped = self._skipped, []
-            advice = 'To skip such steps and go on, use Solver(..., nonfinite="warn").'
-            if spoiled := self._state.spoiled_buffer():
-                advice = f"But the model's buffer {spoiled!r} now holds NaN: restore a snapshot, or reset it."
-            raise NonFiniteGradient(f"{_skipping(skipped)}. {advice}", skipped[0])
+        if skips.pending:
+            skips.raise_pending(self._state.spoiled_buffer)
 
     def close(self) -> None:
         """Release the graphs and the optimizer's state, but nothing that was passed in.
@@ -471,27 +459,3 @@ class Solver:
                     self.synchronize()
         finally:
             self.close()
-
-
-def _skipping(iterations: list[int]) -> str:
-    first, *later = iterations
-    also = f"; nor was that of {', '.join(map(str, later))}" if later else ""
-    return f"the gradient of iteration {first} was not finite, and did not reach the weights{also}"
-
-
-def _check_wiring(model: Model, batches: object, optimizer: object, stream: object) -> None:
-    if not isinstance(stream, Stream):
-        raise TypeError(f"stream must be a cudabind Stream, not {type(stream).__name__}")
-    if not hasattr(model, "forward_backward"):
-        raise TypeError(
-            f"{type(model).__name__} has no forward_backward: see Model, and cudabind.torch.TorchModel."
-        )
-    if not isinstance(optimizer, Optimizer):
-        raise TypeError(f"optimizer must be train.SGD, train.Adam or another rule, not {optimizer!r}")
-    if model.parameters.device is not stream.device:
-        raise ValueError(
-            f"device mismatch: the parameters are on {model.parameters.device}, but not {stream}"
-        )
-    if not model.parameters.weights.size:
-        raise ValueError("the model has no weights to train")
-    require_delivery(batches, stream)

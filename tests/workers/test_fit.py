@@ -155,7 +155,7 @@ def test_models_are_built_in_the_order_of_ranks(team):
 
 
 @pytest.mark.only("host")
-def test_under_a_launcher_each_process_is_one_worker(stand_in, team, monkeypatch):
+def test_under_a_launcher_each_process_is_one_worker(stand_in, team, monkeypatch, tmp_path):
     """Threads stand in for the processes, and host devices for their GPUs."""
     place, address = threading.local(), free_address()
     monkeypatch.setattr(cb.Comm, "launched", lambda: (place.rank, 3, place.rank))
@@ -164,13 +164,20 @@ def test_under_a_launcher_each_process_is_one_worker(stand_in, team, monkeypatch
     )
 
     def script(rank):
-        place.rank = rank
-        with train.fit(build, PARTS, SGD, team(2), workers=8) as fitted:
+        place.rank, snapshots = rank, train.Snapshots(tmp_path)
+
+        def requesting(worker):
+            if rank == 2:
+                snapshots.request()
+            return build(worker)
+
+        with train.fit(requesting, PARTS, SGD, team(2), workers=8, callbacks=[snapshots]) as fitted:
             return fitted.rank, fitted.stream.device, fitted.model.weights(fitted.stream)
 
     ranks, devices, weights = zip(*all_succeed(script, range(3)), strict=True)
     assert (ranks, devices) == ((0, 1, 2), (*team(2), team(1)[0]))
     np.testing.assert_allclose(weights, [after(rounds(PARTS, 3))] * 3)
+    assert [train.Snapshot.read(path).iteration for path in train.Snapshots(tmp_path).paths] == [1, 5]
 
 
 @pytest.mark.parametrize(

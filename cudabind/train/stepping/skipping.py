@@ -1,0 +1,35 @@
+"""Tells of the steps that were skipped, since their gradient was not finite."""
+
+import warnings
+from collections.abc import Callable
+
+from cudabind.errors import NonFiniteGradient
+
+
+class Skips:
+    """`spoiled_buffer` names a buffer of the model's that holds NaN. That is raised, even with "warn"."""
+
+    def __init__(self, nonfinite: str) -> None:
+        if nonfinite not in ("raise", "warn"):
+            raise ValueError(f'nonfinite must be "raise" or "warn", not {nonfinite!r}')
+        self._raises = nonfinite == "raise"
+        self.pending: list[int] = []  # iterations that have yet to be raised
+
+    def note(self, iteration: int, spoiled_buffer: Callable[[], str | None]) -> None:
+        if self._raises or spoiled_buffer():
+            self.pending.append(iteration)
+        else:
+            warnings.warn(_skipping([iteration]), RuntimeWarning, stacklevel=3)
+
+    def raise_pending(self, spoiled_buffer: Callable[[], str | None]) -> None:
+        skipped, self.pending = self.pending, []
+        advice = 'To skip such steps and go on, use Solver(..., nonfinite="warn").'
+        if spoiled := spoiled_buffer():
+            advice = f"But the model's buffer {spoiled!r} now holds NaN: restore a snapshot, or reset it."
+        raise NonFiniteGradient(f"{_skipping(skipped)}. {advice}", skipped[0])
+
+
+def _skipping(iterations: list[int]) -> str:
+    first, *later = iterations
+    also = f"; nor was that of {', '.join(map(str, later))}" if later else ""
+    return f"the gradient of iteration {first} was not finite, and did not reach the weights{also}"
