@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from cudabind.comm import Comm
 from cudabind.core import Stream
 from cudabind.errors import Timeout
+from cudabind.train.workers.crew import in_unison
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -41,7 +42,9 @@ class Peers:
             return np.stack([array] * self.size)
         stream = self._stream
         out = stream.device.empty((self.size, *array.shape), array.dtype, stream)
-        self._comm.all_gather(stream.upload(array, timeout=self._timeout), out=out, stream=stream)
+        own = stream.upload(array, timeout=self._timeout)
+        with in_unison(self._comm):
+            self._comm.all_gather(own, out=out, stream=stream)
         return stream.download(out[: self.size * wanted], self._timeout)
 
     def from_every_rank(self, value: object) -> list[Any]:

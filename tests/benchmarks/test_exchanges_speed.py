@@ -1,5 +1,6 @@
 """What sharing costs a step, the speed of encoding, and the time that a step holds the GIL."""
 
+import time
 from contextlib import ExitStack, contextmanager, nullcontext
 from unittest import mock
 
@@ -11,6 +12,8 @@ import cudabind as cb
 import gil
 from cudabind import train
 from cudabind.train.exchanges.encoded import Encoder
+from cudabind.train.workers.crew import this_thread
+from cudabind.train.workers.meetings import Unison
 from support.crews import free_address
 from support.timing import race
 from test_small_steps import LOADERS, MODELS, STEPS, WIDTHS, learnable, microseconds, without_torch
@@ -141,3 +144,30 @@ def test_time_under_the_gil(score, device, tmp_path):
             with calling_the_roll():
                 figures = microseconds_held(comm, stream, EXCHANGES[name], 10_000)
             score.show(f"GIL, a rank among several, {name}", figures, "us")
+
+
+def test_host_time_of_worker_threads(score, device):
+    """Each thread does all that a rank among several does, but on a lone rank and with a tiny model."""
+    images, labels = learnable(4096, SHAPE)
+    data, steps = (images.reshape(len(images), -1)[:, :16].copy(), labels.astype("int32")), 1000
+
+    def work(worker):
+        stream, model = worker.stream, MLP(worker.stream, [16, 16, 16, 10], 16)
+        with (
+            train.Prefetcher(train.ArraySource(data, 16, True), stream) as batches,
+            train.Solver(model, batches, train.SGD(0.01), stream=stream, **sharing[worker.rank]) as solver,
+        ):
+            solver.step(50)
+            began = time.perf_counter()
+            solver.step(steps)
+            return (time.perf_counter() - began) / steps * 1e6
+
+    def unison_on(comm):
+        return Unison(this_thread.crew.meetings, this_thread.comm) if this_thread.crew.size > 1 else None
+
+    with ExitStack() as stack:
+        comms = [stack.enter_context(*cb.Comm.init_all([device], transport="nccl")) for _ in range(8)]
+        sharing = [{"comm": comm, "exchange": EXCHANGES["gradients"]} for comm in comms]
+        with calling_the_roll(), mock.patch("cudabind.train.stepping.traffic.unison_on", unison_on):
+            times = {f"{size}": max(train.run_workers([device] * size, work)) for size in (1, 2, 4, 8)}
+    score.show("a step of so many worker threads", times, "us")

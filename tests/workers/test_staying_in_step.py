@@ -9,11 +9,11 @@ import pytest
 
 import cudabind as cb
 from cudabind import train
-from cudabind.train.stepping.passes import Passes
 from cudabind.train.workers import crew as crews
-from support.rules import caffe, uploaded
+from support.rules import caffe, samples, uploaded
 from support.running import PATIENCE
 from support.sharing import (
+    EXCHANGES,
     MOMENTUM,
     RATE,
     SGD,
@@ -21,34 +21,50 @@ from support.sharing import (
     joined,
     resident,
     shares_of,
-    solve,
     steps_of,
 )
 
 
 @pytest.mark.crews("stand-in", "threads")
-def test_a_worker_waits_on_the_host_for_one_that_lags(threaded):
+@pytest.mark.parametrize("name", EXCHANGES)
+@pytest.mark.parametrize("graphs", [True, False])
+def test_no_collective_waits_on_the_device_for_a_worker_that_lags(threaded, tmp_path, name, graphs):
+    """So that worker may make calls that wait for the whole device: in a pass, and between two steps."""
+
     def work(devices):
-        reached, settled = [0, 0], threading.Event()
+        streams, lags = {}, []
+
+        def lag():
+            held, meetings = threading.Event(), crews.this_thread.crew.meetings
+            bell, counts = meetings._bells[0], meetings._counts
+
+            def wait(seconds, wait=bell.wait):
+                if counts[0] > counts[1]:
+                    held.set()
+                wait(seconds)
+
+            with mock.patch.object(bell, "wait", wait):
+                bell.ring()
+                assert held.wait(PATIENCE / 10)
+            streams[0].synchronize(PATIENCE / 20)
+            lags.append(True)
 
         class Lag(train.Callback):
             def on_step_end(self, solver):
-                reached[solver.rank] = solver.iteration
-                if solver.iteration == 22:
-                    settled.set()
-                if (solver.rank, solver.iteration) == (0, 21):
-                    changed = crews.this_thread.crew.replays._changed
-                    changed.wait = lambda timeout, wait=changed.wait: settled.set() or wait(timeout)
-                if (solver.rank, solver.iteration) == (1, 20):
-                    assert settled.wait(PATIENCE)
-                    # This would hang if the driver held the other thread in a replay.
-                    with solver.stream.device.event(timing=True) as event:
-                        solver.stream.record(event)
-                    assert reached == [21, 20]
+                lag()
 
-        return train.run_workers(devices, lambda it: solve(it, callbacks=[Lag()], max_iter=40))
+        def build(worker):
+            streams[worker.rank] = worker.stream
+            return Layered(worker.stream, between=lambda on: worker.rank and not on.capturing and lag())
 
-    assert threaded(2, work) == [(40, False)] * 2
+        def callbacks(worker):
+            return [Lag()] * worker.rank + [train.Snapshots(tmp_path, 9)]
+
+        settings = {"exchange": EXCHANGES[name], "graphs": graphs, "callbacks": callbacks}
+        train.fit(build, samples(8), SGD, devices, batch_size=8, max_iter=12, **settings).close()
+        return len(lags)
+
+    assert threaded(2, work) > 12
 
 
 @pytest.mark.crews("stand-in", "processes")
@@ -92,33 +108,6 @@ def test_a_timeout_within_an_operation_of_all_ranks_aborts_them(crew, tmp_path, 
         solver.close()
 
     crew(2, work)
-
-
-@pytest.mark.crews("stand-in", "threads")
-@pytest.mark.parametrize(("settings", "most"), [({"iter_size": 30}, 1), ({"graphs": False}, 0)])
-def test_no_more_than_one_replayed_pass_is_put_behind_a_lagging_worker(threaded, settings, most):
-    def work(devices):
-        passes, settled, add = [], threading.Event(), Passes.add
-
-        def counting(self, batch):
-            add(self, batch)
-            passes.append(crews.this_thread.comm.rank)
-
-        class Lag(train.Callback):
-            def on_step_end(self, solver):
-                if (solver.rank, solver.iteration) == (0, 10):
-                    changed = crews.this_thread.crew.replays._changed
-                    changed.wait = lambda timeout, wait=changed.wait: settled.set() or wait(timeout)
-                if (solver.rank, solver.iteration) == (1, 10):
-                    assert settled.wait(PATIENCE)
-                    assert passes.count(0) - passes.count(1) <= most
-
-        with mock.patch.object(Passes, "add", counting):
-            return train.run_workers(
-                devices, lambda it: solve(it, callbacks=[Lag()], max_iter=12, **settings)
-            )
-
-    assert threaded(2, work) == [(12, False)] * 2
 
 
 @pytest.mark.parametrize("rows", [12, 1])

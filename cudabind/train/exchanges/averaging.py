@@ -10,6 +10,7 @@ from cudabind.train.checks import at_least
 from cudabind.train.exchanges.protocol import Sharing
 from cudabind.train.exchanges.replica import Replica
 from cudabind.train.parameters import REALS
+from cudabind.train.workers.crew import in_unison
 
 _THREADS = 256
 
@@ -89,7 +90,8 @@ class _Averaging(Sharing):
     def step(self) -> None:
         replica = self._replica
         if not self._begun and not self._pending():  # from rank 0, should a user have changed one rank's
-            replica.comm.broadcast(replica.parameters.weights, out=self._mean, stream=replica.stream)
+            with in_unison(replica.comm):
+                replica.comm.broadcast(replica.parameters.weights, out=self._mean, stream=replica.stream)
         self._begun = True
         replica.run("update", self._update)
         if not (replica.iteration + 1) % self._every:

@@ -12,7 +12,6 @@ from cudabind.train.stepping.roll_call import RollCall
 from cudabind.train.stepping.segments import Segment
 from cudabind.train.stepping.traffic import Traffic
 from cudabind.train.stepping.update import Update
-from cudabind.train.workers.crew import count_replay, stay_near_workers
 
 
 class Replica:
@@ -72,16 +71,14 @@ class Replica:
             return
         stream, traffic = stream or self.stream, self._traffic
         if (segment := self._segments.get(stream)) is None:
-            segment = self._segments[stream] = Segment(stream)
+            segment = self._segments[stream] = Segment(stream, unison=traffic.unison)
         sent, updates = traffic.bytes_sent, self._updates
 
         def counted() -> tuple[int, int]:
             enqueue()
             return traffic.bytes_sent - sent, self._updates - updates
 
-        stay_near_workers(self.comm)
         more_sent, more_updates = segment.run(key, None, counted)
-        count_replay(self.comm)
         traffic.bytes_sent, self._updates = sent + more_sent, updates + more_updates
 
     def all_reduce(

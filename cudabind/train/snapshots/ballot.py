@@ -3,6 +3,7 @@
 from cudabind.comm import Comm
 from cudabind.core import Stream
 from cudabind.train.peers import aborting_at_timeout
+from cudabind.train.workers.crew import in_unison
 
 _STEPS_BETWEEN_VOTES = 8
 
@@ -42,6 +43,7 @@ class Ballot:
     def _vote(self, wish: bool) -> None:
         assert self._comm is not None
         self._stream.fill(self._votes, wish)
-        self._comm.all_reduce(self._votes, "max", stream=self._stream)
+        with in_unison(self._comm):
+            self._comm.all_reduce(self._votes, "max", stream=self._stream)
         self._stream.copy(self._count, self._votes)
         self._stream.record(self._counted)

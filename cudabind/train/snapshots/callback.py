@@ -11,8 +11,6 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import TYPE_CHECKING, Final
 
-import numpy as np
-
 from cudabind.errors import SnapshotError, Timeout
 from cudabind.train.callbacks import Callback
 from cudabind.train.checks import at_least
@@ -99,11 +97,8 @@ class Snapshots(Callback):
 
     def _latest_of_rank_0(self, solver: Solver) -> int:
         """So that a rank which cannot see the folder fails, rather than start afresh."""
-        latest, stream = max(self._by_iteration(), default=-1), solver.stream
-        if solver.comm is None:
-            return latest
-        solver.comm.broadcast(shared := stream.upload(np.array([latest])), stream=stream)
-        return int(stream.download(shared, solver.timeout)[0])
+        peers = Peers(solver.comm, solver.stream, solver.timeout)
+        return int(peers.from_every_rank(max(self._by_iteration(), default=-1))[0])
 
     def _prepare_folder(self) -> None:
         try:

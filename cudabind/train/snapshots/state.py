@@ -22,6 +22,7 @@ from cudabind.train.stepping.results import Results
 from cudabind.train.stepping.sharing import Exchanging
 from cudabind.train.stepping.supply import Supply
 from cudabind.train.stepping.update import Update
+from cudabind.train.workers.crew import in_unison
 
 
 class State:
@@ -62,7 +63,7 @@ class State:
         }
         self._peers.require_same({**settings, **layout, **factors})
         self._broadcast((parameters.weights, *extra.values()), 0)
-        # The model's kernels load in the first step, which would deadlock with a pending collective.
+        # The model's kernels load in the first step, which would wait for a pending collective.
         self._stream.synchronize(self._timeout)
 
     def fill_unused_buffers(self, had_rows: bool) -> bool:
@@ -77,7 +78,8 @@ class State:
     def _broadcast(self, buffers: Iterable[Buffer], root: int) -> None:
         for buffer in buffers:
             if self._comm is not None and buffer.size:
-                self._comm.broadcast(buffer.view(-1, np.uint8), root, stream=self._stream)
+                with in_unison(self._comm):
+                    self._comm.broadcast(buffer.view(-1, np.uint8), root, stream=self._stream)
 
     def _optional(self, name: str) -> Mapping[str, Any]:
         return getattr(self._model, name, {})

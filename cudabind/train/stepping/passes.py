@@ -11,7 +11,6 @@ from cudabind.train.stepping.segments import Segment, key_of
 from cudabind.train.stepping.sharing import Exchanging
 from cudabind.train.stepping.tally import add_mean
 from cudabind.train.stepping.update import Update
-from cudabind.train.workers.crew import stay_near_workers
 
 
 class Passes:
@@ -30,7 +29,8 @@ class Passes:
         self._exchanging = exchanging
         self._readiness = Readiness(stream) if exchanging is None else exchanging.readiness
         self._fused = iter_size == 1 and exchanging is None and not gradients_are_watched
-        self.of_model, self._ending = Segment(stream, model), Segment(stream)
+        unison = None if exchanging is None else exchanging.traffic.unison
+        self.of_model, self._ending = Segment(stream, model, unison=unison), Segment(stream)
         self.count = self.rows = 0  # of this step so far
         self.counted = False  # whether the other ranks know this step's rows
         self._unit = 0.0  # the gradient so far is the sum over its rows, divided by this
@@ -46,10 +46,7 @@ class Passes:
             self._count(self.rows + rows)
         if rows:
             self._change_unit(rows)
-            key = key_of(batch)
-            if self._exchanging is not None and (self.count or not self.of_model.has_graph("train", key)):
-                stay_near_workers(self._exchanging.traffic.comm, 0)  # more than one replay may fill the queue
-            self._readiness.marks = self.of_model.run("train", key, self._backward, batch)
+            self._readiness.marks = self.of_model.run("train", key_of(batch), self._backward, batch)
         self.count += 1
         self.rows += rows
 

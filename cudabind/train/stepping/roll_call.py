@@ -9,7 +9,6 @@ from cudabind.core import Kernel, Stream
 from cudabind.train.parameters import REALS
 from cudabind.train.stepping.segments import Segment
 from cudabind.train.stepping.traffic import Traffic
-from cudabind.train.workers.crew import count_replay, stay_near_workers
 
 _BATCHES, _ROWS, _WISHES = range(3)
 
@@ -49,7 +48,7 @@ class RollCall:
         self._heard[_WISHES] = 0
         self._kernel = ANNOUNCE[dtype.name]
         self._kernel.load(device)
-        self.segment = Segment(stream)
+        self.segment = Segment(stream, unison=traffic.unison)
         self._first = True  # since the start or the last end, when any wish counts at once
         self._wished = self._unanswered = False
 
@@ -74,10 +73,8 @@ class RollCall:
         if rows is not None:
             self._tell(_ROWS, rows)
         if self.shared:
-            stay_near_workers(self._traffic.comm)
             before = self._traffic.bytes_sent
             self._traffic.bytes_sent = before + self.segment.run("call", None, self._enqueue)
-            count_replay(self._traffic.comm)
 
     def require_rows(self, rows: int) -> None:
         """The shares stand once they are told, even if an exception then discards the step's batches."""

@@ -8,6 +8,7 @@ from typing import Any, TypeVar, cast
 from cudabind.core import Graph, Stream
 from cudabind.errors import CaptureError
 from cudabind.train.model import Batch, Capturing
+from cudabind.train.workers.meetings import Unison
 
 # A graph keeps its batch alive, so data whose addresses never settle must not get graphs without end.
 MOST_GRAPHS = 32
@@ -21,14 +22,15 @@ class Segment:
     """The first run for a key is eager, so that libraries warm up on a real step. The second is captured.
 
     `model` captures, if it is `Capturing`. Each `kind` of work has room for as many graphs.
-    A replay returns what the captured call did.
+    A replay returns what the captured call did. Unless it is a model's, worker threads make it in `unison`.
     """
 
-    def __init__(self, stream: Stream, model: object = None) -> None:
+    def __init__(self, stream: Stream, model: object = None, *, unison: Unison | None = None) -> None:
         self.enabled = self.caller_had_control = True
         self.began = False  # whether the latest run has enqueued anything, as a failed capture has not
-        self._stream = stream
+        self._stream, self._unison = stream, unison
         self._model = cast(Capturing, model) if hasattr(model, "needs_room") else None
+        self._is_models = model is not None
         self._seen: set[Hashable] = set()
         self._graphs: dict[tuple[Hashable, Hashable], tuple[Graph, Any]] = {}
         self._counts = Counter[Hashable]()
@@ -40,9 +42,6 @@ class Segment:
                 self.clear()
         self.caller_had_control = False
 
-    def has_graph(self, kind: Hashable, batch_key: Hashable) -> bool:
-        return (kind, batch_key) in self._graphs
-
     def run(
         self, kind: Hashable, batch_key: Hashable, enqueue: Callable[..., _Result], *args: Any
     ) -> _Result:
@@ -53,7 +52,11 @@ class Segment:
             made = self._graphs[key] = self._capture(enqueue, args)
             self._counts[kind] += 1
         self.began = True
-        self._stream.replay(made[0])
+        if self._unison is None or self._is_models:
+            self._stream.replay(made[0])
+        else:
+            with self._unison:
+                self._stream.replay(made[0])
         result: _Result = made[1]
         return result
 
@@ -67,6 +70,8 @@ class Segment:
         return result
 
     def _capture(self, enqueue: Callable[..., object], args: tuple[Any, ...]) -> tuple[Graph, Any]:
+        if self._unison is not None:  # the end of a capture can hold up the threads that a collective needs
+            self._stream.synchronize()
         try:
             with self._model.capture(self._stream) if self._model else self._stream.capture() as graph:
                 result = enqueue(*args)

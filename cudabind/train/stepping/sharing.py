@@ -11,10 +11,6 @@ from cudabind.train.stepping.results import Results
 from cudabind.train.stepping.roll_call import RollCall
 from cudabind.train.stepping.traffic import Traffic
 from cudabind.train.stepping.update import Update
-from cudabind.train.workers.crew import meet_workers
-
-# While a worker loads kernels and captures, which can wait for the device, no peer's collective may be on it.
-_STEPS_IN_LOCKSTEP = 8
 
 
 class Exchanging:
@@ -38,7 +34,6 @@ class Exchanging:
         self._sharing = exchange.start(self._replica)
         if not isinstance(self._sharing, Sharing):
             raise TypeError(f"an exchange's start must return a train.Sharing, not {self._sharing!r}")
-        self._steps = 0
         self.unsettled = False
 
     @property
@@ -54,9 +49,6 @@ class Exchanging:
         replica, self.unsettled = self._replica, True
         replica._updates, replica._before_update = 0, gradients_ready
         try:
-            if self._steps < _STEPS_IN_LOCKSTEP:
-                self._steps += 1
-                meet_workers(self._comm)
             self._sharing.step()
             if replica._updates != 1:
                 raise ValueError(f"an exchange must update once in a step, not {replica._updates} times")

@@ -3,16 +3,13 @@
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from cudabind.comm import Comm
 from cudabind.train.stepping.pacing import Pace
 from cudabind.train.stepping.signals import Signals
-from cudabind.train.workers.progress import Progress
+from cudabind.train.workers.meetings import Meetings, Unison
 
-# Behind a collective that waits for a peer, the driver queues about a dozen replays. It blocks in the next,
-# and holds a lock that the peer's thread needs to get there.
-_MOST_REPLAYS_AHEAD = 2
 _GRACE_SECONDS, _GRACE_STEPS = 1.0, 4  # that the workers have, together, for an orderly stop
 
 
@@ -22,7 +19,7 @@ class Crew:
         self.paces: set[Pace] = set()  # of the open solvers
         self.takers: set[object] = set()  # those of them that take signals
         self.has_had_solvers = False
-        self.meetings, self.replays = Progress(ranks), Progress(ranks)
+        self.meetings, self.size = Meetings(ranks), len(ranks)
         self._running = set(ranks)
         self.writing: set[int] = set()  # threads
         self.taking: set[int] = set()
@@ -31,7 +28,6 @@ class Crew:
     def leave(self, rank: int) -> None:
         self._running.discard(rank)
         self.meetings.leave(rank)
-        self.replays.leave(rank)
 
     def note_progress(self) -> None:
         self._latest_progress = time.monotonic()
@@ -56,19 +52,19 @@ this_thread = _ThisThread()
 def meet_workers(comm: Comm) -> None:
     """Only on a worker's own communicator are all of them sure to come."""
     if this_thread.crew is not None and comm is this_thread.comm:
-        this_thread.crew.meetings.advance(comm.rank)
-        this_thread.crew.meetings.wait(comm)
+        this_thread.crew.meetings.meet(comm)
 
 
-def stay_near_workers(comm: Comm, lead: int = _MOST_REPLAYS_AHEAD - 1) -> None:
-    """Wait until the other workers have made all but `lead` of this one's replays of collectives."""
-    if this_thread.crew is not None and comm is this_thread.comm:
-        this_thread.crew.replays.wait(comm, lead)
+def unison_on(comm: Comm) -> Unison | None:
+    """Only NCCL's collectives wait on the device for a rank's call, and only threads share the driver."""
+    crew = this_thread.crew
+    if crew is None or crew.size == 1 or comm is not this_thread.comm or comm.transport != "nccl":
+        return None
+    return Unison(crew.meetings, comm)
 
 
-def count_replay(comm: Comm) -> None:
-    if this_thread.crew is not None and comm is this_thread.comm:
-        this_thread.crew.replays.advance(comm.rank)
+def in_unison(comm: Comm) -> AbstractContextManager[None]:
+    return unison_on(comm) or nullcontext()
 
 
 @contextmanager

@@ -22,7 +22,7 @@ from cudabind.train.prefetch import Prefetcher
 from cudabind.train.snapshots.callback import Snapshots
 from cudabind.train.solver import Solver
 from cudabind.train.transform import Transform
-from cudabind.train.workers.crew import meet_workers
+from cudabind.train.workers.crew import in_unison, meet_workers
 from cudabind.train.workers.data import Data, Feeding, require_data
 from cudabind.train.workers.running import Run, Worker, join_threads
 
@@ -143,7 +143,8 @@ def fit(
                 solver.max_iter = max_iter if steps is None else solver.iteration + steps
                 solver.solve()
                 stopped = solver.stopped or solver.stopping  # which may have cut the last test short
-                worker.comm.barrier(stream=worker.stream)  # no process leaves during rank 0's last test
+                with in_unison(worker.comm):
+                    worker.comm.barrier(stream=worker.stream)  # no process leaves during rank 0's last test
                 worker.stream.synchronize()
             if worker.rank != ranks[0]:
                 return None

@@ -15,7 +15,7 @@ from cudabind.train.bell import Bell
 from cudabind.train.checks import at_least
 from cudabind.train.stepping.stopping import Interrupted
 from cudabind.train.workers.crew import Crew, this_thread
-from cudabind.train.workers.progress import Late
+from cudabind.train.workers.meetings import Late
 
 _Result = TypeVar("_Result")
 

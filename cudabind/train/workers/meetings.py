@@ -1,0 +1,66 @@
+"""Lets the worker threads of one process wait for each other on the host."""
+
+import math
+import time
+
+from cudabind.comm import Comm
+from cudabind.errors import Timeout
+from cudabind.train.bell import Bell
+
+_SLICE_SECONDS = 0.02
+
+
+class Late(Timeout):
+    """Another worker's doing, and so never the first cause."""
+
+
+class Meetings:
+    def __init__(self, ranks: list[int]) -> None:
+        self._counts = dict.fromkeys(ranks, 0.0)
+        self._bells = {rank: Bell() for rank in ranks}
+        self._missed: str | None = None  # a meeting that was given up leaves the counts out of step
+
+    def _ring_all_but(self, rank: int) -> None:
+        for other, bell in self._bells.items():
+            if other != rank:
+                bell.ring()
+
+    def leave(self, rank: int) -> None:
+        """A worker that has ended counts as there."""
+        self._counts[rank] = math.inf
+        self._ring_all_but(rank)
+
+    def meet(self, comm: Comm) -> None:
+        if self._missed:
+            raise Late(self._missed)
+        counts, rank = self._counts, comm.rank
+        number = counts[rank] = counts[rank] + 1
+        if min(counts.values()) >= number:
+            return self._ring_all_but(rank)
+        began = time.monotonic()
+        while True:
+            self._bells[rank].wait(_SLICE_SECONDS)
+            if not (late := [other for other, theirs in counts.items() if theirs < number]):
+                return
+            comm.raise_if_failed()
+            if time.monotonic() - began > comm.timeout:
+                self._missed = f"worker {', '.join(map(str, late))} was not ready in {comm.timeout:g} s"
+                raise Late(self._missed)
+
+
+class Unison:
+    """A block in which all workers enqueue a collective, and do nothing else.
+
+    The driver may wait for the device while it holds a lock that every thread needs: to finish a capture, to
+    load a kernel, to allocate, or on a full queue. Outside such a block, no kernel then waits for a thread.
+    """
+
+    def __init__(self, meetings: Meetings, comm: Comm) -> None:
+        self._meetings, self._comm = meetings, comm
+
+    def __enter__(self) -> None:
+        self._meetings.meet(self._comm)
+
+    def __exit__(self, kind: object, *exception: object) -> None:
+        if kind is None:
+            self._meetings.meet(self._comm)
