@@ -50,7 +50,8 @@ class Solver:
 
     With `comm`, every rank must build a solver. That checks that their settings agree, broadcasts rank 0's
     weights, and waits for them. Steps then share through `exchange`, by default `AverageGradients`.
-    A rank whose batches have ended takes part without rows, until those of all have.
+    A rank whose batches have ended takes part without rows, until those of all have. Under NCCL, worker
+    threads also wait for each other, and before a capture for their stream, with the communicator's timeout.
     """
 
     def __init__(
@@ -260,8 +261,13 @@ class Solver:
         if self._closed:
             raise Closed("the Solver is closed")
 
-    def _require_all_ranks(self, what: str) -> None:
+    def _require_usable(self) -> None:
         self._require_open()
+        if self._traffic is not None:
+            self._traffic.require_own_thread()
+
+    def _require_all_ranks(self, what: str) -> None:
+        self._require_usable()
         if self._alone and self._shared:
             raise ValueError(
                 f"{what} takes every rank, but this callback runs on one. Call a Snapshots' `request`, "
@@ -291,10 +297,11 @@ class Solver:
                 raise
 
     def _run(self, most: float, solving: bool) -> int:
-        self._require_open()
+        self._require_usable()
         if self._stepping:
             raise ValueError("the solver is stepping already: neither a callback nor a second thread may")
         taken = 0
+        self._pace.begin_call()
         with self._wishes.listening():
             self._stepping = self._broken_off = self._passes.of_model.caller_had_control = True
             self.stopped = False

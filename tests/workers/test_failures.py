@@ -6,6 +6,7 @@ import signal
 import threading
 import time
 import traceback
+from unittest import mock
 
 import pytest
 
@@ -218,6 +219,39 @@ def test_a_stop_waits_for_a_slow_snapshot(team, tmp_path, monkeypatch, by_hand):
         team(2), lambda it: solve(it, callbacks=[At(5, it.cancel.set), saving()])
     )
     assert (stopped, train.Snapshot.read(*tmp_path.iterdir()).iteration) == (True, iteration)
+
+
+def test_a_cancel_ends_a_snapshot_that_the_others_never_joined(threaded, tmp_path):
+    def work(worker):
+        stream = worker.stream
+        with train.Solver(Layered(stream), [], SGD, stream=stream, comm=worker.comm) as solver:
+            if not worker.rank:
+                worker.cancel.set()
+                solver.save(tmp_path / "alone")
+
+    def run(devices):
+        with pytest.raises(cb.Aborted):
+            train.run_workers(devices, work, timeout=PATIENCE / 5)
+
+    threaded(2, run)
+
+
+def test_one_odd_step_does_not_change_the_pace(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(pacing, "time", mock.Mock(monotonic=lambda: now[0]))
+    pace, seen = pacing.Pace(mock.Mock(depth=8, enqueued=0)), []
+    for gap in (9, 9, 60, 0.5, 0.5, 0.5, 0.5, 0, 0.5, 0.5, 60, 0.5):
+        now[0] += gap
+        pace.hold_back(None)
+        seen.append(pace.seconds)
+    assert seen == [0, 0, 1, 1, 1, *[0.5] * 7]
+
+    pace = pacing.Pace(mock.Mock(depth=8, enqueued=0))
+    for _ in range(4):
+        now[0] += 60
+        pace.begin_call()
+        pace.hold_back(None)
+    assert pace.seconds == 0
 
 
 def test_a_wish_in_the_last_step_still_counts_on_all_ranks(team):

@@ -11,7 +11,7 @@ import cudabind as cb
 from cudabind import train
 from cudabind.train.workers import crew as crews
 from support.rules import caffe, samples, uploaded
-from support.running import PATIENCE
+from support.running import PATIENCE, in_threads
 from support.sharing import (
     EXCHANGES,
     MOMENTUM,
@@ -131,3 +131,26 @@ def test_a_step_that_is_tried_again_must_have_the_rows_that_were_told(team, rows
     else:
         expected = caffe([joined([shares[0][0], shares[1][1]])], "SGD", RATE, mu=MOMENTUM)[0]
         np.testing.assert_allclose(train.run_workers(team(2), work), [expected] * 2, rtol=1e-9)
+
+
+@pytest.mark.crews("stand-in")
+def test_a_missed_meeting_aborts_and_another_thread_is_refused(threaded):
+    released = threading.Event()
+
+    def work(worker):
+        stream, comm = worker.stream, worker.comm
+        solver = train.Solver(Layered(stream), resident(stream), SGD, stream=stream, comm=comm)
+        if worker.rank:
+            released.wait(PATIENCE)
+        else:
+            [refusal] = in_threads(solver.step, [1])
+            assert "that worker's own thread" in str(refusal)
+            comm.timeout = 0.05
+            with pytest.raises(cb.Timeout, match="worker 1 was not ready"):
+                solver.step()
+            released.set()
+        solver.close()
+        comm.raise_if_failed()
+
+    with pytest.raises(cb.Aborted, match="worker 1 was not ready"):
+        threaded(2, lambda devices: train.run_workers(devices, work))

@@ -10,7 +10,6 @@ from cudabind.train.checks import at_least
 from cudabind.train.exchanges.protocol import Sharing
 from cudabind.train.exchanges.replica import Replica
 from cudabind.train.parameters import REALS
-from cudabind.train.workers.crew import in_unison
 
 _THREADS = 256
 
@@ -90,7 +89,7 @@ class _Averaging(Sharing):
     def step(self) -> None:
         replica = self._replica
         if not self._begun and not self._pending():  # from rank 0, should a user have changed one rank's
-            with in_unison(replica.comm):
+            with replica.together():
                 replica.comm.broadcast(replica.parameters.weights, out=self._mean, stream=replica.stream)
         self._begun = True
         replica.run("update", self._update)

@@ -1,6 +1,7 @@
 """What an exchange gets of a solver."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Final
 
 from cudabind.comm import Comm
@@ -96,6 +97,10 @@ class Replica:
 
     def all_gather(self, buffer: Buffer, *, out: Buffer) -> None:
         self._traffic.all_gather(buffer, out, self.stream)
+
+    def together(self, stream: Stream | None = None) -> AbstractContextManager[None]:
+        """For around a group, or a call on `comm` itself, so that worker threads enqueue it at one time."""
+        return self._traffic.around(stream or self.stream)
 
     def count(self, nbytes: int) -> None:
         """Add to `solver.bytes_sent`, for a call that was made on `comm` itself."""

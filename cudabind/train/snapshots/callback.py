@@ -146,6 +146,7 @@ class Snapshots(Callback):
 
     def on_close(self, solver: Solver) -> None:
         vars(self).pop("_ballot", None)
+        self._let_write_end()
         self.wait()
 
     def _let_write_end(self) -> None:

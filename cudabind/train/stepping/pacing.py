@@ -7,6 +7,7 @@ from cudabind.train.stepping.results import Results
 
 _MOST_SECONDS_QUEUED = 0.25
 _STEPS_TO_WARM_UP, _STEPS_TO_FILL_THE_QUEUE = 2, 6
+_LONGEST_GUESS = 1.0  # seconds
 
 
 class Pace:
@@ -19,16 +20,24 @@ class Pace:
 
     @property
     def seconds(self) -> float:
-        """Of a step. One slow step, such as a capture or one with an evaluation, does not count.
+        """Of a step. One that is slow, as with an evaluation, or quick, as after a wait, does not count.
 
-        At the start it does, since the steps that fill the queue seem to take no time.
+        At the start a slow one does, within bounds, since those that fill the queue seem to take no time.
         """
-        return (min if self._steps > _STEPS_TO_FILL_THE_QUEUE else max)(self._gaps.copy())
+        _, middle, longest = sorted(self._gaps.copy())
+        if self._steps > _STEPS_TO_FILL_THE_QUEUE:
+            return middle
+        return max(middle, min(longest, _LONGEST_GUESS))
+
+    def begin_call(self) -> None:
+        """At the start, a caller's pause must not pass for a slow step."""
+        if self._steps <= _STEPS_TO_FILL_THE_QUEUE:
+            self._last = time.monotonic()
 
     def hold_back(self, timeout: float | None) -> None:
         """Before each step. It leaves one queued at least, so that the device has work."""
         results = self._results
-        self._cautious = max(min(self._gaps), 0.9 * self._cautious)
+        self._cautious = max(sorted(self._gaps)[1], 0.9 * self._cautious)
         if self._cautious * (results.depth - 1) > _MOST_SECONDS_QUEUED:
             results.wait_for(
                 results.enqueued - 1 - max(int(_MOST_SECONDS_QUEUED / self._cautious), 1), timeout

@@ -71,7 +71,7 @@ class Segment:
 
     def _capture(self, enqueue: Callable[..., object], args: tuple[Any, ...]) -> tuple[Graph, Any]:
         if self._unison is not None:  # the end of a capture can hold up the threads that a collective needs
-            self._stream.synchronize()
+            self._stream.synchronize(self._unison.comm.timeout)
         try:
             with self._model.capture(self._stream) if self._model else self._stream.capture() as graph:
                 result = enqueue(*args)

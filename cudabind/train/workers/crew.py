@@ -20,14 +20,9 @@ class Crew:
         self.takers: set[object] = set()  # those of them that take signals
         self.has_had_solvers = False
         self.meetings, self.size = Meetings(ranks), len(ranks)
-        self._running = set(ranks)
         self.writing: set[int] = set()  # threads
         self.taking: set[int] = set()
         self._latest_progress = 0.0
-
-    def leave(self, rank: int) -> None:
-        self._running.discard(rank)
-        self.meetings.leave(rank)
 
     def note_progress(self) -> None:
         self._latest_progress = time.monotonic()
@@ -37,7 +32,7 @@ class Crew:
         steps = _GRACE_STEPS * max((pace.seconds for pace in self.paces.copy()), default=0)
         waited = time.monotonic() - max(wished_at, self._latest_progress)
         # One that takes a snapshot without the others only waits for them.
-        saving = self.writing or len(self.taking) >= max(len(self._running), 1)
+        saving = self.writing or len(self.taking) == self.size
         return not saving and waited > _GRACE_SECONDS + steps
 
 

@@ -18,7 +18,6 @@ class Meetings:
     def __init__(self, ranks: list[int]) -> None:
         self._counts = dict.fromkeys(ranks, 0.0)
         self._bells = {rank: Bell() for rank in ranks}
-        self._missed: str | None = None  # a meeting that was given up leaves the counts out of step
 
     def _ring_all_but(self, rank: int) -> None:
         for other, bell in self._bells.items():
@@ -31,8 +30,6 @@ class Meetings:
         self._ring_all_but(rank)
 
     def meet(self, comm: Comm) -> None:
-        if self._missed:
-            raise Late(self._missed)
         counts, rank = self._counts, comm.rank
         number = counts[rank] = counts[rank] + 1
         if min(counts.values()) >= number:
@@ -44,8 +41,9 @@ class Meetings:
                 return
             comm.raise_if_failed()
             if time.monotonic() - began > comm.timeout:
-                self._missed = f"worker {', '.join(map(str, late))} was not ready in {comm.timeout:g} s"
-                raise Late(self._missed)
+                cause = f"worker {', '.join(map(str, late))} was not ready in {comm.timeout:g} s"
+                comm.abort(timeout=0, reason=cause)  # the counts are out of step from here on
+                raise Late(cause)
 
 
 class Unison:
@@ -56,11 +54,11 @@ class Unison:
     """
 
     def __init__(self, meetings: Meetings, comm: Comm) -> None:
-        self._meetings, self._comm = meetings, comm
+        self._meetings, self.comm = meetings, comm
 
     def __enter__(self) -> None:
-        self._meetings.meet(self._comm)
+        self._meetings.meet(self.comm)
 
     def __exit__(self, kind: object, *exception: object) -> None:
         if kind is None:
-            self._meetings.meet(self._comm)
+            self._meetings.meet(self.comm)

@@ -163,7 +163,7 @@ class Run(Generic[_Result]):
                 except BaseException as error:
                     self.report(error, given)
                 finally:
-                    self._crew.leave(given.rank)
+                    self._crew.meetings.leave(given.rank)
         except BaseException as error:
             self.report(error, given)
         finally:
