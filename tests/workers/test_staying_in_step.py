@@ -21,8 +21,46 @@ from support.sharing import (
     joined,
     resident,
     shares_of,
+    solve,
     steps_of,
 )
+
+
+def until_rank_0_is_held():
+    held, meetings = threading.Event(), crews.this_thread.crew.meetings
+    bell, counts = meetings._bells[0], meetings._counts
+
+    def wait(seconds, wait=bell.wait):
+        if counts[0] > counts[1]:
+            held.set()
+        wait(seconds)
+
+    with mock.patch.object(bell, "wait", wait):
+        bell.ring()
+        assert held.wait(PATIENCE / 10)
+
+
+@pytest.mark.crews("stand-in")
+def test_no_worker_goes_on_until_all_have_ended_their_group(threaded):
+    ended = []
+
+    class Grouped(train.Sharing):
+        def start(self, replica):
+            self.replica = replica
+            return self
+
+        def step(self):
+            replica = self.replica
+            with replica.together(), replica.comm.group():
+                replica.all_reduce(replica.parameters.grads)
+                if replica.comm.rank:
+                    until_rank_0_is_held()
+                    assert not ended
+            ended.append(replica.comm.rank)
+            replica.update()
+
+    threaded(2, lambda on: train.run_workers(on, lambda it: solve(it, exchange=Grouped(), max_iter=1)))
+    assert sorted(ended) == [0, 1]
 
 
 @pytest.mark.crews("stand-in", "threads")
@@ -35,17 +73,7 @@ def test_no_collective_waits_on_the_device_for_a_worker_that_lags(threaded, tmp_
         streams, lags = {}, []
 
         def lag():
-            held, meetings = threading.Event(), crews.this_thread.crew.meetings
-            bell, counts = meetings._bells[0], meetings._counts
-
-            def wait(seconds, wait=bell.wait):
-                if counts[0] > counts[1]:
-                    held.set()
-                wait(seconds)
-
-            with mock.patch.object(bell, "wait", wait):
-                bell.ring()
-                assert held.wait(PATIENCE / 10)
+            until_rank_0_is_held()
             streams[0].synchronize(PATIENCE / 20)
             lags.append(True)
 
