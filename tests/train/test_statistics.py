@@ -103,21 +103,50 @@ def test_a_seek_ends_a_stall(stream):
         assert batches.stats().stalled_seconds < HELD
 
 
-def test_a_sample_of_spans_stands_for_all_of_them(device, stream, monkeypatch):
-    """On a made-up clock: 10,000 spans start 0.25 ms apart, and every fourth takes 4 s rather than none."""
-    monkeypatch.setattr(statistics, "time", SimpleNamespace(perf_counter=lambda: span * 0.25e-3))
-    monkeypatch.setattr(cb.Event, "seconds_since", lambda *_: 4.0 * (timed[-1] % 4 == 0))
-    span, timed = 0, []
-    watch = statistics.Stopwatch(device, 1)
-    for span in range(10_000):
-        if watch.count >= watch.due:
-            watch.start(stream)
-            timed.append(span)
-            watch.stop(stream)
-            stream.synchronize()
-        watch.count += 1
+@pytest.fixture
+def sample(device, stream, monkeypatch):
+    """On a made-up clock, given the time before each span. Returns the timed spans, and the estimate."""
+
+    def run(gaps, seconds_of=lambda span: 1.0):
+        now, timed = 0.0, []
+        monkeypatch.setattr(statistics, "time", SimpleNamespace(perf_counter=lambda: now))
+        monkeypatch.setattr(cb.Event, "seconds_since", lambda *_: seconds_of(timed[-1]))
+        watch = statistics.Stopwatch(device, 1)
+        for span, gap in enumerate(gaps):
+            now += gap
+            if watch.count >= watch.due:
+                watch.start(stream)
+                timed.append(span)
+                watch.stop(stream)
+                stream.synchronize()
+            watch.count += 1
+        return timed, watch.total()
+
+    return run
+
+
+def test_a_sample_of_spans_stands_for_all_of_them(sample):
+    timed, total = sample([0.25e-3] * 10_000, lambda span: 4.0 * (span % 4 == 0))
     assert 400 < len(timed) < 600
-    assert watch.total() == pytest.approx(10_000, rel=0.25)
+    assert total == pytest.approx(10_000, rel=0.25)
+
+
+@pytest.mark.parametrize("paused", [[0], [5000], range(0, 10_000, 500)], ids=["set-up", "once", "epochs"])
+def test_pauses_do_not_make_the_sample_dense(sample, paused):
+    timed, _ = sample([60 if span in paused else 0.25e-3 for span in range(10_000)])
+    assert 400 < len(timed) < 600
+
+
+def test_the_sample_follows_a_change_of_pace(sample):
+    timed, total = sample([0.25e-3] * 10_000 + [0.1] * 300, lambda span: 0.1 * (span >= 10_000))
+    assert timed[-200:] == list(range(10_100, 10_300))
+    assert total == pytest.approx(30, rel=0.1)
+
+
+def test_a_burst_does_not_make_the_sample_sparse(sample):
+    timed, total = sample([0.1, 0, 0, 0] * 250, lambda span: 0.1 * (span % 4 == 0))
+    assert len(timed) > 250
+    assert total == pytest.approx(25, rel=0.15)
 
 
 def test_a_stall_goes_on_through_a_timeout(stream):

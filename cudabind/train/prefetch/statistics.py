@@ -49,7 +49,7 @@ class Stopwatch:
         self._weights = [0.0] * most_pending  # how many spans each lap stands for
         self._stopped = self._collected = 0
         self._lock, self._random = threading.Lock(), random.Random(0)
-        self._began, self._weight = time.perf_counter(), 1.0
+        self._weight, self._latest = 1.0, (0, time.perf_counter())
         self._seconds = self._spans = 0.0
         self.running = False
         self.count = self.due = 0
@@ -68,9 +68,17 @@ class Stopwatch:
             stream.record(self._laps[lap][1])
             self._weights[lap] = self._weight
             self.running, self._stopped = False, self._stopped + 1
-        if self.count >= _ALWAYS_TIMED and not self._every:
-            self._weight = max(_SECONDS_BETWEEN_LAPS * self.count / (time.perf_counter() - self._began), 1)
+        if not self._every:
+            self._follow_pace()
         self.due = self.count + self._random.randint(1, round(2 * self._weight) - 1)
+
+    def _follow_pace(self) -> None:
+        """That since the last lap, by a factor of two at most, so that a pause or a burst soon wears off."""
+        (count, then), now, weight = self._latest, time.perf_counter(), self._weight
+        self._latest = self.count, now
+        if self.count >= _ALWAYS_TIMED:
+            fitting = _SECONDS_BETWEEN_LAPS * (self.count - count) / max(now - then, 1e-9)
+            self._weight = max(min(fitting, 2 * weight), weight / 2, 1)
 
     def _collect(self) -> None:
         if self._lock.locked():  # perhaps by the very code that a signal handler has interrupted
