@@ -59,7 +59,9 @@ def test_one_rank_step(score, device):
     loops["without torch, gradients"] = through_nccl(
         without_torch, device, *given, exchange=EXCHANGES["gradients"]
     )
+    loops["alone again"] = solver_loop(device.stream(), BUILD(), *given)
     times, loaders = microseconds(loops, 15), {}
+    alone = min(times["alone"], times["alone again"])  # which differ by as much as the target allows
     torch.distributed.init_process_group("nccl", f"tcp://{free_address()}", rank=0, world_size=1)
     try:
         for name, settings in LOADERS.items():
@@ -72,7 +74,7 @@ def test_one_rank_step(score, device):
     score.show("MLP step on one NCCL rank", times | loaders, "us")
     for name in (*EXCHANGES, "gradients and roll call"):
         bound = 1.05 if name == "gradients" else None
-        score.hold(f"MLP: time with {name}", times[name] / times["alone"], at_most=bound)
+        score.hold(f"MLP: time with {name}", times[name] / alone, at_most=bound)
     bare = times["without torch, gradients"] / times["without torch, alone"]
     score.hold("MLP without torch: time with gradients", bare)
     score.hold("MLP: speed against the fastest DDP", min(loaders.values()) / times["gradients"], at_least=5)
@@ -168,6 +170,7 @@ def test_host_time_of_worker_threads(score, device):
     with ExitStack() as stack:
         comms = [stack.enter_context(*cb.Comm.init_all([device], transport="nccl")) for _ in range(8)]
         sharing = [{"comm": comm, "exchange": EXCHANGES["gradients"]} for comm in comms]
-        with calling_the_roll(), mock.patch("cudabind.train.stepping.traffic.unison_on", unison_on):
-            times = {f"{size}": max(train.run_workers([device] * size, work)) for size in (1, 2, 4, 8)}
-    score.show("a step of so many worker threads", times, "us")
+        for name, unison in (("", unison_on), (", without meetings", lambda comm: None)):
+            with calling_the_roll(), mock.patch("cudabind.train.stepping.traffic.unison_on", unison):
+                times = {f"{size}": max(train.run_workers([device] * size, work)) for size in (1, 2, 4, 8)}
+            score.show(f"a step of so many worker threads{name}", times, "us")
