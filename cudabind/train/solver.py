@@ -129,7 +129,7 @@ class Solver:
         try:
             self._wishes.open()
             if comm is not None:
-                meet_workers(comm)
+                self._wishes.join(meet_workers(comm))
             self._state.start(settings)
             self._call("on_attach")
         except BaseException:
@@ -301,7 +301,6 @@ class Solver:
         if self._stepping:
             raise ValueError("the solver is stepping already: neither a callback nor a second thread may")
         taken = 0
-        self._pace.begin_call()
         with self._wishes.listening():
             self._stepping = self._broken_off = self._passes.of_model.caller_had_control = True
             self.stopped = False
@@ -409,7 +408,7 @@ class Solver:
     def _check_wait(self) -> None:
         if self.comm is not None:
             self.comm.raise_if_failed()
-        if not self.stopping:
+        if not (self.stopping or self._wishes.of_any_thread):
             return
         if not self._shared:
             if not self._passes.count:
@@ -417,6 +416,7 @@ class Solver:
         elif self._idle_since is None:  # until the stream is, it may be what the source waits for
             self._idle_since = time.monotonic() if self.stream.done() else None
         elif time.monotonic() - self._idle_since > _STALLED_SECONDS:
+            self._wishes.asked |= not self.stopping  # or going without might pass for the end of the batches
             raise Stopped
 
     def _collect(self, most_pending: int) -> None:

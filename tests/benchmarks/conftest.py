@@ -12,6 +12,7 @@ SCOREBOARD = Scoreboard()
 
 def pytest_addoption(parser):
     parser.addoption("--plot", metavar="FILE", help="where to draw bandwidth by size")
+    parser.addoption("--mnist", metavar="DIR", help="MNIST's IDX files, for the exchanges' accuracy")
 
 
 def pytest_terminal_summary(terminalreporter):

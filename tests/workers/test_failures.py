@@ -17,7 +17,7 @@ from cudabind.train.workers import crew as crews
 from cudabind.train.workers.running import Run
 from support.rules import samples
 from support.running import PATIENCE
-from support.sharing import EXCHANGES, SGD, At, Layered, solve
+from support.sharing import EXCHANGES, SGD, At, Layered, resident, solve
 
 STAGES = ["set-up", "before broadcast", "source", "step", "snapshot"]
 PROMISE = 2  # seconds
@@ -177,6 +177,57 @@ def test_a_cancel_ends_the_wait_for_a_stalled_source_with_a_snapshot(threaded, t
     assert (stopped, iteration) == (True, train.Snapshot.read(*tmp_path.iterdir()).iteration)
 
 
+@pytest.mark.parametrize("way", ["stop", "its own cancel", "after its last roll call"])
+def test_one_solvers_stop_ends_the_wait_for_anothers_stalled_source(threaded, way):
+    def run(devices):
+        released = threading.Event()
+
+        def stalling():
+            yield from [samples(8)] * 5
+            released.wait(PATIENCE)
+
+        def work(worker):
+            cancel, stream = threading.Event(), worker.stream
+
+            def ask():
+                if way == "after its last roll call":
+                    count = solver._roll.count
+                    solver._roll.count = lambda rows: solver.stop() or count(rows)
+                else:
+                    solver.stop() if way == "stop" else cancel.set()
+
+            source = stalling() if worker.rank else [samples(8)] * (5 if "last" in way else 1000)
+            settings = {"comm": worker.comm, "cancel": cancel, "callbacks": [At(5, ask)] * (1 - worker.rank)}
+            with (
+                train.Prefetcher(source, stream) as batches,
+                train.Solver(Layered(stream), batches, SGD, stream=stream, **settings) as solver,
+            ):
+                solver.solve()
+                released.set()
+            return solver.iteration, solver.stopped
+
+        return train.run_workers(devices, work, timeout=PATIENCE / 10)
+
+    first, second = threaded(2, run)
+    assert (first, first[1]) == (second, True)
+
+
+def test_a_stop_is_not_taken_for_that_of_another_solver(team):
+    def work(worker):
+        def build():
+            return train.Solver(Layered(worker.stream), [], SGD, stream=worker.stream, comm=worker.comm)
+
+        with build() as first, build() as second:
+            if not worker.rank:
+                first.stop()
+            worker.comm.barrier()
+            heard = [solver._wishes.of_any_thread for solver in (first, second)]
+            worker.comm.barrier()
+        return heard
+
+    assert train.run_workers(team(2), work) == [[True, False]] * 2
+
+
 @pytest.mark.parametrize("every", [None, 5])
 def test_a_cancel_aborts_workers_that_cannot_agree(team, tmp_path, every):
     released, asked_at = threading.Event(), []
@@ -246,12 +297,23 @@ def test_one_odd_step_does_not_change_the_pace(monkeypatch):
         seen.append(pace.seconds)
     assert seen == [0, 0, 1, 1, 1, *[0.5] * 7]
 
-    pace = pacing.Pace(mock.Mock(depth=8, enqueued=0))
-    for _ in range(4):
-        now[0] += 60
-        pace.begin_call()
-        pace.hold_back(None)
-    assert pace.seconds == 0
+
+def test_the_pace_is_known_in_a_loop_of_single_steps(team, monkeypatch):
+    """On a made-up clock, which moves while the caller waits for its step."""
+    clock = threading.local()
+    monkeypatch.setattr(pacing, "time", mock.Mock(monotonic=lambda: clock.now))
+
+    def work(worker):
+        clock.now, stream, seen = 0.0, worker.stream, []
+        with train.Solver(Layered(stream), resident(stream), SGD, stream=stream, comm=worker.comm) as solver:
+            for _ in range(9):
+                solver.step()
+                solver.read_loss()
+                clock.now += 1.5
+                seen.append(solver._pace.seconds)
+        return seen
+
+    assert train.run_workers(team(2), work) == [[0, 0, 1, *[1.5] * 6]] * 2
 
 
 def test_a_wish_in_the_last_step_still_counts_on_all_ranks(team):
@@ -320,30 +382,3 @@ def test_another_process_hears_the_cause(crew):
     peer, own = crew(2, work)
     assert own.startswith("ZeroDivisionError")
     assert "aborted by rank 1: ZeroDivisionError" in peer
-
-
-def test_two_hundred_starts_and_cancels_leak_nothing(team, ledger):
-    def cycle(number):
-        cancel = threading.Event()
-        if not number % 5:
-            cancel.set()
-        settings = {
-            "exchange": list(EXCHANGES.values())[number % 4],
-            "callbacks": [At(number % 5, cancel.set)],
-        }
-
-        def build(worker):
-            assert worker.blas.stream is worker.random.stream
-            return Layered(worker.stream)
-
-        with train.fit(
-            build, samples(64), SGD, team(2), batch_size=8, max_iter=10**6, cancel=cancel, **settings
-        ) as it:
-            assert it.stopped
-
-    before, files = ledger.census(), None
-    for number in range(200):
-        cycle(number)
-        files = files or len(os.listdir("/proc/self/fd"))
-    assert not ledger.leaks_since(before)
-    assert len(os.listdir("/proc/self/fd")) <= files

@@ -29,11 +29,6 @@ class Pace:
             return middle
         return max(middle, min(longest, _LONGEST_GUESS))
 
-    def begin_call(self) -> None:
-        """At the start, a caller's pause must not pass for a slow step."""
-        if self._steps <= _STEPS_TO_FILL_THE_QUEUE:
-            self._last = time.monotonic()
-
     def hold_back(self, timeout: float | None) -> None:
         """Before each step. It leaves one queued at least, so that the device has work."""
         results = self._results

@@ -22,6 +22,7 @@ class Wishes:
     def __init__(self, cancel: threading.Event | None, takes_signals: bool, pace: Pace) -> None:
         self.crew = crew = this_thread.crew
         self.asked = False
+        self._meeting: int | None = None
         self.signals, self._takes_signals, self._pace = Signals(), takes_signals, pace
         self._heard = crew.signals if crew is not None and takes_signals else self.signals
         self._cancels = [event for event in (cancel, crew.cancel if crew else None) if event is not None]
@@ -33,6 +34,12 @@ class Wishes:
             if self._takes_signals:
                 self.crew.takers.add(self)
 
+    def join(self, meeting: int | None) -> None:
+        """Solvers that were built at the same meeting step together."""
+        if self.crew is not None and meeting is not None:
+            self._meeting = meeting
+            self.crew.wishes[self] = meeting
+
     @property
     def signalled(self) -> bool:
         return self._heard.caught is not None
@@ -43,6 +50,12 @@ class Wishes:
             if event.is_set():
                 return True
         return self.asked or self._heard.caught is not None
+
+    @property
+    def of_any_thread(self) -> bool:
+        """A rank that waits for its source makes no roll call, and so would not hear of another's wish."""
+        known = self.crew.wishes.copy() if self.crew is not None else {}
+        return any(each.any for each, meeting in known.items() if meeting == self._meeting)
 
     def listening(self) -> AbstractContextManager[object]:
         return self.signals if self._takes_signals else nullcontext()
@@ -62,4 +75,5 @@ class Wishes:
         if self.crew is not None:
             self.crew.paces.discard(self._pace)
             self.crew.takers.discard(self)
+            self.crew.wishes.pop(self, None)
         self.signals.deliver(error)

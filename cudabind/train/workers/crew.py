@@ -4,11 +4,15 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import TYPE_CHECKING
 
 from cudabind.comm import Comm
 from cudabind.train.stepping.pacing import Pace
 from cudabind.train.stepping.signals import Signals
 from cudabind.train.workers.meetings import Meetings, Unison
+
+if TYPE_CHECKING:
+    from cudabind.train.stepping.stopping import Wishes
 
 _GRACE_SECONDS, _GRACE_STEPS = 1.0, 4  # that the workers have, together, for an orderly stop
 
@@ -18,6 +22,7 @@ class Crew:
         self.cancel, self.signals = cancel, Signals()
         self.paces: set[Pace] = set()  # of the open solvers
         self.takers: set[object] = set()  # those of them that take signals
+        self.wishes: dict[Wishes, int] = {}  # of those that step together, each with its first meeting
         self.has_had_solvers = False
         self.meetings, self.size = Meetings(ranks), len(ranks)
         self.writing: set[int] = set()  # threads
@@ -44,10 +49,11 @@ class _ThisThread(threading.local):
 this_thread = _ThisThread()
 
 
-def meet_workers(comm: Comm) -> None:
-    """Only on a worker's own communicator are all of them sure to come."""
+def meet_workers(comm: Comm) -> int | None:
+    """Returns the meeting's number. Only on a worker's own communicator are all of them sure to come."""
     if this_thread.crew is not None and comm is this_thread.comm:
-        this_thread.crew.meetings.meet(comm)
+        return this_thread.crew.meetings.meet(comm)
+    return None
 
 
 def unison_on(comm: Comm) -> Unison | None:

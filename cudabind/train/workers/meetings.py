@@ -29,16 +29,18 @@ class Meetings:
         self._counts[rank] = math.inf
         self._ring_all_but(rank)
 
-    def meet(self, comm: Comm) -> None:
+    def meet(self, comm: Comm) -> int:
+        """Returns how many meetings there have been."""
         counts, rank = self._counts, comm.rank
-        number = counts[rank] = counts[rank] + 1
+        number = counts[rank] = int(counts[rank]) + 1
         if min(counts.values()) >= number:
-            return self._ring_all_but(rank)
+            self._ring_all_but(rank)
+            return number
         began = time.monotonic()
         while True:
             self._bells[rank].wait(_SLICE_SECONDS)
             if not (late := [other for other, theirs in counts.items() if theirs < number]):
-                return
+                return number
             comm.raise_if_failed()
             if time.monotonic() - began > comm.timeout:
                 cause = f"worker {', '.join(map(str, late))} was not ready in {comm.timeout:g} s"
