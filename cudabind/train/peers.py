@@ -3,7 +3,7 @@
 import dataclasses
 import json
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from numbers import Integral, Real
 from typing import Any
 
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from cudabind.comm import Comm
 from cudabind.core import Stream
-from cudabind.errors import Timeout
+from cudabind.errors import Aborted, Timeout
 from cudabind.train.workers.crew import in_unison
 
 Arrays = dict[str, NDArray[Any]]
@@ -75,6 +75,12 @@ class Peers:
 
     def meet(self) -> None:
         self._all_gather(np.zeros(1, np.uint8))
+
+    def part(self) -> None:
+        """The meeting that ends a stop. A rank that a signal then ends aborts the communicator, which can
+        fail the others' wait for this meeting, but for nothing before it."""
+        with suppress(Aborted), aborting_at_timeout(self._comm):
+            self.meet()
 
     def require_same(self, terms: Mapping[str, object]) -> None:
         """Every rank raises the same error."""

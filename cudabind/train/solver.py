@@ -17,7 +17,7 @@ from cudabind.train.checks import at_least
 from cudabind.train.exchanges import AverageGradients, Exchange
 from cudabind.train.model import Batch, Evaluating, Model
 from cudabind.train.optimizers import Optimizer
-from cudabind.train.peers import aborting_at_timeout
+from cudabind.train.peers import Peers, aborting_at_timeout
 from cudabind.train.snapshots.file import Snapshot
 from cudabind.train.snapshots.state import State
 from cudabind.train.stepping.evaluation import Evaluation, first_epoch, require_own
@@ -314,6 +314,8 @@ class Solver:
                 if solving or self.stopped:
                     self._wishes.grant()
                     self.synchronize()
+                    if self.stopped:
+                        Peers(self.comm, self.stream, self.timeout).part()
                     self._call_all("on_finish")
                 else:  # the other ranks have yet to hear of it
                     self._wishes.signals.deferred = self._shared

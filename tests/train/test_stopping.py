@@ -4,6 +4,7 @@ import itertools
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ import pytest
 import cudabind as cb
 from cudabind import train
 from support.rules import Regression, caffe, samples, uploaded
-from support.running import PATIENCE, ROOT, start_python
+from support.running import GLANCE, PATIENCE, ROOT, start_python
 
 SGD = train.SGD(0.01, 0.5)
 
@@ -204,6 +205,38 @@ def test_a_signal_outlasts_short_calls_until_the_ranks_have_agreed(team, tmp_pat
         with pytest.raises(KeyboardInterrupt):
             work(first)
         assert other.result(PATIENCE) == train.Snapshot.read(*tmp_path.iterdir()).iteration > 2
+
+
+@pytest.mark.parametrize("saving", [False, True])
+def test_the_rank_that_a_signal_ends_does_not_fail_a_slower_one(team, tmp_path, saving):
+    """Its `with comm` aborts. From the stop on, each wait of the other rank leaves it the time for that."""
+
+    def work(comm):
+        stream, check = comm.device.stream(), comm._transport.check
+        press = Midstep(2, lambda _: comm.rank or signal.raise_signal(signal.SIGINT))
+        settings = {"callbacks": [press, *[train.Snapshots(tmp_path)] * saving], "comm": comm}
+        settings["exchange"] = train.AverageParameters(1000)
+        with (
+            comm,
+            train.Solver(Regression(stream), endless(stream), SGD, stream=stream, **settings) as solver,
+        ):
+
+            def slowly(*args):
+                if solver.stopped and threading.current_thread() is not threading.main_thread():
+                    ended.wait(GLANCE)
+                return check(*args)
+
+            with mock.patch.object(comm._transport, "check", slowly):
+                solver.solve()
+        return solver.stopped
+
+    (first, second), ended = cb.Comm.init_all(team(2), PATIENCE), threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        other = pool.submit(work, second)
+        with pytest.raises(KeyboardInterrupt):
+            work(first)
+        ended.set()
+        assert other.result(PATIENCE)
 
 
 @pytest.mark.parametrize("ignored", [False, True])
