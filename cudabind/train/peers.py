@@ -74,12 +74,13 @@ class Peers:
         ]
 
     def meet(self) -> None:
-        self._all_gather(np.zeros(1, np.uint8))
+        with aborting_at_timeout(self._comm):
+            self._all_gather(np.zeros(1, np.uint8))
 
     def part(self) -> None:
         """The meeting that ends a stop. A rank that a signal then ends aborts the communicator, which can
         fail the others' wait for this meeting, but for nothing before it."""
-        with suppress(Aborted), aborting_at_timeout(self._comm):
+        with suppress(Aborted):
             self.meet()
 
     def require_same(self, terms: Mapping[str, object]) -> None:

@@ -129,7 +129,7 @@ class Solver:
         try:
             self._wishes.open()
             if comm is not None:
-                self._wishes.join(meet_workers(comm))
+                self._wishes.meeting = meet_workers(comm)
             self._state.start(settings)
             self._call("on_attach")
         except BaseException:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Final
 from cudabind.errors import SnapshotError, Timeout
 from cudabind.train.callbacks import Callback
 from cudabind.train.checks import at_least
-from cudabind.train.peers import Peers, aborting_at_timeout
+from cudabind.train.peers import Peers
 from cudabind.train.snapshots.ballot import Ballot
 from cudabind.train.snapshots.file import PARTIAL, Snapshot, first_with_nan, require_storable
 from cudabind.train.workers.crew import unhurried
@@ -141,8 +141,7 @@ class Snapshots(Callback):
             self._take(solver)
         self._let_write_end()
         peers = Peers(solver.comm, solver.stream, solver.timeout)
-        # A launcher ends all processes once one has gone.
-        with unhurried(together=True), aborting_at_timeout(solver.comm):
+        with unhurried(together=True):  # a launcher ends all processes once one has gone
             if solver.stopped:
                 peers.part()
             else:

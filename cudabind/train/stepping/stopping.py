@@ -22,23 +22,15 @@ class Wishes:
     def __init__(self, cancel: threading.Event | None, takes_signals: bool, pace: Pace) -> None:
         self.crew = crew = this_thread.crew
         self.asked = False
-        self._meeting: int | None = None
-        self.signals, self._takes_signals, self._pace = Signals(), takes_signals, pace
+        self.meeting: int | None = None  # solvers that were built at the same one step together
+        self.signals, self.takes_signals, self.pace = Signals(), takes_signals, pace
         self._heard = crew.signals if crew is not None and takes_signals else self.signals
         self._cancels = [event for event in (cancel, crew.cancel if crew else None) if event is not None]
 
     def open(self) -> None:
         if self.crew is not None:
-            self.crew.paces.add(self._pace)
+            self.crew.wishes.add(self)
             self.crew.has_had_solvers = True
-            if self._takes_signals:
-                self.crew.takers.add(self)
-
-    def join(self, meeting: int | None) -> None:
-        """Solvers that were built at the same meeting step together."""
-        if self.crew is not None and meeting is not None:
-            self._meeting = meeting
-            self.crew.wishes[self] = meeting
 
     @property
     def signalled(self) -> bool:
@@ -54,11 +46,12 @@ class Wishes:
     @property
     def of_any_thread(self) -> bool:
         """A rank that waits for its source makes no roll call, and so would not hear of another's wish."""
-        known = self.crew.wishes.copy() if self.crew is not None else {}
-        return any(each.any for each, meeting in known.items() if meeting == self._meeting)
+        if self.crew is None or self.meeting is None:
+            return False
+        return any(each.any for each in self.crew.wishes.copy() if each.meeting == self.meeting)
 
     def listening(self) -> AbstractContextManager[object]:
-        return self.signals if self._takes_signals else nullcontext()
+        return self.signals if self.takes_signals else nullcontext()
 
     def grant(self) -> None:
         """All ranks have stopped."""
@@ -73,7 +66,5 @@ class Wishes:
 
     def close(self, error: BaseException | None) -> None:
         if self.crew is not None:
-            self.crew.paces.discard(self._pace)
-            self.crew.takers.discard(self)
-            self.crew.wishes.pop(self, None)
+            self.crew.wishes.discard(self)
         self.signals.deliver(error)

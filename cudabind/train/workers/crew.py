@@ -7,7 +7,6 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING
 
 from cudabind.comm import Comm
-from cudabind.train.stepping.pacing import Pace
 from cudabind.train.stepping.signals import Signals
 from cudabind.train.workers.meetings import Meetings, Unison
 
@@ -20,21 +19,23 @@ _GRACE_SECONDS, _GRACE_STEPS = 1.0, 4  # that the workers have, together, for an
 class Crew:
     def __init__(self, ranks: list[int], cancel: threading.Event) -> None:
         self.cancel, self.signals = cancel, Signals()
-        self.paces: set[Pace] = set()  # of the open solvers
-        self.takers: set[object] = set()  # those of them that take signals
-        self.wishes: dict[Wishes, int] = {}  # of those that step together, each with its first meeting
+        self.wishes: set[Wishes] = set()  # of the open solvers
         self.has_had_solvers = False
         self.meetings, self.size = Meetings(ranks), len(ranks)
         self.writing: set[int] = set()  # threads
         self.taking: set[int] = set()
         self._latest_progress = 0.0
 
+    @property
+    def takes_signals(self) -> bool:
+        return any(each.takes_signals for each in self.wishes.copy())
+
     def note_progress(self) -> None:
         self._latest_progress = time.monotonic()
 
     def is_overdue(self, wished_at: float) -> bool:
         """Whether a stop has come to a standstill."""
-        steps = _GRACE_STEPS * max((pace.seconds for pace in self.paces.copy()), default=0)
+        steps = _GRACE_STEPS * max((each.pace.seconds for each in self.wishes.copy()), default=0)
         waited = time.monotonic() - max(wished_at, self._latest_progress)
         # One that takes a snapshot without the others only waits for them.
         saving = self.writing or len(self.taking) == self.size

@@ -132,13 +132,14 @@ class Run(Generic[_Result]):
     def _supervise(self) -> list[int] | None:
         crew, wished_at = self._crew, None
         while len(self._ended) < len(self._comms) and not (self._causes or self._effects):
-            if crew.signals.caught is not None and not (crew.takers or crew.signals.fatal or wished_at):
+            caught = crew.signals.caught is not None
+            if caught and not (crew.takes_signals or crew.signals.fatal or wished_at):
                 crew.signals.deliver(None)  # the program's own handler, which may cancel
                 crew.signals.__enter__()
             if wished_at is None and (crew.signals.caught is not None or self._cancel.is_set()):
                 # Without a solver, nothing would hear of a signal.
                 wished_at = time.monotonic()
-                hopeless = not (crew.takers or self._cancel.is_set())
+                hopeless = not (crew.takes_signals or self._cancel.is_set())
             if wished_at is not None and (hopeless or crew.is_overdue(wished_at)):
                 return [comm.rank for comm in self._comms if comm.rank not in self._ended]
             if (comm := self._comms[0]).size > len(self._comms):  # another process may fail meanwhile
