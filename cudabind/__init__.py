@@ -13,6 +13,9 @@ from cudabind.core import (
     Stream,
     as_numpy,
     devices,
+    span,
+    trace,
+    unchecked,
 )
 from cudabind.errors import (
     Aborted,
@@ -25,6 +28,7 @@ from cudabind.errors import (
     NcclError,
     NonFiniteGradient,
     OutOfMemory,
+    RaceError,
     SnapshotError,
     Timeout,
     Unavailable,
@@ -52,6 +56,7 @@ __all__ = [
     "NcclError",
     "NonFiniteGradient",
     "OutOfMemory",
+    "RaceError",
     "Random",
     "Recorder",
     "RowGather",
@@ -64,4 +69,7 @@ __all__ = [
     "WorkspaceStats",
     "as_numpy",
     "devices",
+    "span",
+    "trace",
+    "unchecked",
 ]

@@ -46,6 +46,10 @@ class CaptureError(Error):
     """The call cannot be part of a graph, or it broke a capture."""
 
 
+class RaceError(Error):
+    """With `CUDABIND_CHECK=1`: nothing orders this call after an earlier one that uses the same memory."""
+
+
 class Closed(Error, ValueError):
     """An object was used after its `close()`."""
 

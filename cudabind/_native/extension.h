@@ -114,3 +114,5 @@ void cb_types(uintptr_t out);
 /* shortcuts.c. Takes a dict of classes by name, and a function that gives a Python method's shortcut its
    docstring. Returns NULL, or the name of what it could not find. */
 const char *cb_install_shortcuts(uintptr_t classes, uintptr_t document);
+/* While this is set, the shortcuts of streams and events decline, so that core's observers see every call. */
+extern int cb_observed;

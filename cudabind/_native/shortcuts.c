@@ -19,6 +19,7 @@
 #define DEFINE_SLOT(class, name) Py_ssize_t class##_##name;
 CLASSES(DEFINE_CLASS)
 SLOTS(DEFINE_SLOT)
+int cb_observed;
 static PyObject *dtype_name, *value_name, *acquire_name, *release_name, *inherit_name;
 
 enum { NOT_READY = 600, MOST_ARGUMENTS = 64, SMALL_UPLOAD = 256 << 10, UNPOLLED = 64 /* as in Trail */ };
@@ -401,20 +402,20 @@ static PyObject *call_python(PyObject *method, PyObject *self, PyObject *const *
     return result;
 }
 
-/* Whether __init__ has filled the slots that the shortcuts read. */
-#define MADE_Block(self) 1
-#define MADE_Device(self) 1
-#define MADE_Event(self) AT(self, Event__plain)
-#define MADE_Lane(self) AT(self, Lane__lock)
-#define MADE_Layouts(self) AT(self, Layouts__known)
-#define MADE_Stream(self) AT(self, Stream__resource)
+/* Whether __init__ has filled the slots that the shortcuts read, and no observer must see the call. */
+#define OPEN_Block(self) 1
+#define OPEN_Device(self) 1
+#define OPEN_Event(self) (!cb_observed && AT(self, Event__plain))
+#define OPEN_Lane(self) AT(self, Lane__lock)
+#define OPEN_Layouts(self) AT(self, Layouts__known)
+#define OPEN_Stream(self) (!cb_observed && AT(self, Stream__resource))
 
 #define DEFINE_METHOD(class, name)                                                                    \
     static PyObject *python_##class##_##name;                                                         \
     static PyObject *either_##class##_##name(PyObject *self, PyObject *const *args, Py_ssize_t count, \
                                              PyObject *names) {                                       \
         PyObject *result = NULL;                                                                      \
-        if (!names && MADE_##class(self)) result = quick_##class##_##name(self, args, count);         \
+        if (!names && OPEN_##class(self)) result = quick_##class##_##name(self, args, count);         \
         if (result || PyErr_Occurred()) return result;                                                \
         return call_python(python_##class##_##name, self, args, count, names);                        \
     }

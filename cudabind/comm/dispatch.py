@@ -2,11 +2,12 @@
 
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 
 from cudabind.comm.calls import Call, difference, refuse
 from cudabind.comm.transport import Transport
+from cudabind.core import Buffer, Stream, observers
 from cudabind.errors import CaptureError
 
 
@@ -21,9 +22,9 @@ def submit(call: Call) -> None:
     transport = call.transport
     if (open_group := this_thread.group) is not None:
         return open_group.append(call)
-    if transport.compares or call.peer == transport.rank:
+    if transport.compares or call.peer == transport.rank or observers.active:
         return run([call])
-    # As `run`, without the overhead that only groups and comparing need.
+    # As `run`, without the overhead that only groups, comparing and observers need.
     with transport.turn:
         transport.admit()
         try:
@@ -65,6 +66,9 @@ def run(calls: Sequence[Call]) -> None:
         for transport in transports:
             stack.enter_context(transport.turn)
             transport.admit()
+        if observers.active:
+            stack.enter_context(_observed(calls))
+            stack.enter_context(observers.hidden())
         try:
             for call in calls:
                 call.transport.begin(call)
@@ -83,6 +87,17 @@ def run(calls: Sequence[Call]) -> None:
             for transport in transports:
                 transport.calling = False
     refuse(told)
+
+
+def _observed(calls: Sequence[Call]) -> AbstractContextManager[None]:
+    """A race is refused here, before the call has a number, so the communicator stays sound."""
+    streams = {call.stream._lane: call.stream for call in calls}
+    operands: dict[Stream, tuple[list[Buffer], list[Buffer]]] = {each: ([], []) for each in streams.values()}
+    for call in calls:
+        reads, writes = operands[streams[call.stream._lane]]
+        reads += call.reads
+        writes += call.writes
+    return observers.operation(" + ".join(dict.fromkeys(call.name for call in calls)), "collective", operands)
 
 
 def _compare(calls: Sequence[Call]) -> dict[Call, str | None]:

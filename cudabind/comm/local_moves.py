@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 
 from cudabind.comm.calls import Call, part
 from cudabind.comm.reduction import fold, multiply
+from cudabind.core import observers
 from cudabind.core.buffer import Buffer, overlap
 from cudabind.core.stream import Stream
 
@@ -28,6 +29,10 @@ def perform(calls: Sequence[Call]) -> None:
         other.wait(finished)
     for call in calls:
         call.stream._enqueue(lambda _: None, (), call.reads, call.writes, None, {call.transport: call.label})
+    observers.exchanged(
+        (call.stream._lane for call in calls if call.reads),
+        (call.stream._lane for call in calls if call.writes),
+    )
 
 
 def _copy(stream: Stream, dst: Buffer, src: Buffer) -> None:

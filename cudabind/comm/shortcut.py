@@ -9,6 +9,7 @@ from cudabind._native import lib
 from cudabind.comm.calls import OPS, type_code
 from cudabind.comm.dispatch import this_thread
 from cudabind.comm.nccl_handle import KINDS
+from cudabind.core import observers
 from cudabind.core.stream import Stream
 
 _tables = type_code, {op: code for code, op in enumerate(OPS)}
@@ -19,7 +20,7 @@ lib.cb_nccl_shortcut(id(_made), id(_tables))
 
 def enqueued(transport: Any, name: str, src: object, dst: object, op: str, root: int, stream: Stream) -> bool:
     """Enqueue the collective, or return False having done nothing. `op` is ignored where there is none."""
-    if this_thread.group is not None:
+    if this_thread.group is not None or observers.active:
         return False
     if (plain := _plain_step(transport.plain, KINDS[name], src, dst, op, root, stream)) is None:
         return False

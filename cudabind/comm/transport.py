@@ -41,7 +41,7 @@ class Transport(ABC):
     def __init__(self, device: Device, rank: int, size: int, settings: Settings) -> None:
         self.device, self.rank, self.size, self.settings = device, rank, size, settings
         self.timeout = settings.timeout
-        self.stream = device.stream()  # for the calls that take none
+        self.stream = device.stream(name=f"rank {rank}")  # for the calls that take none
         self.compares = False  # whether the ranks must mail each other the terms of each call
         # Held through a call, so that calls go out in the order of their numbers.
         self.turn = threading.RLock()

@@ -1,6 +1,6 @@
 """Devices, streams, events, buffers, kernels and graphs: one class each, over either back end."""
 
-from cudabind.core import shortcuts
+from cudabind.core import observers, shortcuts
 from cudabind.core.buffer import Buffer
 from cudabind.core.device import Device, devices
 from cudabind.core.event import Event
@@ -9,10 +9,13 @@ from cudabind.core.graph import Graph
 from cudabind.core.imports import as_numpy
 from cudabind.core.kernel import Kernel
 from cudabind.core.memory import Memory
+from cudabind.core.observers import unchecked
 from cudabind.core.recorders import Recorder
 from cudabind.core.stream import Stream
+from cudabind.core.tracing import span, trace
 
 shortcuts.install()
+observers.check_if_asked()
 
 __all__ = [
     "Buffer",
@@ -26,4 +29,7 @@ __all__ = [
     "Stream",
     "as_numpy",
     "devices",
+    "span",
+    "trace",
+    "unchecked",
 ]

@@ -20,7 +20,7 @@ class Block:
     comparison tells a hot path that a buffer is open, addressable, on its device and not read-only.
     """
 
-    __slots__ = ("_declared", "fault", "owner", "reader", "writer")
+    __slots__ = ("__weakref__", "_declared", "fault", "owner", "reader", "writer")
 
     def __init__(self, owner: object, reader: Device | None, writer: Device | None) -> None:
         self.owner = owner

@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from cudabind._backends.host_memory import array_at
 from cudabind._native import Exporter
-from cudabind.core import exports
+from cudabind.core import exports, observers
 from cudabind.core.block import CLOSED, Block
 from cudabind.core.layout import ShapeLike, as_dtype, as_extents, as_shape
 from cudabind.core.resources import Closeable
@@ -134,6 +134,8 @@ class Buffer(Exporter, Closeable):
             raise TypeError(f"{self} is in device memory: use stream.download(buffer)")
         self.device._refuse_forked()
         array = array_at(self._ptr, self.shape, self.dtype, self.nbytes, self._open().anchor())
+        if observers.active and (checker := observers.access_checker()):
+            checker.on_host(self)
         if self.readonly:
             array.flags.writeable = False
         return array

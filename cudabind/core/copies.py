@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cudabind._backends.host_memory import array_at
-from cudabind.core import imports, staging
+from cudabind.core import imports, observers, staging
 from cudabind.core.buffer import Buffer, overlap, require_alike, require_writable
 from cudabind.core.layout import native
 from cudabind.errors import CaptureError
@@ -37,18 +37,25 @@ def copy(stream: Stream, dst: object, src: object, timeout: float | None) -> Non
             return _between_buffers(stream, dst, src)
         require_alike(dst, src, native(src.dtype))
         _refuse_capture(stream)
+        _check_whole(stream, dst, src)
         staging.from_array(stream, dst, src.copy() if _shares_memory(dst, src) else src, timeout)
     elif isinstance(src, Buffer):
         require_alike(src, dst, native(dst.dtype))
         if not dst.flags.writeable:
             raise ValueError("the destination array is read-only")
         _refuse_capture(stream)
+        _check_whole(stream, dst, src)
         if _shares_memory(src, dst):
             dst[...] = stream.download(src, timeout).reshape(dst.shape)
         else:
             staging.to_array(stream, dst, src, timeout)
     else:
         raise TypeError("copy needs a Buffer in device or pinned memory, or a GPU array, on one side")
+
+
+def _check_whole(stream: Stream, dst: Buffer | NDArray[Any], src: Buffer | NDArray[Any]) -> None:
+    if observers.active and (checker := observers.access_checker()):
+        checker.before_copy(stream._lane, dst, src)
 
 
 def _shares_memory(buffer: Buffer, array: NDArray[Any]) -> bool:
@@ -70,12 +77,14 @@ def _between_buffers(stream: Stream, dst: Buffer, src: Buffer) -> None:
         raise ValueError(f"device mismatch: {stream} cannot copy {src} to {dst}")
     if overlap(dst, src):
         raise ValueError("the source and the destination of a copy overlap")
+    label = "copy to host" if dst.pinned else "copy to device" if src.pinned else "copy", "copy"
     if not dst.nbytes:
         stream._touch((src,), (dst,))
     elif dst.pinned and src.pinned:
+        _check_whole(stream, dst, src)
         staging.between_pinned(stream, dst, src)
     elif (dst.pinned or dst.device is device) and (src.pinned or src.device is device):
-        stream._enqueue(stream._backend.copy, (dst._ptr, src._ptr, dst.nbytes), (src,), (dst,))
+        stream._enqueue(stream._backend.copy, (dst._ptr, src._ptr, dst.nbytes), (src,), (dst,), label=label)
     else:
         args = (dst._ptr, dst.device._backend, src._ptr, src.device._backend, dst.nbytes)
-        stream._enqueue(stream._backend.copy_between, args, (src,), (dst,))
+        stream._enqueue(stream._backend.copy_between, args, (src,), (dst,), label=label)

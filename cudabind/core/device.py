@@ -15,7 +15,7 @@ from cudabind._backends import driver
 from cudabind._backends.cuda import CudaBackend
 from cudabind._backends.host import HostBackend
 from cudabind._backends.protocol import Backend, refuse_forked
-from cudabind.core import exports, foreign_streams, imports, waits
+from cudabind.core import exports, foreign_streams, imports, observers, waits
 from cudabind.core.block import Block
 from cudabind.core.buffer import Buffer, require_operand
 from cudabind.core.event import Event
@@ -75,11 +75,16 @@ class Device:
         """
         return self._backend.current()
 
-    def stream(self, priority: int = 0) -> Stream:
-        """A new stream. On a GPU, lower numbers run first, and the driver clamps them to its range."""
+    def stream(self, priority: int = 0, *, name: str | None = None) -> Stream:
+        """A new stream. On a GPU, lower numbers run first, and the driver clamps them to its range.
+
+        Errors and traces show its `name`.
+        """
+        if not isinstance(name, str | None):
+            raise TypeError(f"a stream's name must be a string, not {type(name).__name__}")
         self._resources.collect()
         handle = self._backend.create_stream(operator.index(priority))
-        return self._stream_on(Lane(self._backend, self._resources, handle, str(self)))
+        return self._stream_on(Lane(self._backend, self._resources, handle, str(self), name=name))
 
     def _stream_on(self, lane: Lane) -> Stream:
         return Stream(self, lane, self._resources.own(lane.handle, lambda _: lane.retire()))
@@ -124,14 +129,17 @@ class Device:
         layout, allocator = layouts.of(shape, dtype), self._allocator
         nbytes = layout[3]
         if (owner := allocator.device.reuse(nbytes)) is not None:
-            return self._buffer(Block(owner, self, self), owner.value[0], layout, False)
-        # In a capture, the driver would make the allocation part of the graph.
-        if stream is not None and self._backend.is_capturing(stream.handle):
-            stream = None
-        owner = allocator.allocate(allocator.device, nbytes, stream.handle if stream else None)
-        buffer = self._buffer(Block(owner, self, self), owner.value[0], layout, False)
-        if stream is not None:
-            stream._touch((), (buffer,))  # not to be freed before the stream gets here
+            buffer = self._buffer(Block(owner, self, self), owner.value[0], layout, False)
+        else:
+            # In a capture, the driver would make the allocation part of the graph.
+            if stream is not None and self._backend.is_capturing(stream.handle):
+                stream = None
+            owner = allocator.allocate(allocator.device, nbytes, stream.handle if stream else None)
+            buffer = self._buffer(Block(owner, self, self), owner.value[0], layout, False)
+            if stream is not None:
+                stream._touch((), (buffer,))  # not to be freed before the stream gets here
+        if stream is not None and observers.active:
+            observers.ready_on(stream, buffer, "allocation")
         return buffer
 
     def _require_own(self, stream: Stream, to: str) -> None:
@@ -196,6 +204,7 @@ class Device:
             if array.device is not self:
                 raise ValueError(f"device mismatch: the array is {array}, not on {self}")
             exports.order(array, stream.handle if stream else None, timeout)
+            observers.after_users(array, stream)
             return array.view()
         if not imports.is_on_gpu(array):
             return imports.wrap_host_array(self, array)
@@ -209,9 +218,12 @@ class Device:
     def synchronize(self, timeout: float | None = None) -> None:
         """Wait for the work of this device's streams: cudabind's own, and those that it has wrapped."""
         self._refuse_forked()
-        left = waits.countdown(timeout)
+        left, checker = waits.countdown(timeout), observers.checker()
+        clocks = checker.clocks_of_device(self._backend, lanes(self._backend)) if checker else []
         for lane in lanes(self._backend):
             lane.drain(left())
+        if checker:
+            checker.seen(*clocks)
         self._resources.collect()
 
     def memory(self) -> Memory:

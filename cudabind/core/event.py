@@ -6,7 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Final
 
 from cudabind._backends.protocol import Backend
-from cudabind.core import completion, waits, watch
+from cudabind.core import completion, observers, waits, watch
 from cudabind.core.lane import pooled_event
 from cudabind.core.resources import Closeable, Resource
 from cudabind.errors import CaptureError, Closed
@@ -68,9 +68,12 @@ class Event(Closeable):
             raise CaptureError(f"{self} was recorded in a capture, so the host cannot wait for it")
         return watches is None or _poll(self.device._backend, resource, not self.blocking, seconds)
 
+    def _telling(self, poll: observers.Poll) -> observers.Poll:
+        return observers.telling(poll, self) if observers.active else poll
+
     def done(self) -> bool:
         """Whether the work before the latest recording has finished. Never waits."""
-        watches, done = self._watches, self._poll(0)
+        watches, done = self._watches, self._telling(self._poll)(0)
         if watches:
             watch.check(watches)
         return done
@@ -78,7 +81,11 @@ class Event(Closeable):
     def synchronize(self, timeout: float | None = None) -> None:
         """Wait until `done`. Raises `Timeout` after `timeout` seconds, and `Closed` if closed meanwhile."""
         watches = self._watches
-        waits.wait(self._poll, timeout, partial(watch.check, watches) if watches else None, self)
+        check = partial(watch.check, watches) if watches else None
+        if not observers.active:
+            return waits.wait(self._poll, timeout, check, self)
+        with observers.timed("host wait", "wait", stream=observers.source_of(self)):
+            waits.wait(self._telling(self._poll), timeout, check, self)
 
     def future(self) -> Future[None]:
         """A future for the latest recording, whatever becomes of the event afterwards. Never waits.
@@ -91,7 +98,9 @@ class Event(Closeable):
             self._poll(0)  # raises for a capture
             return completion.future_of(lambda _: True, {})
         self._plain, self._awaited = None, True
-        return completion.future_of(partial(_poll, self.device._backend, resource, False), watches)
+        return completion.future_of(
+            self._telling(partial(_poll, self.device._backend, resource, False)), watches
+        )
 
     def __await__(self) -> Generator[Any, None, None]:
         import asyncio  # which is slow to import, and loaded already by whoever gets here

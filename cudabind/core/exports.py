@@ -5,8 +5,8 @@ from __future__ import annotations
 import threading
 from typing import TYPE_CHECKING, Any
 
-from cudabind._backends.protocol import LEGACY_STREAM
-from cudabind.core import dlpack, foreign_streams, waits
+from cudabind._backends.protocol import LEGACY_STREAM, PER_THREAD_STREAM
+from cudabind.core import dlpack, foreign_streams, observers, waits
 from cudabind.core.lane import Lane, lanes
 
 if TYPE_CHECKING:
@@ -46,9 +46,13 @@ def to_dlpack(
         return capsule
     consumer = (stream or LEGACY_STREAM) if place[0] == dlpack.CUDA else None
     order(buffer, consumer)
+    if consumer is None:
+        observers.after_users(buffer, None)
     named = stream if place[0] == dlpack.CUDA_PINNED else consumer
     if named is not None and (known := foreign_streams.by_number(buffer.device, named)) is not None:
         buffer.used_on(known)
+        if named != PER_THREAD_STREAM:  # which `known` only stands in for
+            observers.after_users(buffer, known)
     return capsule
 
 

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import threading
+from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Final, NamedTuple
 
@@ -31,6 +32,7 @@ class Capture:
         self.held: list[Operation] = []
         self.watchers: Watchers = {}
         self.marks: list[Event] = []
+        self.names: list[str] = []  # of its operations
 
     def end(self) -> None:
         for lane in self.lanes:
@@ -55,6 +57,7 @@ class Graph(Closeable):
         self.device: Final = device
         self._contents: _Contents | None = None
         self._watchers: Watchers = {}
+        self._summary = ""  # for traces
         self._closed = False
         self._lock = threading.RLock()
 
@@ -67,6 +70,9 @@ class Graph(Closeable):
                 (reads if index < len(read) else writes)[block, old._ptr, old.nbytes] = old._over(block)
         kept = [operation[3] for operation in capture.held]
         memory = list({each._block for each in (*reads.values(), *writes.values())})
+        self._summary = ", ".join(
+            name + f" x {count}" * (count > 1) for name, count in Counter(capture.names).items()
+        )
         with self._lock:
             self._watchers = capture.watchers
             if not self._closed:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cudabind._backends.protocol import LEGACY_STREAM
-from cudabind.core import dlpack, leases
+from cudabind.core import dlpack, leases, observers
 from cudabind.core.block import Block
 from cudabind.core.buffer import Buffer
 from cudabind.core.layout import Described, as_dtype, as_shape
@@ -82,6 +82,7 @@ def wrap_gpu_array(device: Device, array: Any, stream: Stream) -> Buffer:
         device._backend.record(producer, event._open().value)
         device._backend.wait(stream.handle, event._open().value)
     stream._touch((buffer,), ())  # so that exports are ordered after the producer too
+    observers.after_users(buffer, stream)  # the producer vouches for that, by waits that are out of sight
     return buffer
 
 
@@ -154,4 +155,6 @@ def _require_plain(described: Described) -> None:
 def _as_buffer(device: Device, described: Described, claim: object, pinned: bool) -> Buffer:
     block = Block((described.owner, claim), device, None if described.readonly else device)
     leases.join(block, described.address, described.nbytes)
+    if isinstance(described.owner, np.ndarray) and (checker := observers.checker()):
+        checker.wrapped(block, described.owner)
     return Buffer(device, block, described.address, described.shape, described.dtype, pinned)

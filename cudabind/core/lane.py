@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
 import weakref
 from collections import deque
@@ -10,7 +11,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from cudabind._backends.protocol import SPIN_SECONDS, Backend, WorkFailed
-from cudabind.core import waits, watch
+from cudabind.core import observers, waits, watch
 from cudabind.core.resources import Resource, Resources
 from cudabind.core.ring import Ring
 from cudabind.errors import Error
@@ -24,6 +25,7 @@ BATCH = 256  # operations that one marker event covers
 
 # Rooted here rather than in the Stream, so that dropping a busy stream frees nothing early.
 _lanes: set[Lane] = set()
+_numbers = itertools.count(1)
 
 
 def lanes(backend: Backend | None = None) -> list[Lane]:
@@ -67,9 +69,9 @@ class Lane:
     `held` at some moment is covered by any event recorded later. A ticket counts those operations."""
 
     __slots__ = (
-        "_before_capture", "_lock", "_markers", "_released", "_resources", "_spare_events",
-        "_told", "_trails", "backend", "calls", "capture", "handle", "handles", "held", "key", "name",
-        "owners", "plain", "ring", "until_sweep", "watches",
+        "__weakref__", "_before_capture", "_lock", "_markers", "_released", "_resources", "_shown",
+        "_spare_events", "_told", "_trails", "backend", "calls", "capture", "handle", "handles", "held",
+        "key", "name", "number", "owners", "plain", "ring", "until_sweep", "watches",
     )  # fmt: skip
 
     def __init__(
@@ -79,12 +81,15 @@ class Lane:
         handle: int,
         device_name: str,
         owners: Owners | None = None,
+        name: str | None = None,
     ) -> None:
         """Only another framework's stream has `owners`."""
         self.backend = backend
         self.handle = handle
         self.key, self.calls = backend.key(handle), backend.packed
-        self.name = f"Stream(on {device_name})"
+        self.number = next(_numbers)
+        self.name = name or f"stream {self.number}"
+        self._shown = f"Stream({repr(name) if name else self.number}, on {device_name})"
         self.held: list[tuple[object, ...]] = []  # for each operation, its blocks and what else it needs
         self.until_sweep = BATCH
         self.watches: watch.Watches = {}
@@ -103,6 +108,9 @@ class Lane:
         self._spare_events: list[int] = []
         self._before_capture: Fence | None = None
         _lanes.add(self)
+
+    def __repr__(self) -> str:
+        return self._shown
 
     def _open_handles(self) -> Iterator[Stream]:
         with self._lock:
@@ -276,7 +284,7 @@ class Lane:
         ticket, watches = self.ticket(), self.watches
         # The usual wait is short and has nothing to watch, and its overhead would show.
         if watches or not (timeout is None or timeout > 1) or not poll(SPIN_SECONDS) or self.watches:
-            waits.wait(poll, timeout, partial(self._report, watches), self.name)
+            waits.wait(poll, timeout, partial(self._report, watches), self)
         self.release(ticket)
 
     def wait_for(self, fence: Fence, timeout: float | None) -> None:
@@ -288,7 +296,10 @@ class Lane:
             self._wait_for(fence, timeout, partial(watch.check, self.watches))
 
     def _wait_for(self, fence: Fence, timeout: float | None, check: Callable[[float], None]) -> None:
-        waits.wait(partial(self.backend.poll_event, fence.event.value, spin=True), timeout, check, self.name)
+        with (
+            observers.timed("host wait", "wait", stream=self.name) if observers.active else observers.NOTHING
+        ):
+            waits.wait(partial(self.backend.poll_event, fence.event.value, spin=True), timeout, check, self)
         self.release(fence.ticket)
 
     def _report(self, at_start: watch.Watches, waited: float) -> None:

@@ -1,14 +1,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, Final
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cudabind.core import copies
+from cudabind.core import copies, observers
 from cudabind.core.block import Block
 from cudabind.core.buffer import Buffer, require_operand, require_writable
 from cudabind.core.event import Event
@@ -23,6 +23,8 @@ from cudabind.errors import CaptureError, Closed
 
 if TYPE_CHECKING:
     from cudabind.core.device import Device
+
+_FILL = "fill", "copy"
 
 
 class Stream(Closeable):
@@ -60,17 +62,21 @@ class Stream(Closeable):
         keep: object = None,
         watchers: Watchers | None = None,
         blocks: Sequence[Block] | None = None,
+        label: tuple[str, str] | None = None,
     ) -> None:
         """The one door for operations: make `call(handle, *args)`, and keep its operands alive.
 
         `copy` and `launch` have a shortcut for the plainest case, which does the same: see `shortcuts`.
-        A graph gives its operands' `blocks`, which it has checked already.
+        A graph gives its operands' `blocks`, which it has checked already. `label` is the operation's name
+        and kind, for the observers. Replays and collectives tell those themselves.
         """
         resource, lane = self._open(), self._lane
         if blocks is None:
             blocks = [buffer._open() for buffer in (*reads, *writes)]
             for buffer in writes:
                 require_writable(buffer)
+        if observers.active and label:
+            call = partial(_inside, observers.operation(*label, {self: (reads, writes)}), call)
         events = lane.watch_events(watchers) if watchers else ()
         try:
             call(resource.value, *args)
@@ -79,6 +85,7 @@ class Stream(Closeable):
                 lane.held.append((*blocks, keep))
             else:
                 capture.held.append((blocks, reads, writes, keep))
+                capture.names += label[:1] if label else (watchers or {}).values()
             if watchers:
                 lane.put_under_watch(watchers, events)
         lane.until_sweep -= 1
@@ -86,8 +93,13 @@ class Stream(Closeable):
             lane.sweep()
 
     def _touch(self, reads: Sequence[Buffer], writes: Sequence[Buffer]) -> None:
-        """An operation that does nothing, but is checked and keeps its operands like any other."""
+        """Keep operands as an operation would."""
         self._enqueue(_nothing, (), reads, writes)
+
+    @property
+    def name(self) -> str:
+        """As given to `Device.stream`, or else numbered. Errors and traces show it."""
+        return self._lane.name
 
     @property
     def handle(self) -> int:
@@ -139,7 +151,7 @@ class Stream(Closeable):
         require_operand(dst, self.device, "fill's destination")
         pattern = fill_pattern(value, dst.dtype)
         call = self._backend.fill if dst.nbytes else _nothing
-        self._enqueue(call, (dst._ptr, pattern, dst.nbytes // len(pattern)), (), (dst,))
+        self._enqueue(call, (dst._ptr, pattern, dst.nbytes // len(pattern)), (), (dst,), label=_FILL)
 
     def launch(
         self, kernel: Kernel, grid: ShapeLike, block: ShapeLike, *args: object, shared_bytes: int = 0
@@ -151,7 +163,7 @@ class Stream(Closeable):
         geometry = as_geometry(grid, block, shared_bytes)
         packed, reads, writes = kernel._bind(self.device, self._lane.key, geometry, args)
         call = _nothing if 0 in geometry[:3] else self._backend.launch
-        self._enqueue(call, (packed, kernel._program, args), reads, writes)
+        self._enqueue(call, (packed, kernel._program, args), reads, writes, label=(kernel.name, "kernel"))
 
     def submit(
         self,
@@ -173,7 +185,8 @@ class Stream(Closeable):
         for buffer in (*reads, *writes):
             require_operand(buffer, self.device, "an operand of submit")
         work = partial(fn, *map(_own_views, args))
-        self._enqueue(self._backend.submit, (work,), reads, writes, work)
+        label = f"submit {getattr(fn, '__name__', type(fn).__name__)}", "submit"
+        self._enqueue(self._backend.submit, (work,), reads, writes, work, label=label)
 
     def record(self, event: Event | None = None) -> Event:
         """Mark the point after all work so far with `event`, or with a new one, and return it."""
@@ -190,6 +203,8 @@ class Stream(Closeable):
             target = event._renew()
         self._backend.record(resource.value, target.value)
         event._watches, event._capture = lane.watches, lane.capture
+        if observers.active:
+            observers.recorded(self, event)
         if not event._watches and event._capture is None and event._resource and not event._awaited:
             event._plain = self._backend
         return event
@@ -205,6 +220,8 @@ class Stream(Closeable):
         event = self.device.event()
         self._enqueue(self._backend.record_in_replays, (event._open().value,), keep=event._open())
         capture.marks.append(event)
+        if observers.active and (checker := observers.checker()):
+            checker.marked(self._lane)
         return event
 
     def wait(self, other: Event | Stream) -> None:
@@ -216,8 +233,15 @@ class Stream(Closeable):
             raise TypeError(f"wait takes an Event or a Stream, not {type(other).__name__}")
         if other.device.kind != self.device.kind:
             raise ValueError(f"device mismatch: {self} cannot wait for {other}")
-        resource, lane = self._open(), self._lane
+        resource = self._open()
         event = other if isinstance(other, Event) else other.record()
+        if not observers.active:
+            return self._wait(resource, event)
+        with observers.waiting(self, event):
+            self._wait(resource, event)
+
+    def _wait(self, resource: Resource, event: Event) -> None:
+        lane = self._lane
         target, capture = event._open(), event._capture
         if capture is lane.capture:
             if event._watches is not None:  # or it was never recorded
@@ -247,11 +271,15 @@ class Stream(Closeable):
 
     def done(self) -> bool:
         """Whether all work has finished. Never waits."""
-        return self._lane.done(self._poll)
+        return self._lane.done(observers.telling(self._poll, self._lane) if observers.active else self._poll)
 
     def synchronize(self, timeout: float | None = None) -> None:
         """Wait until `done`. Raises `Timeout` after `timeout` seconds; the work itself goes on."""
-        self._lane.wait(self._poll, timeout)
+        if observers.active:
+            with observers.timed("host wait", "wait", stream=self.name):
+                self._lane.wait(observers.telling(self._poll, self._lane), timeout)
+        else:
+            self._lane.wait(self._poll, timeout)
         self.device._resources.collect()
 
     @contextmanager
@@ -286,6 +314,9 @@ class Stream(Closeable):
             raise ValueError(f"device mismatch: {self} cannot replay {graph}")
         self._refuse_capture("a replay")
         (_owner, replay, args), reads, writes, blocks, kept, marks = graph._open()
+        if observers.active:
+            self._open()
+            replay = partial(_inside, observers.replay(self, graph, marks), replay)
         # The executable is not kept: the driver lets replays finish, and NCCL cannot abort until it is gone.
         self._enqueue(replay, args, reads, writes, kept, graph._watchers, blocks)
         for event in marks:  # the graph's own collectives may come before it
@@ -297,11 +328,16 @@ class Stream(Closeable):
         self.device._resources.collect()
 
     def __repr__(self) -> str:
-        return self._lane.name
+        return repr(self._lane)
 
 
 def _nothing(*args: object) -> None:
     pass
+
+
+def _inside(context: AbstractContextManager[None], call: Callable[..., object], *args: object) -> None:
+    with context:
+        call(*args)
 
 
 def _buffers_in(arg: object, seen: set[int]) -> Iterator[Buffer]:

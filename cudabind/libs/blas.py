@@ -14,6 +14,7 @@ from cudabind.core.stream import Stream
 from cudabind.libs.handle import Calls, StreamBound
 
 _TYPES = {"float32": "CUDA_R_32F", "float16": "CUDA_R_16F", "bfloat16": "CUDA_R_16BF"}
+_GEMM = "gemm", "kernel"
 _WORKSPACE_BYTES = 32 << 20  # what cuBLAS asks for on Hopper
 
 
@@ -93,7 +94,7 @@ class _Cublas:
     def gemm(self, product: _Product) -> None:
         reads, writes = (product.a, product.b), (product.out, self._workspace)
         with self._lock:
-            self._stream._enqueue(self._gemm, product, reads, writes, self._handle)
+            self._stream._enqueue(self._gemm, product, reads, writes, self._handle, label=_GEMM)
 
     def _matrix(self, buffer: Buffer) -> tuple[object, int, int]:
         kind = getattr(self._call.lib, _TYPES[buffer.dtype.name])
@@ -129,7 +130,9 @@ class _Numpy:
         a, b, out = (array_at(each._ptr, each.shape, each.dtype, each.nbytes) for each in product[:3])
         left, right = a.T if product.transpose_a else a, b.T if product.transpose_b else b
         work = partial(_multiply, left, right, out, product.alpha, product.beta)
-        self._stream._enqueue(self._stream._backend.submit, (work,), (product.a, product.b), (product.out,))
+        self._stream._enqueue(
+            self._stream._backend.submit, (work,), (product.a, product.b), (product.out,), label=_GEMM
+        )
 
 
 def _multiply(a: NDArray[Any], b: NDArray[Any], out: NDArray[Any], alpha: float, beta: float) -> None:

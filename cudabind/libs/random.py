@@ -16,6 +16,8 @@ from cudabind.core.kernel import Kernel
 from cudabind.core.stream import Stream
 from cudabind.libs.handle import Calls, StreamBound
 
+_BITS = "random bits", "kernel"
+
 # cuRAND gives only bits. Once it has drawn from several distributions, no offset finds its place again.
 _SHAPE = """
 __device__ float fraction(float bits) { return (__float_as_uint(bits) >> 8) * 0x1p-24f; }
@@ -149,7 +151,7 @@ class _Curand:
     def fill_with_bits(self, out: Buffer, position: int) -> None:
         pointer = self._call.ffi.cast("unsigned int *", out._ptr)
         generate = partial(self._call, "curandGenerate", self._handle.value, pointer, out.nbytes // 4)
-        self._stream._enqueue(lambda _: generate(), (), (), (out,), self._handle)
+        self._stream._enqueue(lambda _: generate(), (), (), (out,), self._handle, label=_BITS)
 
 
 class _Numpy:
@@ -163,5 +165,9 @@ class _Numpy:
         words = array_at(out._ptr, (out.nbytes // 8,), np.dtype(np.uint64), out.nbytes)
         bits = np.random.PCG64(self._seed).advance(position // 2)
         self._stream._enqueue(
-            self._stream._backend.submit, (lambda: np.copyto(words, bits.random_raw(len(words))),), (), (out,)
+            self._stream._backend.submit,
+            (lambda: np.copyto(words, bits.random_raw(len(words))),),
+            (),
+            (out,),
+            label=_BITS,
         )

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
-from cudabind.core import Buffer, Stream
+from cudabind.core import Buffer, Stream, observers
 from cudabind.core.block import CLOSED, Block
 from cudabind.core.lane import Fence, Lane
 from cudabind.core.leases import Lease
@@ -93,6 +93,10 @@ class Arena:
         )
         if self._stream is not None:  # so that exports come after the slot's earlier work too
             self._stream._touch((), (memory._over(block),))
+        if observers.active and (checker := observers.checker()):
+            checker.renew(room := memory._bytes(start - memory._ptr, self.slot_bytes)._over(block))
+            if self._stream is not None:
+                observers.ready_on(self._stream, room, "start of a workspace's cycle")
         self._cycles.append(_Cycle(Lease(block, start, start + self.slot_bytes), self._users[slot], []))
         self.block, self._start, self.next, self.spilled = block, start, start, 0
         self.end = start + self.slot_bytes

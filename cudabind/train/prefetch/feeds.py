@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable
 
+from cudabind.core import span
 from cudabind.errors import Timeout
 from cudabind.train.bell import Bell
 from cudabind.train.prefetch.slots import Slot, Slots
@@ -103,7 +104,8 @@ class ThreadFeed(Feed):
             if self.filled < self.released + self.depth:
                 (slot := self.ring[self.filled % self.depth]).stream.synchronize()
                 if not self.stopped:
-                    self._fill(slot)
+                    with span("prefetch load"):
+                        self._fill(slot)
                 self._news.ring()
             else:
                 self._room.wait(None)

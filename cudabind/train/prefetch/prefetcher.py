@@ -9,7 +9,7 @@ from typing import Any, Final, Self
 
 import numpy as np
 
-from cudabind.core import Stream
+from cudabind.core import Stream, span
 from cudabind.errors import CaptureError, Closed, Timeout
 from cudabind.train.checks import at_least
 from cudabind.train.prefetch.feeds import Feed, ThreadFeed
@@ -112,15 +112,16 @@ class Prefetcher:
         try:
             if timed := stalls.count >= stalls.due:
                 stalls.start(stream)
-            feed.wait(self._timeout, check)
-            if came := feed.filled > feed.taken and not feed.stopped:
-                slot = feed.ring[feed.taken % feed.depth]
-                if self._waits_on_host:
-                    left = self._timeout and max(asked + self._timeout - time.perf_counter(), 0)
-                    slot.ready.synchronize(left)
-                stream.wait(slot.ready)
-                if timed:
-                    stalls.stop(stream)
+            with span("prefetch wait", stream):
+                feed.wait(self._timeout, check)
+                if came := feed.filled > feed.taken and not feed.stopped:
+                    slot = feed.ring[feed.taken % feed.depth]
+                    if self._waits_on_host:
+                        left = self._timeout and max(asked + self._timeout - time.perf_counter(), 0)
+                        slot.ready.synchronize(left)
+                    stream.wait(slot.ready)
+            if came and timed:
+                stalls.stop(stream)
         except BaseException as error:
             self._give_up(error, feed, asked)
             raise

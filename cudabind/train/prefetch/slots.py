@@ -50,7 +50,7 @@ class Slot:
 
         self.pinned = device.pinned(starts[-1], np.uint8)
         self.on_device = device.empty(starts[-1], np.uint8)
-        self.stream = device.stream(_FIRST)
+        self.stream = device.stream(_FIRST, name="prefetch slot")
         loaded, self.raw = split(self.pinned), split(self.on_device)
         arrays = tuple(field.numpy() for field in loaded)
         self.gathers: list[Callable[[int], None]] = []

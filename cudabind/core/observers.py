@@ -1,0 +1,191 @@
+"""Tells the race checker and the timeline what happens. While both are off, callers only test `active`."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import TYPE_CHECKING
+
+from cudabind._backends.host_stream import running
+from cudabind._native import lib
+
+if TYPE_CHECKING:
+    from cudabind.core.buffer import Buffer
+    from cudabind.core.event import Event
+    from cudabind.core.graph import Graph
+    from cudabind.core.lane import Lane
+    from cudabind.core.races.checker import Checker, Operands
+    from cudabind.core.stream import Stream
+    from cudabind.core.timeline.recording import Ranges
+
+Poll = Callable[[float], bool]
+
+CHECK_VARIABLE = "CUDABIND_CHECK"
+NOTHING: AbstractContextManager[None] = nullcontext()
+
+active = False
+_checker: Checker | None = None
+_timeline: Ranges | None = None
+_switching = threading.Lock()
+
+
+class _ThisThread(threading.local):
+    hidden = unchecked = False
+
+
+_this_thread = _ThisThread()
+
+
+def _switch() -> None:
+    global active
+    lib.cb_observed = active = _checker is not None or _timeline is not None
+
+
+def set_checking(wanted: bool) -> None:
+    """Switching it on starts from an empty history."""
+    global _checker
+    if wanted:
+        from cudabind.core.races.checker import Checker
+    _checker = Checker() if wanted else None
+    _switch()
+
+
+def check_if_asked() -> None:
+    if (value := os.environ.get(CHECK_VARIABLE, "")) not in ("", "0", "1"):
+        raise ValueError(f"{CHECK_VARIABLE} must be 1 or 0, not {value!r}")
+    set_checking(value == "1")
+
+
+@contextmanager
+def recording(timeline: Ranges) -> Iterator[None]:
+    global _timeline
+    try:
+        with _switching:
+            if _timeline is not None:
+                raise ValueError("a trace is running already, and it covers every thread")
+            _timeline = timeline
+            _switch()
+        yield
+    finally:
+        with _switching:
+            if _timeline is timeline:
+                _timeline = None
+                _switch()
+
+
+def _after_fork() -> None:
+    global _timeline, _switching
+    _timeline, _switching = None, threading.Lock()
+    set_checking(_checker is not None)  # another thread may have held its lock
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+@contextmanager
+def _setting(flag: str) -> Iterator[None]:
+    before = getattr(_this_thread, flag)
+    try:
+        setattr(_this_thread, flag, True)
+        yield
+    finally:
+        setattr(_this_thread, flag, before)
+
+
+def hidden() -> AbstractContextManager[None]:
+    """For the parts of an operation that has been observed as a whole."""
+    return _setting("hidden")
+
+
+def unchecked() -> AbstractContextManager[None]:
+    """Hide from the race checker what this thread's calls in the block read and write. Waits still count.
+
+    It is for memory that is shared on purpose, and for kernels that touch only a part of what they are given.
+    """
+    return _setting("unchecked")
+
+
+def checker() -> Checker | None:
+    """For what concerns order."""
+    return None if _this_thread.hidden else _checker
+
+
+def access_checker() -> Checker | None:
+    """For what reads or writes. Work that a host stream is running was checked when it was submitted."""
+    return None if _this_thread.unchecked or hasattr(running, "stream") else checker()
+
+
+def timed(
+    name: str, kind: str, streams: Sequence[Stream] = (), **details: object
+) -> AbstractContextManager[None]:
+    if (timeline := _timeline) is None or _this_thread.hidden:
+        return NOTHING
+    return timeline.span(name, kind, streams, details)
+
+
+def operation(name: str, kind: str, operands: Mapping[Stream, Operands]) -> AbstractContextManager[None]:
+    """Check an operation now. It is to be enqueued inside the result."""
+    if (checking := access_checker()) is not None:
+        checking.enqueue(name, {stream._lane: own for stream, own in operands.items()})
+    if _timeline is None:
+        return NOTHING
+    sides = [sum(each.nbytes for own in operands.values() for each in own[side]) for side in (0, 1)]
+    return timed(name, kind, list(operands), bytes=max(sides))
+
+
+def replay(stream: Stream, graph: Graph, marks: Sequence[Event]) -> AbstractContextManager[None]:
+    """As `operation`."""
+    if (checking := checker()) is not None:
+        checking.replay(stream._lane, graph, marks, access_checker() is not None)
+    return timed("replay", "graph", [stream], operations=graph._summary)
+
+
+def ready_on(stream: Stream, buffer: Buffer, what: str) -> None:
+    """New memory is promised in one stream's order only, even where it happens to be ready sooner."""
+    if (checking := access_checker()) is not None and not stream.capturing:
+        checking.enqueue(what, {stream._lane: ((), (buffer,))})
+
+
+def after_users(buffer: Buffer, stream: Stream | None) -> None:
+    """A stream, or else the host, has been put behind all work on the buffer."""
+    if (
+        active
+        and (checking := checker())
+        and not hasattr(running, "stream")
+        and not (stream and stream.capturing)
+    ):
+        checking.after_users(buffer, stream._lane if stream else None)
+
+
+def recorded(stream: Stream, event: Event) -> None:
+    if (checking := checker()) is not None:
+        checking.recorded(stream._lane, event)
+    if (timeline := _timeline) is not None:
+        timeline.sources[event] = stream.name
+
+
+@contextmanager
+def waiting(stream: Stream, event: Event) -> Iterator[None]:
+    """For around a stream's wait, which may make it join a capture."""
+    with timed("wait", "wait", [stream], stream=source_of(event)):
+        yield
+    if (checking := checker()) is not None:
+        checking.waited(stream._lane, event)
+
+
+def source_of(event: Event) -> str | None:
+    """The stream that recorded it, if that was during the trace."""
+    return None if (timeline := _timeline) is None else timeline.sources.get(event)
+
+
+def exchanged(senders: Iterable[Lane], receivers: Iterable[Lane]) -> None:
+    """For inside a collective, which is hidden."""
+    if (checking := _checker) is not None:
+        checking.exchanged(senders, receivers)
+
+
+def telling(poll: Poll, target: Lane | Event) -> Poll:
+    """The same poll, for the program's own wait: its success orders all that is enqueued later."""
+    return poll if (checking := checker()) is None else checking.telling(poll, target)

@@ -1,0 +1,1 @@
+"""The race checker, which `CUDABIND_CHECK=1` switches on."""

@@ -1,0 +1,132 @@
+"""Which operations have used which memory, and what each is known to come after.
+
+The order is kept in vector clocks. The host counts as one observer, whatever its threads: what any of them
+has seen finish comes before all that is enqueued later.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, NamedTuple
+
+from cudabind.core.races.ranges import Ranges
+from cudabind.core.races.sites import Site
+
+if TYPE_CHECKING:
+    from cudabind.core.block import Block
+    from cudabind.core.lane import Lane
+
+_LEAST_BETWEEN_PRUNES = 256
+
+# For each track, how many of its operations come first. Replaced rather than changed, so it can be shared.
+Clock = Mapping["Track", int]
+
+
+class Use(NamedTuple):
+    """One operand. It keeps nothing alive, or checking would change when memory is freed."""
+
+    start: int
+    end: int
+    writes: bool
+    operand: str
+    block: Callable[[], Block | None] = lambda: None
+    array: Callable[[], object] = lambda: None  # a wrapped array outlives its blocks
+    captured: Operation | None = None  # in a replay, the call that put it into the graph
+
+    def has_lapsed(self) -> bool:
+        """Memory is freed only after its work, so what has the address next starts afresh."""
+        block = self.block()
+        return self.array() is None if block is None else block.fault is not None
+
+
+class Operation(NamedTuple):
+    name: str
+    site: Site
+    track: Track
+    number: int
+    after: Clock
+
+    @property
+    def clock(self) -> Clock:
+        return {**self.after, self.track: self.number}
+
+
+class Access(NamedTuple):
+    operation: Operation
+    use: Use
+
+
+class Track:
+    """One stream's operations. A later access hides an earlier one, since any wait for it covers both."""
+
+    def __init__(self, lane: Lane) -> None:
+        self.stream, self.backend = str(lane), lane.backend
+        self.count = 0
+        self.seen = 0  # how many of them the host has seen finish
+        self.after: Clock = {}
+        self.reads, self.writes = Ranges[Access](), Ranges[Access]()
+
+    @property
+    def clock(self) -> Clock:
+        return {**self.after, self: self.count}
+
+    def follow(self, clock: Clock) -> None:
+        joined = {track: max(count, self.after.get(track, 0)) for track, count in clock.items()}
+        self.after = {track: count for track, count in {**self.after, **joined}.items() if count > track.seen}
+
+    def is_open(self, access: Access) -> bool:
+        return access.operation.number > self.seen and not access.use.has_lapsed()
+
+
+def see(clock: Clock) -> None:
+    """The host has seen all this finish."""
+    for track, count in clock.items():
+        track.seen = max(track.seen, count)
+
+
+class History:
+    """Of all streams, or of the streams inside one capture."""
+
+    def __init__(self) -> None:
+        self.tracks: dict[Track, None] = {}  # those that may have open accesses, in an order that repeats
+        self._by_lane: weakref.WeakKeyDictionary[Lane, Track] = weakref.WeakKeyDictionary()
+        self._until_prune = _LEAST_BETWEEN_PRUNES
+
+    def track(self, lane: Lane) -> Track:
+        return self._by_lane.get(lane) or self._by_lane.setdefault(lane, Track(lane))
+
+    def conflicts(self, use: Use, after: Clock) -> Iterator[Access]:
+        """The accesses that a use would race with, if it came after `after` and what the host has seen."""
+        for track in self.tracks:
+            if (known := max(track.seen, after.get(track, 0))) < track.count:
+                for ranges in (track.writes, track.reads) if use.writes else (track.writes,):
+                    for access in ranges.over(use.start, use.end):
+                        if access.operation.number > known and track.is_open(access):
+                            yield access
+
+    def add(self, track: Track, name: str, site: Site, uses: list[Use]) -> None:
+        self.tracks[track] = None
+        track.count += 1
+        operation = Operation(name, site, track, track.count, track.after)
+        for use in uses:
+            (track.writes if use.writes else track.reads).put(use.start, use.end, Access(operation, use))
+        self._until_prune -= 1
+        if self._until_prune <= 0:
+            self._prune()
+
+    def forget(self, start: int, end: int) -> None:
+        for track in self.tracks:
+            track.reads.put(start, end, None)
+            track.writes.put(start, end, None)
+
+    def _prune(self) -> None:
+        left = 0
+        for track in list(self.tracks):
+            track.reads.keep(track.is_open)
+            track.writes.keep(track.is_open)
+            left += (own := len(track.reads) + len(track.writes))
+            if not own:
+                track.seen = track.count  # nothing can race with it, so clocks may leave it out
+                del self.tracks[track]
+        self._until_prune = max(left, _LEAST_BETWEEN_PRUNES)

@@ -1,0 +1,41 @@
+"""A map from ranges of addresses."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterator
+from operator import itemgetter
+from typing import Generic, TypeVar
+
+_T = TypeVar("_T")
+_START, _END = itemgetter(0), itemgetter(1)
+
+
+class Ranges(Generic[_T]):
+    """The value that was last put over each byte."""
+
+    def __init__(self) -> None:
+        self._pieces: list[tuple[int, int, _T]] = []  # sorted and apart
+
+    def __len__(self) -> int:
+        return len(self._pieces)
+
+    def __iter__(self) -> Iterator[tuple[int, int, _T]]:
+        return iter(self._pieces)
+
+    def _reach(self, start: int, end: int) -> slice:
+        return slice(bisect_right(self._pieces, start, key=_END), bisect_left(self._pieces, end, key=_START))
+
+    def over(self, start: int, end: int) -> list[_T]:
+        return [value for _, _, value in self._pieces[self._reach(start, end)]] if start < end else []
+
+    def put(self, start: int, end: int, value: _T | None) -> None:
+        """None clears the range."""
+        if start >= end:
+            return
+        pieces = [] if value is None else [(start, end, value)]
+        if covered := self._pieces[reach := self._reach(start, end)]:
+            (first, _, left), (_, last, right) = covered[0], covered[-1]
+            pieces = [(first, start, left)] * (first < start) + pieces + [(end, last, right)] * (end < last)
+        self._pieces[reach] = pieces
+
+    def keep(self, wanted: Callable[[_T], bool]) -> None:
+        self._pieces = [piece for piece in self._pieces if wanted(piece[2])]

@@ -1,0 +1,50 @@
+"""Writes spans in the Trace Event format, which Perfetto and chrome://tracing open."""
+
+import json
+import os
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TextIO
+
+from cudabind.core.timeline.recording import Span
+
+_FIRST_DEVICE = 1 << 22  # a device is shown as a process, with a number that no real one has
+
+_Lane = tuple[int, int]  # process and thread
+_Event = dict[str, object]
+
+
+def write(file: TextIO, spans: Sequence[Span], began: float) -> None:
+    file.write('{"displayTimeUnit": "ns", "traceEvents": [')
+    for number, event in enumerate(_events(spans, began, time.perf_counter())):
+        file.write(("," if number else "") + "\n" + json.dumps(event))
+    file.write("\n]}\n")
+
+
+def _events(spans: Sequence[Span], began: float, now: float) -> Iterator[_Event]:
+    processes, lanes = {"threads": os.getpid()}, dict[_Lane, str]()
+
+    def slice_of(span: Span, lane: _Lane, start: float, end: float | None) -> _Event:
+        # Whole nanoseconds, so that a slice that ends with its parent is not rounded past it.
+        first, last = (
+            round((each - began) * 1e9) for each in (start, max(now, start) if end is None else end)
+        )
+        details: Mapping[str, object] = (
+            span.details if end is not None else {**span.details, "unfinished": True}
+        )
+        place = {"pid": lane[0], "tid": lane[1], "ts": first / 1000, "dur": (last - first) / 1000}
+        return {"ph": "X", "name": span.name, "cat": span.kind, **place, "args": details}
+
+    for number, span in enumerate(spans):
+        lanes[own := (processes["threads"], span.thread[0])] = span.thread[1]
+        reached = [(part, start) for part in span.streams if (start := part.start.time) is not None]
+        arrow = {"bind_id": hex(number + 1)}
+        yield slice_of(span, own, span.start, span.end) | (arrow | {"flow_out": True} if reached else {})
+        for part, start in reached:
+            process = processes.setdefault(str(part.device), _FIRST_DEVICE + len(processes))
+            lanes[lane := (process, _FIRST_DEVICE + part.number)] = part.name
+            yield slice_of(span, lane, start, part.end.time if part.end else None) | arrow | {"flow_in": True}
+    for name, process in processes.items():
+        yield {"ph": "M", "name": "process_name", "pid": process, "args": {"name": name}}
+    for (process, thread), name in lanes.items():
+        yield {"ph": "M", "name": "thread_name", "pid": process, "tid": thread, "args": {"name": name}}

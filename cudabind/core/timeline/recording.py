@@ -1,0 +1,115 @@
+"""Collects spans of the threads' time and the streams', and marks them for Nsight."""
+
+from __future__ import annotations
+
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import nvtx
+
+from cudabind.core.timeline.stamps import DeviceClock, Stamp
+from cudabind.errors import Error
+
+if TYPE_CHECKING:
+    from cudabind.core.device import Device
+    from cudabind.core.event import Event
+    from cudabind.core.stream import Stream
+
+
+@dataclass(slots=True)
+class OnStream:
+    device: Device
+    number: int
+    name: str
+    start: Stamp
+    end: Stamp | None = None
+
+
+@dataclass(slots=True)
+class Span:
+    name: str
+    kind: str
+    details: Mapping[str, object]
+    thread: tuple[int, str]
+    streams: list[OnStream]
+    start: float
+    end: float | None = None
+
+
+class Ranges:
+    """NVTX ranges alone, which cost no events."""
+
+    def __init__(self) -> None:
+        self._domain = nvtx.get_domain("cudabind")
+        self.sources: weakref.WeakKeyDictionary[Event, str] = weakref.WeakKeyDictionary()
+
+    @contextmanager
+    def span(
+        self, name: str, kind: str, streams: Sequence[Stream], details: Mapping[str, object]
+    ) -> Iterator[None]:
+        self._domain.push_range(self._domain.get_event_attributes(message=name, payload=details.get("bytes")))
+        try:
+            yield
+        finally:
+            self._domain.pop_range()
+
+
+class Timeline(Ranges):
+    def __init__(self) -> None:
+        super().__init__()
+        self.began = time.perf_counter()
+        self._spans: list[Span] = []
+        self._clocks: dict[Device, DeviceClock] = {}
+        self._lock = threading.RLock()  # for reading. Stamping can block on a full queue, so it goes without.
+
+    @contextmanager
+    def span(
+        self, name: str, kind: str, streams: Sequence[Stream], details: Mapping[str, object]
+    ) -> Iterator[None]:
+        thread = threading.current_thread()
+        span = Span(name, kind, details, (thread.native_id or 0, thread.name), [], time.perf_counter())
+        self._spans.append(span)  # now, so that a call that never returns is in the trace too
+        started = []
+        try:
+            with super().span(name, kind, streams, details):
+                for stream in streams:
+                    if (stamp := self._stamp(stream)) is not None:
+                        span.streams.append(OnStream(stream.device, stream._lane.number, stream.name, stamp))
+                        started.append((stream, span.streams[-1]))
+                yield
+        finally:
+            for stream, part in started:
+                if (stamp := self._stamp(stream)) is None:
+                    span.streams.remove(part)
+                part.end = stamp
+            span.end = time.perf_counter()
+            with self._lock:
+                for stream, part in started:
+                    part.start.clock.read_if_due(stream._lane)
+
+    def _stamp(self, stream: Stream) -> Stamp | None:
+        """None where work does not go to the device. If the stream is unusable, the traced call says so."""
+        with suppress(Error):
+            _resource = stream._open()
+            if stream._lane.capture is None and not stream.capturing:
+                clocks, device = self._clocks, stream.device
+                clock = clocks.get(device) or clocks.setdefault(device, DeviceClock(device))
+                return clock.stamp(stream._lane)
+        return None
+
+    def wait(self, left: Callable[[], float]) -> None:
+        for clock in list(self._clocks.values()):
+            clock.wait(left)
+
+    def finish(self) -> list[Span]:
+        """Never waits."""
+        with self._lock:
+            for clock in list(self._clocks.values()):
+                clock.read_all()
+                clock.close()
+            return self._spans.copy()

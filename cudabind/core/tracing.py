@@ -1,0 +1,58 @@
+"""The public ways into the timeline."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+from cudabind.core import observers, waits
+from cudabind.core.stream import Stream, require_stream
+
+
+@contextmanager
+def trace(path: str | os.PathLike[str] | None = None, *, timeout: float | None = None) -> Iterator[None]:
+    """Record what all threads and streams do during the block, into a file that Perfetto opens.
+
+    The same calls are marked as NVTX ranges, for Nsight. Without a path, there are only those.
+
+    The block's end waits for the traced work, at most `timeout` seconds. After an exception it does not
+    wait. Either way the file is written, with what had not finished marked so.
+    """
+    from cudabind.core.timeline import file, recording  # NVTX is loaded only for those who trace
+
+    waits.seconds_allowed(timeout)
+    if path is None:
+        with observers.recording(recording.Ranges()):
+            yield
+        return
+    timeline, process = recording.Timeline(), os.getpid()
+    # Opened first, so that a bad path is refused before the run. An earlier trace stays until the end.
+    with open(path, "a", encoding="utf-8"):
+        pass
+    path, started = os.path.abspath(path), False
+    try:
+        with observers.recording(timeline):
+            started = True
+            yield
+        if os.getpid() == process:
+            timeline.wait(waits.countdown(timeout))
+    finally:
+        if started and os.getpid() == process:
+            with open(path, "w", encoding="utf-8") as out:
+                file.write(out, timeline.finish(), timeline.began)
+
+
+def span(name: str, stream: Stream | None = None) -> AbstractContextManager[None]:
+    """Name a block in the trace: on this thread's lane, and on `stream`'s for what the block enqueues there.
+
+    Outside `trace` it does nothing. Never waits.
+    """
+    if not observers.active:
+        return observers.NOTHING
+    if not isinstance(name, str):
+        raise TypeError(f"a span's name must be a string, not {type(name).__name__}")
+    if stream is None:
+        return observers.timed(name, "span")
+    require_stream(stream)
+    return observers.timed(name, "span", [stream])

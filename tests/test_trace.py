@@ -1,0 +1,198 @@
+import itertools
+import json
+import threading
+
+import numpy as np
+import pytest
+
+import cudabind as cb
+from cudabind import train
+from support.kernels import AXPY, axpy
+from support.ordering import assert_held_back
+from support.running import GLANCE, PATIENCE, all_succeed
+
+GLANCE_US = GLANCE * 1e6
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "run.json"
+
+
+def lanes_in(path):
+    """Each lane's slices in order, by the names of its group and its own. They must nest, as Perfetto wants."""
+    events = json.loads(path.read_text())["traceEvents"]
+    names = {(it["pid"], it.get("tid")): it["args"]["name"] for it in events if it["ph"] == "M"}
+    lanes = {}
+    for it in (each for each in events if each["ph"] == "X"):
+        lanes.setdefault((it["pid"], it["tid"]), []).append(it | {"end": round(it["ts"] + it["dur"], 3)})
+    named = {}
+    for (pid, tid), slices in lanes.items():
+        for first, second in itertools.combinations(slices, 2):
+            assert 0 <= first["ts"] <= second["ts"] <= second["end"]
+            assert first["end"] <= second["ts"] or second["end"] <= first["end"]
+        named.setdefault((names[pid, None], names[pid, tid]), []).extend(slices)
+    return named
+
+
+def named(slices, name):
+    return [each for each in slices if each["name"] == name]
+
+
+def test_each_stream_and_thread_has_a_lane_with_its_calls(device, path):
+    uploads, compute = device.stream(name="uploads"), device.stream(name="compute")
+    pinned, x, y = (
+        device.pinned(1000, "float32"),
+        device.empty(1000, "float32"),
+        device.zeros(1000, "float32"),
+    )
+    pinned.numpy()[:] = 2
+    AXPY.load(device)
+    with cb.trace(path):
+        thread = threading.Thread(target=uploads.copy, args=(x, pinned), name="loader")
+        thread.start(), thread.join()
+        compute.wait(uploads)
+        compute.fill(y[:10], 1), axpy(compute, y, x), compute.copy(x, y), compute.copy(pinned, x)
+        compute.synchronize()
+    compute.fill(y, 0)
+    lanes = lanes_in(path)
+    on_compute = ["wait", "fill", "axpy", "copy", "copy to host"]
+    assert {lane: [each["name"] for each in slices] for lane, slices in lanes.items()} == {
+        ("threads", "loader"): ["copy to device"],
+        ("threads", "MainThread"): [*on_compute, "host wait"],
+        (str(device), "uploads"): ["copy to device"],
+        (str(device), "compute"): on_compute,
+    }
+    waited, filled, *_ = ran = lanes[str(device), "compute"]
+    assert (waited["args"], filled["args"]) == ({"stream": "uploads"}, {"bytes": 40})
+    for call, work in zip(lanes["threads", "MainThread"], ran, strict=False):
+        assert (call["bind_id"], call["flow_out"]) == (work["bind_id"], work["flow_in"])
+        assert call["ts"] <= work["ts"]
+    assert pinned.numpy().sum() == 2010
+
+
+def test_work_is_timed_where_and_when_it_runs(device, stream, other, gate, path):
+    x, start, end = device.zeros(8, "float32"), device.event(timing=True), device.event(timing=True)
+    with cb.trace(path):
+        stream.record(start)
+        with cb.span("stalled", stream):
+            gate.stall(stream)
+        stream.record(end)
+        other.wait(stream)
+        other.fill(x, 1)
+        start.synchronize()
+        assert_held_back(other)
+        with cb.span("opening"):
+            gate.open()
+    lanes = lanes_in(path)
+    [stalled], [filled] = (
+        named(lanes[str(device), stream.name], "stalled"),
+        lanes[str(device), other.name][1:],
+    )
+    calls = lanes["threads", "MainThread"]
+    [asked], [opening] = named(calls, "fill"), named(calls, "opening")
+    assert GLANCE_US / 2 < stalled["dur"] <= end.seconds_since(start) * 1e6 + 1
+    assert asked["end"] + GLANCE_US <= opening["ts"] < filled["ts"] + GLANCE_US / 10
+    assert named(calls, "host wait")[-1]["dur"] >= GLANCE_US
+
+
+def test_a_replay_is_one_slice_that_lists_its_work_and_capturing_runs_none(device, stream, path):
+    x, y = device.zeros(8, "float32"), device.zeros(8, "float32")
+    AXPY.load(device)
+    with cb.trace(path):
+        with cb.span("capturing", stream), stream.capture() as graph, cb.span("inside", stream):
+            stream.fill(x, 1), axpy(stream, y, x), axpy(stream, y, x)
+        stream.replay(graph)
+    slices = lanes_in(path)[str(device), stream.name]
+    assert [(each["name"], each["args"]) for each in slices] == [
+        ("capturing", {}),
+        ("replay", {"operations": "fill, axpy x 2"}),
+    ]
+    assert set(stream.download(y)) == {2}
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_collective_is_one_slice_on_each_ranks_stream(team, path, size):
+    def work(comm):
+        with comm, comm.device.stream(name=f"of rank {comm.rank}") as stream:
+            comm.all_reduce(buffer := comm.device.zeros(25, "float32"), stream=stream)
+            with comm.group():
+                comm.broadcast(buffer[:5], stream=stream), comm.all_reduce(buffer[5:], stream=stream)
+
+    comms = cb.Comm.init_all(devices := team(size))
+    with cb.trace(path):
+        all_succeed(work, comms)
+    lanes = lanes_in(path)
+    for rank, device in enumerate(devices):
+        slices = lanes[str(device), f"of rank {rank}"]
+        assert [(each["name"], each["cat"], each["args"]["bytes"]) for each in slices] == [
+            ("all_reduce", "collective", 100),
+            ("broadcast + all_reduce", "collective", 100),
+        ]
+
+
+def test_a_late_batch_shows_as_a_wait_of_the_thread_and_of_its_stream(device, stream, path):
+    asked = threading.Event()
+
+    def batches():
+        yield (np.zeros((2, 2), "float32"),)
+        asked.wait(PATIENCE)
+        yield (np.ones((2, 2), "float32"),)
+
+    with cb.trace(path), train.Prefetcher(batches(), stream) as prefetcher:
+        next(prefetcher)
+        stream.synchronize()
+        looks = itertools.count()
+        prefetcher.take(lambda: next(looks) == 2 and asked.set())  # which is called every 50 ms
+    lanes = lanes_in(path)
+    for lane in (("threads", "MainThread"), (str(device), stream.name)):
+        assert named(lanes[lane], "prefetch wait")[1]["dur"] > 50_000
+    assert named(lanes["threads", "cudabind prefetch"], "prefetch load")
+    assert len(named(lanes[str(device), "prefetch slot"], "copy to device")) == 2
+
+
+@pytest.mark.parametrize("ending", ["exception", "timeout"])
+def test_a_stall_is_written_as_unfinished(device, stream, gate, path, ending):
+    x = device.zeros(8, "float32")
+
+    def stalling():
+        with cb.trace(path, timeout=GLANCE if ending == "timeout" else None), cb.span("stuck", stream):
+            stream.fill(x, 1)
+            stream.synchronize()
+            gate.stall(stream)
+            stream.fill(x, 2)
+            if ending == "exception":
+                raise KeyboardInterrupt
+
+    with pytest.raises(cb.Timeout if ending == "timeout" else KeyboardInterrupt):
+        stalling()
+    slices = lanes_in(path)[str(device), stream.name]
+    assert named(slices, "stuck")[0]["args"] == {"unfinished": True}
+    assert [each["args"] for each in named(slices, "fill")] == [{"bytes": 32}]
+
+
+def test_a_long_trace_uses_its_events_again(device, stream, path, ledger):
+    x = device.zeros(8, "float32")
+    with cb.trace(path):
+        for _ in range(40):
+            for _ in range(10):
+                stream.fill(x, 1)
+            stream.synchronize()
+    assert len(lanes_in(path)[str(device), stream.name]) == 400
+    assert len(ledger.calls("create_event")) < 200
+
+
+def test_bad_arguments_are_refused_before_the_run_and_spoil_no_trace(stream, path):
+    with pytest.raises(FileNotFoundError), cb.trace(path.parent / "missing" / "run.json"):
+        pytest.fail("the block ran")
+    with cb.trace(path):
+        stream.synchronize()
+    earlier = path.read_text()
+    with cb.trace():
+        with pytest.raises(ValueError, match="running already"), cb.trace(path):
+            pass
+        with pytest.raises(TypeError, match="name must be a string"):
+            cb.span(stream)
+        with pytest.raises(TypeError, match="must be a cudabind Stream"):
+            cb.span("name", 0)
+    assert path.read_text() == earlier
