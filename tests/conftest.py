@@ -5,6 +5,7 @@ import hypothesis
 import pytest
 
 import cudabind as cb
+from support.checking import checking
 from support.gate import Gate
 from support.ledger import Ledger
 
@@ -78,6 +79,13 @@ def _no_leaks(request, ledger):
     yield
     if not request.node.stash[FAILED]:  # a failure's traceback keeps the test's objects
         assert not ledger.leaks_since(before)
+
+
+@pytest.fixture
+def shortcuts():
+    """For a test of the shortcuts, which decline while the race checker is on."""
+    with checking(False):
+        yield
 
 
 @pytest.fixture

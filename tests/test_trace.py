@@ -20,7 +20,7 @@ def path(tmp_path):
 
 
 def lanes_in(path):
-    """Each lane's slices in order, by the names of its group and its own. They must nest, as Perfetto wants."""
+    """Each lane's slices in order, by the names of its group and its own. Perfetto needs them nested."""
     events = json.loads(path.read_text())["traceEvents"]
     names = {(it["pid"], it.get("tid")): it["args"]["name"] for it in events if it["ph"] == "M"}
     lanes = {}

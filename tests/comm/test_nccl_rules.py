@@ -170,6 +170,7 @@ def test_an_id_of_other_bytes_is_refused(device, stand_in):
         cb.Comm(device, bytes(128), 0, 2)
 
 
+@pytest.mark.usefixtures("shortcuts")
 def test_an_old_nccl_is_aborted_under_a_caller_that_is_stuck_in_a_launch(team, stand_in, monkeypatch):
     stand_in.version, aborted, abort = 22005, threading.Event(), stand_in.ncclCommAbort
     stand_in._lib.ncclCommAbort = lambda pointer: abort(pointer) or aborted.set() or 0

@@ -16,6 +16,8 @@ from cudabind.core.watch import Watch
 from support.gate import Gate
 from support.kernels import AXPY, SCALARS, axpy
 
+pytestmark = pytest.mark.usefixtures("shortcuts")
+
 HOST = cb.Device("host")
 
 

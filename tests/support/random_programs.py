@@ -11,6 +11,10 @@ import numpy as np
 from support.kernels import axpy
 
 LENGTH, STREAMS, EVENTS, ON_DEVICE, PINNED = 12, 3, 2, 3, 2
+ACTIONS = (
+    "copy", "copy", "fill", "launch", "replay", "upload", "download", "numpy", "collective", "collective",
+    "record", "wait for event", "drop buffer", "drop stream",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -131,21 +135,7 @@ class Writer:
         )
         rank, _ = stream = self._stream()
         one, two = (self._view(pick([rank, rank, "pinned"]), length) for _ in range(2))
-        action = pick(
-            [
-                "copy",
-                "copy",
-                "fill",
-                "launch",
-                "replay",
-                "upload",
-                "download",
-                "numpy",
-                "collective",
-                "collective",
-            ]
-            + ["record", "wait for event", "drop buffer", "drop stream"]
-        )
+        action = pick(ACTIONS)
         match action:
             case "copy" | "launch" | "replay" if not one.meets(two):
                 return Step(action, (Part(stream, (one,), (two,)),))
@@ -214,7 +204,7 @@ def _buffers(ranks):
 
 
 def in_sequence(program, ranks):
-    """What the host reads on the way, and all buffers at the end, if each step ends before the next starts."""
+    """What the host reads on the way, and all buffers at the end, if the steps run one at a time."""
     arrays, read = {name: np.ones(LENGTH, "float32") for name in _buffers(ranks)}, []
     for step in program:
         sources, targets = (
