@@ -67,11 +67,12 @@ def overlapped(compute: cb.Stream, step: Step, inputs: cb.Buffer, outputs: cb.Bu
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", help='such as "cuda:0" or "host:0"; by default a GPU if there is one')
-    name = parser.parse_args().device
-    device = cb.Device(name) if name else (cb.devices() or cb.devices("host"))[0]
+    parser.add_argument("--trace", metavar="FILE", help="then run six batches each way, and write a timeline")
+    options = parser.parse_args()
+    device = cb.Device(options.device) if options.device else (cb.devices() or cb.devices("host"))[0]
     count, rounds = (4 << 20, 800) if device.kind == "cuda" else (1 << 16, 8)
 
-    compute = device.stream()
+    compute = device.stream(name="compute")
     inputs = device.pinned((32, count), "float32")
     np.random.default_rng(0).random(dtype=np.float32, out=inputs.numpy())
 
@@ -87,6 +88,12 @@ def main() -> None:
         print(f"{run.__name__:10} {(time.perf_counter() - start) * 1e3:7.1f} ms on {device}")
         results.append(outputs.numpy())
     print("same results:", np.array_equal(results[0], results[1]))
+
+    if options.trace:
+        with cb.trace(options.trace):
+            for run in (in_turn, overlapped):
+                with cb.span(run.__name__):
+                    run(compute, step, inputs[:6], outputs[:6])
 
 
 if __name__ == "__main__":

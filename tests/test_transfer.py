@@ -1,3 +1,4 @@
+import json
 import numpy as np
 import pytest
 
@@ -133,6 +134,9 @@ def test_the_streams_must_be_of_one_device(stream):
         cb.Transferer(stream.device)
 
 
-def test_the_sample_gets_the_same_results_with_overlap(device):
-    with start_python(ROOT / "samples/overlap_copies.py", "--device", device) as process:
+def test_the_sample_gets_the_same_results_with_overlap(device, tmp_path):
+    path = tmp_path / "run.json"
+    with start_python(ROOT / "samples/overlap_copies.py", "--device", device, "--trace", path) as process:
         assert output_of(process).endswith("same results: True")
+    names = [event["name"] for event in json.loads(path.read_text())["traceEvents"]]
+    assert names.count("logistic") == 2 * 2 * 6  # as a call and as work, in turn and overlapped

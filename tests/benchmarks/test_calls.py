@@ -1,6 +1,7 @@
 """What a call costs the host. Each peer has its handles, arguments and methods' owners made beforehand."""
 
 import ctypes
+from contextlib import nullcontext
 
 import cuda.core
 import cupy
@@ -10,6 +11,7 @@ import torch
 from cuda.bindings import driver
 
 import cudabind as cb
+from support.checking import checking
 from support.kernels import AXPY
 from support.timing import race
 
@@ -172,6 +174,15 @@ def test_round_trip(score, names, stream, launches):
         "launch and synchronize: time against the driver's wait", against_fastest_peer(times), at_most=1.15
     )
     score.require_all_met()
+
+
+def test_what_observing_costs(score, names, launches, tmp_path):
+    """Switched off, the checker and the timeline are in every other figure."""
+    observers = {"off": nullcontext(), "race checker": checking(), "NVTX ranges": cb.trace()}
+    for name, observer in (observers | {"timeline": cb.trace(tmp_path / "run.json")}).items():
+        with observer:
+            times = race({name: launches["cudabind"]}, names, CALLS, 21, torch.cuda.synchronize)
+        score.show("launch, observed by", {name: times[name] * 1e6}, "µs")
 
 
 def test_allocation(score, names, device):

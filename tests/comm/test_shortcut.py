@@ -8,6 +8,8 @@ import pytest
 
 from cudabind.comm import nccl_handle, shortcut
 
+pytestmark = pytest.mark.usefixtures("shortcuts")
+
 NAMES = ["all_reduce", "reduce", "broadcast", "all_gather", "reduce_scatter"]
 
 

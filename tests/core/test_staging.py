@@ -51,6 +51,7 @@ def test_uploads_wait_only_once_the_ring_is_full(device, stream, other, gate, sm
     assert (stream.download(buffer[:16]) == np.arange(16)[:, None]).all()
 
 
+@pytest.mark.usefixtures("shortcuts")
 def test_a_shared_slot_starts_over_only_once_its_copies_are_done(device, stream, gate):
     buffer = stream.upload(np.zeros((3, 100), "uint8"))
     stream.synchronize()

@@ -1,5 +1,6 @@
 import asyncio
 import concurrent.futures
+import re
 import sys
 import tracemalloc
 from contextlib import ExitStack, nullcontext
@@ -12,7 +13,7 @@ from cudabind import train
 from cudabind.core import observers
 from support.checking import checking
 from support.kernels import AXPY, axpy
-from support.running import PATIENCE, all_succeed, run_python, start_python
+from support.running import PATIENCE, ROOT, all_succeed, run_python, start_python
 
 
 def races(match="races with"):
@@ -387,3 +388,10 @@ def test_the_variable_switches_it(device, value, printed):
 def test_a_value_that_might_be_meant_as_yes_is_not_taken_for_no():
     with start_python("-c", "import cudabind", CUDABIND_CHECK="true") as process:
         assert "CUDABIND_CHECK must be 1 or 0, not 'true'" in process.communicate(timeout=PATIENCE)[1]
+
+
+def test_the_manuals_example_gives_the_error_that_it_shows(tmp_path):
+    program, shown = re.findall(r"```(?:py|text)\n(.*?)```", (ROOT / "docs/races.md").read_text(), re.DOTALL)
+    (tmp_path / "racy.py").write_text(program)
+    with start_python(tmp_path / "racy.py", CUDABIND_CHECK="1") as process:
+        assert process.communicate(timeout=PATIENCE)[1].replace(f"{tmp_path}/", "").endswith(shown)

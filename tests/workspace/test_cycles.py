@@ -163,6 +163,7 @@ def test_a_failed_collective_reaches_the_stream_that_takes_over_its_slot(team):
     with Gate(device) as gate:
         with workspace:
             buffers = [workspace.empty(1, "int32"), comms[1].device.empty(1, "int32")]
+            streams[0].wait(workspace.stream)
             gate.stall(streams[1])
             in_threads(lambda rank: comms[rank].all_reduce(buffers[rank], stream=streams[rank]), range(2))
         comms[1].abort()
