@@ -1,7 +1,7 @@
 """The prefetch thread, the solver loop and the worker threads, built on cudabind's public names alone."""
 
 from cudabind.train import schedules
-from cudabind.train.callbacks import Callback, Evaluate, History, Log, Progress
+from cudabind.train.callbacks import Evaluate, History, Log, Progress
 from cudabind.train.exchanges import (
     AverageGradients,
     AverageParameters,
@@ -11,6 +11,7 @@ from cudabind.train.exchanges import (
     ShardedUpdate,
     Sharing,
 )
+from cudabind.train.hooks import Callback
 from cudabind.train.model import Model
 from cudabind.train.optimizers import SGD, AdaDelta, AdaGrad, Adam, AdamW, Nesterov, Optimizer, RMSProp
 from cudabind.train.parameters import Parameters

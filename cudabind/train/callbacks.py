@@ -1,14 +1,14 @@
-"""What runs around a solver's steps: evaluation, logging, a progress bar and a history."""
+"""The ready-made callbacks: evaluation, logging, a progress bar and a history."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from cudabind.errors import Unavailable
 from cudabind.train.checks import at_least
+from cudabind.train.hooks import Callback, call_alone
 from cudabind.train.model import Batch
 from cudabind.train.prefetch import Prefetcher
 from cudabind.train.stepping.evaluation import first_epoch, require_own
@@ -17,47 +17,6 @@ from cudabind.train.stepping.stopping import Stopped
 
 if TYPE_CHECKING:
     from cudabind.train.solver import Solver
-
-EACH_ITS_OWN = "give each worker its own, with callbacks=lambda worker: [...]"
-
-
-class Callback:
-    """Override what you need. A solver calls its callbacks in their order, on its thread, outside any graph.
-
-    The three `on_step_start`, `on_gradients_ready` and `on_step_end` are called as a step is enqueued: work
-    that they put on `solver.stream` runs at that point of the step.
-    """
-
-    def on_attach(self, solver: Solver) -> None:
-        """The solver has been built."""
-
-    def on_step_start(self, solver: Solver) -> None:
-        """The step has its first batch, but no rate yet."""
-
-    def on_gradients_ready(self, solver: Solver) -> None:
-        """`parameters.grads` is `iter_size` times the mean gradient: shared among ranks, but not clipped."""
-
-    def on_step_end(self, solver: Solver) -> None:
-        """`solver.iteration` now counts this step."""
-
-    def on_result(self, solver: Solver, result: StepResult) -> None:
-        """The device has finished a step. Called for each in turn, up to `run_ahead` steps late."""
-
-    def on_metrics(self, solver: Solver, metrics: Mapping[str, float]) -> None:
-        """`solver.report` was called, as it is after an evaluation."""
-
-    def on_settle(self, solver: Solver) -> None:
-        """The exchange has changed the weights outside a step, as a last average does."""
-
-    def on_finish(self, solver: Solver) -> None:
-        """`solve` is over, or a call was stopped, as `solver.stopped` tells. No step is pending."""
-
-    def on_close(self, solver: Solver) -> None:
-        """The solver is being closed."""
-
-    def _terms(self) -> tuple[object, ...]:
-        """What all ranks must have alike, since it makes collectives."""
-        return ()
 
 
 class Evaluate(Callback):
@@ -112,7 +71,7 @@ class Evaluate(Callback):
             if not metrics:
                 raise ValueError("there is nothing to report: the evaluation had no rows, or no metrics")
             self._latest = solver.iteration
-            _alone(type(solver).report, solver, metrics)
+            call_alone(type(solver).report, solver, metrics)
 
     def _until_stopped(self, solver: Solver) -> Iterator[Batch]:
         def check() -> None:
@@ -202,36 +161,3 @@ class History(Callback):
 
     def on_metrics(self, solver: Solver, metrics: Mapping[str, float]) -> None:
         self.metrics.setdefault(solver.iteration, {}).update(metrics)
-
-
-class OnOneRank(Callback):
-    """Runs a callback that the other ranks lack, and refuses the solver's calls that would wait for them."""
-
-    def __init__(self, callback: Callback) -> None:
-        for name, methods in hooks_of([callback]).items():
-            for method in methods:
-                setattr(self, name, partial(_alone, method))
-
-
-def _alone(method: Callable[..., object], solver: Solver, *args: object) -> None:
-    was, solver._alone = solver._alone, True
-    try:
-        method(solver, *args)
-    finally:
-        solver._alone = was
-
-
-_HOOKS = [name for name in vars(Callback) if name.startswith("on_")]
-
-
-def hooks_of(callbacks: Iterable[Callback]) -> dict[str, list[Callable[..., object]]]:
-    """For each hook, the methods that override it. The rest would only slow a step."""
-    hooks: dict[str, list[Callable[..., object]]] = {name: [] for name in _HOOKS}
-    for callback in callbacks:
-        if not isinstance(callback, Callback):
-            raise TypeError(f"a callback must be an instance of train.Callback, not {callback!r}")
-        for name, methods in hooks.items():
-            method = getattr(callback, name)
-            if getattr(method, "__func__", None) is not getattr(Callback, name):
-                methods.append(method)
-    return hooks

@@ -1,39 +1,37 @@
-"""The step loop."""
+"""The solver: its set-up, its calls and its end. One step's course is in `stepping.loop`."""
 
 import math
 import os
 import sys
 import threading
-import time
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
-from typing import Any, Final, Literal, Self, cast
+from typing import Final, Literal, Self, cast
 
 from cudabind.comm import Comm
 from cudabind.core import Stream
-from cudabind.errors import Closed, NonFiniteGradient
-from cudabind.train.callbacks import EACH_ITS_OWN, Callback, hooks_of
+from cudabind.errors import Closed
 from cudabind.train.checks import at_least
 from cudabind.train.exchanges import AverageGradients, Exchange
+from cudabind.train.hooks import EACH_ITS_OWN, Callback, Hooks
 from cudabind.train.model import Batch, Evaluating, Model
 from cudabind.train.optimizers import Optimizer
 from cudabind.train.peers import Peers, aborting_at_timeout
 from cudabind.train.snapshots.file import Snapshot
 from cudabind.train.snapshots.state import State
 from cudabind.train.stepping.evaluation import Evaluation, first_epoch, require_own
+from cudabind.train.stepping.loop import Loop
 from cudabind.train.stepping.pacing import Pace
 from cudabind.train.stepping.passes import Passes
 from cudabind.train.stepping.results import Results
 from cudabind.train.stepping.sharing import Exchanging
 from cudabind.train.stepping.skipping import Skips
-from cudabind.train.stepping.stopping import Stopped, Wishes
+from cudabind.train.stepping.stopping import Wishes
 from cudabind.train.stepping.supply import Supply
 from cudabind.train.stepping.traffic import Traffic
 from cudabind.train.stepping.update import Update
 from cudabind.train.stepping.wiring import require_wired
 from cudabind.train.workers.crew import meet_workers, unhurried
-
-_STALLED_SECONDS = 0.2  # after which a rank that is to stop goes on without its batch
 
 
 class Solver:
@@ -75,7 +73,7 @@ class Solver:
         timeout: float | None = None,
     ) -> None:
         require_wired(model, batches, optimizer, stream, comm, exchange)
-        self._skips = Skips(nonfinite)
+        skips = Skips(nonfinite)
         self.model: Final = model
         self.batches: Final = batches
         self.optimizer: Final = optimizer
@@ -85,24 +83,19 @@ class Solver:
         self.iter_size: Final = at_least(1, "iter_size", iter_size)
         self.timeout: Final = timeout
         self.max_iter = None if max_iter is None else at_least(0, "max_iter", max_iter)
-        self.stopped = False  # whether the latest `step` or `solve` was ended early
-        self._hooks = hooks_of(callbacks := list(callbacks))
+        self._hooks = Hooks(callbacks := list(callbacks))
         self._stepping = self._broken_off = self._closed = self._alone = False
-        self._had_rows = self._was_at_end = False
-        self._has_batch: bool | None = None  # as the other ranks have been told for this step
-        self._idle_since: float | None = None
         self._supply = Supply(batches)
         self._results = Results(
             stream, at_least(1, "run_ahead", run_ahead), at_least(1, "average_loss", average_loss)
         )
-        self._pace = Pace(self._results)
-        self._wishes = Wishes(cancel, signals, self._pace)
+        self._wishes = Wishes(cancel, signals, Pace(self._results))
         exchange = AverageGradients() if exchange is None and comm is not None and comm.size > 1 else exchange
         self._traffic = traffic = None if comm is None or exchange is None else Traffic(comm)
         self._shared = traffic is not None and traffic.shared
         sharded_over = traffic if getattr(exchange, "sharded", False) else None
         update = Update(model.parameters, optimizer, stream, iter_size, self._results, sharded_over)
-        watched = bool(self._hooks["on_gradients_ready"])
+        watched = self._hooks.watch_gradients
         self._exchanging = exchanging = None
         if exchange is not None and traffic is not None:
             exchanging = Exchanging(
@@ -110,10 +103,14 @@ class Solver:
             )
             exchanging.use_graphs(graphs, eager_sharing=watched)
             self._exchanging = exchanging
-        self._roll = exchanging.roll if exchanging is not None and self._shared else None
         self._passes = Passes(model, update, stream, exchanging, iter_size, watched)
         self._evaluation = Evaluation(cast(Evaluating, model), stream, self._passes.of_model)
         self._state = State(model, update, exchanging, self._results, self._supply, stream, comm, timeout)
+        self._loop = Loop(
+            self, hooks=self._hooks, supply=self._supply, passes=self._passes, exchanging=exchanging,
+            results=self._results, wishes=self._wishes, skips=skips,
+            spoiled_buffer=self._state.spoiled_buffer,
+        )  # fmt: skip
         self.graphs = graphs
         settings = {
             "the optimizer": optimizer,
@@ -131,7 +128,7 @@ class Solver:
             if comm is not None:
                 self._wishes.meeting = meet_workers(comm)
             self._state.start(settings)
-            self._call("on_attach")
+            self._hooks.call("on_attach", self)
         except BaseException:
             self.close()
             raise
@@ -160,7 +157,12 @@ class Solver:
     @property
     def stopping(self) -> bool:
         """Whether this rank has been asked to stop in any way, or has heard that another has."""
-        return self._wishes.any or (self._roll is not None and self._roll.wishing)
+        return self._loop.stopping
+
+    @property
+    def stopped(self) -> bool:
+        """Whether the latest `step` or `solve` was ended early by a stop."""
+        return self._loop.stopped
 
     @property
     def bytes_sent(self) -> int:
@@ -190,16 +192,16 @@ class Solver:
         if self._exchanging is not None and self._exchanging.unsettled:
             with aborting_at_timeout(self.comm):
                 self._refresh_model()
-                changed = self._exchanging.settle() | self._state.fill_unused_buffers(self._had_rows)
+                changed = self._exchanging.settle() | self._state.fill_unused_buffers(self._loop.had_rows)
             if changed:
-                self._call("on_settle")
+                self._hooks.call("on_settle", self)
 
     def synchronize(self, timeout: float | None = None) -> None:
         """Wait for the stream, and pass on the results of all steps."""
         self._require_open()
         self.stream.synchronize(self.timeout if timeout is None else timeout)
         self._passes.of_model.caller_had_control = True
-        self._collect(0)
+        self._loop.collect(self, 0)
 
     def read_loss(self, timeout: float | None = None) -> float:
         """Wait for the stream, and return this rank's smoothed loss."""
@@ -221,7 +223,7 @@ class Solver:
 
     def report(self, metrics: Mapping[str, float]) -> None:
         """Pass metrics of this iteration to the callbacks, for the log, the bar and the history."""
-        self._call("on_metrics", metrics)
+        self._hooks.call("on_metrics", self, metrics)
 
     def snapshot(self) -> Snapshot | None:
         """Wait, and copy all that resuming needs to the host. Every rank calls it; rank 0 gets it."""
@@ -253,9 +255,7 @@ class Solver:
             self._refresh_model()
             self._state.restore(source, weights_only, seek)
         if not weights_only:
-            self._begin_next()
-            self._skips.pending.clear()
-            self._had_rows = bool(self._results.window)
+            self._loop.start_afresh()
 
     def _require_open(self) -> None:
         if self._closed:
@@ -282,155 +282,35 @@ class Solver:
         self.synchronize()
         self._refresh_model()
 
-    def _call(self, hook: str, *args: Any) -> None:
-        for method in self._hooks[hook]:
-            method(self, *args)
-
-    def _call_all(self, hook: str, first: int = 0) -> None:
-        """One callback's failure must not cost a later one its snapshot, unless that would be a bad one."""
-        for number, method in enumerate(self._hooks[hook][first:], first + 1):
-            try:
-                method(self)
-            except Exception as error:
-                if not isinstance(error, NonFiniteGradient):
-                    self._call_all(hook, number)
-                raise
-
     def _run(self, most: float, solving: bool) -> int:
         self._require_usable()
         if self._stepping:
             raise ValueError("the solver is stepping already: neither a callback nor a second thread may")
-        taken = 0
+        loop, taken = self._loop, 0
         with self._wishes.listening():
             self._stepping = self._broken_off = self._passes.of_model.caller_had_control = True
-            self.stopped = False
+            loop.stopped = False
             try:
-                while taken < most and self._step(solving):
+                while taken < most and loop.step(self, solving):
                     taken += 1
                 # A lone rank can act at once on a wish that came during the last step.
-                self.stopped |= not self._shared and self.stopping
-                if taken < most or self.stopped:
+                loop.stopped |= not self._shared and loop.stopping
+                if taken < most or loop.stopped:
                     self.settle()
-                if solving or self.stopped:
+                if solving or loop.stopped:
                     self._wishes.grant()
                     self.synchronize()
-                    if self.stopped:
+                    if loop.stopped:
                         Peers(self.comm, self.stream, self.timeout).part()
-                    self._call_all("on_finish")
+                    self._hooks.call_all("on_finish", self)
                 else:  # the other ranks have yet to hear of it
                     self._wishes.signals.deferred = self._shared
                 self._broken_off = False
             finally:
                 self._stepping = False
-        if self.stopped:
+        if loop.stopped:
             self._wishes.end_worker()
         return taken
-
-    def _step(self, solving: bool) -> bool:
-        """After an exception that leaves the gradient sound, the next call goes on with the same step."""
-        passes, results = self._passes, self._results
-        at_end = solving and self.max_iter is not None and self.iteration >= self.max_iter
-        if at_end and not self._shared:
-            return False
-        # Later on, the exchange's own calls tell.
-        if self.comm is not None and (self._exchanging is None or passes.of_model.caller_had_control):
-            self.comm.raise_if_failed()
-        if not passes.count and not self._start_step(at_end):
-            return False
-        while self._has_batch and passes.count < self.iter_size and (batch := self._peek()) is not None:
-            passes.of_model.refresh(not passes.count, self.timeout)
-            try:
-                passes.add(batch)
-            except BaseException:
-                if passes.of_model.began:
-                    self._supply.held = None
-                    passes.discard(self.iteration)
-                raise
-            self._supply.held = None
-        if self.stopped:
-            return False
-        try:
-            passes.finish(self._gradients_ready if self._hooks["on_gradients_ready"] else None)
-            results.add(passes.rows > 0)
-            self._had_rows |= passes.rows > 0
-        except BaseException:
-            passes.discard(self.iteration)
-            raise
-        self._begin_next()
-        self._call_all("on_step_end")
-        return True
-
-    def _begin_next(self) -> None:
-        self._passes.begin_next()
-        self._has_batch = None
-
-    def _start_step(self, at_end: bool) -> bool:
-        if self._shared or self._wishes.crew is not None:
-            self._pace.hold_back(self.timeout)
-        self._collect(self._results.depth - 1)
-        if self._roll is None:
-            self.stopped = self.stopping
-            if self.stopped or self._peek() is None:
-                return False
-            self._has_batch = True
-        elif self._has_batch is None:
-            batch = None if at_end else self._peek()
-            rows = None if self.iter_size > 1 else len(batch[0]) if batch else 0
-            overrun, self._was_at_end = at_end and self._was_at_end, False  # so max_iter is its alone
-            goes_on, self.stopped = self._roll.call(batch is not None, rows, overrun or self._wishes.any)
-            if not goes_on:
-                return False
-            self._was_at_end = at_end
-            self._has_batch, self._passes.counted = self._roll.has_batch, rows is not None
-        self._call("on_step_start")
-        self._results.post(self.optimizer.rate(self.iteration))
-        return True
-
-    def _peek(self) -> Batch | None:
-        try:
-            batch = self._supply.peek(self._check_wait)
-        except Exception as error:
-            # A signal to the whole process group also ends a source's workers.
-            if not isinstance(error, Stopped) and not self._wishes.signalled:
-                raise
-        else:
-            self._idle_since = None
-            return batch
-        if not self._shared:  # or it goes on without the batch, until all ranks stop
-            self.stopped = True
-            if taken := self._passes.count:
-                self._passes.discard(self.iteration)
-                self._supply.go_back(taken)
-        return None
-
-    def _gradients_ready(self) -> None:
-        self._call("on_gradients_ready")
-        self._passes.of_model.refresh(between_steps=False, timeout=self.timeout)
-
-    def _check_wait(self) -> None:
-        if self.comm is not None:
-            self.comm.raise_if_failed()
-        if not (self.stopping or self._wishes.of_any_thread):
-            return
-        if not self._shared:
-            if not self._passes.count:
-                raise Stopped
-        elif self._idle_since is None:  # until the stream is, it may be what the source waits for
-            self._idle_since = time.monotonic() if self.stream.done() else None
-        elif time.monotonic() - self._idle_since > _STALLED_SECONDS:
-            self._wishes.asked |= not self.stopping  # or going without might pass for the end of the batches
-            raise Stopped
-
-    def _collect(self, most_pending: int) -> None:
-        results, skips = self._results, self._skips
-        # Ahead of a raise all are collected, so that one exception tells of them all.
-        while results.enqueued - results.collected > (0 if skips.pending else most_pending):
-            result = results.collect(self.timeout)
-            if result.skipped:
-                skips.note(result.iteration, self._state.spoiled_buffer)
-            self._call("on_result", result)
-        if skips.pending:
-            skips.raise_pending(self._state.spoiled_buffer)
 
     def close(self) -> None:
         """Release the graphs and the optimizer's state, but nothing that was passed in.
@@ -442,7 +322,7 @@ class Solver:
         with ExitStack() as closing:
             closing.callback(lambda: self._wishes.close(sys.exception()))
             closing.callback(self._release)
-            for method in reversed(self._hooks["on_close"]):
+            for method in reversed(self._hooks.methods["on_close"]):
                 closing.callback(method, self)
 
     def _release(self) -> None:
@@ -451,9 +331,10 @@ class Solver:
         if self._exchanging is not None:
             self._exchanging.close()
         self._results.close()
-        self._exchanging = self._roll = None
+        self._loop.close()
+        self._exchanging = None
         del self._passes, self._evaluation, self._state, self._supply
-        self._hooks = hooks_of(())
+        self._hooks.drop()
 
     def __enter__(self) -> Self:
         return self

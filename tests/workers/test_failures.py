@@ -191,8 +191,8 @@ def test_one_solvers_stop_ends_the_wait_for_anothers_stalled_source(threaded, wa
 
             def ask():
                 if way == "after its last roll call":
-                    count = solver._roll.count
-                    solver._roll.count = lambda rows: solver.stop() or count(rows)
+                    count = solver._exchanging.roll.count
+                    solver._exchanging.roll.count = lambda rows: solver.stop() or count(rows)
                 else:
                     solver.stop() if way == "stop" else cancel.set()
 
@@ -310,7 +310,7 @@ def test_the_pace_is_known_in_a_loop_of_single_steps(team, monkeypatch):
                 solver.step()
                 solver.read_loss()
                 clock.now += 1.5
-                seen.append(solver._pace.seconds)
+                seen.append(solver._wishes.pace.seconds)
         return seen
 
     assert train.run_workers(team(2), work) == [[0, 0, 1, *[1.5] * 6]] * 2

@@ -104,7 +104,7 @@ def test_a_step_goes_on_after_its_wait_for_a_late_rank_has_timed_out(crew):
         model, batches = Layered(stream), uploaded(stream, shares[member.rank])
         with train.Solver(model, batches, SGD, stream=stream, comm=comm) as solver:
             if member.rank == 0:
-                with mock.patch.object(solver._roll, "_timeout", 0.01), pytest.raises(cb.Timeout):
+                with mock.patch.object(solver._exchanging.roll, "_timeout", 0.01), pytest.raises(cb.Timeout):
                     solver.step()
             member.meet()
             solver.solve()

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Final
 
 from cudabind.errors import SnapshotError, Timeout
-from cudabind.train.callbacks import Callback
 from cudabind.train.checks import at_least
+from cudabind.train.hooks import Callback
 from cudabind.train.peers import Peers
 from cudabind.train.snapshots.ballot import Ballot
 from cudabind.train.snapshots.file import PARTIAL, Snapshot, first_with_nan, require_storable

@@ -12,9 +12,10 @@ from cudabind.comm import DEFAULT_TIMEOUT, Comm
 from cudabind.core import Device, Stream
 from cudabind.core import devices as all_devices
 from cudabind.errors import Unavailable
-from cudabind.train.callbacks import EACH_ITS_OWN, Callback, Evaluate, History, OnOneRank, hooks_of
+from cudabind.train.callbacks import Evaluate, History
 from cudabind.train.checks import at_least
 from cudabind.train.exchanges import Exchange
+from cudabind.train.hooks import EACH_ITS_OWN, Callback, Hooks, OnOneRank
 from cudabind.train.model import Model
 from cudabind.train.optimizers import Optimizer
 from cudabind.train.parameters import Parameters
@@ -104,7 +105,7 @@ def fit(
         raise ValueError("test_every needs test data")
     steps = None if steps is None else at_least(0, "steps", steps)
     ranks, size, join = _places(devices, workers)
-    if not callable(callbacks) and hooks_of(callbacks := list(callbacks))["on_gradients_ready"] and size > 1:
+    if not callable(callbacks) and Hooks(callbacks := list(callbacks)).watch_gradients and size > 1:
         raise ValueError(
             f"a list of callbacks runs on rank 0, and on_gradients_ready takes all: {EACH_ITS_OWN}"
         )

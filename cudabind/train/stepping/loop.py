@@ -1,0 +1,171 @@
+"""Decides whether there is another step, feeds it its batches, and passes on its result."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING
+
+from cudabind.train.hooks import Hooks
+from cudabind.train.model import Batch
+from cudabind.train.stepping.passes import Passes
+from cudabind.train.stepping.results import Results
+from cudabind.train.stepping.sharing import Exchanging
+from cudabind.train.stepping.skipping import Skips
+from cudabind.train.stepping.stopping import Stopped, Wishes
+from cudabind.train.stepping.supply import Supply
+
+if TYPE_CHECKING:
+    from cudabind.train.solver import Solver
+
+_STALLED_SECONDS = 0.2  # after which a rank that is to stop goes on without its batch
+
+
+class Loop:
+    """It is given its solver in each call, since a cycle would keep a dropped solver's memory."""
+
+    def __init__(
+        self,
+        solver: Solver,
+        *,
+        hooks: Hooks,
+        supply: Supply,
+        passes: Passes,
+        exchanging: Exchanging | None,
+        results: Results,
+        wishes: Wishes,
+        skips: Skips,
+        spoiled_buffer: Callable[[], str | None],
+    ) -> None:
+        self._stream, self._comm, self._timeout = solver.stream, solver.comm, solver.timeout
+        self._optimizer, self._iter_size = solver.optimizer, solver.iter_size
+        self._hooks, self._supply, self._passes, self._results = hooks, supply, passes, results
+        self._wishes, self._skips, self._spoiled_buffer = wishes, skips, spoiled_buffer
+        self._exchanges = exchanging is not None
+        self._roll = exchanging.roll if exchanging is not None and exchanging.roll.shared else None
+        self._shared = self._roll is not None
+        self.stopped = self.had_rows = self._was_at_end = False
+        self._has_batch: bool | None = None  # as the other ranks have been told for this step
+        self._idle_since: float | None = None
+
+    @property
+    def stopping(self) -> bool:
+        return self._wishes.any or (self._roll is not None and self._roll.wishing)
+
+    def step(self, solver: Solver, solving: bool) -> bool:
+        """After an exception that leaves the gradient sound, the next call goes on with the same step."""
+        passes, results = self._passes, self._results
+        at_end = solving and solver.max_iter is not None and results.enqueued >= solver.max_iter
+        if at_end and not self._shared:
+            return False
+        # Later on, the exchange's own calls tell.
+        if self._comm is not None and (not self._exchanges or passes.of_model.caller_had_control):
+            self._comm.raise_if_failed()
+        if not passes.count and not self._start_step(solver, at_end):
+            return False
+        while self._has_batch and passes.count < self._iter_size and (batch := self._peek()) is not None:
+            passes.of_model.refresh(not passes.count, self._timeout)
+            try:
+                passes.add(batch)
+            except BaseException:
+                if passes.of_model.began:
+                    self._supply.held = None
+                    passes.discard(self._results.enqueued)
+                raise
+            self._supply.held = None
+        if self.stopped:
+            return False
+        try:
+            passes.finish(partial(self._gradients_ready, solver) if self._hooks.watch_gradients else None)
+            results.add(passes.rows > 0)
+            self.had_rows |= passes.rows > 0
+        except BaseException:
+            passes.discard(self._results.enqueued)
+            raise
+        self._begin_next()
+        self._hooks.call_all("on_step_end", solver)
+        return True
+
+    def _begin_next(self) -> None:
+        self._passes.begin_next()
+        self._has_batch = None
+
+    def _start_step(self, solver: Solver, at_end: bool) -> bool:
+        if self._shared or self._wishes.crew is not None:
+            self._wishes.pace.hold_back(self._timeout)
+        self.collect(solver, self._results.depth - 1)
+        if self._roll is None:
+            self.stopped = self.stopping
+            if self.stopped or self._peek() is None:
+                return False
+            self._has_batch = True
+        elif self._has_batch is None:
+            batch = None if at_end else self._peek()
+            rows = None if self._iter_size > 1 else len(batch[0]) if batch else 0
+            overrun, self._was_at_end = at_end and self._was_at_end, False  # so max_iter is its alone
+            goes_on, self.stopped = self._roll.call(batch is not None, rows, overrun or self._wishes.any)
+            if not goes_on:
+                return False
+            self._was_at_end = at_end
+            self._has_batch, self._passes.counted = self._roll.has_batch, rows is not None
+        self._hooks.call("on_step_start", solver)
+        self._results.post(self._optimizer.rate(self._results.enqueued))
+        return True
+
+    def _peek(self) -> Batch | None:
+        try:
+            batch = self._supply.peek(self._check_wait)
+        except Exception as error:
+            # A signal to the whole process group also ends a source's workers.
+            if not isinstance(error, Stopped) and not self._wishes.signalled:
+                raise
+        else:
+            self._idle_since = None
+            return batch
+        if not self._shared:  # or it goes on without the batch, until all ranks stop
+            self.stopped = True
+            if taken := self._passes.count:
+                self._passes.discard(self._results.enqueued)
+                self._supply.go_back(taken)
+        return None
+
+    def _gradients_ready(self, solver: Solver) -> None:
+        self._hooks.call("on_gradients_ready", solver)
+        self._passes.of_model.refresh(between_steps=False, timeout=self._timeout)
+
+    def _check_wait(self) -> None:
+        if self._comm is not None:
+            self._comm.raise_if_failed()
+        if not (self.stopping or self._wishes.of_any_thread):
+            return
+        if not self._shared:
+            if not self._passes.count:
+                raise Stopped
+        elif self._idle_since is None:  # until the stream is, it may be what the source waits for
+            self._idle_since = time.monotonic() if self._stream.done() else None
+        elif time.monotonic() - self._idle_since > _STALLED_SECONDS:
+            self._wishes.asked |= not self.stopping  # or going without might pass for the end of the batches
+            raise Stopped
+
+    def collect(self, solver: Solver, most_pending: int) -> None:
+        """Pass on results, and wait for them, until no more than so many steps are pending."""
+        results, skips = self._results, self._skips
+        # Ahead of a raise all are collected, so that one exception tells of them all.
+        while results.enqueued - results.collected > (0 if skips.pending else most_pending):
+            result = results.collect(self._timeout)
+            if result.skipped:
+                skips.note(result.iteration, self._spoiled_buffer)
+            self._hooks.call("on_result", solver, result)
+        if skips.pending:
+            skips.raise_pending(self._spoiled_buffer)
+
+    def start_afresh(self) -> None:
+        """After a snapshot has been restored."""
+        self._begin_next()
+        self._skips.pending.clear()
+        self.had_rows = bool(self._results.window)
+
+    def close(self) -> None:
+        self._roll = None
+        del self._passes, self._supply, self._spoiled_buffer
