@@ -1,43 +1,23 @@
+"""A workspace's cycles, and the buffers that are taken in them."""
+
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
-from functools import partial
 from typing import Final, Literal, Self
 
-import numpy as np
 from numpy.typing import DTypeLike
 
 from cudabind.core import Buffer, Device, Stream, waits
 from cudabind.core.layout import ShapeLike, layouts
 from cudabind.core.stream import require_stream
 from cudabind.errors import Closed, Error, OutOfMemory
-from cudabind.workspace import files, nesting
+from cudabind.workspace import files, kinds, nesting
 from cudabind.workspace.arena import Arena
 from cudabind.workspace.sizing import ALIGNMENT, Sizing, as_count
+from cudabind.workspace.statistics import WorkspaceStats
 
-_KINDS = {"device": ["device"], "pinned": ["pinned"], "mirrored": ["device", "pinned"], "file": ["file"]}
 _PADDING, _ALIGNED = ALIGNMENT - 1, -ALIGNMENT
 _ENDED = "is from a workspace's cycle that has ended. Copy out what must last, with detach or to_parent."
-
-
-@dataclass(frozen=True, kw_only=True)
-class WorkspaceStats:
-    """Where memory is mirrored, a cycle's bytes are those of the side that took more."""
-
-    nbytes: int  # the room for one cycle
-    arena_bytes: int  # of all slots and sides
-    device_offset: int  # how much of that room the open cycle has taken
-    host_offset: int
-    cycle_bytes: int  # what it has asked for, with spills and alignment
-    last_cycle_bytes: int
-    peak_cycle_bytes: int
-    spills: int  # ever
-    spilled_bytes: int  # ever
-    live_spilled_bytes: int
-    cycles: int  # begun
-    laps: int  # times that every slot has been used
-    learning: bool
 
 
 class Workspace:
@@ -76,8 +56,8 @@ class Workspace:
     ) -> None:
         self.device: Final = Device(device)
         self.stream: Final = stream
-        if memory not in _KINDS:
-            raise ValueError(f"memory must be one of {', '.join(_KINDS)}, not {memory!r}")
+        if memory not in kinds.SIDES:
+            raise ValueError(f"memory must be one of {', '.join(kinds.SIDES)}, not {memory!r}")
         if stream is not None:
             self.device._require_own(stream, "order a workspace on")
         self._ring, self._keep = as_count("ring", ring, 1), as_count("keep", keep)
@@ -98,16 +78,14 @@ class Workspace:
             assert path is not None
             size = files.existing_size(path, max(nbytes, min_bytes))
             self._sizing.nbytes = size if max_bytes is None else min(size, as_count("max_bytes", max_bytes))
-            self._arenas = [
-                Arena(
-                    "file",
-                    1,
-                    partial(files.map_existing, self.device, path),
-                    partial(files.pageable, self.device),
-                )
-            ]
+            self._arenas = [kinds.in_existing_file(self.device, path)]
+        elif memory == "file":
+            self._file = files.NewFile(self.device, path)
+            self._arenas = [kinds.in_new_file(self.device, self._file, self._ring)]
         else:
-            self._arenas = [self._arena(kind, path) for kind in _KINDS[memory]]
+            self._arenas = [
+                kinds.in_memory(self.device, it, self._ring, stream) for it in kinds.SIDES[memory]
+            ]
         self._first = self._arenas[0]
         try:
             self._resize()
@@ -126,19 +104,6 @@ class Workspace:
             raise ValueError(
                 "a file at a path cannot learn or regrow under cycles that it keeps: give nbytes"
             )
-
-    def _arena(self, kind: str, path: str | os.PathLike[str] | None) -> Arena:
-        if kind == "file":
-            self._file = files.NewFile(self.device, path)
-            return Arena(kind, self._ring, self._file.map, partial(self._ordinary, self.device, kind))
-        allocate = partial(self._ordinary, self.device, kind)
-        return Arena(kind, self._ring, allocate, allocate, self.stream if kind == "device" else None)
-
-    @staticmethod
-    def _ordinary(device: Device, kind: str, nbytes: int) -> Buffer:
-        if kind == "file":
-            return files.pageable(device, nbytes)
-        return device.pinned(nbytes, np.uint8) if kind == "pinned" else device.empty(nbytes, np.uint8)
 
     def _resize(self) -> None:
         """Bring the arenas to the size that is due. What fails here is tried again at the next entry."""
@@ -270,15 +235,15 @@ class Workspace:
 
         A pinned buffer stays pinned if it can. To or from a file, this waits as `Stream.copy` does.
         """
-        arena = self._arenas[-1] if _kind_of(buffer) == "pinned" else self._first
+        arena = self._arenas[-1] if kinds.kind_of(buffer) == "pinned" else self._first
         copy = self._fill(self._take(arena, buffer.shape, buffer.dtype), buffer, stream)
         self._ready_after(stream)
         return copy
 
     def detach(self, buffer: Buffer, stream: Stream | None = None) -> Buffer:
         """As `copy_in`, into ordinary memory of the same kind, which outlasts every cycle."""
-        kind = _kind_of(buffer)
-        memory = self._ordinary(buffer.device, kind, buffer.nbytes)
+        kind = kinds.kind_of(buffer)
+        memory = kinds.ordinary(buffer.device, kind, buffer.nbytes)
         return self._fill(memory.view(buffer.shape, buffer.dtype), buffer, stream)
 
     def to_parent(self, buffer: Buffer, stream: Stream | None = None) -> Buffer:
@@ -288,13 +253,14 @@ class Workspace:
         return parent.copy_in(buffer, self._stream_for(stream) if stream or self.stream else None)
 
     def _fill(self, dst: Buffer, src: Buffer, stream: Stream | None) -> Buffer:
-        if _kind_of(dst) == _kind_of(src) == "file":
+        if kinds.kind_of(dst) == kinds.kind_of(src) == "file":
             dst.numpy()[...] = src.numpy()
         else:
             self._stream_for(stream).copy(dst, src, timeout=self._timeout)
         return dst
 
     def stats(self) -> WorkspaceStats:
+        """Never waits, and still works after `close`."""
         arenas, demand = self._arenas, self._demand()
         return WorkspaceStats(
             nbytes=self._first.slot_bytes,
@@ -328,9 +294,3 @@ class Workspace:
 
     def __repr__(self) -> str:
         return f"Workspace({' and '.join(arena.kind for arena in self._arenas)} memory for {self.device})"
-
-
-def _kind_of(buffer: Buffer) -> str:
-    if not isinstance(buffer, Buffer):
-        raise TypeError(f"expected a Buffer, not {type(buffer).__name__}")
-    return "file" if buffer._open().reader is None else "pinned" if buffer.pinned else "device"
