@@ -5,7 +5,6 @@ torchrun --nproc-per-node 8 samples/allreduce_perf.py     # or mpirun, or srun: 
 """
 
 import argparse
-import os
 import re
 import time
 from typing import Any
@@ -17,7 +16,6 @@ import cudabind as cb
 from cudabind import train
 
 REFERENCES = {"sum": np.sum, "prod": np.prod, "max": np.max, "min": np.min, "avg": np.mean}
-LAUNCHERS_SET = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_STEP_ID")
 PERIOD = 4099  # of the test data: a prime, so that a misplaced chunk shows
 
 
@@ -128,7 +126,7 @@ def measure(comm: cb.Comm, stream: cb.Stream, options: argparse.Namespace) -> in
 
 def main() -> None:
     options = parse_options()
-    if options.threads is None and any(name in os.environ for name in LAUNCHERS_SET):
+    if options.threads is None and cb.Comm.launched():
         comm = cb.Comm.from_env(timeout=options.timeout, network=options.network)
         with comm, comm.device.stream() as stream:
             wrong = measure(comm, stream, options)

@@ -3,17 +3,15 @@
 Run it as it is for threads, or under torchrun, mpirun or srun for a process a GPU.
 """
 
-import argparse
 import math
 import sys
 import time
 from collections.abc import Sequence
-from pathlib import Path
 
 import cudabind as cb
-from command_line import choose_devices, positive
+from command_line import choose_devices, data_and_epochs, digits_parser
 from cudabind import train
-from digit_data import Split, bundled_digits, idx_folder
+from digit_data import Split
 from train_digits import MLP, accuracy
 
 EXCHANGES: dict[str, train.Exchange] = {
@@ -58,17 +56,7 @@ def measure(
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--device", help="cuda, host, or one device such as cuda:1 (default: cuda if present)"
-    )
-    parser.add_argument(
-        "--workers", type=positive, default=2, metavar="N", help="threads; they may share a GPU"
-    )
-    parser.add_argument(
-        "--data", type=Path, metavar="DIR", help="MNIST-format IDX files (default: bundled digits)"
-    )
-    parser.add_argument("--epochs", type=positive, metavar="N", help="default: 30, or 6 with --data")
+    parser = digits_parser(__doc__, workers=2)
     parser.add_argument(
         "--exchange", choices=EXCHANGES, action="append", help="may be repeated (default: all)"
     )
@@ -78,15 +66,13 @@ def main(argv: Sequence[str] | None = None) -> None:
             launched if (launched := cb.Comm.launched()) and launched[1] > 1 else (0, args.workers, 0)
         )
         devices = choose_devices(args.device, size)
-        data = idx_folder(args.data.expanduser()) if args.data else bundled_digits()
+        data, epochs = data_and_epochs(args)
         if not rank:
             print(
                 f"{size} workers, {len(data[0].labels)} images\nexchange   accuracy  seconds  MB sent by each"
             )
         for name in args.exchange or EXCHANGES:
-            score, seconds, sent = measure(
-                EXCHANGES[name], devices, size, data, args.epochs or (6 if args.data else 30)
-            )
+            score, seconds, sent = measure(EXCHANGES[name], devices, size, data, epochs)
             if not rank:
                 print(f"{name:10} {score:8.4f} {seconds:8.2f} {sent / 1e6:16.1f}", flush=True)
     except (cb.Error, OSError, ValueError) as error:

@@ -50,7 +50,7 @@ def fit(args: argparse.Namespace, stream: cb.Stream) -> train.History:
     scaled, history = train.Transform(scale=1 / 256), train.History(every=10)
     optimizer = train.SGD(train.schedules.Inv(0.01, gamma=1e-4, power=0.75), 0.9, weight_decay=5e-4)
     with ExitStack() as stack:
-        sources = train.ArraySource(training, 64, True, args.seed), train.ArraySource(test, 500)
+        sources = train.ArraySource(training, 64, shuffle=True, seed=args.seed), train.ArraySource(test, 500)
         batches, tests = (
             stack.enter_context(train.Prefetcher(it, stream, transform=scaled)) for it in sources
         )

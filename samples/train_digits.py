@@ -1,19 +1,17 @@
 """Trains an MLP on handwritten digits, with gemm, three kernels and no framework."""
 
-import argparse
 import itertools
 import math
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 import cudabind as cb
-from command_line import choose_devices, positive
+from command_line import choose_devices, data_and_epochs, digits_parser
 from cudabind import train
-from digit_data import Split, bundled_digits, idx_folder
+from digit_data import Split
 
 Floats = NDArray[np.float32]
 
@@ -184,27 +182,15 @@ def fit(worker: train.Worker, training: Split, test: Split, epochs: int) -> floa
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--device", help="cuda, host, or one device such as cuda:1 (default: cuda if present)"
-    )
-    parser.add_argument(
-        "--workers", type=positive, default=1, metavar="N", help="threads; they may share a GPU"
-    )
-    parser.add_argument(
-        "--data", type=Path, metavar="DIR", help="MNIST-format IDX files (default: bundled digits)"
-    )
-    parser.add_argument("--epochs", type=positive, metavar="N", help="default: 30, or 6 with --data")
-    args = parser.parse_args(argv)
+    args = digits_parser(__doc__, workers=1).parse_args(argv)
     try:
         devices = choose_devices(args.device, args.workers)
-        training, test = idx_folder(args.data.expanduser()) if args.data else bundled_digits()
+        (training, test), epochs = data_and_epochs(args)
         where = "the GPU" if devices[0].kind == "cuda" else "host devices"
         print(
             f"training on {where} ({', '.join(map(str, devices))}) with {len(training.labels)} images",
             flush=True,
         )
-        epochs = args.epochs or (6 if args.data else 30)
         results = train.run_workers(devices, lambda worker: fit(worker, training, test, epochs))
     except (cb.Error, OSError, ValueError) as error:
         sys.exit(f"error: {error}")
