@@ -76,7 +76,7 @@ class Gradients:
         """On a host device the pass is a single piece of a stream's work, in which nothing can be marked."""
         unreported: set[str] = set()
         with ExitStack() as hooks:
-            if self._most and self._parameters.listener is not None:
+            if self._most and self._parameters._listener is not None:
                 arrived: dict[str, Bound] = {}
                 for each in self._bound:
                     if each.parameter.requires_grad:

@@ -17,7 +17,7 @@ from cudabind.train.optimizers import SGD, AdaDelta, AdaGrad, Adam, AdamW, Neste
 from cudabind.train.parameters import Parameters
 from cudabind.train.prefetch import Prefetcher, PrefetchStats
 from cudabind.train.snapshots.callback import Snapshots
-from cudabind.train.snapshots.file import Snapshot
+from cudabind.train.snapshots.file import RankState, Snapshot
 from cudabind.train.solver import Solver
 from cudabind.train.sources import (
     ArraySource,
@@ -63,6 +63,7 @@ __all__ = [
     "Prefetcher",
     "Progress",
     "RMSProp",
+    "RankState",
     "Replica",
     "ShardedUpdate",
     "Sharing",

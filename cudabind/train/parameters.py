@@ -63,7 +63,7 @@ class Parameters:
         self._padded = self.device.zeros(room, self.dtype), self.device.empty(room, self.dtype)
         self.weights: Final = self._padded[0][:end]
         self.grads: Final = self._padded[1][:end]
-        self.listener: Callable[[Sequence[str]], object] | None = None  # a solver's, while it wants `ready`
+        self._listener: Callable[[Sequence[str]], object] | None = None  # a solver's, for `ready`
         with self.device.stream() as stream:
             stream.fill(self._padded[1], UNTOUCHED)
             stream.synchronize()
@@ -98,8 +98,8 @@ class Parameters:
         """
         for name in names:
             self.span(name)
-        if self.listener is not None:
-            self.listener(names)
+        if self._listener is not None:
+            self._listener(names)
 
     def in_parts(self, count: int) -> tuple[Buffer, Buffer]:
         """Views of `weights` and `grads` as `count` equal, aligned rows, with more padding at the end."""

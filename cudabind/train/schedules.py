@@ -22,7 +22,7 @@ class Fixed:
     def __post_init__(self) -> None:
         within(0, math.inf, "lr", self.lr)
 
-    def __call__(self, i: int) -> float:
+    def __call__(self, i: int, /) -> float:
         return self.lr
 
 
@@ -46,7 +46,7 @@ class Step(_Geometric):
         super().__post_init__()
         at_least(1, "stepsize", self.stepsize)
 
-    def __call__(self, i: int) -> float:
+    def __call__(self, i: int, /) -> float:
         return self.lr * self.gamma ** (i // self.stepsize)
 
 
@@ -54,7 +54,7 @@ class Step(_Geometric):
 class Exp(_Geometric):
     """`lr * gamma ** i`."""
 
-    def __call__(self, i: int) -> float:
+    def __call__(self, i: int, /) -> float:
         return self.lr * self.gamma**i
 
 
@@ -68,7 +68,7 @@ class Inv(_Geometric):
         super().__post_init__()
         finite("power", self.power)
 
-    def __call__(self, i: int) -> float:
+    def __call__(self, i: int, /) -> float:
         return self.lr * math.pow(1 + self.gamma * i, -self.power)
 
 
@@ -85,7 +85,7 @@ class MultiStep(_Geometric):
             raise ValueError(f"milestones must rise, but are {milestones}")
         object.__setattr__(self, "milestones", milestones)
 
-    def __call__(self, i: int) -> float:
+    def __call__(self, i: int, /) -> float:
         return self.lr * self.gamma ** bisect.bisect_right(self.milestones, i)
 
 
@@ -102,7 +102,7 @@ class Poly:
         within(0, math.inf, "power", self.power)
         at_least(1, "max_iter", self.max_iter)
 
-    def __call__(self, i: int) -> float:
+    def __call__(self, i: int, /) -> float:
         return self.lr * math.pow(max(1 - i / self.max_iter, 0), self.power)
 
 
@@ -119,7 +119,7 @@ class Sigmoid:
         finite("gamma", self.gamma)
         at_least(1, "stepsize", self.stepsize)
 
-    def __call__(self, i: int) -> float:
+    def __call__(self, i: int, /) -> float:
         x = self.gamma * (i - self.stepsize)
         return self.lr * math.exp(min(x, 0)) / (1 + math.exp(-abs(x)))  # in which nothing overflows
 
@@ -138,7 +138,7 @@ class Cosine:
         within(0, math.inf, "final_lr", self.final_lr)
         at_least(1, "max_iter", self.max_iter)
 
-    def __call__(self, i: int) -> float:
+    def __call__(self, i: int, /) -> float:
         left = (1 + math.cos(math.pi * min(i / self.max_iter, 1))) / 2
         return self.final_lr + (self.lr - self.final_lr) * left
 
@@ -158,6 +158,6 @@ class Warmup:
         at_least(0, "steps", self.steps)
         within(0, 1, "start", self.start)
 
-    def __call__(self, i: int) -> float:
+    def __call__(self, i: int, /) -> float:
         rate = self.lr(i) if callable(self.lr) else self.lr
         return rate if i >= self.steps else rate * (self.start + (1 - self.start) * i / self.steps)

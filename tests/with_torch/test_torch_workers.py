@@ -97,7 +97,7 @@ def test_gradients_are_reported_as_they_come(stream):
             reports.extend(names)
             seen.update({name: stream.download(model.parameters.grad(name)) for name in names})
 
-        seen, model.parameters.listener = {}, listener
+        seen, model.parameters._listener = {}, listener
         model.forward_backward(stream, tuple(map(stream.upload, DATA)))
         before_the_end = reports[: reports.index("first layer")]
         assert {"last.weight", "twice.weight", "narrow.weight", "wide.weight"} <= set(before_the_end)
@@ -156,7 +156,7 @@ def test_a_gradient_that_comes_again_is_reported_again(stream):
 
     with TorchModel(Twice().double(), mse_loss, stream) as model:
         grad, seen = model.parameters.grad("small.weight"), []
-        model.parameters.listener = lambda names: (
+        model.parameters._listener = lambda names: (
             "small.weight" in names and seen.append(stream.download(grad))
         )
         model.forward_backward(stream, tuple(map(stream.upload, DATA)))

@@ -102,7 +102,7 @@ class Replica:
         """For around a group, or a call on `comm` itself, so that worker threads enqueue it at one time."""
         return self._traffic.around(stream or self.stream)
 
-    def count(self, nbytes: int) -> None:
+    def count_sent(self, nbytes: int) -> None:
         """Add to `solver.bytes_sent`, for a call that was made on `comm` itself."""
         self._traffic.bytes_sent += nbytes
 

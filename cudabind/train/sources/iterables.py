@@ -43,7 +43,9 @@ class IterableSource:
     ) -> None:
         self.seed: Final = secrets.randbits(64) if seed is None else at_least(0, "seed", seed)
         self._seeded = seed is not None
-        self.rank, self.size = checked_rank(rank, size)
+        rank, size = checked_rank(rank, size)
+        self.rank: Final = rank
+        self.size: Final = size
         most = None if batch_size is None else at_least(1, "batch_size", batch_size)
         self._epochs = None if epochs is None else at_least(0, "epochs", epochs)
         self.batches_per_epoch: Final = None if epochs == 1 else _length_of(batches)

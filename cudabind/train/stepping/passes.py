@@ -70,12 +70,12 @@ class Passes:
     def _backward(self, batch: Batch) -> Marks:
         parameters, marks = self._model.parameters, self._readiness.begin()
         try:
-            parameters.listener = self._readiness.note if self._readiness.group_of else None
+            parameters._listener = self._readiness.note if self._readiness.group_of else None
             loss = require_scalar(
                 self._model.forward_backward(self._stream, batch), "forward_backward's loss"
             )
         finally:
-            parameters.listener = None
+            parameters._listener = None
         if self._fused:
             self._update.enqueue(loss)
         else:

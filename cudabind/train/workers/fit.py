@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
-from typing import Any, Generic, Self, TypeVar, cast
+from typing import Any, Generic, Literal, Self, TypedDict, TypeVar, Unpack, cast
 
 from cudabind.comm import DEFAULT_TIMEOUT, Comm
 from cudabind.core import Device, Stream
@@ -29,7 +29,14 @@ from cudabind.train.workers.running import Run, Worker, join_threads
 
 _Model = TypeVar("_Model", bound=Model)
 _Transforms = Transform | Sequence[Transform | None] | None
-_SOLVER_SETTINGS = ("iter_size", "average_loss", "nonfinite", "graphs", "run_ahead")
+
+
+class _SolverSettings(TypedDict, total=False):
+    iter_size: int
+    average_loss: int
+    nonfinite: Literal["raise", "warn"]
+    graphs: bool
+    run_ahead: int
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -77,7 +84,7 @@ def fit(
     seed: int = 0,
     cancel: threading.Event | None = None,
     timeout: float = DEFAULT_TIMEOUT,
-    **settings: Any,
+    **settings: Unpack[_SolverSettings],
 ) -> Fitted[_Model]:
     """Train the model that `build(worker)` makes, on `workers` threads that take `devices` in turn. Waits.
 
@@ -95,8 +102,8 @@ def fit(
         raise TypeError(
             f"build must be a function that makes a worker's own model, not {type(build).__name__}"
         )
-    if unknown := settings.keys() - _SOLVER_SETTINGS:
-        raise TypeError(f"fit has no setting {min(unknown)!r}. A solver's are {', '.join(_SOLVER_SETTINGS)}.")
+    if unknown := settings.keys() - (known := _SolverSettings.__annotations__):
+        raise TypeError(f"fit has no setting {min(unknown)!r}. A solver's are {', '.join(known)}.")
     if test is not None:
         require_data("test", test)
         if isinstance(test, Iterator) and test_every is not None:
