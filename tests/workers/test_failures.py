@@ -1,57 +1,19 @@
-"""Exceptions, cancels and signals, at each stage."""
+"""Exceptions and timeouts in a worker, and which of them is raised."""
 
 import itertools
-import os
-import signal
 import threading
 import time
 import traceback
-from unittest import mock
 
 import pytest
 
 import cudabind as cb
 from cudabind import train
-from cudabind.train.stepping import pacing
-from cudabind.train.workers import crew as crews
 from cudabind.train.workers.running import Run
 from support.rules import samples
 from support.running import PATIENCE
-from support.sharing import EXCHANGES, SGD, At, Layered, resident, solve
-
-STAGES = ["set-up", "before broadcast", "source", "step", "snapshot"]
-PROMISE = 2  # seconds
-
-
-def workers_alive():
-    return [thread for thread in threading.enumerate() if "cudabind worker" in thread.name]
-
-
-def fit_with(devices, act, folder, exchange=None, **settings):
-    """Calls `act(stage, worker)` once in each of the stages, on each worker."""
-
-    def build(worker):
-        act("set-up", worker)
-        passes = itertools.count()
-
-        class Model(Layered):
-            @property
-            def random_state(self):
-                act("snapshot", worker)
-
-        return Model(worker.stream, between=lambda _: next(passes) == 4 and act("step", worker))
-
-    def batches(worker):
-        for number in itertools.count():
-            if number == 9:
-                act("source", worker)
-            yield samples(8)
-
-    def callbacks(worker):
-        act("before broadcast", worker)
-        return [train.Snapshots(folder, 15)]
-
-    return train.fit(build, batches, SGD, devices, exchange=exchange, callbacks=callbacks, **settings)
+from support.sharing import EXCHANGES, SGD, Layered, solve
+from support.stages import PROMISE, STAGES, fit_with, workers_alive
 
 
 @pytest.mark.parametrize("culprit", [0, -1])
@@ -71,35 +33,6 @@ def test_an_exception_at_any_stage_ends_all_workers_and_is_raised(threaded, tmp_
             assert time.monotonic() - failed_at[0] < PROMISE, stage
             assert "act" in [frame.name for frame in traceback.extract_tb(caught.tb)]
             assert not workers_alive(), stage
-
-    threaded(3, work)
-
-
-@pytest.mark.parametrize("way", ["cancel", "Ctrl-C"])
-def test_a_stop_at_any_stage_leaves_one_iteration_and_its_snapshot(threaded, tmp_path, way):
-    def work(devices):
-        # Ctrl-C ends workers that have no solver yet without a snapshot.
-        for stage, exchange in zip(
-            STAGES[0 if way == "cancel" else 2 :], itertools.cycle(EXCHANGES.values())
-        ):
-            cancel, asked_at, solvers = threading.Event(), [], []
-
-            def act(now, worker, stage=stage, cancel=cancel, asked_at=asked_at):
-                if (now, worker.rank) == (stage, 1) and not asked_at:
-                    asked_at.append(time.monotonic())
-                    cancel.set() if way == "cancel" else os.kill(os.getpid(), signal.SIGINT)
-
-            if way == "cancel":
-                with fit_with(devices, act, tmp_path / stage, exchange, cancel=cancel) as fitted:
-                    assert fitted.stopped
-                    solvers.append(fitted.iteration)
-            else:
-                with pytest.raises(KeyboardInterrupt):
-                    fit_with(devices, act, tmp_path / stage, exchange)
-            assert time.monotonic() - asked_at[0] < PROMISE, stage
-            assert not workers_alive(), stage
-            snapshot = train.Snapshot.read(train.Snapshots(tmp_path / stage).paths[-1])
-            assert {own.position for own in snapshot.ranks} == {snapshot.iteration, *solvers}
 
     threaded(3, work)
 
@@ -157,216 +90,6 @@ def test_a_failure_on_a_host_stream_is_put_down_to_its_own_worker(team):
 
     with pytest.raises(cb.Error, match="(?s)ZeroDivisionError.*worker 2 of 3"):
         train.fit(build, samples(30), SGD, team(3), batch_size=6)
-
-
-def test_a_cancel_ends_the_wait_for_a_stalled_source_with_a_snapshot(threaded, tmp_path):
-    def work(devices):
-        released = threading.Event()
-
-        def batches(worker):
-            yield from [samples(8)] * (5 if worker.rank else 10**4)
-            worker.cancel.set()
-            released.wait(PATIENCE)
-
-        settings = {"callbacks": [train.Snapshots(tmp_path)]}
-        with train.fit(lambda it: Layered(it.stream), batches, SGD, devices, **settings) as fitted:
-            released.set()
-            return fitted.stopped, fitted.iteration
-
-    stopped, iteration = threaded(2, work)
-    assert (stopped, iteration) == (True, train.Snapshot.read(*tmp_path.iterdir()).iteration)
-
-
-@pytest.mark.parametrize("way", ["stop", "its own cancel", "after its last roll call"])
-def test_one_solvers_stop_ends_the_wait_for_anothers_stalled_source(threaded, way):
-    def run(devices):
-        released = threading.Event()
-
-        def stalling():
-            yield from [samples(8)] * 5
-            released.wait(PATIENCE)
-
-        def work(worker):
-            cancel, stream = threading.Event(), worker.stream
-
-            def ask():
-                if way == "after its last roll call":
-                    count = solver._exchanging.roll.count
-                    solver._exchanging.roll.count = lambda rows: solver.stop() or count(rows)
-                else:
-                    solver.stop() if way == "stop" else cancel.set()
-
-            source = stalling() if worker.rank else [samples(8)] * (5 if "last" in way else 1000)
-            settings = {"comm": worker.comm, "cancel": cancel, "callbacks": [At(5, ask)] * (1 - worker.rank)}
-            with (
-                train.Prefetcher(source, stream) as batches,
-                train.Solver(Layered(stream), batches, SGD, stream=stream, **settings) as solver,
-            ):
-                solver.solve()
-                released.set()
-            return solver.iteration, solver.stopped
-
-        return train.run_workers(devices, work, timeout=PATIENCE / 10)
-
-    first, second = threaded(2, run)
-    assert (first, first[1]) == (second, True)
-
-
-def test_a_stop_is_not_taken_for_that_of_another_solver(team):
-    def work(worker):
-        def build():
-            return train.Solver(Layered(worker.stream), [], SGD, stream=worker.stream, comm=worker.comm)
-
-        with build() as first, build() as second:
-            if not worker.rank:
-                first.stop()
-            worker.comm.barrier()
-            heard = [solver._wishes.of_any_thread for solver in (first, second)]
-            worker.comm.barrier()
-        return heard
-
-    assert train.run_workers(team(2), work) == [[True, False]] * 2
-
-
-@pytest.mark.parametrize("every", [None, 5])
-def test_a_cancel_aborts_workers_that_cannot_agree(team, tmp_path, every):
-    released, asked_at = threading.Event(), []
-
-    def work(worker):
-        def stick():
-            asked_at.append(time.monotonic())
-            worker.cancel.set()
-            released.wait(PATIENCE)
-
-        return solve(worker, callbacks=[At(5, stick)] * worker.rank + [train.Snapshots(tmp_path, every)])
-
-    with pytest.raises(cb.Aborted, match="told to stop"):
-        train.run_workers(team(2), work)
-    assert time.monotonic() - asked_at[0] < PROMISE
-    released.set()
-
-
-@pytest.mark.parametrize("by_hand", [False, True])
-def test_a_stop_waits_for_a_slow_snapshot(team, tmp_path, monkeypatch, by_hand):
-    """The disk takes until the root has looked ten times whether the stop is overdue."""
-    looks, write, is_overdue = threading.Semaphore(0), train.Snapshot.write, crews.Crew.is_overdue
-
-    def slowly(snapshot, path):
-        monkeypatch.setattr(crews, "_GRACE_SECONDS", -100)
-        monkeypatch.setattr(crews.Crew, "is_overdue", lambda *args: looks.release() or is_overdue(*args))
-        assert all(looks.acquire(timeout=PATIENCE) for _ in range(10))
-        monkeypatch.undo()
-        write(snapshot, path)
-
-    class Saving(train.Callback):
-        def on_finish(self, solver):
-            solver.save(tmp_path / "last.safetensors")
-
-    def saving():
-        return Saving() if by_hand else train.Snapshots(tmp_path)
-
-    monkeypatch.setattr(train.Snapshot, "write", slowly)
-    [(iteration, stopped), _] = train.run_workers(
-        team(2), lambda it: solve(it, callbacks=[At(5, it.cancel.set), saving()])
-    )
-    assert (stopped, train.Snapshot.read(*tmp_path.iterdir()).iteration) == (True, iteration)
-
-
-def test_a_cancel_ends_a_snapshot_that_the_others_never_joined(threaded, tmp_path):
-    def work(worker):
-        stream = worker.stream
-        with train.Solver(Layered(stream), [], SGD, stream=stream, comm=worker.comm) as solver:
-            if not worker.rank:
-                worker.cancel.set()
-                solver.save(tmp_path / "alone")
-
-    def run(devices):
-        with pytest.raises(cb.Aborted):
-            train.run_workers(devices, work, timeout=PATIENCE / 5)
-
-    threaded(2, run)
-
-
-def test_one_odd_step_does_not_change_the_pace(monkeypatch):
-    now = [0.0]
-    monkeypatch.setattr(pacing, "time", mock.Mock(monotonic=lambda: now[0]))
-    pace, seen = pacing.Pace(mock.Mock(depth=8, enqueued=0)), []
-    for gap in (9, 9, 60, 0.5, 0.5, 0.5, 0.5, 0, 0.5, 0.5, 60, 0.5):
-        now[0] += gap
-        pace.hold_back(None)
-        seen.append(pace.seconds)
-    assert seen == [0, 0, 1, 1, 1, *[0.5] * 7]
-
-
-def test_the_pace_is_known_in_a_loop_of_single_steps(team, monkeypatch):
-    """On a made-up clock, which moves while the caller waits for its step."""
-    clock = threading.local()
-    monkeypatch.setattr(pacing, "time", mock.Mock(monotonic=lambda: clock.now))
-
-    def work(worker):
-        clock.now, stream, seen = 0.0, worker.stream, []
-        with train.Solver(Layered(stream), resident(stream), SGD, stream=stream, comm=worker.comm) as solver:
-            for _ in range(9):
-                solver.step()
-                solver.read_loss()
-                clock.now += 1.5
-                seen.append(solver._wishes.pace.seconds)
-        return seen
-
-    assert train.run_workers(team(2), work) == [[0, 0, 1, *[1.5] * 6]] * 2
-
-
-def test_a_wish_in_the_last_step_still_counts_on_all_ranks(team):
-    def work(worker):
-        cancel = threading.Event()
-        return solve(worker, callbacks=[At(6, cancel.set)] * worker.rank, cancel=cancel, max_iter=6)
-
-    assert train.run_workers(team(2), work) == [(6, True)] * 2
-
-
-def test_the_programs_own_handler_lets_the_workers_return(team):
-    heard, press = [], At(3, lambda: os.kill(os.getpid(), signal.SIGTERM))
-    usual = signal.signal(signal.SIGTERM, lambda *_: heard.append(True))
-    try:
-        first, second = train.run_workers(team(2), lambda it: solve(it, callbacks=[press] * it.rank))
-    finally:
-        signal.signal(signal.SIGTERM, usual)
-    assert (heard, first, first[1]) == ([True], second, True)
-
-
-def test_a_handler_may_cancel_solvers_that_take_no_signals(team):
-    cancel, press = threading.Event(), At(3, lambda: os.kill(os.getpid(), signal.SIGTERM))
-    usual = signal.signal(signal.SIGTERM, lambda *_: cancel.set())
-    try:
-        first, second = train.run_workers(
-            team(2), lambda it: solve(it, callbacks=[press] * it.rank, signals=False), cancel=cancel
-        )
-    finally:
-        signal.signal(signal.SIGTERM, usual)
-    assert (first, first[1]) == (second, True)
-
-
-def test_slow_steps_are_not_queued_deep(monkeypatch):
-    class Device:
-        """Takes so long a step, by a clock of its own."""
-
-        depth, enqueued, now = 8, 0, 0.0
-
-        def wait_for(self, iteration, timeout):
-            self.now = max(self.now, (iteration + 1) * self.seconds)
-
-    for seconds, most in ((1.0, 2.01), (0.05, 0.41)):
-        device = Device()
-        device.seconds = seconds
-        monkeypatch.setattr(pacing, "time", type("Clock", (), {"monotonic": lambda it=device: it.now}))
-        pace = pacing.Pace(device)
-        for device.enqueued in range(100):
-            pace.hold_back(None)
-            if device.now:  # a stop's deadline counts on it, once the device has been waited for
-                assert pace.seconds == pytest.approx(seconds) or seconds < 0.25
-            device.wait_for(device.enqueued - device.depth, None)
-            assert (device.enqueued + 1) * seconds - device.now <= most
-        assert device.now >= 90 * seconds
 
 
 @pytest.mark.crews("stand-in", "processes")
