@@ -11,13 +11,14 @@ from cudabind.train.sources.dealing import Dealer, Hand
 from cudabind.train.workers.running import Worker
 
 Data = tuple[Any, ...] | Source | Iterable[object] | Callable[[Worker], Source | Iterable[object]]
+_FORMS = "a tuple of arrays, a source, an iterable of batches, or a function that gives a worker's own"
 
 
 def _are_arrays(data: object) -> bool:
     return isinstance(data, tuple) and all(hasattr(each, "shape") for each in data)
 
 
-def require_data(name: str, data: object) -> None:
+def require_data(name: str, data: object, forms: str = _FORMS) -> None:
     if isinstance(data, str | bytes | os.PathLike) or hasattr(data, "shape"):
         problem = f"one {type(data).__name__}"
     elif isinstance(data, list) and data and all(hasattr(each, "shape") for each in data):
@@ -26,10 +27,7 @@ def require_data(name: str, data: object) -> None:
         problem = f"a {type(data).__name__}"
     else:
         return
-    raise TypeError(
-        f"{name} must be a tuple of arrays, a source, an iterable of batches, or a function that gives a "
-        f"worker's own, not {problem}. See NpySource, HDF5Source and DatasetSource."
-    )
+    raise TypeError(f"{name} must be {forms}, not {problem}. See NpySource, HDF5Source and DatasetSource.")
 
 
 class Feeding:
@@ -112,5 +110,5 @@ class Feeding:
 def _own(function: Callable[[Worker], object], worker: Worker) -> object:
     if _are_arrays(data := function(worker)) and data:
         raise TypeError("a worker's own data must be a source or batches: put arrays in an ArraySource")
-    require_data("a worker's own data", data)
+    require_data("a worker's own data", data, "a source or an iterable of batches")
     return data
