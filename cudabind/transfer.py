@@ -46,7 +46,7 @@ class Transferer(Closeable):
 
     It makes its own copy streams, unless it is given the caller's, which may be the compute stream.
     With `blocking`, host waits for its copies sleep and never spin. Only `wait_for_upload`,
-    `wait_for_download` and copies of pageable memory make the host wait.
+    `wait_for_download` and copies of pageable memory make the host wait. Streams keep their operands alive.
     """
 
     def __init__(

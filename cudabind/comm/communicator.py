@@ -44,6 +44,9 @@ class Comm(Operations, Closeable):
 
     With `check`, the ranks compare each call before it runs. `network` is the one that NCCL must use
     between machines, and `library` is the path of the NCCL to load.
+
+    Each operation enqueues on `stream`, which keeps the operands alive. It takes buffers, and the arrays
+    that `Device.wrap` takes. The call may wait for other ranks to make theirs, but not for the device.
     """
 
     def __init__(
@@ -93,6 +96,7 @@ class Comm(Operations, Closeable):
         """One handle a device, in rank order. Give each to a thread, or make their calls in a `group`.
 
         The default transport is NCCL for distinct GPUs, and in-process for host devices and shared GPUs.
+        Waits until all have joined.
         """
         members, settings = [Device(device) for device in devices], _settings(timeout, check, None, library)
         if len({device.kind for device in members}) != 1:
@@ -124,7 +128,7 @@ class Comm(Operations, Closeable):
         network: _Network = None,
         library: _Path = None,
     ) -> Comm:
-        """Join with no launcher. Rank 0 serves the id at `address`, "host:port", until all have come.
+        """Join with no launcher, and wait for all ranks. Rank 0 serves the id at `address`, "host:port".
 
         Off loopback, all ranks need the same `secret`, which defaults to $CUDABIND_SECRET.
         """
@@ -148,7 +152,8 @@ class Comm(Operations, Closeable):
     ) -> Comm:
         """Join the job that torchrun, mpirun or srun started, by default on the GPU of the local rank.
 
-        The id goes through torchrun's store or MPI where there is one, and otherwise as in `connect`.
+        Waits for all ranks. The id goes through torchrun's store or MPI where there is one, and otherwise
+        as in `connect`.
         """
         from cudabind.comm import launcher_channels  # asyncio is slow to import
 
@@ -165,14 +170,17 @@ class Comm(Operations, Closeable):
 
     @property
     def device(self) -> Device:
+        """This rank's device."""
         return self._transport.device
 
     @property
     def rank(self) -> int:
+        """From 0 to `size - 1`."""
         return self._transport.rank
 
     @property
     def size(self) -> int:
+        """The number of ranks."""
         return self._transport.size
 
     @property

@@ -27,7 +27,7 @@ class TorchModel:
     give means over the batch. `autocast` may be `torch.bfloat16`.
 
     The module draws from a generator of its own, whose `seed` is by default drawn from torch's. Touch the
-    module only after `solver.solve()`, after `close`, or inside `ordered`.
+    module only after `solver.solve()`, after `close`, or inside `ordered`. It is kept alive.
     """
 
     def __init__(
@@ -93,7 +93,10 @@ class TorchModel:
             self._touched = True
 
     def refresh(self, *, thorough: bool, between_steps: bool, timeout: float | None) -> bool:
-        """Take in assignments to the module, refuse what cannot be, and say whether graphs are outdated."""
+        """Take in assignments to the module, refuse what cannot be, and say whether graphs are outdated.
+
+        A solver calls it. On a host device it may wait for the stream, at most `timeout`.
+        """
         self._require()
         if not (thorough or self._touched):
             return False
@@ -111,13 +114,14 @@ class TorchModel:
         return outdated
 
     def forward_backward(self, stream: Stream, batch: Sequence[Buffer]) -> Buffer:
+        """Enqueue both passes, for a solver. The stream keeps the batch alive. The loss buffer is reused."""
         self._require(stream)
         flat, loss = self.parameters, self._gradients.loss
         stream.submit(self._train, tuple(batch), reads=(*batch, flat.weights), writes=(flat.grads, loss))
         return loss
 
     def evaluate(self, stream: Stream, batch: Sequence[Buffer]) -> Mapping[str, Buffer]:
-        """The loss and the metrics, in evaluation mode and without gradients."""
+        """Enqueue the loss and the metrics, in evaluation mode and without gradients."""
         self._require(stream)
         stream.submit(self._measure, tuple(batch), self._means, reads=(*batch, self.parameters.weights))
         return self._means

@@ -24,6 +24,7 @@ class Evaluate(Callback):
 
     `batches` is a `Prefetcher`, of which the first epoch is taken each time, or a list of batches.
     `count` limits them. `at_start` also evaluates the untrained model. A stop abandons an evaluation.
+    Each one waits for the stream.
     """
 
     def __init__(

@@ -11,7 +11,9 @@ Batch = Sequence[Buffer]
 
 
 class Model(Protocol):
-    """It may also have these, which snapshots hold and which start as rank 0's:
+    """What a solver trains.
+
+    It may also have these, which snapshots hold and which start as rank 0's:
 
     - `buffers`: a mapping of names to Buffers that steps change, such as batch norm's statistics.
     - `frozen`: the same, for weights that are not trained.
@@ -21,10 +23,15 @@ class Model(Protocol):
     - `random_state`: a value that JSON can hold. Restoring a snapshot assigns to it.
     - `axes`: for a weight or buffer that lies in another order in memory, by name, the transposition that
       gives its usual one. Snapshots store the usual one.
+    - `evaluate(stream, batch)`: enqueues a forward pass, and returns the batch's means by name, as
+      one-element buffers.
+    - `capture`, `needs_room` and `refresh`, all three: for a framework that must capture by itself, as
+      `cudabind.torch.TorchModel` has them.
     """
 
     @property
-    def parameters(self) -> Parameters: ...
+    def parameters(self) -> Parameters:
+        """The trained weights and their gradients, on the solver's device."""
 
     def forward_backward(self, stream: Stream, batch: Batch) -> Buffer:
         """Enqueue: add the batch's mean gradient into `parameters.grads`. Return a one-element loss."""

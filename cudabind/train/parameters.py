@@ -23,7 +23,7 @@ UNTOUCHED = -0.0
 
 
 class Parameters:
-    """Named weights and gradients, as views of two flat buffers that start as zeros.
+    """Named weights and gradients, as views of two flat buffers that start as zeros. Waits for that.
 
     Each parameter is padded to a multiple of 256 bytes. The padding stays zero, so that an update or a
     collective can treat `weights` or `grads` as one array. `dtype` is float32 or float64.
@@ -86,9 +86,11 @@ class Parameters:
         return flat[self.span(name)].view(self.shapes[name])
 
     def weight(self, name: str) -> Buffer:
+        """A view of `weights`, in the parameter's shape, which keeps the memory alive. Never waits."""
         return self._view(self.weights, name)
 
     def grad(self, name: str) -> Buffer:
+        """As `weight`, of `grads`."""
         return self._view(self.grads, name)
 
     def ready(self, *names: str) -> None:

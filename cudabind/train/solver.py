@@ -44,7 +44,8 @@ class Solver:
 
     A step whose gradient is not finite changes no weight. That raises `NonFiniteGradient` a few steps later,
     or with `nonfinite="warn"` warns. `cancel`, `stop`, and with `signals` Ctrl-C and SIGTERM, end a call
-    between two steps. The loss is smoothed over `average_loss` steps.
+    between two steps. The loss is smoothed over `average_loss` steps. The solver keeps alive all that it was
+    given, and its graphs keep their batches until `close`.
 
     With `comm`, every rank must build a solver. That checks that their settings agree, broadcasts rank 0's
     weights, and waits for them. Steps then share through `exchange`, by default `AverageGradients`.
@@ -83,6 +84,7 @@ class Solver:
         self.iter_size: Final = at_least(1, "iter_size", iter_size)
         self.timeout: Final = timeout
         self.max_iter = None if max_iter is None else at_least(0, "max_iter", max_iter)
+        """The iteration at which `solve` ends. Can be set, alike on all ranks."""
         self._hooks = Hooks(callbacks := list(callbacks))
         self._stepping = self._broken_off = self._closed = self._alone = False
         self._supply = Supply(batches)
@@ -140,7 +142,7 @@ class Solver:
 
     @property
     def graphs(self) -> bool:
-        """Can be set. That drops the graphs, so that a change to the model's Python takes effect."""
+        """Whether steps are captured. Setting it drops the model's graphs, so that its Python runs again."""
         return self._graphs
 
     @graphs.setter
@@ -174,7 +176,10 @@ class Solver:
         self._wishes.asked = True
 
     def step(self, n: int = 1) -> int:
-        """Enqueue `n` steps, or fewer if the batches end or it is stopped. Return how many that was."""
+        """Enqueue `n` steps, or fewer if the batches end or it is stopped. Return how many that was.
+
+        Waits for batches, and for the device as `run_ahead` requires. After a stop it waits for the stream.
+        """
         return self._run(at_least(0, "n", n), solving=False)
 
     def solve(self) -> None:
@@ -184,7 +189,8 @@ class Solver:
     def settle(self) -> None:
         """Enqueue what gives all ranks the same weights, with all that each has learned. Every rank calls it.
 
-        The end of `solve`, of the batches and of a `with` block do that, and so does a stop.
+        The end of `solve`, of the batches and of a `with` block do that, and so does a stop. It may wait for
+        the stream and the other ranks.
         """
         self._require_all_ranks("settling")
         if self._passes.count:
@@ -235,7 +241,7 @@ class Solver:
             return self._state.take()
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Take a snapshot and write it, atomically. Every rank calls it; rank 0 writes."""
+        """Take a snapshot, and wait until it is written, atomically. Every rank calls it; rank 0 writes."""
         if (snapshot := self.snapshot()) is not None:
             with unhurried():
                 snapshot.write(path)

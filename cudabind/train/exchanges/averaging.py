@@ -63,6 +63,7 @@ class AverageParameters:
         at_least(1, "every", self.every)
 
     def start(self, replica: Replica) -> Sharing:
+        """A solver calls this: see `Exchange`."""
         return _Averaging(self, replica)
 
 

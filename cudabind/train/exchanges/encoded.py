@@ -43,6 +43,7 @@ class EncodedUpdates:
             within(within(0, 1, "density[0]", self.density[0]), 1, "density[1]", self.density[1])
 
     def start(self, replica: Replica) -> Sharing:
+        """A solver calls this: see `Exchange`."""
         return _Encoding(self, replica)
 
 

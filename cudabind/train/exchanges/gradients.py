@@ -72,6 +72,7 @@ class AverageGradients:
             raise ValueError(f'dtype must be "bfloat16" or None, not {self.dtype!r}')
 
     def start(self, replica: Replica) -> Sharing:
+        """A solver calls this: see `Exchange`."""
         return _Buckets(self, replica)
 
 

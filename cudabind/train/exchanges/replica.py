@@ -20,6 +20,9 @@ class Replica:
 
     Three one-element buffers describe the current step: `rows` are this rank's, `all_rows` those of all
     ranks, and `share` is the quotient, in the parameters' dtype.
+
+    Its collectives wait, and keep their operands alive, as `Comm`'s do. Under NCCL, worker threads also
+    meet on the host around each.
     """
 
     def __init__(
@@ -43,6 +46,7 @@ class Replica:
         self.all_rows: Final = roll.all_rows
         self.share: Final = roll.share
         self.optimizer_state: Final[Mapping[str, Buffer]] = update.state
+        """Flat buffers, by slot."""
         self._update, self._results, self._traffic, self._readiness = update, results, traffic, readiness
         self._segments: dict[Stream, Segment] = {}
         self._kept: dict[str, tuple[Buffer, bool]] = {}
@@ -85,10 +89,11 @@ class Replica:
     def all_reduce(
         self, buffer: Buffer, *, scale: Buffer | None = None, stream: Stream | None = None
     ) -> None:
-        """The communicator's sum in place, counted in `solver.bytes_sent`, as the next two are."""
+        """Enqueue the communicator's `all_reduce`, as a sum in place, and count it in `solver.bytes_sent`."""
         self._traffic.all_reduce(buffer, buffer, self._needed(scale), stream or self.stream)
 
     def reduce_scatter(self, buffer: Buffer, *, out: Buffer, scale: Buffer | None = None) -> None:
+        """Enqueue the communicator's `reduce_scatter`, as a sum, and count it in `solver.bytes_sent`."""
         self._traffic.reduce_scatter(buffer, out, self._needed(scale), self.stream)
 
     def _needed(self, scale: Buffer | None) -> Buffer | None:
@@ -96,6 +101,7 @@ class Replica:
         return None if scale is self.share and self._lone else scale
 
     def all_gather(self, buffer: Buffer, *, out: Buffer) -> None:
+        """Enqueue the communicator's `all_gather`, and count it in `solver.bytes_sent`."""
         self._traffic.all_gather(buffer, out, self.stream)
 
     def together(self, stream: Stream | None = None) -> AbstractContextManager[None]:

@@ -18,6 +18,7 @@ class ShardedUpdate:
     sharded: ClassVar = True
 
     def start(self, replica: Replica) -> Sharing:
+        """A solver calls this: see `Exchange`."""
         return _Shards(replica)
 
 

@@ -27,10 +27,12 @@ _PLAIN = ("position", "random_state", "batch_size", "batches_per_epoch")  # of a
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class RankState:
-    """What differs between ranks."""
+    """The part of a `Snapshot` that differs between ranks."""
 
     position: int | None
+    """Of its batches, if they can seek."""
     losses: list[float]
+    """Those over which its loss is smoothed."""
     random_state: Any
     buffers: Arrays
     exchange: Arrays = field(default_factory=dict)
@@ -47,6 +49,7 @@ class Snapshot:
     updates: int
     """The steps that were not skipped."""
     rule: str
+    """The name of the optimizer's class, such as "Adam"."""
     weights: Arrays
     """By name, frozen ones included."""
     optimizer: Arrays
@@ -75,7 +78,7 @@ class Snapshot:
 
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> Self:
-        """Read and check a whole file. Needs no device."""
+        """Read and check a whole file, and block until that is done. Needs no device."""
         try:
             open(path, "rb").close()  # safetensors' own errors do not tell a folder or a permission
             with safetensors.safe_open(path, "numpy") as file:

@@ -12,7 +12,7 @@ from cudabind.train.sources.rows import Order, RowSource
 
 
 class ArraySource(RowSource):
-    """Batches of rows from arrays in memory, which are not copied and may have any layout or byte order.
+    """Batches of rows from arrays in memory, in any layout or byte order. They are kept alive, not copied.
 
     Each of `size` ranks gets `batch_size` rows a step. Together they get exactly the rows that one rank
     would with `size * batch_size`, so all must give the same `seed`. Every rank has the same number of

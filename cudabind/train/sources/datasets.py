@@ -44,7 +44,7 @@ def sample_random() -> np.random.Generator:
 
 
 class DatasetSource(RowSource):
-    """Batches from anything with `len` and `[row]`, such as a torch Dataset. `order` is as for `ArraySource`.
+    """Batches from anything with `len` and `[row]`, such as a torch Dataset. Keeps it alive.
 
     A sample is an array or number, or tuples, lists and dicts of them, which are flattened into fields.
     Sample 0 is loaded here, for its shapes and dtypes. Then `threads` threads call the dataset at once, and
@@ -52,6 +52,7 @@ class DatasetSource(RowSource):
 
     A dataset that is not safe on several threads, such as one that seeks in a shared file, needs `threads=1`.
     So does one whose draws from a global generator are to repeat; `sample_random` repeats on any number.
+    The other keywords are as for `ArraySource`.
     """
 
     def __init__(

@@ -32,7 +32,7 @@ class HDF5Source(FileSource):
 
     `names` has a name for each field: of a dataset, or of a group with one dataset a sample. Contiguous
     datasets are mapped. `threads` threads inflate gzip's chunks; by default their number is tuned.
-    `order` is as for `ArraySource`.
+    The other keywords are as for `ArraySource`. The files stay open until `close`.
     """
 
     def __init__(

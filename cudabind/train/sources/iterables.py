@@ -130,7 +130,10 @@ class IterableSource:
         )
 
     def read(self, index: int, out: Sequence[NDArray[Any]]) -> int | None:
-        """Write batch `index` into the first rows of `out`, and return how many. Past the end, None."""
+        """Write batch `index` into the first rows of `out`, and return how many. Past the end, None.
+
+        Blocks while the iterable does.
+        """
         if (batch := self._batch(index)) is END or self._form is None:
             return None
         arrays = self._form.in_order(_arrays_in(batch, index), f"batch {index}")

@@ -25,7 +25,7 @@ class NpySource(FileSource):
     """Batches from .npy files, which are mapped and so may be larger than memory.
 
     `fields` is a tuple with one entry for each field, or one such entry: a path, or a list of paths whose
-    files count as joined end to end. `order` is as for `ArraySource`.
+    files count as joined end to end. The keywords are as for `ArraySource`. Files stay mapped until `close`.
     """
 
     def __init__(

@@ -25,7 +25,8 @@ class Source(Protocol):
     """
 
     @property
-    def fields(self) -> Sequence[Field]: ...
+    def fields(self) -> Sequence[Field]:
+        """The shape and dtype of each array of a full batch."""
 
     def read(self, index: int, out: Sequence[NDArray[Any]]) -> int | None:
         """Write a batch into the first rows of `out`, and return how many. Past the end, return None."""

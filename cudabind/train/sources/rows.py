@@ -114,7 +114,10 @@ class RowSource:
             raise Closed(f"the {type(self).__name__} is closed")
 
     def read(self, index: int, out: Sequence[NDArray[Any]]) -> int | None:
-        """Write batch `index` into the first rows of `out`, and return how many. Past the end, None."""
+        """Write batch `index` into the first rows of `out`, and return how many. Past the end, None.
+
+        Blocks until they are there.
+        """
         if (rows := self._rows_of(index)) is None:
             return None
         self._load(rows, out, index // self.batches_per_epoch)

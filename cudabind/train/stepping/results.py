@@ -19,6 +19,7 @@ class StepResult:
     smoothed_loss: float | None
     """The mean of the latest `average_loss` losses, without those of skipped steps."""
     rate: float
+    """The learning rate."""
     gradient_norm: float
     """Before clipping and decay."""
 

@@ -49,7 +49,9 @@ class Fitted(Generic[_Model]):
     rank: int
     iteration: int
     stopped: bool
+    """Whether a stop ended it early."""
     bytes_sent: int
+    """As `Solver.bytes_sent`."""
     _owned: ExitStack = field(repr=False)
 
     def close(self) -> None:
@@ -95,8 +97,8 @@ def fit(
     after `epochs`, at iteration `max_iter`, or `steps` after the snapshot that it resumes from. With none of
     these, it goes to the data's end. Rank 0 evaluates on `test`, `test_every` so many steps and at the end.
 
-    A list of callbacks runs on rank 0, and a function gives each worker's own. `settings` go to the solvers.
-    Failures and stops are as in `run_workers`.
+    A list of callbacks runs on rank 0, and a function gives each worker's own. The keywords from `iter_size`
+    on are `Solver`'s. Failures and stops are as in `run_workers`.
     """
     if not callable(build) or (hasattr(build, "parameters") and not isinstance(build, type)):
         raise TypeError(

@@ -42,11 +42,12 @@ class Worker:
 
     @cached_property
     def blas(self) -> Blas:
-        """On `stream`, and made at first use, as `random` is."""
+        """On `stream`. Made at first use."""
         return self._owned.enter_context(Blas(self.stream))
 
     @cached_property
     def random(self) -> Random:
+        """On `stream`, with `seed`. Made at first use, which on a GPU may wait."""
         return self._owned.enter_context(Random(self.stream, self.seed))
 
 
