@@ -14,11 +14,6 @@ from support.feeding import Counting
 from support.running import PATIENCE
 
 
-@pytest.fixture
-def place(device):
-    return "cuda" if device.kind == "cuda" else "cpu"
-
-
 @pytest.fixture(params=["default stream", "side stream"])
 def torchs(request, device):
     """The stream that torch computes on."""

@@ -298,6 +298,21 @@ def test_users_can_write_an_exchange(team):
         run(Signs(updates=0))
 
 
+def test_an_exchanges_own_calls_can_count_as_sent(team):
+    class Direct(train.Sharing):
+        def start(self, replica):
+            self.replica = replica
+            return self
+
+        def step(self):
+            self.replica.count_sent(1000)
+            self.replica.update()
+
+    settings = {"batch_size": 4, "exchange": Direct()}
+    with train.fit(lambda it: Layered(it.stream), samples(12), SGD, team(1), **settings) as fitted:
+        assert fitted.bytes_sent == 3000
+
+
 @pytest.mark.crews("in-process", "stand-in", "processes")
 def test_a_callback_sees_the_shared_gradient_in_every_step(crew):
     shares = sharing.shares_of([[4] * 4, [2] * 4])
