@@ -63,8 +63,8 @@ class Transferer(Closeable):
             if stream is not None:
                 device._require_own(stream, "copy for")
         self.compute_stream: Final = compute_stream
-        self.upload_stream: Final = upload_stream or device.stream()
-        self.download_stream: Final = download_stream or device.stream()
+        self.upload_stream: Final = upload_stream or device.stream(name="uploads")
+        self.download_stream: Final = download_stream or device.stream(name="downloads")
         streams = (self.upload_stream, self.download_stream)
         self._own = [stream for stream in streams if stream not in given]
         self._directions: list[_Direction] = [_Direction(stream, blocking) for stream in streams]

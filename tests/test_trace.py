@@ -143,7 +143,7 @@ def test_a_late_batch_shows_as_a_wait_of_the_thread_and_of_its_stream(device, st
         next(prefetcher)
         stream.synchronize()
         looks = itertools.count()
-        prefetcher.take(lambda: next(looks) == 2 and asked.set())  # which is called every 50 ms
+        prefetcher.take(check=lambda: next(looks) == 2 and asked.set())  # which is called every 50 ms
     lanes = lanes_in(path)
     for lane in (("threads", "MainThread"), (str(device), stream.name)):
         assert named(lanes[lane], "prefetch wait")[1]["dur"] > 50_000

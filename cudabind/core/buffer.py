@@ -129,7 +129,10 @@ class Buffer(Exporter, Closeable):
         return self.pinned or self._open().reader is None
 
     def numpy(self) -> NDArray[Any]:
-        """Pinned or mapped memory as an array, which keeps it alive. Does not wait for copies in flight."""
+        """Pinned or mapped memory as an array, which keeps it alive. Does not wait for copies in flight.
+
+        Under the race checker, work that is not known to have finished with the memory raises `RaceError`.
+        """
         if not self._on_host():
             raise TypeError(f"{self} is in device memory: use stream.download(buffer)")
         self.device._refuse_forked()

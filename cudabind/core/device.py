@@ -159,7 +159,10 @@ class Device:
         return buffer
 
     def pinned(self, shape: ShapeLike, dtype: DTypeLike) -> Buffer:
-        """Uninitialised page-locked host memory, for copies that need no staging."""
+        """Uninitialised page-locked host memory, for copies that need no staging.
+
+        Waits only at `pinned_limit`: at most five seconds for pending work, and then to unlock cached memory.
+        """
         return self._pinned(shape, dtype, waits.forever)
 
     def _pinned(self, shape: ShapeLike, dtype: DTypeLike, left: Callable[[], float]) -> Buffer:

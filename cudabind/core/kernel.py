@@ -53,7 +53,7 @@ class Kernel:
         self._functions: dict[Device, int] = {}
 
     def compile(self, arch: str) -> bytes:
-        """Return the cubin for an architecture such as "sm_90". Needs NVRTC, but no GPU."""
+        """Return the cubin for an architecture such as "sm_90". Waits for NVRTC, and needs no GPU."""
         return compile_cubin(self._program, arch).image
 
     def load(self, device: Device) -> None:

@@ -10,7 +10,7 @@ from functools import partial
 
 import torch
 
-from cudabind.core import Kernel, Stream
+from cudabind.core import Kernel, Stream, unchecked
 from cudabind.torch.binding import Bound
 from cudabind.train import Parameters
 from cudabind.train.parameters import REALS
@@ -117,7 +117,8 @@ class Gradients:
             blocks = min(-(-max(count for *_, count in parts) // (4 * _THREADS)), _MOST_BLOCKS)
             scalars = itertools.chain(*parts, (0, 0, 0) * (_A_LAUNCH - len(parts)))
             operands = self._parameters.grads, self.loss, 0 if loss is None else loss.data_ptr()
-            self._stream.launch(self._kernel, (blocks, 1 + len(parts)), _THREADS, *operands, *scalars)
+            with unchecked():  # it leaves alone the gradients that were reported, which an exchange may have
+                self._stream.launch(self._kernel, (blocks, 1 + len(parts)), _THREADS, *operands, *scalars)
 
 
 def _same_order(first: torch.Tensor, second: torch.Tensor) -> bool:

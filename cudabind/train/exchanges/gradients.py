@@ -94,7 +94,7 @@ class _Buckets(Sharing):
         *early, (_, self._final) = _buckets(parameters, settings.bucket_bytes)
         self._early = [span for _, span in early]
         replica.watch([names for names, _ in early])
-        self._side, self._reduced = device.stream(_AHEAD), device.event()
+        self._side, self._reduced = device.stream(_AHEAD, name="exchange"), device.event()
         self._narrow = settings.dtype and device.empty(parameters.grads.shape, settings.dtype)
         self._convert = CONVERT[parameters.dtype.name]
         if settings.dtype:

@@ -59,7 +59,7 @@ class Prefetcher:
         # Such as a DataLoader, which a second loop would go through again.
         self._was_repeatable = not isinstance(source, Source | Iterator)
         source = _as_source(source)
-        self.stream = stream
+        self.stream: Final = stream
         self._timeout = timeout
         self.batches_per_epoch: Final[int | None] = getattr(source, "batches_per_epoch", None)
         self.batch_size: Final = int(source.fields[0][0][0]) if source.fields else 0  # of a full batch
@@ -103,7 +103,7 @@ class Prefetcher:
         self._began_midway = not self._end_was_told and any(feed.taken for feed in self._feeds)
         return self
 
-    def take(self, check: Callable[[], object] | None = None) -> tuple[Any, ...]:
+    def take(self, *, check: Callable[[], object] | None = None) -> tuple[Any, ...]:
         """As `next`. While the source is late, `check` is called every 50 ms, and may raise to give up."""
         meter, stream, asked = self._meter, self.stream, time.perf_counter()
         feed = self._give_back()
@@ -149,7 +149,7 @@ class Prefetcher:
                 f"no batch came in {self._timeout:g} s: the source or the stream is stalled"
             ) from None
 
-    def epoch(self, check: Callable[[], object] | None = None) -> Iterator[tuple[Any, ...]]:
+    def epoch(self, *, check: Callable[[], object] | None = None) -> Iterator[tuple[Any, ...]]:
         """The batches that are left of the current epoch. For a source without epochs, all that are left.
 
         Past the source's last epoch it raises ValueError, since a loop would otherwise idle through the rest.
@@ -160,7 +160,7 @@ class Prefetcher:
 
         def take() -> tuple[Any, ...] | None:
             try:
-                batch = self.take(check) if self.position < end else None
+                batch = self.take(check=check) if self.position < end else None
             except StopIteration:
                 batch = None
             if batch is None and self.position == first:

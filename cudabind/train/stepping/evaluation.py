@@ -17,7 +17,7 @@ def first_epoch(batches: Iterable[Batch], check: Callable[[], object] | None = N
         return batches
     if batches.position:
         batches.seek(0)
-    return batches.epoch(check)
+    return batches.epoch(check=check)
 
 
 def require_own(batches: object, training: object, stream: Stream) -> None:

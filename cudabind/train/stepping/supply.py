@@ -25,7 +25,7 @@ class Supply:
         """The next batch, or None at the end. `check` may raise while a prefetcher's source is late."""
         if self.held is None:
             try:
-                batch = self._batches.take(check) if self._prefetched else next(self._iterator)
+                batch = self._batches.take(check=check) if self._prefetched else next(self._iterator)
             except StopIteration:
                 return None
             require_batch(batch)

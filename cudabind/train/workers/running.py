@@ -38,7 +38,7 @@ class Worker:
         self.seed: Final = seed + comm.rank
         self.cancel: Final = cancel
         self._owned = ExitStack()
-        self.stream: Final = self._owned.enter_context(comm.device.stream())
+        self.stream: Final = self._owned.enter_context(comm.device.stream(name=f"worker {comm.rank}"))
 
     @cached_property
     def blas(self) -> Blas:
