@@ -1,6 +1,7 @@
 """The CUDA back end: hot calls through the extension, the rest through cuda.bindings."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from cudabind._backends import driver
@@ -34,6 +35,14 @@ class _Current:
         lib.cb_leave(self._saved_mode[0])
 
 
+def _not_ready(function: str, code: int) -> bool:
+    if code != NOT_READY:
+        fail(function, code)
+    if driver.faults:  # this GPU may be sound, but waiting for one that will never get there
+        driver.raise_if_faulted()
+    return False
+
+
 class CudaBackend:
     """Lives as long as the process, and so do its primary context, pool and modules."""
 
@@ -50,6 +59,9 @@ class CudaBackend:
         self._functions: dict[tuple[str, str, tuple[str, ...]], int] = {}
         self.capacity = int(driver.call("cuDeviceTotalMem", self._device))
         self.pooled = bool(self._attribute("MEMORY_POOLS_SUPPORTED"))
+        self._index, self._open_to = index, {index}
+        # Carries allocations and frees only, so waiting for it never waits for anybody's work.
+        self._pool_stream = self.create_stream(0)
         if self.pooled:
             self._create_pool(index)
 
@@ -67,8 +79,6 @@ class CudaBackend:
         self._pool = self._call("cuMemPoolCreate", properties)
         threshold = cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
         self._call("cuMemPoolSetAttribute", self._pool, threshold, cu.cuuint64_t(2**64 - 1))
-        # Carries allocations and frees only, so waiting for it never waits for anybody's work.
-        self._pool_stream = self.create_stream(0)
 
     def key(self, handle: int) -> bytes:
         return KEY.pack(self._context, handle)
@@ -79,6 +89,23 @@ class CudaBackend:
     def _call(self, function: str, *args: object) -> Any:
         with self.current():
             return driver.call(function, *args)
+
+    def has_faulted(self) -> bool:
+        code = lib.cb_poll_stream(self._context, self._pool_stream, 0, False)
+        if faulted := code in driver.FAULT_CODES:
+            with suppress(CudaError):
+                fail("cuStreamQuery", code)
+        return faulted
+
+    def open_to(self, peer: Any) -> None:
+        # Enabling peer access between contexts, as NCCL does, leaves pools out.
+        if self.pooled and driver.call("cuDeviceCanAccessPeer", peer._device, self._device):
+            access = self._cu.CUmemAccessDesc()
+            access.location.type = self._cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+            access.location.id = peer._index
+            access.flags = self._cu.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+            self._call("cuMemPoolSetAccess", self._pool, [access], 1)
+            self._open_to.add(peer._index)
 
     def allocate(self, nbytes: int, stream: int | None) -> int:
         if not self.pooled:
@@ -158,9 +185,7 @@ class CudaBackend:
 
     def poll_stream(self, stream: int, seconds: float) -> bool:
         code = lib.cb_poll_stream(self._context, stream, seconds, seconds <= SPIN_SECONDS)
-        if code and code != NOT_READY:
-            fail("cuStreamQuery", code)
-        return not code
+        return not code or _not_ready("cuStreamQuery", code)
 
     def inside_stream(self) -> bool:
         return False
@@ -174,9 +199,7 @@ class CudaBackend:
 
     def poll_event(self, event: int, seconds: float, spin: bool) -> bool:
         code = lib.cb_poll_event(self._context, event, seconds, spin and seconds <= SPIN_SECONDS)
-        if code and code != NOT_READY:
-            fail("cuEventQuery", code)
-        return not code
+        return not code or _not_ready("cuEventQuery", code)
 
     def seconds_between(self, start: int, end: int) -> float:
         return float(self._call("cuEventElapsedTime", start, end)) / 1000
@@ -200,6 +223,8 @@ class CudaBackend:
     def copy_between(
         self, stream: int, dst: int, dst_device: Any, src: int, src_device: Any, nbytes: int
     ) -> None:
+        if self._index in dst_device._open_to and self._index in src_device._open_to:
+            return self.copy(stream, dst, src, nbytes)  # some drivers lose a peer copy into an opened pool
         # Pool memory is mapped on its own device only, so the driver must be told both contexts.
         self._call("cuMemcpyPeerAsync", dst, dst_device._context, src, src_device._context, nbytes, stream)
 

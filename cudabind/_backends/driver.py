@@ -1,6 +1,8 @@
 """Starts the CUDA driver, and turns its result codes into exceptions."""
 
+import copy
 import os
+import sys
 from functools import cache
 from typing import Any, NoReturn
 
@@ -10,6 +12,14 @@ from cudabind.errors import CaptureError, CudaError, Unavailable
 
 _CAPTURE_CODES = range(900, 909)
 _OUT_OF_MEMORY, _NOT_INITIALIZED = 2, 3
+# After one of these, every call in that context gives it again.
+FAULT_CODES = frozenset([226, 700, 702, 710, *range(714, 720), 721, 810, 911])
+_AFTER_A_FAULT = (
+    "Work on the GPU has faulted, and this call was only the first to hear of it. CUDA cannot recover: "
+    "restart the process. compute-sanitizer can find the kernel that is to blame."
+)
+
+faults: list[CudaError] = []  # the first stands. Never raised, since a traceback would hold buffers.
 
 
 class _Exhausted(CudaError, MemoryError):
@@ -41,11 +51,29 @@ def bindings() -> Any:
 os.register_at_fork(after_in_child=bindings.cache_clear)
 
 
+def fault() -> CudaError | None:
+    """The first fault that a call on any GPU has met. Asks nothing of the driver."""
+    if not faults:
+        return None
+    error, handled = copy.copy(faults[0]), sys.exception()
+    # Clean-up that meets it again is not to print it twice.
+    error.__suppress_context__ = isinstance(handled, CudaError) and handled.args == error.args
+    return error
+
+
+def raise_if_faulted() -> None:
+    if error := fault():
+        raise error
+
+
 def fail(function: str, code: int) -> NoReturn:
-    _, name = bindings().cuGetErrorName(code)
-    _, text = bindings().cuGetErrorString(code)
-    kind = _Exhausted if code == _OUT_OF_MEMORY else CudaError
-    error = kind(function, code, (name or b"an unknown code").decode(), (text or b"").decode())
+    raise_if_faulted()
+    name = (bindings().cuGetErrorName(code)[1] or b"an unknown code").decode()
+    text = (bindings().cuGetErrorString(code)[1] or b"").decode()
+    if code in FAULT_CODES:
+        faults.append(CudaError(function, code, name, f"{text}. {_AFTER_A_FAULT}"))
+        raise_if_faulted()
+    error = (_Exhausted if code == _OUT_OF_MEMORY else CudaError)(function, code, name, text)
     if code in _CAPTURE_CODES:
         raise CaptureError(str(error)) from error
     raise error

@@ -108,6 +108,12 @@ class HostBackend:
     def current(self) -> AbstractContextManager[None]:
         return nullcontext()
 
+    def has_faulted(self) -> bool:
+        return False  # failed work ends only its own stream
+
+    def open_to(self, peer: Any) -> None:
+        pass
+
     def allocate(self, nbytes: int, stream: int | None) -> int:
         return self._memory.allocate(nbytes)
 

@@ -85,6 +85,12 @@ class Backend(Protocol):
     def current(self) -> AbstractContextManager[None]:
         """Make the device current on this thread, for calls into NVIDIA's libraries."""
 
+    def has_faulted(self) -> bool:
+        """Ask the device whether a fault has ended its use. If so, `driver.fault` has it from then on."""
+
+    def open_to(self, peer: Any) -> None:
+        """Let kernels of another back end of this kind address this one's memory, if the hardware can."""
+
     def allocate(self, nbytes: int, stream: int | None) -> int:
         """Return memory that is ready on `stream`, or on every stream. Raises MemoryError."""
 

@@ -10,9 +10,10 @@ from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from cudabind._backends import driver
 from cudabind.comm.calls import Call
 from cudabind.comm.nccl_handle import KINDS, Handle
-from cudabind.comm.nccl_library import IN_PROGRESS, Nccl
+from cudabind.comm.nccl_library import IN_PROGRESS, UNHANDLED_CUDA_ERROR, Nccl
 from cudabind.comm.reduction import multiply
 from cudabind.comm.supervisor import Supervisor, supervisors
 from cudabind.comm.transport import Settings, Transport
@@ -21,7 +22,7 @@ from cudabind.core.buffer import Buffer
 from cudabind.core.device import Device
 from cudabind.core.graph import Graph
 from cudabind.core.watch import Watchers
-from cudabind.errors import Aborted, Error, NcclError, Timeout, Unavailable
+from cudabind.errors import Aborted, CudaError, Error, NcclError, Timeout, Unavailable
 
 if TYPE_CHECKING:
     from cudabind.comm.peers import Peers
@@ -120,7 +121,18 @@ class NcclTransport(Transport):
 
     def note(self, operation: str, code: int) -> None:
         if code and code != IN_PROGRESS:
+            self.heed_fault(code)
             self.give_up(self.handle.library.error(f"{operation} on rank {self.rank}", code))
+
+    def heed_fault(self, code: int = 0) -> None:
+        """Abort if a GPU has faulted. The driver may be stuck, so it is asked only on NCCL's hint."""
+        if code == UNHANDLED_CUDA_ERROR:
+            self.device._backend.has_faulted()
+        if fault := driver.fault():
+            self.abort(fault)
+
+    def abort(self, failure: Error, spread: bool = True) -> None:
+        super().abort(driver.fault() or failure, spread)
 
     def _look_for_failure(self, operation: str) -> bool:
         with self._looking:
@@ -189,6 +201,9 @@ class NcclTransport(Transport):
     def leave(self) -> None:
         with self.turn:
             self.leaving = True
+        self.heed_fault()
+        if self.failed:
+            return
         self.drop_graphs()
         self.drain()
         self.supervisor.end()
@@ -215,6 +230,8 @@ class NcclTransport(Transport):
 
     def _stop(self, failure: Error, spread: bool) -> None:
         self._abort_left = waits.countdown(_ABORT_SECONDS)
+        if isinstance(failure, CudaError):  # the other processes are sound, and may go on
+            failure = Aborted(f"the communicator was aborted by a fault on rank {self.rank}: {failure}")
         # A rank that has done its part has no cause to end the others' work.
         if spread and not self.supervisor.ending.is_set() and type(failure).__name__ in _FAILURES:
             for rank in range(self.size):

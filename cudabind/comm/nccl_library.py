@@ -17,7 +17,7 @@ from cudabind.errors import NcclError, Unavailable
 
 PATH_VARIABLE = "CUDABIND_NCCL_LIBRARY"
 OLDEST = (2, 18)
-INVALID_USAGE, IN_PROGRESS = 5, 7
+UNHANDLED_CUDA_ERROR, INVALID_USAGE, IN_PROGRESS = 1, 5, 7
 _SONAME = "libnccl.so.2"
 
 

@@ -15,6 +15,7 @@ import time
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from cudabind._backends import driver
 from cudabind._native import lib
 from cudabind.comm import networks
 from cudabind.comm.nccl_library import IN_PROGRESS
@@ -24,6 +25,7 @@ from cudabind.errors import Aborted, Error, NcclError
 
 if TYPE_CHECKING:
     from cudabind.comm.nccl import NcclTransport
+    from cudabind.comm.nccl_handle import Handle
 
 _ROUND_SECONDS = 0.1
 _NAP_SECONDS = 0.002
@@ -32,6 +34,7 @@ _GRACE_SECONDS = 1.0  # that a program's exit allows its unfinished calls
 _EXIT_SECONDS = 3.0
 
 _supervisors: set[Supervisor] = set()
+_abandoned: list[Handle] = []  # on a GPU that has faulted, with NCCL's threads still running
 
 
 def supervisors() -> set[Supervisor]:
@@ -104,13 +107,18 @@ class Supervisor:
                     handle.start_finalizing()
                 self._settle("close")
         except NcclError as error:
+            transport.heed_fault(error.code)
             transport.abort(error)
         except Exception as error:
             transport.abort_after("the keeper", error)
         # An aborted kernel may hand on garbage, so the others are to hear of the failure first.
         transport.flush(_FAREWELL_SECONDS)
         with suppress(Error):  # nobody is left to tell
-            handle.free("ncclCommAbort" if transport.failed else "ncclCommDestroy")
+            # That GPU runs nothing more, and NCCL would wait for graphs that can no longer be destroyed.
+            if driver.faults and transport.device._backend.has_faulted():
+                _abandoned.append(handle)
+            else:
+                handle.free("ncclCommAbort" if transport.failed else "ncclCommDestroy")
         self._freed.set()
 
     def _settle(self, operation: str) -> bool:
@@ -138,6 +146,7 @@ class Supervisor:
             for watch in transport.watches():
                 with suppress(Error):  # the waits report it
                     watch.check()
+            transport.heed_fault()
         # Again and again, since another thread may be capturing or replaying one just now.
         while True:
             with suppress(Error):
@@ -168,7 +177,7 @@ def _abort_all() -> None:
             if each._lookout.is_alive():
                 each._lookout.join(left())
     finally:
-        if any(each._keeper.is_alive() for each in everyone):
+        if _abandoned or any(each._keeper.is_alive() for each in everyone):
             lib.cb_skip_destructors_at_exit()
 
 

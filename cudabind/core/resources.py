@@ -11,6 +11,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Self, TypeVar
 
+from cudabind._backends import driver
 from cudabind._native import Resource as Resource
 
 _T = TypeVar("_T")
@@ -55,7 +56,7 @@ class Resources:
         return Resource(value, self.on_drop, (release, value))
 
     def collect(self) -> None:
-        """Release what has been dropped."""
+        """Release what has been dropped. After a GPU's fault, what cannot be released is leaked."""
         dropped = self._dropped
         if self._busy:
             dropped.extend(drain(self._busy))
@@ -64,8 +65,12 @@ class Resources:
                 claim = dropped.popleft()
             except IndexError:  # another thread took the last one
                 return
-            if claim[0](claim[1]) is False:
-                self._busy.append(claim)
+            try:
+                if claim[0](claim[1]) is False:
+                    self._busy.append(claim)
+            except Exception:
+                if not driver.faults:  # which waits and work report. It would cut a clean-up short.
+                    raise
             del claim  # which may drop more
 
     def forget(self) -> None:

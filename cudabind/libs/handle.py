@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Final
 
+from cudabind._backends import driver
 from cudabind._native.libraries import Library, load
 from cudabind.core.device import Device
 from cudabind.core.resources import Closeable
@@ -27,6 +28,8 @@ class Calls:
         with self._device._backend.current():
             code = getattr(self.lib, function)(*args)
         if code:
+            if self._device._backend.has_faulted():  # for which the libraries have no status of their own
+                driver.raise_if_faulted()
             error = CudaError(function, code, self._name_of(self._library, code))
             if "ALLOC" in error.name:
                 raise OutOfMemory(f"{self._device} is out of memory: {error}") from error
