@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import json
 import os
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from cudabind.comm import nccl_library, networks
@@ -13,12 +15,15 @@ from cudabind.comm.calls import Call
 from cudabind.comm.nccl import NcclTransport
 from cudabind.comm.ranks import census
 from cudabind.comm.transport import Settings, Transport
-from cudabind.core import waits
+from cudabind.core import waits, watch
 from cudabind.core.buffer import Buffer
 from cudabind.core.device import Device
 from cudabind.errors import NcclError, Timeout, Unavailable
 
 _CARD_BYTES = 256
+
+_ranked: set[Device] = set()  # those that have had a rank beside others
+_opening = threading.Lock()
 
 
 def prepare(settings: Settings) -> nccl_library.Nccl:
@@ -40,12 +45,14 @@ def join(
         listeners = [unless_joined.enter_context(peers.listen_beside(unique_id)) for _ in devices if size > 1]
         # Allocated first, since that can wait for a kernel of a rank that has joined already.
         cards = [device.pinned((size, _CARD_BYTES), "uint8") for device in devices.values() if size > 1]
+        for device in devices.values() if size > 1 else ():
+            _open_to_other_ranks(device)
         try:
             for rank, device in devices.items():
                 transports.append(NcclTransport(library, device, unique_id, rank, size, settings))
                 transports[-1].supervisor.start()
             for transport in transports:
-                _wait(transport, transport.supervisor.joined.wait, left)
+                _wait(transport, transports, left)
             prepare(settings)  # again, now that NCCL has read its configuration files
             if size > 1:
                 own = [[peers.address_of(each), settings.check, os.urandom(32).hex()] for each in listeners]
@@ -72,15 +79,28 @@ def join(
     return list(transports)
 
 
-def _wait(transport: NcclTransport, poll: Callable[[float], bool], left: Callable[[], float]) -> None:
+def _open_to_other_ranks(device: Device) -> None:
+    """Between the GPUs of one process, NCCL's kernels may read and write each other's operands directly."""
+    with _opening:
+        if device not in _ranked:
+            for other in _ranked:
+                device._backend.open_to(other._backend)
+                other._backend.open_to(device._backend)
+            _ranked.add(device)
+
+
+def _wait(transport: NcclTransport, transports: Sequence[NcclTransport], left: Callable[[], float]) -> None:
+    """The ranks cannot yet tell each other of a failure, so all are looked at while one is waited for."""
+
     def check(waited: float) -> None:
         if waited and not left():
             cause = "a rank has not arrived, or cannot be reached (see NCCL_SOCKET_IFNAME)"
             late = f"joining as rank {transport.rank} did not finish in {transport.timeout:g} s: {cause}"
             transport.abort(Timeout(late))
-        transport.admit()
+        for each in transports:
+            each.admit()
 
-    waits.wait(poll, None, check, "joining")
+    waits.wait(transport.supervisor.joined.wait, None, check, "joining")
 
 
 def _swap_cards(
@@ -98,6 +118,9 @@ def _swap_cards(
         transport.latest = calls[-1].label = "joining"
         transport.timeout = left()
     NcclTransport.launch(calls)
+    watches = {each.trail: each for transport in transports for each in transport.watches()}
+    for each in watches.values():  # as in `_wait`
+        waits.wait(each.poll, None, partial(watch.check, watches), "joining")
     for transport in transports:
         transport.stream.synchronize()
         transport.timeout = transport.settings.timeout
