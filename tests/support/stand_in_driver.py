@@ -1,0 +1,378 @@
+"""A CUDA driver with two GPUs, so that the CUDA back end and its C run without any.
+
+It holds them to the driver's rules on contexts and on who can address which memory, and a twin that raises
+is a kernel that faults. It has no cuBLAS or cuRAND, and says nothing of what a real driver does beyond those
+rules. The back end keeps its driver for life, so `install` is for a process of its own. It is also a plugin:
+`pytest -p support.stand_in_driver --device=cuda`.
+"""
+
+import atexit
+import ctypes
+import threading
+import time
+from functools import partial, wraps
+from types import SimpleNamespace
+
+from cffi import FFI
+from cuda.bindings import driver as real
+
+from cudabind._backends import cuda, driver, host
+from cudabind._backends.compiler import Cubin
+from cudabind._backends.protocol import NOT_READY
+from cudabind._native import lib
+from cudabind.comm import nccl_library
+from cudabind.core import Kernel
+from support import gate
+from support.stand_in_nccl import StandIn
+
+INVALID_VALUE, INVALID_CONTEXT, INVALID_HANDLE, ILLEGAL_ADDRESS = 1, 201, 400, 700
+_FIRST_CONTEXT = 0x1000
+_FFI = FFI()
+_Host = type("_Host", (), dict(vars(host.HostBackend)))  # a copy, which the ledger does not count
+_FROM_C = {
+    "cuCtxGetCurrent": "size_t *",
+    "cuCtxPushCurrent": "size_t",
+    "cuCtxPopCurrent": "size_t *",
+    "cuThreadExchangeStreamCaptureMode": "int *",
+    "cuEventRecord": "size_t, size_t",
+    "cuEventQuery": "size_t",
+    "cuStreamQuery": "size_t",
+    "cuStreamIsCapturing": "size_t, int *",
+    "cuStreamWaitEvent": "size_t, size_t, unsigned",
+    "cuMemcpyAsync": "size_t, size_t, size_t, size_t",
+    "cuMemsetD8Async": "size_t, unsigned char, size_t, size_t",
+    "cuMemsetD16Async": "size_t, unsigned short, size_t, size_t",
+    "cuMemsetD32Async": "size_t, unsigned, size_t, size_t",
+    "cuMemsetD2D32Async": "size_t, size_t, unsigned, size_t, size_t, size_t",
+    "cuLaunchKernel": "size_t" + ", unsigned" * 7 + ", size_t, void *, void *",
+    "cuGraphLaunch": "size_t, size_t",
+}
+
+
+class _Refused(Exception):
+    """Has the result code."""
+
+
+def _require(condition, code):
+    if not condition:
+        raise _Refused(code)
+
+
+class _Thread(threading.local):
+    def __init__(self):
+        self.contexts, self.launching = [], None
+
+
+class _Gpu:
+    """A device, its primary context and its pool, which all have its number."""
+
+    def __init__(self, index):
+        self.index, self.host = index, _Host(index)
+        self.open_to, self.faulted = {index}, False
+
+
+class _Driver:
+    """Methods return what cuda.bindings would give after the result code."""
+
+    def __init__(self):
+        self.gpus = [_Gpu(0), _Gpu(1)]
+        self.owners = {}  # of streams, events and graphs
+        self.memory = {}  # the size and the GPU of each range. Pinned ones have none.
+        self.graphs = {}
+        self.thread = _Thread()
+
+    def _sound(self, gpu):
+        _require(not gpu.faulted, ILLEGAL_ADDRESS)
+        return gpu
+
+    def _current(self):
+        _require(self.thread.contexts, INVALID_CONTEXT)
+        return self._sound(self.gpus[self.thread.contexts[-1] - _FIRST_CONTEXT])
+
+    def _owner(self, handle):
+        _require(handle in self.owners, INVALID_HANDLE)
+        return self._sound(self.owners[handle])
+
+    def _own(self, handle):
+        """The current GPU, which must be the handle's."""
+        _require((gpu := self._current()) is self._owner(handle), INVALID_HANDLE)
+        return gpu
+
+    def _made(self, handle):
+        self.owners[handle] = self._current()
+        return handle
+
+    def _range(self, address):
+        ranges = self.memory.copy().items()
+        return next(((at, *it) for at, it in ranges if at <= address < at + it[0]), None)
+
+    def _reaches(self, gpu, address):
+        return (found := self._range(address)) and (found[2] is None or gpu.index in found[2].open_to)
+
+    def cuGetErrorName(self, code):
+        return real.CUresult(code).name.encode()
+
+    def cuGetErrorString(self, code):
+        return b"an illegal memory access was encountered" if code == ILLEGAL_ADDRESS else b"refused"
+
+    def cuDriverGetVersion(self):
+        return real.CUDA_VERSION
+
+    def cuDeviceGetCount(self):
+        return len(self.gpus)
+
+    def cuDeviceGet(self, index):
+        return index
+
+    def cuDevicePrimaryCtxRetain(self, index):
+        return _FIRST_CONTEXT + index
+
+    def cuDeviceGetAttribute(self, attribute, index):
+        return 9 if attribute.name.endswith("MAJOR") else 1
+
+    def cuDeviceTotalMem(self, index):
+        return 1 << 30
+
+    def cuDeviceCanAccessPeer(self, index, peer):
+        return index != peer
+
+    def cuCtxGetCurrent(self, out=None):
+        context = self.thread.contexts[-1] if self.thread.contexts else 0
+        if out is not None:
+            out[0] = context
+        return context
+
+    def cuCtxPushCurrent(self, context):
+        self.thread.contexts.append(context)
+
+    def cuCtxPopCurrent(self, out):
+        out[0] = self.thread.contexts.pop()
+
+    def cuThreadExchangeStreamCaptureMode(self, mode):
+        pass
+
+    def cuMemPoolCreate(self, properties):
+        return self.gpus[properties.location.id]
+
+    def cuMemPoolSetAttribute(self, pool, attribute, value):
+        pass
+
+    def cuMemPoolGetAttribute(self, pool, attribute):
+        return sum(size for size, gpu in self.memory.copy().values() if gpu is self._sound(pool))
+
+    def cuMemPoolSetAccess(self, pool, accesses, count):
+        pool.open_to.update(each.location.id for each in accesses)
+
+    def cuMemPoolGetAccess(self, pool, location):
+        return 3 * (location.id in pool.open_to)
+
+    def cuMemPoolTrimTo(self, pool, nbytes):
+        self._sound(pool).host.trim()
+
+    def cuMemAllocFromPoolAsync(self, nbytes, pool, stream):
+        _require(self._own(stream) is pool, INVALID_VALUE)
+        self.memory[address := pool.host.allocate(nbytes, None)] = nbytes, pool
+        return address
+
+    def cuMemFreeAsync(self, address, stream):
+        _require((gpu := self._own(stream)) is self.memory.pop(address)[1], INVALID_VALUE)
+        gpu.host.free(address)
+
+    def cuMemHostAlloc(self, nbytes, flags):
+        _require(flags & real.CU_MEMHOSTALLOC_PORTABLE, INVALID_VALUE)
+        self.memory[address := self._current().host.allocate(nbytes, None)] = nbytes, None
+        return address
+
+    def cuMemFreeHost(self, address):
+        self._current().host.free(address)
+        del self.memory[address]
+
+    def cuMemHostRegister(self, address, nbytes, flags):
+        _require(self._current() and flags & real.CU_MEMHOSTREGISTER_PORTABLE, INVALID_VALUE)
+        self.memory[address] = nbytes, None
+
+    def cuMemHostUnregister(self, address):
+        self._current()
+        del self.memory[address]
+
+    def cuPointerGetAttributes(self, count, attributes, address):
+        if (found := self._range(address)) is None:
+            return [0, 0, -2, 0, 0]
+        start, size, gpu = found
+        return [2, 0, gpu.index, start, size] if gpu else [1, 0, 0, start, size]
+
+    def cuStreamCreateWithPriority(self, flags, priority):
+        stream = self._made(self._current().host.create_stream(priority))
+        host._streams[stream]._thread.name = "stand-in stream"
+        return stream
+
+    def cuStreamDestroy(self, stream):
+        self._owner(stream).host.destroy_stream(stream)
+        del self.owners[stream]
+
+    def cuStreamGetCtx(self, stream):
+        return _FIRST_CONTEXT + self._owner(stream).index
+
+    def cuStreamQuery(self, stream):
+        _require(self._owner(stream).host.poll_stream(stream, 0), NOT_READY)
+
+    def cuStreamSynchronize(self, stream):
+        self._owner(stream).host.poll_stream(stream, 60)
+
+    def cuStreamWaitEvent(self, stream, event, flags):
+        self._owner(stream).host.wait(stream, event)
+
+    def cuEventCreate(self, flags):
+        return self._made(self._current().host.create_event(True))
+
+    def cuEventDestroy(self, event):
+        self._owner(event).host.destroy_event(event)
+        del self.owners[event]
+
+    def cuEventRecord(self, event, stream):
+        _require((gpu := self._owner(stream)) is self._owner(event), INVALID_HANDLE)
+        gpu.host.record(stream, event)
+
+    def cuEventRecordWithFlags(self, event, stream, flags):
+        _require((gpu := self._owner(stream)) is self._owner(event), INVALID_HANDLE)
+        gpu.host.record_in_replays(stream, event)
+
+    def cuEventQuery(self, event):
+        _require(self._owner(event).host.poll_event(event, 0, False), NOT_READY)
+
+    def cuEventElapsedTime(self, start, end):
+        _require((gpu := self._owner(start)) is self._owner(end), INVALID_HANDLE)
+        return 1000 * gpu.host.seconds_between(start, end)
+
+    def cuMemcpyAsync(self, dst, src, nbytes, stream):
+        gpu = self._own(stream)
+        _require(self._reaches(gpu, dst) and self._reaches(gpu, src), INVALID_VALUE)
+        gpu.host.copy(stream, dst, src, nbytes)
+
+    def cuMemcpyPeerAsync(self, dst, dst_context, src, src_context, nbytes, stream):
+        for address, context in ((dst, dst_context), (src, src_context)):
+            _require(self._range(address)[2] in (self.gpus[context - _FIRST_CONTEXT], None), INVALID_VALUE)
+        self._own(stream).host.copy(stream, dst, src, nbytes)
+
+    def _fill(self, width, dst, value, count, stream):
+        _require(self._reaches(gpu := self._own(stream), dst), INVALID_VALUE)
+        gpu.host.fill(stream, dst, value.to_bytes(width, "little"), count)
+
+    def cuMemsetD8Async(self, *args):
+        self._fill(1, *args)
+
+    def cuMemsetD16Async(self, *args):
+        self._fill(2, *args)
+
+    def cuMemsetD32Async(self, *args):
+        self._fill(4, *args)
+
+    def cuMemsetD2D32Async(self, dst, pitch, value, width, height, stream):
+        def fill():
+            for row in range(height):
+                ctypes.memmove(dst + row * pitch, value.to_bytes(4, "little") * width, 4 * width)
+
+        _require(self._reaches(gpu := self._own(stream), dst), INVALID_VALUE)
+        gpu.host.submit(stream, fill)
+
+    def cuModuleLoadData(self, image):
+        return self._current()
+
+    def cuModuleGetFunction(self, module, symbol):
+        return 0  # so that a launch comes with its twin
+
+    def cuLaunchKernel(self, function, *rest):
+        stream, (program, arguments), self.thread.launching = rest[7], self.thread.launching, None
+        gpu = self._own(stream)
+        buffers = [each for each in arguments if getattr(each, "nbytes", 0) and hasattr(each, "ptr")]
+        legal = all(self._reaches(gpu, each.ptr) for each in buffers)
+        work = partial(program.twin, *map(host._twin_argument, program.parameters, arguments))
+        gpu.host.submit(stream, partial(self._run, gpu, legal, work))
+
+    def _run(self, gpu, legal, work):
+        try:
+            _require(legal, ILLEGAL_ADDRESS)
+            work()
+        except Exception:
+            atexit.unregister(host._halt_streams)
+            gpu.faulted = True
+            threading.Event().wait()  # whatever waits for this stream does so for ever
+
+    def cuStreamBeginCapture(self, stream, mode):
+        self._own(stream).host.begin_capture(stream)
+
+    def cuStreamIsCapturing(self, stream, out):
+        out[0] = self._owner(stream).host.is_capturing(stream)
+
+    def cuStreamEndCapture(self, stream):
+        backend = self._own(stream).host
+        self.graphs[graph] = backend.take_graph(graph := self._made(backend.end_capture(stream)))
+        return graph
+
+    def cuGraphInstantiate(self, template, flags):
+        return template
+
+    def cuGraphDestroy(self, template):
+        pass
+
+    def cuGraphExecDestroy(self, graph):
+        self._owner(graph)
+        del self.graphs[graph], self.owners[graph]
+
+    def cuGraphLaunch(self, graph, stream):
+        _require((gpu := self._own(stream)) is self._owner(graph), INVALID_VALUE)
+        gpu.host.replay(stream, self.graphs[graph])
+
+
+def _with_code(method):
+    def call(*args):
+        try:
+            return 0, method(*args)
+        except _Refused as refusal:
+            return refusal.args[0], None
+
+    return call
+
+
+def _callback(call, parameters):
+    return _FFI.callback(f"int({parameters})", lambda *args: call(*args)[0], INVALID_VALUE)
+
+
+def _spin(flags, nanoseconds):
+    deadline = time.monotonic() + nanoseconds / 1e9
+    while not (flags[0] or flags[1]):
+        time.sleep(0.001)
+        flags[1] = time.monotonic() > deadline
+
+
+def install():
+    """Before any GPU is opened. The stand-in for NCCL comes along."""
+    it, nccl = _Driver(), StandIn()
+    calls = {name: _with_code(getattr(it, name)) for name in dir(it) if name.startswith("cu")}
+    callbacks = {name.encode(): _callback(calls[name], parameters) for name, parameters in _FROM_C.items()}
+    calls["cuGetProcAddress"] = lambda name, *_: (0, int(_FFI.cast("size_t", callbacks[name])))
+    constants = {name: value for name, value in vars(real).items() if name.startswith(("CU", "cuuint"))}
+    bindings = SimpleNamespace(**constants, **calls)
+
+    def launch(packed, program, arguments):
+        it.thread.launching = program, arguments
+        return lib.cb_launch(packed)
+
+    @wraps(start := cuda.CudaBackend.__init__)
+    def start_with_twins(backend, index):
+        start(backend, index)
+        backend.packed = backend.packed._replace(launch=launch)
+
+    @wraps(ordinary := cuda.CudaBackend.launch)
+    def launch_with_twin(backend, stream, packed, *twin):
+        it.thread.launching = twin
+        ordinary(backend, stream, packed, *twin)
+
+    cuda.CudaBackend.__init__, cuda.CudaBackend.launch = start_with_twins, launch_with_twin
+    cuda.compile_cubin = lambda program, arch: Cubin(b"", b"")
+    driver.bindings, nccl_library.load = lambda: bindings, nccl.load
+    gate.SPIN = Kernel(gate.SPIN._program.source, twin=_spin)
+
+
+def pytest_load_initial_conftests():
+    install()

@@ -1,0 +1,273 @@
+"""What takes two physical GPUs. Without a GPU it runs on two host devices, and on the stand-in driver."""
+
+import itertools
+import threading
+
+import numpy as np
+import pytest
+
+import cudabind as cb
+from cudabind import train
+from cudabind._backends import driver
+from cudabind.comm.nccl import NcclTransport
+from support.collectives import check_everything
+from support.kernels import AXPY, axpy
+from support.rules import samples
+from support.running import GLANCE, PATIENCE, all_succeed, output_of, start_python
+from support.sharing import EXCHANGES, SGD, Layered
+from support.stand_in_nccl import REMOTE_ERROR
+
+VALUES = np.arange(100_003, dtype="float32")
+
+
+@pytest.fixture(scope="module")
+def pair(device):
+    if device.kind == "cuda" and len(cb.devices()) < 2:
+        pytest.skip("needs two physical GPUs")
+    devices = cb.devices(device.kind, 2)
+    for each in devices:
+        AXPY.load(each)
+    return devices
+
+
+@pytest.fixture
+def streams(pair):
+    with pair[0].stream() as first, pair[1].stream() as second:
+        yield first, second
+
+
+def ready(stream, array):
+    buffer = stream.upload(array)
+    stream.synchronize(PATIENCE)
+    return buffer
+
+
+def require_peer_copies(streams):
+    for number, (source, target, mover) in enumerate(itertools.product(streams, repeat=3)):
+        src, dst = ready(source, VALUES + number), ready(target, np.zeros_like(VALUES))
+        mover.copy(dst[1:], src[:-1])
+        target.wait(mover)
+        assert (target.download(dst, PATIENCE) == [0, *(VALUES + number)[:-1]]).all()
+
+
+def test_either_stream_copies_between_the_devices(streams):
+    require_peer_copies(streams)
+
+
+def test_a_stream_moves_host_arrays_to_and_from_the_other_device(pair, streams):
+    buffer = pair[1].empty(VALUES.shape, "float32")
+    streams[0].copy(buffer, VALUES)
+    assert (streams[0].download(buffer, PATIENCE) == VALUES).all()
+
+
+@pytest.mark.parametrize("how", ["pinned", "registered"])
+def test_page_locked_memory_serves_both_devices(pair, streams, how):
+    host = pair[0].pinned(VALUES.shape, "float32") if how == "pinned" else pair[0].register(VALUES.copy())
+    host.numpy()[...] = VALUES
+    for stream in streams:
+        total = stream.upload(host)
+        axpy(stream, total, host)
+        assert (stream.download(total, PATIENCE) == 2 * VALUES).all()
+
+
+def test_an_array_stays_locked_while_the_other_device_has_it(pair, streams):
+    array = VALUES.copy()
+    first, second = (each.register(array) for each in pair)
+    first.close()
+    pair[0].trim()
+    assert pair[0].memory().registered_bytes == array.nbytes
+    assert (streams[1].download(streams[1].upload(second), PATIENCE) == VALUES).all()
+
+
+def test_a_peer_copy_waits_for_the_other_devices_event_and_keeps_its_memory(pair, streams, gate):
+    first, second = streams
+    before = pair[0].memory().device_bytes
+    src, dst = ready(first, VALUES), ready(second, np.zeros_like(VALUES))
+    second.copy(dst, src)  # the first may wait for the devices
+    second.synchronize(PATIENCE)
+    gate.stall(first)
+    first.fill(src, 7)
+    second.wait(first.record())
+    second.copy(dst, src)
+    src.close()
+    with pytest.raises(cb.Timeout):
+        second.synchronize(GLANCE)
+    assert pair[0].memory().device_bytes == before + VALUES.nbytes
+    gate.open()
+    assert (second.download(dst, PATIENCE) == 7).all()
+    first.synchronize(PATIENCE)
+    assert pair[0].memory().device_bytes == before
+
+
+def test_what_belongs_to_one_device_is_refused_on_the_other(pair, streams):
+    mine, theirs = (each.empty(4, "float32") for each in pair)
+    with streams[1].capture() as graph:
+        streams[1].fill(theirs, 0)
+    for call, *args in [
+        (axpy, streams[0], mine, theirs),
+        (streams[0].fill, theirs, 0),
+        (streams[0].record, pair[1].event()),
+        (streams[0].replay, graph),
+        (pair[0].wrap_stream, streams[1]),
+        (pair[0].wrap, theirs),
+    ]:
+        with pytest.raises(ValueError, match="device mismatch"):
+            call(*args)
+
+
+def use(stream):
+    device = stream.device
+    start, end = device.event(timing=True), device.event(timing=True)
+    stream.record(start)
+    x, y = stream.upload(VALUES), device.zeros(VALUES.shape, "float64", stream).view(-1, "float32")
+    with stream.capture() as graph:
+        axpy(stream, y[: len(x)], x)
+    for _ in range(3):
+        stream.replay(graph)
+    stream.record(end).future().result(PATIENCE)
+    assert end.seconds_since(start) > 0
+    assert (stream.download(y[: len(x)], PATIENCE) == 3 * VALUES).all()
+
+
+def test_each_device_works_while_the_other_is_current(pair, streams):
+    def work(number):
+        with pair[1 - number].current():
+            use(streams[number])
+
+    all_succeed(work, range(2))
+
+
+@pytest.mark.only("cuda")
+@pytest.mark.parametrize("with_current", [False, True])
+def test_the_current_context_is_left_alone(pair, streams, with_current):
+    def current():
+        return int(driver.call("cuCtxGetCurrent"))
+
+    def work():
+        before = current()
+        use(streams[0])
+        require_peer_copies(streams)
+        reduce_in_a_group(streams)
+        assert current() == before
+
+    def under_the_second(_):
+        with pair[1].current():
+            assert current()
+            work()
+
+    all_succeed(under_the_second if with_current else lambda _: work(), [0])
+
+
+def reduce_in_a_group(streams, **settings):
+    buffers = [ready(stream, VALUES * (rank + 1)) for rank, stream in enumerate(streams)]
+    first, second = cb.Comm.init_all([stream.device for stream in streams], PATIENCE, **settings)
+    with first, second:
+        with cb.Comm.group():
+            for comm, buffer, stream in zip((first, second), buffers, streams, strict=True):
+                comm.all_reduce(buffer, stream=stream)
+        for buffer, stream in zip(buffers, streams, strict=True):
+            assert (stream.download(buffer, PATIENCE) == 3 * VALUES).all()
+        return first.transport
+
+
+@pytest.mark.parametrize("transport", [None, "in-process"])
+def test_one_thread_drives_both_ranks_in_a_group(device, streams, transport):
+    usual = "nccl" if device.kind == "cuda" else "in-process"
+    assert reduce_in_a_group(streams, transport=transport) == (transport or usual)
+
+
+@pytest.mark.only("cuda")
+def test_nccls_kernels_can_reach_the_other_gpus_pool(pair, streams):
+    if not driver.call("cuDeviceCanAccessPeer", *(each._backend._device for each in pair)):
+        pytest.skip("these GPUs have no peer access")
+    reduce_in_a_group(streams)
+    cu = driver.bindings()
+    for owner, peer in itertools.permutations(pair):
+        place = cu.CUmemLocation()
+        place.type, place.id = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE, peer.index
+        access = driver.call("cuMemPoolGetAccess", owner._backend._pool, place)
+        assert access == cu.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+    require_peer_copies(streams)
+
+
+@pytest.mark.parametrize("transport", [None, "in-process"])
+def test_a_thread_a_rank_makes_every_call(pair, transport):
+    def work(comm):
+        with comm, comm.device.stream() as stream:
+            check_everything(comm, stream)
+            with comm.duplicate() as second:
+                second.barrier()
+
+    all_succeed(work, cb.Comm.init_all(pair, PATIENCE, transport=transport))
+
+
+def test_a_rank_that_never_calls_is_named_and_both_devices_go_on(pair, streams):
+    first, second = cb.Comm.init_all(pair, PATIENCE)
+    with first, second:
+        first.timeout = 4 * GLANCE
+        with pytest.raises(cb.Timeout, match="Rank 1: has made no call"):
+            first.barrier()
+    for stream in streams:
+        use(stream)
+
+
+@pytest.mark.only("host")
+def test_joining_raises_the_second_ranks_error_while_the_first_waits(pair, stand_in, monkeypatch):
+    def start(comm, *args, usual=stand_in._start, **keywords):
+        comm.error = REMOTE_ERROR * comm.rank
+        return usual(comm, *args, **keywords)
+
+    stand_in.hold.add("init")
+    monkeypatch.setattr(stand_in, "_start", start)
+    with pytest.raises(cb.NcclError, match="joining on rank 1"):
+        cb.Comm.init_all(pair, PATIENCE / 10)
+
+
+@pytest.mark.only("host")
+def test_so_does_the_all_gather_that_ends_joining(pair, stand_in, monkeypatch):
+    def kernel(comm, *args, usual=stand_in._kernel):
+        if not comm.rank:
+            return usual(comm, *args)
+        assert launched.wait(PATIENCE)
+        comm.error = REMOTE_ERROR
+
+    def launch(calls, usual=NcclTransport.launch):
+        usual(calls)
+        launched.set()
+
+    launched = threading.Event()
+    monkeypatch.setattr(stand_in, "_kernel", kernel)
+    monkeypatch.setattr(NcclTransport, "launch", staticmethod(launch))
+    with pytest.raises(cb.NcclError, match="joining on rank 1"):
+        cb.Comm.init_all(pair, PATIENCE / 10)
+
+
+@pytest.mark.parametrize("exchange", EXCHANGES.values(), ids=EXCHANGES)
+def test_fit_learns_on_two_devices_what_it_does_on_one(pair, exchange):
+    def weights(devices):
+        settings = {"exchange": exchange, "batch_size": 8, "max_iter": 20, "timeout": PATIENCE}
+        with train.fit(lambda it: Layered(it.stream), samples(60), SGD, devices, **settings) as fitted:
+            return fitted.stream.download(fitted.model.parameters.weights)
+
+    np.testing.assert_allclose(weights(pair), weights([pair[1]] * 2), rtol=1e-4, atol=1e-6)
+
+
+def test_workers_prefetch_from_one_array_that_is_locked_in_place(pair):
+    rows = np.arange(64 * 300, dtype="float32").reshape(64, 300)
+
+    def work(worker):
+        source = train.ArraySource((rows,), 8, rank=worker.rank, size=worker.size, epochs=1)
+        with train.Prefetcher(source, worker.stream, in_place=True) as batches:
+            return np.concatenate([worker.stream.download(batch) for (batch,) in batches])
+
+    both = np.concatenate(train.run_workers(pair, work, timeout=PATIENCE))
+    assert (both[np.argsort(both[:, 0])] == rows).all()
+
+
+@pytest.mark.only("host")
+def test_the_cuda_back_end_passes_these_on_the_stand_in_driver():
+    options = "-p", "support.stand_in_driver", "-p", "no:cacheprovider", "--device=cuda", "-q"
+    with start_python("-m", "pytest", __file__, *options) as process:
+        summary = output_of(process).splitlines()[-1]
+    assert "passed" in summary
+    assert "skipped" not in summary
