@@ -80,11 +80,11 @@ def _between_buffers(stream: Stream, dst: Buffer, src: Buffer) -> None:
     label = "copy to host" if dst.pinned else "copy to device" if src.pinned else "copy", "copy"
     if not dst.nbytes:
         stream._touch((src,), (dst,))
-    elif dst.pinned and src.pinned:
-        _check_whole(stream, dst, src)
-        staging.between_pinned(stream, dst, src)
-    elif (dst.pinned or dst.device is device) and (src.pinned or src.device is device):
+    elif not (dst.pinned and src.pinned) and all(it.pinned or it.device is device for it in (dst, src)):
         stream._enqueue(stream._backend.copy, (dst._ptr, src._ptr, dst.nbytes), (src,), (dst,), label=label)
+    elif dst.pinned or src.pinned:
+        _check_whole(stream, dst, src)
+        staging.through_device(stream, dst, src)
     else:
         args = (dst._ptr, dst.device._backend, src._ptr, src.device._backend, dst.nbytes)
         stream._enqueue(stream._backend.copy_between, args, (src,), (dst,), label=label)

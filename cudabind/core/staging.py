@@ -84,8 +84,8 @@ def _land(
     _unstage(target, slot._ptr, slot.nbytes, threads, array.nbytes >= _UNCACHED_DOWNLOAD)
 
 
-def between_pinned(stream: Stream, dst: Buffer, src: Buffer) -> None:
-    """Go by way of the device, since the driver makes a host-to-host copy on the calling thread."""
+def through_device(stream: Stream, dst: Buffer, src: Buffer) -> None:
+    """The driver makes a host-to-host copy on the calling thread, and a peer copy takes no host memory."""
     stop = stream.device.empty(min(src.nbytes, ring.LARGEST_SLOT), np.uint8, stream)
     for start in range(0, src.nbytes, stop.nbytes):
         size = min(stop.nbytes, src.nbytes - start)

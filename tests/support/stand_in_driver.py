@@ -251,7 +251,7 @@ class _Driver:
 
     def cuMemcpyPeerAsync(self, dst, dst_context, src, src_context, nbytes, stream):
         for address, context in ((dst, dst_context), (src, src_context)):
-            _require(self._range(address)[2] in (self.gpus[context - _FIRST_CONTEXT], None), INVALID_VALUE)
+            _require(self._range(address)[2] is self.gpus[context - _FIRST_CONTEXT], INVALID_VALUE)
         self._own(stream).host.copy(stream, dst, src, nbytes)
 
     def _fill(self, width, dst, value, count, stream):
