@@ -37,7 +37,8 @@ class Gate:
 
     def stall(self, stream):
         if stream.device.kind == "cuda":
-            stream.launch(SPIN, 1, 1, self._buffer, _SECONDS * 10**9)
+            with cb.unchecked():  # streams share the flags
+                stream.launch(SPIN, 1, 1, self._buffer, _SECONDS * 10**9)
         else:
             stream.submit(self._wait, self._flags)
 

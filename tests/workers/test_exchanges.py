@@ -133,7 +133,8 @@ def test_a_bucket_is_reduced_while_the_backward_pass_is_still_running(crew, grap
             replica.run = run
             solver.step()
             del replica.run
-            seen = [onlooker.download(model.parameters.grad(name), PATIENCE) for name in START]
+            with cb.unchecked():  # it looks into a step that is stalled
+                seen = [onlooker.download(model.parameters.grad(name), PATIENCE) for name in START]
             member.meet()
             gate.open()
         return seen
