@@ -131,25 +131,29 @@ def fit(
         seed=seed,
     )
 
-    def solver_for(worker: Worker, model: Model, history: History, stack: ExitStack) -> Solver:
+    def solver_for(worker: Worker, model: Model, stack: ExitStack) -> tuple[Solver, History]:
         stream = worker.stream
         batches = stack.enter_context(Prefetcher(feeding.training(worker), stream, transform=transform))
-        own: list[Callback] = [history]
+        own: list[Callback] = []
         if test is not None and not worker.rank:
             source = feeding.test(test, worker, batches.batch_size)
             tests = stack.enter_context(Prefetcher(source, stream, transform=_for_tests(transform)))
             own.append(Evaluate(tests, test_every, at_start=False))
         own += callbacks(worker) if callable(callbacks) else _for_rank(worker.rank, ranks[0], callbacks)
-        return Solver(
+        if (history := next((each for each in own if isinstance(each, History)), None)) is None:
+            history = History()
+            own = [history, *own] if worker.rank == ranks[0] else own  # nobody gets the others'
+        solver = Solver(
             model, batches, optimizer,
             stream=stream, comm=worker.comm, exchange=exchange, max_iter=max_iter, callbacks=own, **settings,
         )  # fmt: skip
+        return stack.enter_context(solver), history
 
     def work(worker: Worker) -> Fitted[_Model] | None:
         with ExitStack() as kept:
             with ExitStack() as stack, run.reporting(worker.comm):
-                model, history = _build_in_turn(build, worker, ranks, kept), History()
-                solver = stack.enter_context(solver_for(worker, model, history, stack))
+                model = _build_in_turn(build, worker, ranks, kept)
+                solver, history = solver_for(worker, model, stack)
                 solver.max_iter = max_iter if steps is None else solver.iteration + steps
                 solver.solve()
                 stopped = solver.stopped or solver.stopping  # which may have cut the last test short
