@@ -112,6 +112,7 @@ def test_a_bad_file_is_named(device, tmp_path, content, cause):
         train_digits.main(["--device", device.kind, "--data", str(tmp_path)])
 
 
+@pytest.mark.timeout(400)  # under the race checker, on two cores
 def test_every_exchange_learns_the_digits_and_encoding_sends_least(device, capsys):
     compare_exchanges.main([f"--device={device.kind}", "--epochs=12"])
     rows = {name: figures for name, *figures in map(str.split, capsys.readouterr().out.splitlines()[2:])}

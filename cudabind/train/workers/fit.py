@@ -210,10 +210,16 @@ def _build_in_turn(
 
 
 def _for_rank(rank: int, first: int, callbacks: Iterable[Callback]) -> list[Callback]:
-    """A snapshot takes every rank. This process's `first` has the caller's own, which takes requests."""
-    if rank:
-        return [it if rank == first else copy.copy(it) for it in callbacks if isinstance(it, Snapshots)]
-    return [each if isinstance(each, Snapshots) else OnOneRank(each) for each in callbacks]
+    """A snapshot takes every rank. This process's `first` has the caller's own, and the caller's history."""
+    own: list[Callback] = []
+    for each in callbacks:
+        if isinstance(each, Snapshots):
+            own.append(each if rank == first else copy.copy(each))
+        elif type(each) is History:
+            own += [each] * (rank == first)
+        elif not rank:
+            own.append(OnOneRank(each))
+    return own
 
 
 def _for_tests(transform: _Transforms) -> _Transforms:
