@@ -102,6 +102,16 @@ def other(device):
 
 
 @pytest.fixture
+def foreign(device, monkeypatch):
+    """The handle of a stream that cudabind did not make."""
+    monkeypatch.setattr(device._backend, "owns_stream", lambda _: True)
+    handle = device._backend.create_stream(0)
+    yield handle
+    device.synchronize(10)
+    device._backend.destroy_stream(handle)
+
+
+@pytest.fixture
 def limit(device):
     """Sets the pinned limit for one test."""
     usual = device.pinned_limit

@@ -9,7 +9,7 @@ import cudabind as cb
 from support.running import PATIENCE, ROOT, start_python
 
 PROGRAM = ROOT / "tests/programs/faulting.py"
-CASES = ["plain", "cleaning_up", "futures", "solver", "eager_solver", "workers", "fit"]
+CASES = ["plain", "cleaning_up", "futures", "solver", "eager_solver", "workers", "meeting", "fit"]
 CASES += ["nccl", "captured_nccl", "idle_nccl", "nccl_hears_first"]
 CASES += [pytest.param("libraries", marks=pytest.mark.only("cuda"))]
 ERROR = r"cudabind.errors.CudaError: cu\w+ failed with CUDA_ERROR_ILLEGAL_ADDRESS \(700\): an illegal memory"

@@ -178,8 +178,27 @@ def test_a_long_trace_uses_its_events_again(device, stream, path, ledger):
             for _ in range(10):
                 stream.fill(x, 1)
             stream.synchronize()
+            for _ in range(3):
+                device.zeros(1, "int8")  # on a stream that is soon gone
     assert len(lanes_in(path)[str(device), stream.name]) == 400
     assert len(ledger.calls("create_event")) < 200
+
+
+def test_another_frameworks_stream_has_one_lane(device, foreign, path):
+    with cb.trace(path):
+        for _ in range(2):
+            device.wrap_stream(foreign).fill(device.empty(1, "int8"), 0)
+            device.trim()
+    assert [len(slices) for (group, _), slices in lanes_in(path).items() if group == str(device)] == [2]
+
+
+@pytest.mark.only("host")
+def test_a_failure_that_was_handled_does_not_come_again_at_the_end(device, path):
+    with cb.trace(path), device.stream() as stream:
+        stream.submit(int, "no number")
+        with pytest.raises(cb.Error, match="no number"):
+            stream.synchronize()
+    assert named(lanes_in(path)["threads", "MainThread"], "submit int")
 
 
 def test_bad_arguments_are_refused_before_the_run_and_spoil_no_trace(stream, path):

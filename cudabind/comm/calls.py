@@ -15,6 +15,7 @@ from cudabind.core.stream import Stream
 
 if TYPE_CHECKING:
     from cudabind.comm.transport import Transport
+    from cudabind.core.races.history import Clock
 
 # In the order of NCCL's enums.
 OPS = ("sum", "prod", "max", "min", "avg")
@@ -49,6 +50,7 @@ class Call:
     # Given when the call's turn comes:
     number: int = 0
     label: str = ""
+    after: Clock | None = None  # for the race checker: the work that comes before it
 
     @property
     def reads(self) -> tuple[Buffer, ...]:

@@ -68,8 +68,9 @@ def run(calls: Sequence[Call]) -> None:
             transport.admit()
         if observers.active:
             stack.enter_context(_observed(calls))
-            stack.enter_context(observers.hidden())
+        was_hidden = observers.this_thread.hidden
         try:
+            observers.this_thread.hidden = True
             for call in calls:
                 call.transport.begin(call)
             differences = _compare([call for call in calls if call.transport.compares])
@@ -84,6 +85,7 @@ def run(calls: Sequence[Call]) -> None:
                 transport.abort_after(transport.latest, error)
             raise
         finally:
+            observers.this_thread.hidden = was_hidden
             for transport in transports:
                 transport.calling = False
     refuse(told)
@@ -94,6 +96,8 @@ def _observed(calls: Sequence[Call]) -> AbstractContextManager[None]:
     streams = {call.stream._lane: call.stream for call in calls}
     operands: dict[Stream, tuple[list[Buffer], list[Buffer]]] = {each: ([], []) for each in streams.values()}
     for call in calls:
+        if (checker := observers.checker()) is not None:
+            call.after = checker.clock_of(call.stream._lane)
         reads, writes = operands[streams[call.stream._lane]]
         reads += call.reads
         writes += call.writes

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from cudabind._backends import driver
 from cudabind.comm.calls import Call, difference
 from cudabind.comm.local_moves import perform
 from cudabind.comm.ranks import name_ranks
@@ -113,7 +114,9 @@ class InProcessTransport(Transport):
             member.abort(failure, spread=False)
 
     def _look_for_failure(self, operation: str) -> bool:
-        return True  # whoever fails tells all the others
+        if self.device.kind == "cuda" and (fault := driver.fault()):  # its rank may never call again
+            self.abort(fault)
+        return True  # whoever else fails tells all the others
 
 
 def _hub_of(call: Call) -> _Hub:

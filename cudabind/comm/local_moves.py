@@ -4,6 +4,7 @@ One rank's stream does the work, between waits for and by the others. Ranks are 
 results repeat.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 
 from cudabind.comm.calls import Call, part
@@ -29,10 +30,10 @@ def perform(calls: Sequence[Call]) -> None:
         other.wait(finished)
     for call in calls:
         call.stream._enqueue(lambda _: None, (), call.reads, call.writes, None, {call.transport: call.label})
-    observers.exchanged(
-        (call.stream._lane for call in calls if call.reads),
-        (call.stream._lane for call in calls if call.writes),
-    )
+    # NCCL would promise only this much order.
+    for receiver, sender in itertools.product(calls, calls) if observers.active else ():
+        if receiver.writes and sender.reads:
+            observers.received(receiver.stream, sender.after)
 
 
 def _copy(stream: Stream, dst: Buffer, src: Buffer) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING
 
 from cudabind.core.lane import Lane, lanes
@@ -54,6 +54,14 @@ class Block:
         for lane in users:
             lane.held.append((self.owner,))
         self.owner = self._declared = None
+
+
+class WrappedBlock(Block):
+    """Of the caller's array. If it has `array`, the race checker remembers its uses while that one lives."""
+
+    __slots__ = ("array",)
+
+    array: Callable[[], object]
 
 
 def _hand_over(declared: tuple[object, dict[Hashable, Stream]]) -> None:

@@ -37,25 +37,20 @@ def copy(stream: Stream, dst: object, src: object, timeout: float | None) -> Non
             return _between_buffers(stream, dst, src)
         require_alike(dst, src, native(src.dtype))
         _refuse_capture(stream)
-        _check_whole(stream, dst, src)
+        observers.check_ahead("copy", stream, dst, src)
         staging.from_array(stream, dst, src.copy() if _shares_memory(dst, src) else src, timeout)
     elif isinstance(src, Buffer):
         require_alike(src, dst, native(dst.dtype))
         if not dst.flags.writeable:
             raise ValueError("the destination array is read-only")
         _refuse_capture(stream)
-        _check_whole(stream, dst, src)
+        observers.check_ahead("copy", stream, dst, src)
         if _shares_memory(src, dst):
             dst[...] = stream.download(src, timeout).reshape(dst.shape)
         else:
             staging.to_array(stream, dst, src, timeout)
     else:
         raise TypeError("copy needs a Buffer in device or pinned memory, or a GPU array, on one side")
-
-
-def _check_whole(stream: Stream, dst: Buffer | NDArray[Any], src: Buffer | NDArray[Any]) -> None:
-    if observers.active and (checker := observers.access_checker()):
-        checker.before_copy(stream._lane, dst, src)
 
 
 def _shares_memory(buffer: Buffer, array: NDArray[Any]) -> bool:
@@ -83,7 +78,7 @@ def _between_buffers(stream: Stream, dst: Buffer, src: Buffer) -> None:
     elif not (dst.pinned and src.pinned) and all(it.pinned or it.device is device for it in (dst, src)):
         stream._enqueue(stream._backend.copy, (dst._ptr, src._ptr, dst.nbytes), (src,), (dst,), label=label)
     elif dst.pinned or src.pinned:
-        _check_whole(stream, dst, src)
+        observers.check_ahead("copy", stream, dst, src)
         staging.through_device(stream, dst, src)
     else:
         args = (dst._ptr, dst.device._backend, src._ptr, src.device._backend, dst.nbytes)

@@ -222,7 +222,7 @@ class Device:
         """Wait for the work of this device's streams: cudabind's own, and those that it has wrapped."""
         self._refuse_forked()
         left, checker = waits.countdown(timeout), observers.checker()
-        clocks = checker.clocks_of_device(self._backend, lanes(self._backend)) if checker else []
+        clocks = checker.clocks_of_device(self._backend) if checker else []
         for lane in lanes(self._backend):
             lane.drain(left())
         if checker:

@@ -14,6 +14,7 @@ from cudabind.errors import CaptureError, Closed
 if TYPE_CHECKING:
     from cudabind.core.device import Device
     from cudabind.core.graph import Capture
+    from cudabind.core.races.history import Clock
 
 
 class Event(Closeable):
@@ -27,9 +28,11 @@ class Event(Closeable):
         "_awaited",
         "_calls",
         "_capture",
+        "_clock",
         "_key",
         "_plain",
         "_resource",
+        "_source",
         "_watches",
         "blocking",
         "device",
@@ -48,6 +51,9 @@ class Event(Closeable):
         # Of the latest recording. There are no watches before the first.
         self._watches: watch.Watches | None = None
         self._capture: Capture | None = None
+        # For the observers: what that recording comes after, and its stream's name.
+        self._clock: Clock | None = None
+        self._source: str | None = None
 
     def _renew(self) -> Resource:
         backend = self.device._backend
@@ -84,7 +90,7 @@ class Event(Closeable):
         check = partial(watch.check, watches) if watches else None
         if not observers.active:
             return waits.wait(self._poll, timeout, check, self)
-        with observers.timed("host wait", "wait", stream=observers.source_of(self)):
+        with observers.timed("host wait", "wait", stream=self._source):
             waits.wait(self._telling(self._poll), timeout, check, self)
 
     def future(self) -> Future[None]:

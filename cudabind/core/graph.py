@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from cudabind.core.device import Device
     from cudabind.core.event import Event
     from cudabind.core.lane import Lane
+    from cudabind.core.races.checker import Captured
 
 # The memory of the operands; the operands, as read and as written; anything else to keep alive.
 Operation = tuple[Sequence[Block], Sequence[Buffer], Sequence[Buffer], object]
@@ -58,6 +59,7 @@ class Graph(Closeable):
         self._contents: _Contents | None = None
         self._watchers: Watchers = {}
         self._summary = ""  # for traces
+        self._history: Captured | None = None  # for the race checker
         self._closed = False
         self._lock = threading.RLock()
 

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+import weakref
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cudabind._backends.protocol import LEGACY_STREAM
 from cudabind.core import dlpack, leases, observers
-from cudabind.core.block import Block
+from cudabind.core.block import WrappedBlock
 from cudabind.core.buffer import Buffer
 from cudabind.core.layout import Described, as_dtype, as_shape
 
@@ -82,7 +84,8 @@ def wrap_gpu_array(device: Device, array: Any, stream: Stream) -> Buffer:
         device._backend.record(producer, event._open().value)
         device._backend.wait(stream.handle, event._open().value)
     stream._touch((buffer,), ())  # so that exports are ordered after the producer too
-    observers.after_users(buffer, stream)  # the producer vouches for that, by waits that are out of sight
+    if checker := observers.checker():  # the producer's own waits are out of sight
+        checker.renew(buffer)
     return buffer
 
 
@@ -106,7 +109,7 @@ def _describe(array: object) -> Described:
 
 
 def wrap_host_array(device: Device, array: object) -> Buffer:
-    return _adopt(device, _describe(array))
+    return _following(array, _adopt(device, _describe(array)))
 
 
 def register(device: Device, array: object) -> Buffer:
@@ -119,7 +122,15 @@ def register(device: Device, array: object) -> Buffer:
     # Memory that another library has page-locked needs nothing more.
     if nbytes and (allocator.registry.overlaps(*span) or device._backend.locate(*span) != "pinned"):
         claim = allocator.register(described.owner, address, nbytes, described.readonly)
-    return _as_buffer(device, described, claim, pinned=True)
+    return _following(array, _as_buffer(device, described, claim, pinned=True))
+
+
+def _following(array: object, buffer: Buffer) -> Buffer:
+    while isinstance(array, np.ndarray) and isinstance(array.base, np.ndarray):
+        array = array.base
+    with suppress(TypeError):  # such as a bytearray
+        cast(WrappedBlock, buffer._block).array = weakref.ref(array)
+    return buffer
 
 
 def _adopt(device: Device, described: Described) -> Buffer:
@@ -153,8 +164,6 @@ def _require_plain(described: Described) -> None:
 
 
 def _as_buffer(device: Device, described: Described, claim: object, pinned: bool) -> Buffer:
-    block = Block((described.owner, claim), device, None if described.readonly else device)
+    block = WrappedBlock((described.owner, claim), device, None if described.readonly else device)
     leases.join(block, described.address, described.nbytes)
-    if isinstance(described.owner, np.ndarray) and (checker := observers.checker()):
-        checker.wrapped(block, described.owner)
     return Buffer(device, block, described.address, described.shape, described.dtype, pinned)

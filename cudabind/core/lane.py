@@ -26,6 +26,7 @@ BATCH = 256  # operations that one marker event covers
 # Rooted here rather than in the Stream, so that dropping a busy stream frees nothing early.
 _lanes: set[Lane] = set()
 _numbers = itertools.count(1)
+_borrowed_numbers: dict[bytes, int] = {}
 
 
 def lanes(backend: Backend | None = None) -> list[Lane]:
@@ -69,7 +70,7 @@ class Lane:
     `held` at some moment is covered by any event recorded later. A ticket counts those operations."""
 
     __slots__ = (
-        "__weakref__", "_before_capture", "_lock", "_markers", "_released", "_resources", "_shown",
+        "_before_capture", "_lock", "_markers", "_released", "_resources", "_shown",
         "_spare_events", "_told", "_trails", "backend", "calls", "capture", "handle", "handles", "held",
         "key", "name", "number", "owners", "plain", "ring", "until_sweep", "watches",
     )  # fmt: skip
@@ -88,6 +89,8 @@ class Lane:
         self.handle = handle
         self.key, self.calls = backend.key(handle), backend.packed
         self.number = next(_numbers)
+        if owners is not None:  # to the observers, it is the same stream however often it is wrapped
+            self.number = _borrowed_numbers.setdefault(self.key, self.number)
         self.name = name or f"stream {self.number}"
         self._shown = f"Stream({repr(name) if name else self.number}, on {device_name})"
         self.held: list[tuple[object, ...]] = []  # for each operation, its blocks and what else it needs

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING
 
@@ -16,7 +16,8 @@ if TYPE_CHECKING:
     from cudabind.core.event import Event
     from cudabind.core.graph import Graph
     from cudabind.core.lane import Lane
-    from cudabind.core.races.checker import Checker, Operands
+    from cudabind.core.races.checker import Checker, Operands, Side
+    from cudabind.core.races.history import Clock
     from cudabind.core.stream import Stream
     from cudabind.core.timeline.recording import Ranges
 
@@ -32,10 +33,11 @@ _switching = threading.Lock()
 
 
 class _ThisThread(threading.local):
-    hidden = unchecked = False
+    hidden = False  # inside an operation that has been observed as a whole
+    unchecked = False
 
 
-_this_thread = _ThisThread()
+this_thread = _ThisThread()
 
 
 def _switch() -> None:
@@ -85,42 +87,33 @@ os.register_at_fork(after_in_child=_after_fork)
 
 
 @contextmanager
-def _setting(flag: str) -> Iterator[None]:
-    before = getattr(_this_thread, flag)
-    try:
-        setattr(_this_thread, flag, True)
-        yield
-    finally:
-        setattr(_this_thread, flag, before)
-
-
-def hidden() -> AbstractContextManager[None]:
-    """For the parts of an operation that has been observed as a whole."""
-    return _setting("hidden")
-
-
-def unchecked() -> AbstractContextManager[None]:
+def unchecked() -> Iterator[None]:
     """Hide from the race checker what this thread's calls in the block read and write. Waits still count.
 
     It is for memory that is shared on purpose, and for kernels that touch only a part of what they are given.
     """
-    return _setting("unchecked")
+    before = this_thread.unchecked
+    try:
+        this_thread.unchecked = True
+        yield
+    finally:
+        this_thread.unchecked = before
 
 
 def checker() -> Checker | None:
     """For what concerns order."""
-    return None if _this_thread.hidden else _checker
+    return None if this_thread.hidden else _checker
 
 
 def access_checker() -> Checker | None:
     """For what reads or writes. Work that a host stream is running was checked when it was submitted."""
-    return None if _this_thread.unchecked or hasattr(running, "stream") else checker()
+    return None if this_thread.unchecked or hasattr(running, "stream") else checker()
 
 
 def timed(
     name: str, kind: str, streams: Sequence[Stream] = (), **details: object
 ) -> AbstractContextManager[None]:
-    if (timeline := _timeline) is None or _this_thread.hidden:
+    if (timeline := _timeline) is None or this_thread.hidden:
         return NOTHING
     return timeline.span(name, kind, streams, details)
 
@@ -133,6 +126,11 @@ def operation(name: str, kind: str, operands: Mapping[Stream, Operands]) -> Abst
         return NOTHING
     sides = [sum(each.nbytes for own in operands.values() for each in own[side]) for side in (0, 1)]
     return timed(name, kind, list(operands), bytes=max(sides))
+
+
+def check_ahead(name: str, stream: Stream, dst: Side, src: Side | None = None) -> None:
+    if active and (checking := access_checker()) is not None:
+        checking.ahead(name, stream._lane, dst, src)
 
 
 def replay(stream: Stream, graph: Graph, marks: Sequence[Event]) -> AbstractContextManager[None]:
@@ -160,30 +158,24 @@ def after_users(buffer: Buffer, stream: Stream | None) -> None:
 
 
 def recorded(stream: Stream, event: Event) -> None:
+    event._source = stream.name
     if (checking := checker()) is not None:
-        checking.recorded(stream._lane, event)
-    if (timeline := _timeline) is not None:
-        timeline.sources[event] = stream.name
+        event._clock = checking.clock_of(stream._lane)
 
 
 @contextmanager
 def waiting(stream: Stream, event: Event) -> Iterator[None]:
     """For around a stream's wait, which may make it join a capture."""
-    with timed("wait", "wait", [stream], stream=source_of(event)):
+    with timed("wait", "wait", [stream], stream=event._source):
         yield
     if (checking := checker()) is not None:
-        checking.waited(stream._lane, event)
+        checking.follow(stream._lane, event._clock or {})
 
 
-def source_of(event: Event) -> str | None:
-    """The stream that recorded it, if that was during the trace."""
-    return None if (timeline := _timeline) is None else timeline.sources.get(event)
-
-
-def exchanged(senders: Iterable[Lane], receivers: Iterable[Lane]) -> None:
-    """For inside a collective, which is hidden."""
-    if (checking := _checker) is not None:
-        checking.exchanged(senders, receivers)
+def received(stream: Stream, sent_after: Clock | None) -> None:
+    """For inside a collective, which is hidden: its data comes after the sender's earlier work."""
+    if (checking := _checker) is not None and sent_after is not None:
+        checking.follow(stream._lane, sent_after)
 
 
 def telling(poll: Poll, target: Lane | Event) -> Poll:

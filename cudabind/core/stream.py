@@ -162,8 +162,10 @@ class Stream(Closeable):
         """
         geometry = as_geometry(grid, block, shared_bytes)
         packed, reads, writes = kernel._bind(self.device, self._lane.key, geometry, args)
-        call = _nothing if 0 in geometry[:3] else self._backend.launch
-        self._enqueue(call, (packed, kernel._program, args), reads, writes, label=(kernel.name, "kernel"))
+        if 0 in geometry[:3]:
+            return self._touch(reads, writes)
+        label = kernel.name, "kernel"
+        self._enqueue(self._backend.launch, (packed, kernel._program, args), reads, writes, label=label)
 
     def submit(
         self,

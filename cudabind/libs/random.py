@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from cudabind._backends.host_memory import array_at
 from cudabind._native.libraries import Library
+from cudabind.core import observers
 from cudabind.core.buffer import Buffer, require_operand
 from cudabind.core.kernel import Kernel
 from cudabind.core.stream import Stream
@@ -91,6 +92,7 @@ class Random(StreamBound):
     def _draw(self, engine: Any, out: Buffer, *shaping: object) -> None:
         # Values come in pairs, and cuRAND may store several at once.
         stream, pairs = self.stream, -(-out.size // 2)
+        observers.check_ahead("random fill", stream, out)
         direct = out.size % 2 == 0 and out._ptr % 32 == 0
         target = out if direct else stream.device.empty(2 * pairs, out.dtype, stream)
         with self._lock:

@@ -220,16 +220,6 @@ def test_a_wrapped_buffer_is_ready_like_any_other_array(device, stream, other, g
         other.synchronize(GLANCE)
 
 
-@pytest.fixture
-def foreign(device, monkeypatch):
-    """The handle of a stream that cudabind did not make."""
-    monkeypatch.setattr(device._backend, "owns_stream", lambda _: True)
-    handle = device._backend.create_stream(0)
-    yield handle
-    device.synchronize(10)
-    device._backend.destroy_stream(handle)
-
-
 class TheirStream:
     """Closed by setting `handle` to 0."""
 

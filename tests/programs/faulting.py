@@ -6,6 +6,7 @@ import sys
 import tempfile
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 
 def running():
@@ -183,6 +184,18 @@ def workers(device):
             stream.synchronize()
 
     train.run_workers([device] * 3, work)
+
+
+def meeting(device):
+    """The rank that hears of the fault never makes the call that the other is waiting in."""
+    waiting, other = cb.Comm.init_all([device] * 2, 2 * PATIENCE)
+    with waiting, other, device.stream() as stream, ThreadPoolExecutor(1) as pool:
+        fuse, result = Fuse(stream), pool.submit(error_of, waiting.barrier)
+        while not waiting._transport.calling:
+            time.sleep(0.001)
+        fuse.launch()
+        require_same(error_of(stream.synchronize), result.result(PATIENCE))
+        stream.synchronize()
 
 
 def fit(device, devices=None):

@@ -1,9 +1,11 @@
 import asyncio
 import concurrent.futures
+import random
 import re
 import sys
 import tracemalloc
 from contextlib import ExitStack, nullcontext
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,20 +13,13 @@ import pytest
 import cudabind as cb
 from cudabind import train
 from cudabind.core import observers
-from support.checking import checking
+from support.checking import checking, finish_unseen
 from support.kernels import AXPY, axpy
 from support.running import PATIENCE, ROOT, all_succeed, run_python, start_python
 
 
 def races(match="races with"):
     return pytest.raises(cb.RaceError, match=match)
-
-
-def finish_unseen(device):
-    """Work ends and is let go of, by no wait of the program's."""
-    with observers.hidden():
-        device.synchronize()
-        device.memory()
 
 
 @pytest.fixture
@@ -88,9 +83,20 @@ def test_each_operation_declares_what_it_reads_and_writes(device, stream, other,
 
 
 def test_a_random_fill_writes(stream, other, x):
+    refused = cb.Random(other, 0)
     cb.Random(stream, 0).uniform(x)
     with races():
         other.download(x)
+    with races():
+        refused.uniform(x[1:4])
+    assert refused.position == 0
+
+
+def test_an_empty_grid_uses_nothing(stream, other, x, y):
+    stream.launch(AXPY, 0, 32, y, x, 1, 0)
+    other.fill(y, 1)
+    with races():
+        stream.launch(AXPY, 1, 32, y, x, 1, 8)
 
 
 def test_views_race_only_where_their_bytes_meet(stream, other, x):
@@ -212,6 +218,56 @@ def test_two_buffers_over_one_array_race_even_if_the_first_is_gone(device, strea
         other.copy(device.empty(4, "float32"), device.register(array[4:]))
 
 
+def test_an_array_of_another_kind_is_remembered_too(device, stream, other, x):
+    theirs = memoryview(np.zeros(8, "float32"))
+    stream.copy(device.register(theirs), x)
+    finish_unseen(device)
+    with races():
+        other.fill(device.register(theirs), 0)
+
+
+def test_handing_over_one_wrap_does_not_wait_for_another(device, stream, other):
+    array = np.zeros(8, "float32")
+    first, second = device.register(array), device.register(array)
+    stream.fill(first, 1)
+    with races():
+        other.fill(device.wrap(second, other), 2)
+
+
+@pytest.mark.only("cuda")
+def test_a_gpu_array_is_taken_on_trust_and_orders_nothing_else(device, stream, other, x, y):
+    theirs = SimpleNamespace(__cuda_array_interface__=y.__cuda_array_interface__)
+    stream.fill(x, 1)
+    stream.fill(kept := device.wrap(theirs, stream), 1)
+    other.fill(device.wrap(theirs, other), 1)
+    with races():
+        other.download(x)
+    del kept
+
+
+def test_another_frameworks_stream_is_the_same_in_every_wrap(device, foreign, stream, x):
+    stream.fill(x, 1)
+    device.wrap_stream(foreign).wait(stream)
+    for _ in range(2):
+        device.wrap_stream(foreign).fill(x, 2)
+        finish_unseen(device)
+    with races():
+        stream.fill(x, 3)
+    stream.wait(device.wrap_stream(foreign))
+    stream.fill(x, 3)
+
+
+@pytest.mark.only("host")
+def test_a_devices_wait_covers_what_its_streams_waited_for_even_if_they_are_gone():
+    near, far = cb.devices("host", 2)
+    writer, pinned = far.stream(), far.pinned(4, "int32")
+    writer.fill(pinned, 1)
+    near.stream().wait(writer)
+    finish_unseen(near)
+    near.synchronize()
+    assert pinned.numpy().all()
+
+
 def test_an_export_orders_its_consumer(device, stream, other, x, y):
     pinned = device.pinned(8, "float32")
     stream.fill(y, 1)
@@ -328,7 +384,42 @@ def test_one_ranks_wait_says_nothing_of_anothers_result_but_a_barrier_orders_the
         streams[0].fill(buffers[1], 0)
 
 
-def test_a_batch_is_ready_only_on_the_prefetchers_stream(stream, other, gate):
+@pytest.mark.parametrize("hiding", [nullcontext, cb.unchecked])
+def test_transfers_order_a_receiver_after_its_sender_and_no_further(team, hiding):
+    with ExitStack() as stack:
+        comms = [stack.enter_context(each) for each in cb.Comm.init_all(team(3), transport="in-process")]
+        streams, shared = [comm.device.stream() for comm in comms], comms[0].device.pinned(4, "int32")
+        streams[0].fill(shared, 1)
+        with hiding(), cb.Comm.group():
+            for rank in (0, 1):
+                sent, got = (comms[each].device.empty(1, "int8") for each in (rank, rank + 1))
+                comms[rank].send(sent, rank + 1, stream=streams[rank])
+                comms[rank + 1].receive(got, rank, stream=streams[rank + 1])
+        with races():
+            streams[2].fill(shared, 2)
+        streams[1].fill(shared, 2)
+
+
+def test_a_signal_handler_may_enqueue_in_the_middle_of_any_check(device, stream, other, x, y):
+    def handler(frame, event, arg):
+        if event in ("call", "c_return") and "races" in frame.f_globals["__name__"] and chance() < 0.05:
+            kept.append(buffer := device.empty(1, "int32"))
+            (stream if len(kept) % 16 else device.stream()).fill(buffer, 0)
+
+    kept, chance = [], random.Random(0).random
+    other.fill(y, 1)
+    sys.setprofile(handler)
+    try:
+        while len(kept) < 300:
+            stream.fill(x[len(kept) % 8 :], 1)
+    finally:
+        sys.setprofile(None)
+    for buffer in (x, *kept):
+        with races():
+            other.fill(buffer, 2)
+
+
+def test_a_batch_is_ready_only_on_the_prefetchers_stream(stream, other):
     rows = np.arange(8, dtype="float32").reshape(4, 2)
     with train.Prefetcher(train.ArraySource((rows,), 2), stream) as batches:
         (batch,) = next(batches)

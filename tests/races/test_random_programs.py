@@ -4,6 +4,7 @@ import pytest
 
 import cudabind as cb
 from cudabind.core import observers
+from support.checking import finish_unseen
 from support.kernels import AXPY
 from support.random_programs import Run, Writer, first_race, in_sequence
 
@@ -27,10 +28,7 @@ def outcome(program, comms, settling=False):
             run.finish()
             return number
         if settling:  # as if the devices were infinitely fast
-            with observers.hidden():
-                for comm in comms:
-                    comm.device.synchronize()
-                    comm.device.memory()
+            finish_unseen(*(comm.device for comm in comms))
     return run.finish()
 
 

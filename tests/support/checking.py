@@ -13,3 +13,14 @@ def checking(wanted=True):
         yield
     finally:
         observers.set_checking(before)
+
+
+def finish_unseen(*devices):
+    """Work ends and is let go of, by no wait that the checker hears of."""
+    observers.this_thread.hidden = True
+    try:
+        for device in devices:
+            device.synchronize()
+            device.memory()
+    finally:
+        observers.this_thread.hidden = False

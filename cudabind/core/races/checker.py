@@ -10,7 +10,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,16 +21,16 @@ from cudabind.core.races import report, sites
 from cudabind.core.races.history import Clock, History, Track, Use, see
 
 if TYPE_CHECKING:
-    from cudabind.core.block import Block
     from cudabind.core.buffer import Buffer
     from cudabind.core.event import Event
     from cudabind.core.graph import Graph
 
 # What an operation reads and writes.
 Operands = tuple[Sequence["Buffer"], Sequence["Buffer"]]
+Side: TypeAlias = "Buffer | NDArray[Any]"
 
 
-class _Captured(History):
+class Captured(History):
     def __init__(self) -> None:
         super().__init__()
         self.marks: list[Clock] = []
@@ -46,17 +46,17 @@ class _Captured(History):
 
 
 class Checker:
+    """Events and graphs carry its notes, since a weak dictionary's callback would swallow a Ctrl-C."""
+
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._history = History()
-        self._graphs: weakref.WeakKeyDictionary[Graph, _Captured] = weakref.WeakKeyDictionary()
-        self._events: weakref.WeakKeyDictionary[Event, Clock] = weakref.WeakKeyDictionary()
-        self._arrays: weakref.WeakKeyDictionary[Block, Callable[[], object]] = weakref.WeakKeyDictionary()
 
     def _history_of(self, lane: Lane) -> History:
         if (capture := lane.capture) is None or (graph := capture.graph) is None:
             return self._history
-        return self._graphs.get(graph) or self._graphs.setdefault(graph, _Captured())
+        graph._history = graph._history or Captured()
+        return graph._history
 
     def _track(self, lane: Lane) -> Track:
         return self._history_of(lane).track(lane)
@@ -65,7 +65,7 @@ class Checker:
         block, start = buffer._block, buffer._ptr
         operand = _describe(buffer.shape, buffer.dtype, buffer.pinned)
         use = Use(start, start + buffer.nbytes, writes, operand, weakref.ref(block))
-        return use if (array := self._arrays.get(block)) is None else use._replace(array=array)
+        return use._replace(array=array) if (array := getattr(block, "array", None)) else use
 
     def _refuse_races(self, name: str, lane: Lane, uses: Iterable[Use]) -> None:
         history = self._history_of(lane)
@@ -98,25 +98,25 @@ class Checker:
     def replay(self, lane: Lane, graph: Graph, marks: Sequence[Event], with_uses: bool) -> None:
         site = sites.here()
         with self._lock:
-            captured, track = self._graphs.get(graph), self._track(lane)
+            captured, track = graph._history, self._track(lane)
             stages = captured.stages() if captured and with_uses and not _in_foreign_capture(lane) else []
             self._refuse_races("replay", lane, (use for stage in stages for use in stage))
             for number in range(len(marks) + 1):
                 self._history.add(track, "replay", site, stages[number] if number < len(stages) else [])
                 if number < len(marks):
-                    self._events[marks[number]] = track.clock
+                    marks[number]._clock = track.clock
 
-    def before_copy(self, lane: Lane, dst: Buffer | NDArray[Any], src: Buffer | NDArray[Any]) -> None:
-        """For one that may go in parts, so that it is refused whole. The host itself touches an array."""
+    def ahead(self, name: str, lane: Lane, dst: Side, src: Side | None) -> None:
+        """For an operation in parts, so that it is refused whole. An array is touched by the host."""
         with self._lock:
             for side, writes in ((src, False), (dst, True)):
                 if not isinstance(side, np.ndarray):
-                    if not _in_foreign_capture(lane):
-                        self._refuse_races("copy", lane, [self._use(side, writes)])
+                    if side is not None and not _in_foreign_capture(lane):
+                        self._refuse_races(name, lane, [self._use(side, writes)])
                 elif side.flags.forc:
                     start, operand = side.ctypes.data, f"an array of {side.dtype} with shape {side.shape}"
                     after = self._track(lane).clock if writes else {}
-                    self._refuse_on_host("copy", Use(start, start + side.nbytes, writes, operand), after)
+                    self._refuse_on_host(name, Use(start, start + side.nbytes, writes, operand), after)
 
     def on_host(self, buffer: Buffer) -> None:
         with self._lock:
@@ -125,49 +125,35 @@ class Checker:
     # Memory that changes hands
 
     def renew(self, buffer: Buffer) -> None:
-        """Its lender has ordered the memory after all earlier uses."""
+        """Its owner has ordered the memory after all earlier uses."""
         with self._lock:
             self._history.forget(buffer._ptr, buffer._ptr + buffer.nbytes)
-
-    def wrapped(self, block: Block, array: NDArray[Any]) -> None:
-        while isinstance(array.base, np.ndarray):
-            array = array.base
-        with self._lock:
-            self._arrays[block] = weakref.ref(array)
 
     def after_users(self, buffer: Buffer, lane: Lane | None) -> None:
         with self._lock:
             for access in list(self._history.conflicts(self._use(buffer, True), {})):
-                (see if lane is None else self._history.track(lane).follow)(access.operation.clock)
+                if access.use.block() is buffer._block:  # another wrap's work is not waited for
+                    (see if lane is None else self._history.track(lane).follow)(access.operation.clock)
 
     # Order
 
-    def recorded(self, lane: Lane, event: Event) -> None:
-        with self._lock:
-            self._events[event] = self._track(lane).clock
-
     def marked(self, lane: Lane) -> None:
         with self._lock:
-            if isinstance(history := self._history_of(lane), _Captured):
+            if isinstance(history := self._history_of(lane), Captured):
                 history.marks.append(history.track(lane).clock)
 
-    def waited(self, lane: Lane, event: Event) -> None:
+    def clock_of(self, lane: Lane) -> Clock:
         with self._lock:
-            self._track(lane).follow(self._events.get(event, {}))
+            return self._track(lane).clock
 
-    def exchanged(self, senders: Iterable[Lane], receivers: Iterable[Lane]) -> None:
-        """Their latest operation is a collective. NCCL promises only that data arrives after it was ready."""
+    def follow(self, lane: Lane, clock: Clock) -> None:
         with self._lock:
-            before = [{**track.after, track: track.count - 1} for track in map(self._track, senders)]
-            for track in map(self._track, receivers):
-                for clock in before:
-                    track.follow(clock)
+            self._track(lane).follow(clock)
 
-    def clocks_of_device(self, backend: Backend, lanes: Iterable[Lane]) -> list[Clock]:
+    def clocks_of_device(self, backend: Backend) -> list[Clock]:
         """Of streams that are gone too, since those left only once their work was done."""
         with self._lock:
-            tracks = {*self._history.tracks, *map(self._history.track, lanes)}
-            return [track.clock for track in tracks if track.backend is backend]
+            return [track.clock for track in self._history.tracks if track.backend is backend]
 
     def seen(self, *clocks: Clock) -> None:
         with self._lock:
@@ -176,11 +162,7 @@ class Checker:
 
     def telling(self, poll: Callable[[float], bool], target: Lane | Event) -> Callable[[float], bool]:
         with self._lock:
-            clock = (
-                self._history.track(target).clock
-                if isinstance(target, Lane)
-                else self._events.get(target, {})
-            )
+            clock = self._history.track(target).clock if isinstance(target, Lane) else target._clock or {}
 
         def told(seconds: float) -> bool:
             try:

@@ -6,7 +6,6 @@ has seen finish comes before all that is enqueued later.
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -61,7 +60,7 @@ class Track:
     """One stream's operations. A later access hides an earlier one, since any wait for it covers both."""
 
     def __init__(self, lane: Lane) -> None:
-        self.stream, self.backend = str(lane), lane.backend
+        self.number, self.stream, self.backend = lane.number, str(lane), lane.backend
         self.count = 0
         self.seen = 0  # how many of them the host has seen finish
         self.after: Clock = {}
@@ -89,12 +88,15 @@ class History:
     """Of all streams, or of the streams inside one capture."""
 
     def __init__(self) -> None:
-        self.tracks: dict[Track, None] = {}  # those that may have open accesses, in an order that repeats
-        self._by_lane: weakref.WeakKeyDictionary[Lane, Track] = weakref.WeakKeyDictionary()
+        self._tracks: dict[int, Track] = {}  # by the stream's number, which all wraps of it share
         self._until_prune = _LEAST_BETWEEN_PRUNES
 
+    @property
+    def tracks(self) -> list[Track]:
+        return list(self._tracks.values())
+
     def track(self, lane: Lane) -> Track:
-        return self._by_lane.get(lane) or self._by_lane.setdefault(lane, Track(lane))
+        return self._tracks.get(lane.number) or self._tracks.setdefault(lane.number, Track(lane))
 
     def conflicts(self, use: Use, after: Clock) -> Iterator[Access]:
         """The accesses that a use would race with, if it came after `after` and what the host has seen."""
@@ -106,7 +108,7 @@ class History:
                             yield access
 
     def add(self, track: Track, name: str, site: Site, uses: list[Use]) -> None:
-        self.tracks[track] = None
+        self._tracks[track.number] = track
         track.count += 1
         operation = Operation(name, site, track, track.count, track.after)
         for use in uses:
@@ -122,11 +124,13 @@ class History:
 
     def _prune(self) -> None:
         left = 0
-        for track in list(self.tracks):
+        for track in self.tracks:
             track.reads.keep(track.is_open)
             track.writes.keep(track.is_open)
             left += (own := len(track.reads) + len(track.writes))
             if not own:
                 track.seen = track.count  # nothing can race with it, so clocks may leave it out
-                del self.tracks[track]
-        self._until_prune = max(left, _LEAST_BETWEEN_PRUNES)
+                track.follow({})
+                if not track.after:
+                    self._tracks.pop(track.number, None)
+        self._until_prune = max(left + len(self._tracks), _LEAST_BETWEEN_PRUNES)

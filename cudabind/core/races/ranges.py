@@ -10,32 +10,41 @@ _START, _END = itemgetter(0), itemgetter(1)
 
 
 class Ranges(Generic[_T]):
-    """The value that was last put over each byte."""
+    """The value that was last put over each byte. A signal handler may use it in the middle of any call."""
 
     def __init__(self) -> None:
         self._pieces: list[tuple[int, int, _T]] = []  # sorted and apart
+        self._changes = 0
 
     def __len__(self) -> int:
         return len(self._pieces)
 
     def __iter__(self) -> Iterator[tuple[int, int, _T]]:
-        return iter(self._pieces)
+        return iter(self._pieces.copy())
 
     def _reach(self, start: int, end: int) -> slice:
         return slice(bisect_right(self._pieces, start, key=_END), bisect_left(self._pieces, end, key=_START))
 
     def over(self, start: int, end: int) -> list[_T]:
-        return [value for _, _, value in self._pieces[self._reach(start, end)]] if start < end else []
+        pieces = self._pieces[self._reach(start, end)]
+        return [value for first, last, value in pieces if max(first, start) < min(last, end)]
 
     def put(self, start: int, end: int, value: _T | None) -> None:
         """None clears the range."""
-        if start >= end:
-            return
-        pieces = [] if value is None else [(start, end, value)]
-        if covered := self._pieces[reach := self._reach(start, end)]:
-            (first, _, left), (_, last, right) = covered[0], covered[-1]
-            pieces = [(first, start, left)] * (first < start) + pieces + [(end, last, right)] * (end < last)
-        self._pieces[reach] = pieces
+        while start < end:
+            changes, pieces = self._changes, [] if value is None else [(start, end, value)]
+            if covered := self._pieces[reach := self._reach(start, end)]:
+                (first, _, left), (_, last, right) = covered[0], covered[-1]
+                pieces = (
+                    [(first, start, left)] * (first < start) + pieces + [(end, last, right)] * (end < last)
+                )
+            if changes == self._changes:
+                self._pieces[reach], self._changes = pieces, changes + 1
+                return
 
     def keep(self, wanted: Callable[[_T], bool]) -> None:
-        self._pieces = [piece for piece in self._pieces if wanted(piece[2])]
+        """Drop the other values, unless a change comes between."""
+        changes = self._changes
+        pieces = [piece for piece in self if wanted(piece[2])]
+        if changes == self._changes:
+            self._pieces, self._changes = pieces, changes + 1

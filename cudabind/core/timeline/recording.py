@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import threading
 import time
-import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -12,12 +11,11 @@ from typing import TYPE_CHECKING
 
 import nvtx
 
-from cudabind.core.timeline.stamps import DeviceClock, Stamp
+from cudabind.core.timeline.stamps import DeviceClock, Stamp, wait_for
 from cudabind.errors import Error
 
 if TYPE_CHECKING:
     from cudabind.core.device import Device
-    from cudabind.core.event import Event
     from cudabind.core.stream import Stream
 
 
@@ -46,7 +44,6 @@ class Ranges:
 
     def __init__(self) -> None:
         self._domain = nvtx.get_domain("cudabind")
-        self.sources: weakref.WeakKeyDictionary[Event, str] = weakref.WeakKeyDictionary()
 
     @contextmanager
     def span(
@@ -89,8 +86,8 @@ class Timeline(Ranges):
                 part.end = stamp
             span.end = time.perf_counter()
             with self._lock:
-                for stream, part in started:
-                    part.start.clock.read_if_due(stream._lane)
+                for _, part in started:
+                    part.start.clock.read_if_due()
 
     def _stamp(self, stream: Stream) -> Stamp | None:
         """None where work does not go to the device. If the stream is unusable, the traced call says so."""
@@ -104,12 +101,17 @@ class Timeline(Ranges):
 
     def wait(self, left: Callable[[], float]) -> None:
         for clock in list(self._clocks.values()):
-            clock.wait(left)
+            with clock.device.stream() as idle:  # which sets the clock, in case no traced stream ever was
+                clock.stamp(idle._lane)
+                with self._lock:
+                    last = clock.last_pending()
+                for lane, event in last:
+                    wait_for(lane, event, left())
 
     def finish(self) -> list[Span]:
         """Never waits."""
         with self._lock:
             for clock in list(self._clocks.values()):
-                clock.read_all()
+                clock.read()
                 clock.close()
             return self._spans.copy()

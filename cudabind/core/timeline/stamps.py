@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
 from cudabind.core import waits, watch
 from cudabind.core.lane import Lane, pooled_event
-from cudabind.core.resources import Resource
-from cudabind.errors import Error
+from cudabind.core.resources import Resource, drain
+from cudabind.errors import Error, Timeout
 
 if TYPE_CHECKING:
     from cudabind.core.device import Device
 
-_READ_EVERY = 64  # stamps of a stream, so that their events go round
+_READ_EVERY = 64  # stamps, so that their events go round
 _REFERENCE_SECONDS = 1.0  # the driver gives intervals as float32, which blurs long ones
 
 
@@ -43,54 +42,66 @@ class DeviceClock:
     """
 
     def __init__(self, device: Device) -> None:
-        self._device, self._backend = device, device._backend
-        self._pending: dict[Lane, deque[tuple[Stamp, Resource]]] = {}
-        self._latest: dict[Lane, float] = {}
-        self._reference: tuple[Resource, float] | None = None
+        self.device, self._backend = device, device._backend
         self.offset = 0.0
+        self._arrivals: deque[tuple[Lane, Stamp, Resource]] = deque()
+        self._pending: dict[Lane, deque[tuple[Stamp, Resource]]] = {}
+        self._latest: dict[int, float] = {}  # by the stream's number
+        self._reference: tuple[Resource, float] | None = None
+        self._reading = False
 
     def stamp(self, lane: Lane) -> Stamp:
-        event, stamp = pooled_event(self._backend, self._device._resources, timing=True), Stamp(self)
+        event, stamp = pooled_event(self._backend, self.device._resources, timing=True), Stamp(self)
         self._backend.record(lane.handle, event.value)
-        self._pending.setdefault(lane, deque()).append((stamp, event))
+        self._arrivals.append((lane, stamp, event))
         return stamp
 
-    def read_if_due(self, lane: Lane) -> None:
-        if len(self._pending.get(lane, ())) >= _READ_EVERY:
-            self._read(lane)
+    def read_if_due(self) -> None:
+        if len(self._arrivals) >= _READ_EVERY and not self._reading:  # or this is in a signal handler
+            self.read()
 
-    def read_all(self) -> None:
-        """Never waits."""
-        for lane in list(self._pending):
-            self._read(lane)
+    def read(self) -> None:
+        """Take the times of the stamps that have been reached. Never waits."""
+        try:
+            self._reading = True
+            for lane, stamp, event in drain(self._arrivals):
+                self._pending.setdefault(lane, deque()).append((stamp, event))
+            for lane, pending in list(self._pending.items()):
+                with suppress(Error):  # the stream's owner hears of a failure
+                    while pending and self._backend.poll_event(pending[0][1].value, 0, False):
+                        self._time(lane.number, *pending[0])
+                        pending.popleft()
+                if not pending:
+                    del self._pending[lane]
+        finally:
+            self._reading = False
 
-    def _read(self, lane: Lane) -> None:
-        pending = self._pending[lane]
-        with suppress(Error):  # the stream's owner hears of a failure
-            while pending and self._backend.poll_event(pending[0][1].value, 0, False):
-                stamp, event = pending.popleft()
-                if self._reference is None:
-                    self._reference, self.offset = (event, 0.0), stamp.enqueued
-                reference, then = self._reference
-                reached = then + self._backend.seconds_between(reference.value, event.value)
-                # Rounding must not put a stream's stamps out of order.
-                stamp.reached = self._latest[lane] = max(reached, self._latest.get(lane, reached))
-                self.offset = max(self.offset, stamp.enqueued - reached)
-                if reached > then + _REFERENCE_SECONDS:
-                    self._reference = event, reached
+    def _time(self, stream: int, stamp: Stamp, event: Resource) -> None:
+        if self._reference is None:
+            self._reference, self.offset = (event, 0.0), stamp.enqueued
+        reference, then = self._reference
+        reached = then + self._backend.seconds_between(reference.value, event.value)
+        # Rounding must not put a stream's stamps out of order.
+        stamp.reached = self._latest[stream] = max(reached, self._latest.get(stream, reached))
+        self.offset = max(self.offset, stamp.enqueued - reached)
+        if reached > then + _REFERENCE_SECONDS:
+            self._reference = event, reached
 
-    def wait(self, left: Callable[[], float]) -> None:
-        """For every stamp so far."""
-        for lane in list(self._pending):
-            self._wait_for(lane, left)
-        with self._device.stream() as idle:  # in case no traced stream ever was
-            self.stamp(idle._lane)
-            self._wait_for(idle._lane, left)
-
-    def _wait_for(self, lane: Lane, left: Callable[[], float]) -> None:
-        if pending := self._pending[lane].copy():  # which keeps the event from being used again
-            poll = partial(self._backend.poll_event, pending[-1][1].value, spin=True)
-            waits.wait(poll, left(), partial(watch.check, lane.watches), lane)
+    def last_pending(self) -> list[tuple[Lane, Resource]]:
+        self.read()
+        return [(lane, pending[-1][1]) for lane, pending in self._pending.items()]
 
     def close(self) -> None:
-        self._pending, self._latest, self._reference = {}, {}, None
+        self._arrivals.clear()
+        self._pending, self._reference = {}, None
+
+
+def wait_for(lane: Lane, event: Resource, timeout: float) -> None:
+    """A failure of the work ends the wait, and is for the stream's owner to hear of."""
+    poll = partial(lane.backend.poll_event, event.value, spin=True)
+    try:
+        waits.wait(poll, timeout, partial(watch.check, lane.watches), lane)
+    except Timeout:
+        raise
+    except Error:
+        pass
