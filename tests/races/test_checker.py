@@ -457,7 +457,7 @@ def test_checking_holds_a_bounded_history(device, stream, x):
         first, _, last = churn(), churn(), churn()
     finally:
         tracemalloc.stop()
-    assert last - first < 500_000  # of over 2 MB, if every operation were remembered
+    assert last - first < 500_000
 
 
 RACING = """
