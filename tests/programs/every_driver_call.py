@@ -15,7 +15,7 @@ driver.call = noted
 cuda.compile_cubin = lambda program, arch: compiler.Cubin(b"symbol", b"image")
 
 driver.device_count()
-gpu = cuda.CudaBackend(0)
+gpu, peer = cuda.CudaBackend(0), cuda.CudaBackend(1)
 for gpu.pooled in (False, True):
     gpu.allocate(8, None), gpu.allocate(8, HANDLE), gpu.free(HANDLE), gpu.cached_bytes(), gpu.trim()
 gpu.allocate_pinned(8), gpu.free_pinned(HANDLE)
@@ -23,6 +23,6 @@ gpu.register(HANDLE, 8, True), gpu.unregister(HANDLE), gpu.locate(HANDLE, 8)
 gpu.create_stream(-1), gpu.owns_stream(HANDLE), gpu.destroy_stream(HANDLE)
 gpu.create_event(False), gpu.create_event(True), gpu.destroy_event(HANDLE)
 gpu.seconds_between(HANDLE, HANDLE), gpu.record_in_replays(HANDLE, HANDLE)
-gpu.copy_between(HANDLE, HANDLE, gpu, HANDLE, gpu, 8)
+gpu.copy_between(HANDLE, HANDLE, gpu, HANDLE, peer, 8), gpu.open_to(peer)
 gpu.load(Program("", "name", (), (), None))
 gpu.begin_capture(HANDLE), gpu.end_capture(HANDLE), gpu.destroy_graph(HANDLE)
