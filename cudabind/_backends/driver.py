@@ -3,6 +3,7 @@
 import copy
 import os
 import sys
+from contextlib import suppress
 from functools import cache
 from typing import Any, NoReturn
 
@@ -68,8 +69,11 @@ def raise_if_faulted() -> None:
 
 def fail(function: str, code: int) -> NoReturn:
     raise_if_faulted()
-    name = (bindings().cuGetErrorName(code)[1] or b"an unknown code").decode()
-    text = (bindings().cuGetErrorString(code)[1] or b"").decode()
+    cu, name, text = bindings(), "an unknown code", ""
+    with suppress(ValueError):  # a code that is newer than cuda.bindings
+        known = cu.CUresult(code)  # before 12.9.6 and 13.2, they take no plain integer
+        name = (cu.cuGetErrorName(known)[1] or name.encode()).decode()
+        text = (cu.cuGetErrorString(known)[1] or b"").decode()
     if code in FAULT_CODES:
         faults.append(CudaError(function, code, name, f"{text}. {_AFTER_A_FAULT}"))
         raise_if_faulted()

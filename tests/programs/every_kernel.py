@@ -234,6 +234,7 @@ def samples(stream, kernels):
         grid = math.ceil(width / 8)
         stream.launch(kernels["bias_backward", ""], grid, (8, 64), delta, x, bias, rows, width, True)
         stream.launch(kernels["logistic", ""], math.ceil(x.size / 256), 256, delta, x, x.size, 1)
+        stream.launch(kernels["add", ""], 1, 256, delta, x, x, x.size)  # of python -m cudabind
 
 
 def large(stream):
