@@ -97,6 +97,7 @@ def test_without_a_pool_memory_is_freed_only_by_trim(device, stream, gate, monke
     gate.open()
     allocator.trim()
     assert allocator.statistics().cached_device_bytes == 0
+    allocator.backend.destroy_stream(allocator.backend._pool_stream)  # a back end is made to last
 
 
 def test_dropping_memory_never_waits_on_any_thread(device, stream, gate):

@@ -235,7 +235,8 @@ def test_handing_over_one_wrap_does_not_wait_for_another(device, stream, other):
 
 
 @pytest.mark.only("cuda")
-def test_a_gpu_array_is_taken_on_trust_and_orders_nothing_else(device, stream, other, x, y):
+def test_a_gpu_array_is_taken_on_trust_and_orders_nothing_else(device, stream, other, x):
+    y = device.zeros(8, "float32")
     theirs = SimpleNamespace(__cuda_array_interface__=y.__cuda_array_interface__)
     stream.fill(x, 1)
     stream.fill(kept := device.wrap(theirs, stream), 1)
