@@ -181,7 +181,7 @@ def test_a_long_trace_uses_its_events_again(device, stream, path, ledger):
             for _ in range(3):
                 device.zeros(1, "int8")  # on a stream that is soon gone
     assert len(lanes_in(path)[str(device), stream.name]) == 400
-    assert len(ledger.calls("create_event")) < 200
+    assert len(ledger.calls("create_event")) < 400  # of more than 1,000 stamps
 
 
 def test_another_frameworks_stream_has_one_lane(device, foreign, path):

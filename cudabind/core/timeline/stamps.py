@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections import deque
 from contextlib import suppress
@@ -16,7 +17,8 @@ from cudabind.errors import Error, Timeout
 if TYPE_CHECKING:
     from cudabind.core.device import Device
 
-_READ_EVERY = 64  # stamps, so that their events go round
+# Past a backlog, each span reads a few stamps, so that events go round. Many at once would show as a stall.
+_BACKLOG, _AT_ONCE = 256, 4
 _REFERENCE_SECONDS = 1.0  # the driver gives intervals as float32, which blurs long ones
 
 
@@ -49,6 +51,7 @@ class DeviceClock:
         self._latest: dict[int, float] = {}  # by the stream's number
         self._reference: tuple[Resource, float] | None = None
         self._reading = False
+        self._unread = 0  # of those that are pending
 
     def stamp(self, lane: Lane) -> Stamp:
         event, stamp = pooled_event(self._backend, self.device._resources, timing=True), Stamp(self)
@@ -57,20 +60,22 @@ class DeviceClock:
         return stamp
 
     def read_if_due(self) -> None:
-        if len(self._arrivals) >= _READ_EVERY and not self._reading:  # or this is in a signal handler
-            self.read()
+        if len(self._arrivals) + self._unread >= _BACKLOG and not self._reading:  # or in a signal handler
+            self.read(_AT_ONCE)
 
-    def read(self) -> None:
+    def read(self, most: float = math.inf) -> None:
         """Take the times of the stamps that have been reached. Never waits."""
         try:
             self._reading = True
             for lane, stamp, event in drain(self._arrivals):
                 self._pending.setdefault(lane, deque()).append((stamp, event))
+                self._unread += 1
             for lane, pending in list(self._pending.items()):
                 with suppress(Error):  # the stream's owner hears of a failure
-                    while pending and self._backend.poll_event(pending[0][1].value, 0, False):
+                    while most and pending and self._backend.poll_event(pending[0][1].value, 0, False):
                         self._time(lane.number, *pending[0])
                         pending.popleft()
+                        self._unread, most = self._unread - 1, most - 1
                 if not pending:
                     del self._pending[lane]
         finally:
