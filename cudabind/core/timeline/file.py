@@ -8,7 +8,8 @@ from typing import TextIO
 
 from cudabind.core.timeline.recording import Span
 
-_FIRST_DEVICE = 1 << 22  # a device is shown as a process, with a number that no real one has
+# A device is shown as a process and a stream as its thread, with numbers that no real ones have.
+_FIRST_DEVICE, _FIRST_STREAM = 5_000_000, 6_000_000
 
 _Lane = tuple[int, int]  # process and thread
 _Event = dict[str, object]
@@ -42,7 +43,7 @@ def _events(spans: Sequence[Span], began: float, now: float) -> Iterator[_Event]
         yield slice_of(span, own, span.start, span.end) | (arrow | {"flow_out": True} if reached else {})
         for part, start in reached:
             process = processes.setdefault(str(part.device), _FIRST_DEVICE + len(processes))
-            lanes[lane := (process, _FIRST_DEVICE + part.number)] = part.name
+            lanes[lane := (process, _FIRST_STREAM + part.number)] = part.name
             yield slice_of(span, lane, start, part.end.time if part.end else None) | arrow | {"flow_in": True}
     for name, process in processes.items():
         yield {"ph": "M", "name": "process_name", "pid": process, "args": {"name": name}}
