@@ -9,7 +9,9 @@ import cudabind as cb
 from cudabind import train
 from support.kernels import AXPY, axpy
 from support.ordering import assert_held_back
+from support.rules import caffe, samples
 from support.running import GLANCE, PATIENCE, all_succeed
+from support.sharing import MOMENTUM, RATE, SGD, trained
 
 GLANCE_US = GLANCE * 1e6
 
@@ -129,6 +131,16 @@ def test_a_collective_is_one_slice_on_each_ranks_stream(team, path, size):
             ("all_reduce", "collective", 100),
             ("broadcast + all_reduce", "collective", 100),
         ]
+
+
+def test_a_solver_takes_the_same_steps_in_a_trace(device, stream, path):
+    batches = [samples(4)] * 6
+    with cb.Comm.init_all([device])[0] as comm, cb.trace(path):
+        weights, *_ = trained(comm, stream, batches, SGD, train.AverageGradients(bucket_bytes=1))
+    np.testing.assert_allclose(weights, caffe(batches, "SGD", RATE, mu=MOMENTUM)[0])
+    lanes = lanes_in(path)
+    assert named(lanes[str(device), stream.name], "replay")
+    assert named(lanes[str(device), "exchange"], "all_reduce")
 
 
 def test_a_late_batch_shows_as_a_wait_of_the_thread_and_of_its_stream(device, stream, path):

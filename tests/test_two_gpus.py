@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import pytest
 import cudabind as cb
 from cudabind import train
 from cudabind._backends import driver
+from cudabind.comm import nccl_joining
 from cudabind.comm.nccl import NcclTransport
 from support.collectives import check_everything
 from support.kernels import AXPY, axpy
@@ -188,6 +190,29 @@ def test_nccls_kernels_can_reach_the_other_gpus_pool(pair, streams):
         access = driver.call("cuMemPoolGetAccess", owner._backend._pool, place)
         assert access == cu.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
     require_peer_copies(streams)
+
+
+@pytest.mark.only("cuda")
+def test_another_frameworks_memory_is_not_taken_for_opened(pair, streams, monkeypatch):
+    pair[1]._backend.open_to(pair[0]._backend)
+    theirs = SimpleNamespace(buffer=ready(streams[1], VALUES))
+    theirs.__cuda_array_interface__ = theirs.buffer.__cuda_array_interface__
+    src, dst = pair[1].wrap(theirs), pair[0].empty(VALUES.shape, "float32")
+    with monkeypatch.context() as patch:
+        patch.setattr(pair[0]._backend, "copy", lambda *_: pytest.fail("it is not a peer copy"))
+        streams[0].copy(dst, src)
+    assert (streams[0].download(dst, PATIENCE) == VALUES).all()
+
+
+@pytest.mark.parametrize(("disabled", "openings"), [("0", 2), ("1", 0)])
+def test_pools_stay_closed_where_peer_access_is_switched_off(pair, monkeypatch, disabled, openings):
+    opened = []
+    monkeypatch.setenv("NCCL_P2P_DISABLE", disabled)
+    monkeypatch.setattr(nccl_joining, "_ranked", set())
+    monkeypatch.setattr(type(pair[0]._backend), "open_to", lambda *args: opened.append(args))
+    for device in pair:
+        nccl_joining._open_to_other_ranks(device)
+    assert len(opened) == openings
 
 
 @pytest.mark.parametrize("transport", [None, "in-process"])

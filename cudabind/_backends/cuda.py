@@ -221,9 +221,9 @@ class CudaBackend:
             fail("cuMemcpyAsync", code)
 
     def copy_between(
-        self, stream: int, dst: int, dst_device: Any, src: int, src_device: Any, nbytes: int
+        self, stream: int, dst: int, dst_device: Any, src: int, src_device: Any, nbytes: int, own: bool
     ) -> None:
-        if self._index in dst_device._open_to and self._index in src_device._open_to:
+        if own and self._index in dst_device._open_to and self._index in src_device._open_to:
             return self.copy(stream, dst, src, nbytes)  # some drivers lose a peer copy into an opened pool
         # Pool memory is mapped on its own device only, so the driver must be told both contexts.
         self._call("cuMemcpyPeerAsync", dst, dst_device._context, src, src_device._context, nbytes, stream)

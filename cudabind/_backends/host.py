@@ -190,7 +190,7 @@ class HostBackend:
         self.submit(stream, partial(ctypes.memmove, dst, src, nbytes))
 
     def copy_between(
-        self, stream: int, dst: int, dst_device: Any, src: int, src_device: Any, nbytes: int
+        self, stream: int, dst: int, dst_device: Any, src: int, src_device: Any, nbytes: int, own: bool
     ) -> None:
         self.copy(stream, dst, src, nbytes)
 

@@ -149,9 +149,9 @@ class Backend(Protocol):
         """At least one side must be device memory."""
 
     def copy_between(
-        self, stream: int, dst: int, dst_device: Any, src: int, src_device: Any, nbytes: int
+        self, stream: int, dst: int, dst_device: Any, src: int, src_device: Any, nbytes: int, own: bool
     ) -> None:
-        """Copy between the memories of any two back ends of this kind."""
+        """Copy between any two back ends of this kind. `own` says that `allocate` gave both sides."""
 
     def fill(self, stream: int, dst: int, pattern: bytes, count: int) -> None:
         """Write `count` copies of a pattern of 1, 2, or a multiple of 4 bytes."""

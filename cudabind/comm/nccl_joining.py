@@ -81,6 +81,8 @@ def join(
 
 def _open_to_other_ranks(device: Device) -> None:
     """Between the GPUs of one process, NCCL's kernels may read and write each other's operands directly."""
+    if networks.setting("NCCL_P2P_DISABLE") == "1":  # for machines whose peer access does not work
+        return
     with _opening:
         if device not in _ranked:
             for other in _ranked:

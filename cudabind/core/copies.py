@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from cudabind._backends.host_memory import array_at
 from cudabind.core import imports, observers, staging
+from cudabind.core.block import WrappedBlock
 from cudabind.core.buffer import Buffer, overlap, require_alike, require_writable
 from cudabind.core.layout import native
 from cudabind.errors import CaptureError
@@ -81,5 +82,6 @@ def _between_buffers(stream: Stream, dst: Buffer, src: Buffer) -> None:
         observers.check_ahead("copy", stream, dst, src)
         staging.through_device(stream, dst, src)
     else:
-        args = (dst._ptr, dst.device._backend, src._ptr, src.device._backend, dst.nbytes)
+        own = not any(isinstance(it._block, WrappedBlock) for it in (dst, src))
+        args = (dst._ptr, dst.device._backend, src._ptr, src.device._backend, dst.nbytes, own)
         stream._enqueue(stream._backend.copy_between, args, (src,), (dst,), label=label)

@@ -234,7 +234,10 @@ def test_test_data_that_can_be_read_once_is_refused_at_the_start(team):
 
 
 def test_a_history_among_the_callbacks_takes_the_place_of_the_full_one(team):
-    sparse = train.History(every=4)
+    class Own(train.History):
+        pass
+
+    sparse = Own(every=4)
     with train.fit(build, DATA, SGD, team(2), batch_size=4, steps=10, callbacks=[sparse]) as fitted:
         assert fitted.history is sparse
     assert [it.iteration for it in sparse.steps] == [0, 4, 8]

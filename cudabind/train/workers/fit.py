@@ -97,8 +97,9 @@ def fit(
     after `epochs`, at iteration `max_iter`, or `steps` after the snapshot that it resumes from. With none of
     these, it goes to the data's end. Rank 0 evaluates on `test`, `test_every` so many steps and at the end.
 
-    A list of callbacks runs on rank 0, and a function gives each worker's own. The keywords from `iter_size`
-    on are `Solver`'s. Failures and stops are as in `run_workers`.
+    A list of callbacks runs on rank 0, and a function gives each worker's own. A `History` among them takes
+    the place of the one that keeps every step. The keywords from `iter_size` on are `Solver`'s.
+    Failures and stops are as in `run_workers`.
     """
     if not callable(build) or (hasattr(build, "parameters") and not isinstance(build, type)):
         raise TypeError(
@@ -215,7 +216,7 @@ def _for_rank(rank: int, first: int, callbacks: Iterable[Callback]) -> list[Call
     for each in callbacks:
         if isinstance(each, Snapshots):
             own.append(each if rank == first else copy.copy(each))
-        elif type(each) is History:
+        elif isinstance(each, History):
             own += [each] * (rank == first)
         elif not rank:
             own.append(OnOneRank(each))
