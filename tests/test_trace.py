@@ -1,3 +1,4 @@
+import _thread
 import itertools
 import json
 import threading
@@ -71,6 +72,22 @@ def test_each_stream_and_thread_has_a_lane_with_its_calls(device, path):
         assert (call["bind_id"], call["flow_out"]) == (work["bind_id"], work["flow_in"])
         assert call["ts"] <= work["ts"]
     assert pinned.numpy().sum() == 2010
+
+
+def test_a_thread_that_python_did_not_start_has_a_lane_and_is_not_adopted(path):
+    before, ended = threading.enumerate(), threading.Event()
+
+    def work():
+        with cb.span("foreign"):
+            numbers.append(threading.get_native_id())
+        ended.set()
+
+    numbers = []
+    with cb.trace(path):
+        _thread.start_new_thread(work, ())
+        assert ended.wait(PATIENCE)
+    assert named(lanes_in(path)["threads", f"thread {numbers[0]}"], "foreign")
+    assert set(threading.enumerate()) <= set(before)
 
 
 def test_work_is_timed_where_and_when_it_runs(device, stream, other, gate, path):

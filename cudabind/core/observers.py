@@ -35,9 +35,19 @@ _switching = threading.Lock()
 class _ThisThread(threading.local):
     hidden = False  # inside an operation that has been observed as a whole
     unchecked = False
+    identity: tuple[int, str] | None = None
 
 
 this_thread = _ThisThread()
+
+
+def thread_identity() -> tuple[int, str]:
+    """Its number and name. `current_thread` would register a thread of C's, such as autograd's, for good."""
+    if this_thread.identity is None:
+        number, ident = threading.get_native_id(), threading.get_ident()
+        names = (each.name for each in threading.enumerate() if each.ident == ident)
+        this_thread.identity = number, next(names, f"thread {number}")
+    return this_thread.identity
 
 
 def _switch() -> None:
@@ -79,7 +89,7 @@ def recording(timeline: Ranges) -> Iterator[None]:
 
 def _after_fork() -> None:
     global _timeline, _switching
-    _timeline, _switching = None, threading.Lock()
+    _timeline, _switching, this_thread.identity = None, threading.Lock(), None
     set_checking(_checker is not None)  # another thread may have held its lock
 
 

@@ -1,10 +1,11 @@
 """Where a call came from."""
 
 import sys
-import threading
 import traceback
 from types import FrameType
 from typing import NamedTuple
+
+from cudabind.core.observers import thread_identity
 
 _PLUMBING = ("cudabind.core.", "cudabind.comm.", "cudabind.libs.", "contextlib")
 _USERS_FRAMES = 3  # a framework's own wrappers often come first
@@ -27,4 +28,4 @@ def here() -> Site:
             frames.append((frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name))
             wanted -= not module.startswith("cudabind.")
         frame = frame.f_back
-    return Site(threading.current_thread().name, frames)
+    return Site(thread_identity()[1], frames)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 import nvtx
 
+from cudabind.core.observers import thread_identity
 from cudabind.core.timeline.stamps import DeviceClock, Stamp, wait_for
 from cudabind.errors import Error
 
@@ -68,8 +69,7 @@ class Timeline(Ranges):
     def span(
         self, name: str, kind: str, streams: Sequence[Stream], details: Mapping[str, object]
     ) -> Iterator[None]:
-        thread = threading.current_thread()
-        span = Span(name, kind, details, (thread.native_id or 0, thread.name), [], time.perf_counter())
+        span = Span(name, kind, details, thread_identity(), [], time.perf_counter())
         self._spans.append(span)  # now, so that a call that never returns is in the trace too
         started = []
         try:
