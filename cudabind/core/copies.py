@@ -37,15 +37,13 @@ def copy(stream: Stream, dst: object, src: object, timeout: float | None) -> Non
         if isinstance(src, Buffer):
             return _between_buffers(stream, dst, src)
         require_alike(dst, src, native(src.dtype))
-        _refuse_capture(stream)
-        observers.check_ahead("copy", stream, dst, src)
+        _admit_staged(stream, dst, src)
         staging.from_array(stream, dst, src.copy() if _shares_memory(dst, src) else src, timeout)
     elif isinstance(src, Buffer):
         require_alike(src, dst, native(dst.dtype))
         if not dst.flags.writeable:
             raise ValueError("the destination array is read-only")
-        _refuse_capture(stream)
-        observers.check_ahead("copy", stream, dst, src)
+        _admit_staged(stream, dst, src)
         if _shares_memory(src, dst):
             dst[...] = stream.download(src, timeout).reshape(dst.shape)
         else:
@@ -61,9 +59,11 @@ def _shares_memory(buffer: Buffer, array: NDArray[Any]) -> bool:
     return np.may_share_memory(array_at(buffer._ptr, buffer.shape, buffer.dtype, buffer.nbytes), array)
 
 
-def _refuse_capture(stream: Stream) -> None:
+def _admit_staged(stream: Stream, dst: Buffer | NDArray[Any], src: Buffer | NDArray[Any]) -> None:
     if stream.capturing:
         raise CaptureError("a copy to or from pageable memory cannot be captured in a graph")
+    if observers.active:  # even a call shows in a small copy
+        observers.check_ahead("copy", stream, dst, src)
 
 
 def _between_buffers(stream: Stream, dst: Buffer, src: Buffer) -> None:
