@@ -74,9 +74,10 @@ def _between_buffers(stream: Stream, dst: Buffer, src: Buffer) -> None:
     if overlap(dst, src):
         raise ValueError("the source and the destination of a copy overlap")
     label = "copy to host" if dst.pinned else "copy to device" if src.pinned else "copy", "copy"
+    reachable = (dst.pinned or dst.device is device) and (src.pinned or src.device is device)
     if not dst.nbytes:
         stream._touch((src,), (dst,))
-    elif not (dst.pinned and src.pinned) and all(it.pinned or it.device is device for it in (dst, src)):
+    elif reachable and not (dst.pinned and src.pinned):
         stream._enqueue(stream._backend.copy, (dst._ptr, src._ptr, dst.nbytes), (src,), (dst,), label=label)
     elif dst.pinned or src.pinned:
         observers.check_ahead("copy", stream, dst, src)

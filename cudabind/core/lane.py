@@ -299,9 +299,7 @@ class Lane:
             self._wait_for(fence, timeout, partial(watch.check, self.watches))
 
     def _wait_for(self, fence: Fence, timeout: float | None, check: Callable[[float], None]) -> None:
-        with (
-            observers.timed("host wait", "wait", stream=self.name) if observers.active else observers.NOTHING
-        ):
+        with observers.timed("host wait", "wait", stream=self.name):
             waits.wait(partial(self.backend.poll_event, fence.event.value, spin=True), timeout, check, self)
         self.release(fence.ticket)
 

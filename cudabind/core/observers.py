@@ -1,4 +1,4 @@
-"""Tells the race checker and the timeline what happens. While both are off, callers only test `active`."""
+"""Tells the race checker and the timeline what happens. While both are off, hot paths only test `active`."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from cudabind.core.races.checker import Checker, Operands, Side
     from cudabind.core.races.history import Clock
     from cudabind.core.stream import Stream
-    from cudabind.core.timeline.recording import Ranges
+    from cudabind.core.timeline.recording import NvtxRanges
 
 Poll = Callable[[float], bool]
 
@@ -28,7 +28,7 @@ NOTHING: AbstractContextManager[None] = nullcontext()
 
 active = False
 _checker: Checker | None = None
-_timeline: Ranges | None = None
+_timeline: NvtxRanges | None = None
 _switching = threading.Lock()
 
 
@@ -71,7 +71,7 @@ def check_if_asked() -> None:
 
 
 @contextmanager
-def recording(timeline: Ranges) -> Iterator[None]:
+def recording(timeline: NvtxRanges) -> Iterator[None]:
     global _timeline
     try:
         with _switching:

@@ -23,7 +23,7 @@ def trace(path: str | os.PathLike[str] | None = None, *, timeout: float | None =
 
     waits.seconds_allowed(timeout)
     if path is None:
-        with observers.recording(recording.Ranges()):
+        with observers.recording(recording.NvtxRanges()):
             yield
         return
     timeline, process = recording.Timeline(), os.getpid()

@@ -1,14 +1,14 @@
-import subprocess
-
 from cuda import pathfinder
 
+from support.empty_libraries import build
 from support.running import run_python
 
 # NVTX hands its calls to a library that the environment names, which is how Nsight gets them.
 LISTENER = r"""
 #include <stdio.h>
 #include <string.h>
-#include <nvtx3/nvToolsExt.h>
+#define NVTX_NO_IMPL
+#include "HEADERS/nvtx3/nvToolsExt.h"
 
 static nvtxDomainHandle_t create(const char *name) { return (nvtxDomainHandle_t)strdup(name); }
 static nvtxStringHandle_t keep(nvtxDomainHandle_t domain, const char *text) { return (void *)strdup(text); }
@@ -44,9 +44,8 @@ PROGRAM = """
 
 
 def test_a_profiler_gets_the_traced_calls_as_ranges(tmp_path):
-    listener, headers = tmp_path / "listener.so", pathfinder.find_nvidia_header_directory("cudart")
-    command = ["cc", "-shared", "-fPIC", f"-I{headers}", "-DNVTX_NO_IMPL", "-xc", "-", "-o", listener]
-    subprocess.run(command, input=LISTENER, text=True, check=True)
+    headers = pathfinder.find_nvidia_header_directory("cudart")
+    listener = build(LISTENER.replace("HEADERS", headers), tmp_path / "listener.so")
     expected = ["cudabind: step -1", "cudabind: fill 16", "end", "cudabind: host wait -1", "end", "end"]
     for path in ([], [tmp_path / "run.json"]):
         assert run_python(PROGRAM, *path, NVTX_INJECTION64_PATH=str(listener)).splitlines() == expected

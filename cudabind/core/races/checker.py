@@ -9,7 +9,7 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -35,6 +35,7 @@ class Captured(History):
         super().__init__()
         self.marks: list[Clock] = []
 
+    @cached_property  # only replays ask, and by then the capture is over
     def stages(self) -> list[list[Use]]:
         """The graph's uses: those before its first mark, then up to each further one, and then the rest."""
         stages: list[list[Use]] = [[] for _ in range(len(self.marks) + 1)]
@@ -99,7 +100,7 @@ class Checker:
         site = sites.here()
         with self._lock:
             captured, track = graph._history, self._track(lane)
-            stages = captured.stages() if captured and with_uses and not _in_foreign_capture(lane) else []
+            stages = captured.stages if captured and with_uses and not _in_foreign_capture(lane) else []
             self._refuse_races("replay", lane, (use for stage in stages for use in stage))
             for number in range(len(marks) + 1):
                 self._history.add(track, "replay", site, stages[number] if number < len(stages) else [])

@@ -40,7 +40,7 @@ class Span:
     end: float | None = None
 
 
-class Ranges:
+class NvtxRanges:
     """NVTX ranges alone, which cost no events."""
 
     def __init__(self) -> None:
@@ -57,7 +57,7 @@ class Ranges:
             self._domain.pop_range()
 
 
-class Timeline(Ranges):
+class Timeline(NvtxRanges):
     def __init__(self) -> None:
         super().__init__()
         self.began = time.perf_counter()

@@ -51,7 +51,6 @@ class DeviceClock:
         self._latest: dict[int, float] = {}  # by the stream's number
         self._reference: tuple[Resource, float] | None = None
         self._reading = False
-        self._unread = 0  # of those that are pending
 
     def stamp(self, lane: Lane) -> Stamp:
         event, stamp = pooled_event(self._backend, self.device._resources, timing=True), Stamp(self)
@@ -60,7 +59,9 @@ class DeviceClock:
         return stamp
 
     def read_if_due(self) -> None:
-        if len(self._arrivals) + self._unread >= _BACKLOG and not self._reading:  # or in a signal handler
+        if self._reading:  # and this is a signal handler
+            return
+        if len(self._arrivals) + sum(map(len, self._pending.values())) >= _BACKLOG:
             self.read(_AT_ONCE)
 
     def read(self, most: float = math.inf) -> None:
@@ -69,13 +70,12 @@ class DeviceClock:
             self._reading = True
             for lane, stamp, event in drain(self._arrivals):
                 self._pending.setdefault(lane, deque()).append((stamp, event))
-                self._unread += 1
             for lane, pending in list(self._pending.items()):
                 with suppress(Error):  # the stream's owner hears of a failure
                     while most and pending and self._backend.poll_event(pending[0][1].value, 0, False):
                         self._time(lane.number, *pending[0])
                         pending.popleft()
-                        self._unread, most = self._unread - 1, most - 1
+                        most -= 1
                 if not pending:
                     del self._pending[lane]
         finally:
