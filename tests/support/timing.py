@@ -1,6 +1,5 @@
 """Times contenders side by side, and keeps the score against the targets."""
 
-import math
 import statistics
 import timeit
 
@@ -28,14 +27,13 @@ class Scoreboard:
         listed = ", ".join(f"{name} {value:.{1 if value < 100 else 0}f}" for name, value in figures.items())
         self.figures.append(f"{work} ({unit}): {listed}")
 
-    def hold(self, what, ratio, *, at_most=None, at_least=None, ceiling=math.inf):
-        """Without a bound, the ratio is only reported. So is a miss of one above the hardware's `ceiling`."""
+    def hold(self, what, ratio, *, at_most=None, at_least=None):
+        """Without a bound, the ratio is only reported."""
         target = f"at most {at_most}" if at_most else f"at least {at_least}" if at_least else ""
         missed = ratio > at_most if at_most else ratio < (at_least or 0)
-        impossible = ceiling < (at_least or 0)
-        verdict = "" if not missed else f"MISSED: the limit is {ceiling:.2f} x" if impossible else "MISSED"
+        verdict = "MISSED" if missed else ""
         self.verdicts.append(f"{what:62}{ratio:7.2f} x  {target:15}{verdict}".rstrip())
-        if missed and not impossible:
+        if missed:
             self.missed.append(self.verdicts[-1])
 
     def require_all_met(self):
