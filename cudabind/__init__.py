@@ -37,6 +37,8 @@ from cudabind.libs import Blas, Random
 from cudabind.transfer import Transferer
 from cudabind.workspace import Workspace, WorkspaceStats
 
+__version__ = "0.1.0"  # a literal, which the build reads without importing the package
+
 __all__ = [
     "Aborted",
     "Blas",

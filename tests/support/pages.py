@@ -1,11 +1,11 @@
-"""The examples and links of README.md and docs/."""
+"""The examples and links of README.md, CHANGELOG.md and docs/."""
 
 import re
 
 from cudabind._backends import driver
 from support.running import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def examples(*, with_torch):
