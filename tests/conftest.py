@@ -9,7 +9,7 @@ from support.checking import checking
 from support.gate import Gate
 from support.ledger import Ledger
 
-pytest_plugins = ["support.crew_fixtures"]
+pytest_plugins = ["support.checked", "support.crew_fixtures"]
 
 # Streams that share a hardware queue wait for each other, which a stalled stream would show.
 os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
@@ -37,6 +37,9 @@ def pytest_configure(config):
             cb.Device("cuda:0")
         except cb.Unavailable as error:
             raise pytest.UsageError(f"--device=cuda needs a GPU: {error}") from error
+    if config.getoption("numprocesses", None):
+        # For xdist's workers, whose BLAS threads would spin on the cores that the other workers need.
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
     cache = tempfile.TemporaryDirectory()
     os.environ["CUDABIND_CACHE_DIR"] = cache.name
     config.add_cleanup(cache.cleanup)

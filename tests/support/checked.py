@@ -1,0 +1,33 @@
+"""Marks the tests that CI runs a second time, under the race checker."""
+
+import os
+from fnmatch import fnmatch
+from pathlib import Path
+
+import pytest
+
+TESTS = Path(__file__).parents[1]
+
+# For each layer, the files that order its work on streams. tests/races switches the checker on by itself.
+CHECKED = {
+    "_backends": ["test_two_gpus.py"],
+    "core": ["core/*", "test_docs.py", "test_trace.py"],
+    "libs": ["libs/*"],
+    "comm": ["comm/test_checking.py", "comm/test_lifecycle.py", "comm/test_operations.py"],
+    "transfer": ["test_transfer.py"],
+    "workspace": ["workspace/*"],
+    "train": ["train/*", "workers/test_exchanges.py", "workers/test_fit.py", "workers/test_resuming.py"],
+    "torch": [f"with_torch/test_torch_{name}.py" for name in ("graphs", "loop", "model", "workers")],
+    "_diagnosis": ["test_diagnosis.py::test_without_a_gpu_*"],
+}
+PATTERNS = [pattern for patterns in CHECKED.values() for pattern in patterns]
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "checked: CI runs it under the race checker too")
+
+
+def pytest_itemcollected(item):
+    file = os.path.relpath(item.path, TESTS)
+    if any(fnmatch(name, pattern) for name in (file, f"{file}::{item.name}") for pattern in PATTERNS):
+        item.add_marker(pytest.mark.checked)
