@@ -1,7 +1,9 @@
 """What takes two physical GPUs. Without a GPU it runs on two host devices, and on the stand-in driver."""
 
 import itertools
+import sys
 import threading
+from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,8 +12,10 @@ import pytest
 import cudabind as cb
 from cudabind import train
 from cudabind._backends import driver
+from cudabind._native import ffi, lib
 from cudabind.comm import nccl_joining
 from cudabind.comm.nccl import NcclTransport
+from cudabind.core import foreign_streams
 from support.collectives import check_everything
 from support.kernels import AXPY, axpy
 from support.rules import samples
@@ -20,6 +24,7 @@ from support.sharing import EXCHANGES, SGD, Layered
 from support.stand_in_nccl import REMOTE_ERROR
 
 VALUES = np.arange(100_003, dtype="float32")
+THREAD_LOCAL = 1  # a capture mode
 
 
 @pytest.fixture(scope="module")
@@ -142,19 +147,16 @@ def test_each_device_works_while_the_other_is_current(pair, streams):
 @pytest.mark.only("cuda")
 @pytest.mark.parametrize("with_current", [False, True])
 def test_the_current_context_is_left_alone(pair, streams, with_current):
-    def current():
-        return int(driver.call("cuCtxGetCurrent"))
-
     def work():
-        before = current()
+        before = current_context()
         use(streams[0])
         require_peer_copies(streams)
         reduce_in_a_group(streams)
-        assert current() == before
+        assert current_context() == before
 
     def under_the_second(_):
         with pair[1].current():
-            assert current()
+            assert current_context()
             work()
 
     all_succeed(under_the_second if with_current else lambda _: work(), [0])
@@ -202,6 +204,136 @@ def test_another_frameworks_memory_is_not_taken_for_opened(pair, streams, monkey
         patch.setattr(pair[0]._backend, "copy", lambda *_: pytest.fail("it is not a peer copy"))
         streams[0].copy(dst, src)
     assert (streams[0].download(dst, PATIENCE) == VALUES).all()
+
+
+def current_context():
+    return int(driver.call("cuCtxGetCurrent"))
+
+
+class TorchCuda:
+    """The rules by which c10 changes devices: it puts off setting one that has no context yet."""
+
+    def __init__(self, pair):
+        self.contexts = [each._backend._context for each in pair]
+        self.opened, self.put_off = {1}, None
+
+    def runtime_device(self):
+        return self.contexts.index(current_context() or self.contexts[0])
+
+    def current_device(self):
+        return self.runtime_device() if self.put_off is None else self.put_off
+
+    def set_device(self, index):
+        """As `cudaSetDevice`, this opens a context, and replaces the current one."""
+        self.put_off = None
+        self.opened.add(index)
+        assert current_context(), "the thread had no context, and would be left with one"
+        lib.cb_leave(THREAD_LOCAL)
+        lib.cb_enter(self.contexts[index], ffi.new("int *"))
+
+    @contextmanager
+    def device(self, index):
+        before = self.current_device()
+        if self.put_off is not None or before != index:
+            self.set_device(index)
+        try:
+            yield
+        finally:
+            if before != self.runtime_device():
+                self.set_device(before) if before in self.opened else setattr(self, "put_off", before)
+
+
+class Producer:
+    """Notes its framework's current device at each export."""
+
+    def __init__(self, buffer, current_device):
+        self.buffer, self.current_device, self.seen = buffer, current_device, []
+
+    def exported(self):
+        self.seen.append(self.current_device())
+        return self.buffer
+
+
+class ByDlpack(Producer):
+    def __dlpack_device__(self):
+        return self.buffer.__dlpack_device__()
+
+    def __dlpack__(self, **options):
+        return self.exported().__dlpack__(**options)
+
+
+class ByInterface(Producer):
+    @property
+    def __cuda_array_interface__(self):
+        return self.exported().__cuda_array_interface__
+
+
+class Tensor(ByDlpack):
+    is_neg = is_conj = _is_zerotensor = staticmethod(lambda: False)
+
+
+@pytest.fixture
+def cuda(pair, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(Tensor=Tensor, cuda=TorchCuda(pair)))
+    return sys.modules["torch"].cuda
+
+
+WAYS_IN = {
+    "wrap": lambda stream, array: stream.device.wrap(array),
+    "wrap for a stream": lambda stream, array: stream.device.wrap(array, stream),
+    "upload": lambda stream, array: stream.upload(array),
+    "destination": lambda stream, array: stream.copy(array, VALUES) or array,
+}
+
+
+@pytest.mark.only("cuda")
+@pytest.mark.parametrize("way", WAYS_IN.values(), ids=WAYS_IN)
+@pytest.mark.parametrize("kind", [Tensor, ByDlpack, ByInterface])
+@pytest.mark.parametrize("under_the_first", [False, True])
+def test_a_producers_device_is_current_for_its_export(pair, streams, cuda, way, kind, under_the_first):
+    array = kind(ready(streams[1], VALUES), cuda.current_device)
+
+    def work(_):
+        with pair[0].current() if under_the_first else nullcontext():
+            before = current_context()
+            assert (streams[1].download(way(streams[1], array), PATIENCE) == VALUES).all()
+            assert (current_context(), cuda.current_device()) == (before, 0)
+
+    all_succeed(work, [0])
+    assert array.seen[-1] == 1
+    assert cuda.opened == {1}
+
+
+@pytest.mark.only("cuda")
+@pytest.mark.parametrize("opened", [{1}, {0, 1}], ids=["first closed", "first opened since"])
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_device_that_torch_has_put_off_setting_stays_its_current_one(pair, streams, cuda, opened, fails):
+    array = Tensor(ready(streams[1], VALUES), cuda.current_device)
+    cuda.opened, cuda.put_off = set(opened), 0  # as after a `with torch.cuda.device(1)`
+    if fails:
+        array.buffer = pair[1].empty(1, "S4")
+
+    def work(_):
+        with pair[1].current():
+            with pytest.raises(BufferError, match="dtype") if fails else nullcontext():
+                pair[1].wrap(array, streams[1])
+            assert cuda.current_device() == 0
+
+    all_succeed(work, [0])
+    assert (array.seen, cuda.opened) == ([1], opened)
+
+
+@pytest.mark.only("cuda")
+def test_a_consumers_stream_is_looked_for_on_the_buffers_device(pair, cuda, monkeypatch):
+    def current_stream(index):
+        asked.append(index)
+        return 0
+
+    asked, cuda.is_initialized, cuda.current_stream = [], lambda: True, current_stream
+    cupy = SimpleNamespace(cuda=SimpleNamespace(get_current_stream=current_stream))
+    monkeypatch.setitem(sys.modules, "cupy", cupy)
+    assert foreign_streams.by_number(pair[1], 12345) is None
+    assert (asked, cuda.opened) == ([1, 1], {1})
 
 
 @pytest.mark.parametrize(("disabled", "openings"), [("0", 2), ("1", 0)])

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cudabind._backends.protocol import LEGACY_STREAM
-from cudabind.core import dlpack, leases, observers
+from cudabind.core import dlpack, frameworks, leases, observers
 from cudabind.core.block import WrappedBlock
 from cudabind.core.buffer import Buffer
 from cudabind.core.layout import Described, as_dtype, as_shape
@@ -70,14 +70,15 @@ def wrap_gpu_array(device: Device, array: Any, stream: Stream) -> Buffer:
     if device.kind != "cuda":
         raise ValueError(f"device mismatch: {device} cannot use an array that is on a GPU")
     stream._refuse_capture("wrapping an array")
-    producer = None
-    if hasattr(array, "__dlpack_device__"):
+    if has_dlpack := hasattr(array, "__dlpack_device__"):
         kind, index = array.__dlpack_device__()
         if kind == dlpack.CUDA and index != device.index:  # before the producer sees another GPU's stream
             raise ValueError(f"device mismatch: the array is on cuda:{index}, not on {device}")
-        described = dlpack.read(array, stream.handle)
-    else:
-        described, producer = _read_cuda_array_interface(array)
+    with frameworks.exporting(array, device):
+        if has_dlpack:
+            described, producer = dlpack.read(array, stream.handle), None
+        else:
+            described, producer = _read_cuda_array_interface(array)
     buffer = _adopt(device, described)
     if producer is not None and producer != stream.handle:
         event = device.event()

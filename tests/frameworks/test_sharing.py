@@ -196,6 +196,13 @@ def test_torchs_host_tensors(device, stream):
     assert torch.from_numpy(device.pinned(4, "int32").numpy()).is_pinned()
 
 
+@frameworks(Torch, CuPy, Jax)
+def test_a_thread_without_a_context_takes_their_arrays(stream, theirs):
+    array = theirs.make(VALUES)
+    [values] = all_succeed(lambda _: stream.download(array), [0])
+    np.testing.assert_array_equal(values, VALUES)
+
+
 def test_managed_memory_is_wrapped(device, stream):
     array = cupy.ndarray(4, "int32", cupy.cuda.malloc_managed(16))
     stream.fill(device.wrap(array, stream), 3)
