@@ -25,7 +25,8 @@ def as_side(stream: Stream, array: object, writing: bool = False) -> Buffer | ND
     if isinstance(array, Buffer):
         return array.numpy() if array._block.reader is None else array  # which raises if it is closed
     if imports.is_on_gpu(array):
-        return stream.device.wrap(array, stream)
+        stream._open()
+        return imports.wrap_gpu_array(stream.device, array, stream, for_values=not writing)
     return imports.host_view(array) if writing else imports.host_values(array)
 
 

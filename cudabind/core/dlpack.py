@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from cudabind._native import ffi, lib
+from cudabind.core import frameworks
 from cudabind.core.layout import Described, as_dtype
 
 if TYPE_CHECKING:
@@ -45,6 +46,7 @@ def write(buffer: Buffer, owner: object, place: tuple[int, int], versioned: bool
 
 def read(array: Any, stream: int | None) -> Described:
     """The producer orders `stream` after its own work."""
+    frameworks.require_resolved(array)
     try:
         capsule = array.__dlpack__(stream=stream, max_version=(1, 3), copy=False)
     except TypeError:  # a producer from before DLPack 1.0

@@ -15,6 +15,30 @@ def _is_tensor(array: object) -> bool:
     return isinstance(array, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
+def _laziness(array: Any) -> str | None:
+    """What torch has only noted on a tensor, and left undone in its memory. DLPack cannot say it."""
+    if not _is_tensor(array):
+        return None
+    if array.is_neg():
+        return "negated"
+    return "conjugated" if array.is_conj() else "zeroed" if array._is_zerotensor() else None
+
+
+def resolved(array: Any) -> Any:
+    """For taking values: the array, or a copy if its memory does not hold them."""
+    if _laziness(array) is None:
+        return array
+    return array.clone(memory_format=sys.modules["torch"].contiguous_format)
+
+
+def require_resolved(array: object) -> None:
+    if (laziness := _laziness(array)) is not None:
+        raise ValueError(
+            f"the tensor is lazily {laziness}, so its memory does not hold its values and cannot be shared "
+            "or written: use tensor.clone()"
+        )
+
+
 @contextmanager
 def exporting(array: object, device: Device) -> Iterator[None]:
     """A producer orders its export after the current device's current stream, so make that the array's.

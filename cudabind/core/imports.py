@@ -50,13 +50,20 @@ def host_view(array: Any) -> NDArray[Any]:
 def host_values(array: Any) -> NDArray[Any]:
     # NumPy would take bytes for one string, and cannot read torch's bfloat16.
     shared = hasattr(array, "__dlpack__") or (isinstance(array, bytes) and not isinstance(array, np.generic))
-    return host_view(array) if shared else np.asarray(array)
+    return host_view(frameworks.resolved(array)) if shared else as_numpy(array)
 
 
 def as_numpy(array: object) -> NDArray[Any]:
-    """As `np.asarray`, but also for CPU tensors of dtypes that NumPy cannot ask for, such as bfloat16."""
+    """As `np.asarray`, but also for CPU tensors of dtypes that NumPy cannot ask for, such as bfloat16.
+
+    A tensor that torch has lazily negated or conjugated gives a copy, with its values.
+    """
     try:
-        return np.asarray(array)
+        return np.asarray(array := frameworks.resolved(array))
+    except RuntimeError:  # torch's refusal, perhaps of a lazy tensor further in
+        if not isinstance(array, list | tuple):
+            raise
+        return np.asarray(list(map(as_numpy, array)))
     except TypeError:
         if is_on_gpu(array):
             raise TypeError(f"expected host memory, but this {type(array).__name__} is on a GPU") from None
@@ -65,8 +72,8 @@ def as_numpy(array: object) -> NDArray[Any]:
     return host_view(array)
 
 
-def wrap_gpu_array(device: Device, array: Any, stream: Stream) -> Buffer:
-    """The buffer is ready in `stream`'s order."""
+def wrap_gpu_array(device: Device, array: Any, stream: Stream, for_values: bool = False) -> Buffer:
+    """The buffer is ready in `stream`'s order. If it is only `for_values`, it may be of a copy."""
     if device.kind != "cuda":
         raise ValueError(f"device mismatch: {device} cannot use an array that is on a GPU")
     stream._refuse_capture("wrapping an array")
@@ -76,6 +83,7 @@ def wrap_gpu_array(device: Device, array: Any, stream: Stream) -> Buffer:
             raise ValueError(f"device mismatch: the array is on cuda:{index}, not on {device}")
     with frameworks.exporting(array, device):
         if has_dlpack:
+            array = frameworks.resolved(array) if for_values else array
             described, producer = dlpack.read(array, stream.handle), None
         else:
             described, producer = _read_cuda_array_interface(array)
