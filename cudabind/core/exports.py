@@ -37,6 +37,10 @@ def to_dlpack(
         if not (buffer.pinned and tuple(dl_device) == (dlpack.CPU, 0)):
             raise BufferError(f"{buffer} cannot be exported to DLPack device {dl_device} without a copy")
         place = (dlpack.CPU, 0)
+    elif place[0] == dlpack.CUDA_PINNED and versioned and dl_device is None and stream is None:
+        # torch asks so, and takes no capsule of pinned memory: it labels its own as the CPU's too.
+        # cuda.core names a stream and JAX no version, so for those it stays addressable by the GPU.
+        place = (dlpack.CPU, 0)
     if buffer.readonly and not versioned:
         raise BufferError(f"{buffer} is read-only, which a consumer from before DLPack 1.0 cannot be told")
     if stream is not None and stream != _NO_ORDERING and stream <= 0:

@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 
 import cudabind as cb
+from cudabind._native import ffi, lib
+from cudabind.core.dlpack import CPU, CUDA_PINNED
 from support.running import GLANCE
 
 
@@ -25,6 +27,22 @@ def test_numpy_sees_pinned_memory_after_pending_work(device, stream, dtype, shap
     exported = np.from_dlpack(wrap(buffer))
     np.testing.assert_array_equal(exported, array, strict=True)
     assert not array.size or exported.ctypes.data == buffer.ptr
+
+
+@pytest.mark.only("cuda")
+def test_pinned_memory_is_labelled_as_each_consumer_can_take_it(device, stream):
+    def label(**request):
+        capsule = buffer.__dlpack__(**request)
+        return lib.cb_import(id(capsule), ffi.new("uint64_t *")).device_type
+
+    buffer, version = device.pinned(4, "int32"), (1, 0)
+    assert buffer.__dlpack_device__() == (CUDA_PINNED, 0)
+    assert label(max_version=version) == CPU  # torch and NumPy
+    assert label(stream=None) == CUDA_PINNED  # JAX
+    for named in (-1, stream.handle):  # cuda.core
+        assert label(max_version=version, stream=named) == CUDA_PINNED
+    for asked in (CPU, CUDA_PINNED):
+        assert label(max_version=version, dl_device=(asked, 0)) == asked
 
 
 def test_an_export_keeps_the_memory_until_it_is_dropped(device):

@@ -203,6 +203,15 @@ def test_a_thread_without_a_context_takes_their_arrays(stream, theirs):
     np.testing.assert_array_equal(values, VALUES)
 
 
+def test_each_takes_a_pinned_buffer_in_place(device):
+    buffer, core = device.pinned(4, "int32"), Core()
+    tensor, view = torch.from_dlpack(buffer), core.take(buffer)
+    assert tensor.is_pinned()
+    assert view.is_device_accessible
+    addresses = tensor.data_ptr(), view.ptr, np.from_dlpack(buffer).ctypes.data, cupy.asarray(buffer).data.ptr
+    assert set(addresses) == {buffer.ptr}
+
+
 def test_managed_memory_is_wrapped(device, stream):
     array = cupy.ndarray(4, "int32", cupy.cuda.malloc_managed(16))
     stream.fill(device.wrap(array, stream), 3)

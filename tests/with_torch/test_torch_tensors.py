@@ -1,12 +1,14 @@
 """Taking torch's tensors, and giving it buffers."""
 
+import threading
+
 import numpy as np
 import pytest
 import torch
 
 import cudabind as cb
 from cudabind import train
-from support.running import PATIENCE
+from support.running import GLANCE, PATIENCE
 
 # How each is made of [1+2j, 3-4j], and its values.
 LAZY = {
@@ -82,3 +84,18 @@ def test_the_prefetcher_delivers_a_lazy_tensors_values(stream, kind, source):
     tensor, values = lazy(kind)
     with train.Prefetcher(source(tensor), stream) as batches:
         assert stream.download(next(batches)[0], PATIENCE).tolist() == values
+
+
+@pytest.mark.parametrize("how", ["pinned", "registered"])
+def test_a_pinned_buffer_becomes_a_cpu_tensor_after_its_pending_work(device, stream, gate, how):
+    buffer = device.pinned(4, "float32") if how == "pinned" else device.register(np.empty(4, "float32"))
+    buffer.numpy()[...] = 0
+    source = stream.upload(np.arange(4, dtype="float32"))
+    gate.stall(stream)
+    stream.copy(buffer, source)
+    opener = threading.Timer(GLANCE, gate.open)
+    opener.start()
+    tensor = torch.from_dlpack(buffer)
+    values = tensor.tolist()
+    opener.join()
+    assert (values, tensor.device.type, tensor.data_ptr()) == ([0, 1, 2, 3], "cpu", buffer.ptr)
