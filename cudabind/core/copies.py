@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cudabind._backends.host_memory import array_at
-from cudabind.core import imports, observers, staging
+from cudabind.core import imports, observers, staging, strict
 from cudabind.core.block import WrappedBlock
 from cudabind.core.buffer import Buffer, overlap, require_alike, require_writable
 from cudabind.core.layout import native
@@ -26,6 +26,7 @@ def as_side(stream: Stream, array: object, writing: bool = False) -> Buffer | ND
         return array.numpy() if array._block.reader is None else array  # which raises if it is closed
     if imports.is_on_gpu(array):
         stream._open()
+        strict.check_operation("copy", [stream])  # already, since the producer makes the stream wait
         return imports.wrap_gpu_array(stream.device, array, stream, for_values=not writing)
     return imports.host_view(array) if writing else imports.host_values(array)
 

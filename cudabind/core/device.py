@@ -15,7 +15,7 @@ from cudabind._backends import driver
 from cudabind._backends.cuda import CudaBackend
 from cudabind._backends.host import HostBackend
 from cudabind._backends.protocol import Backend, refuse_forked
-from cudabind.core import exports, foreign_streams, imports, observers, waits
+from cudabind.core import exports, foreign_streams, imports, observers, strict, waits
 from cudabind.core.block import Block
 from cudabind.core.buffer import Buffer, require_operand
 from cudabind.core.event import Event
@@ -212,6 +212,7 @@ class Device:
         if not imports.is_on_gpu(array):
             return imports.wrap_host_array(self, array)
         if stream is not None:
+            strict.check_operation("wrapping an array", [stream])
             return imports.wrap_gpu_array(self, array, stream)
         with self.stream() as own:
             buffer = imports.wrap_gpu_array(self, array, own)

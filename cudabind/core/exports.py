@@ -6,7 +6,7 @@ import threading
 from typing import TYPE_CHECKING, Any
 
 from cudabind._backends.protocol import LEGACY_STREAM, PER_THREAD_STREAM
-from cudabind.core import dlpack, foreign_streams, observers, waits
+from cudabind.core import dlpack, foreign_streams, observers, strict, waits
 from cudabind.core.lane import Lane, lanes
 
 if TYPE_CHECKING:
@@ -49,9 +49,12 @@ def to_dlpack(
     if stream == _NO_ORDERING:
         return capsule
     consumer = (stream or LEGACY_STREAM) if place[0] == dlpack.CUDA else None
-    order(buffer, consumer)
     if consumer is None:
+        order(buffer, None)
         observers.after_users(buffer, None)
+    else:
+        strict.check_export(buffer, consumer)
+        order(buffer, consumer)
     named = stream if place[0] == dlpack.CUDA_PINNED else consumer
     if named is not None and (known := foreign_streams.by_number(buffer.device, named)) is not None:
         buffer.used_on(known)
@@ -83,6 +86,7 @@ def to_cuda_array_interface(buffer: Buffer) -> dict[str, Any]:
     if buffer.device.kind != "cuda" or block.reader is None:
         raise AttributeError(f"{buffer} has no __cuda_array_interface__, since no GPU can address it")
     buffer.device._refuse_forked()
+    strict.check_interface(buffer)
     buffer._exported = block.anchor()  # consumers keep the Buffer, which its holder may close
     interface = {
         "version": 3,

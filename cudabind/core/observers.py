@@ -1,15 +1,19 @@
-"""Tells the race checker and the timeline what happens. While both are off, hot paths only test `active`."""
+"""Tells the race checker, the timeline and strict captures what happens.
+
+While there are none, hot paths only test `active`.
+"""
 
 from __future__ import annotations
 
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import TYPE_CHECKING
 
 from cudabind._backends.host_stream import running
 from cudabind._native import lib
+from cudabind.core import strict
 
 if TYPE_CHECKING:
     from cudabind.core.buffer import Buffer
@@ -29,7 +33,7 @@ NOTHING: AbstractContextManager[None] = nullcontext()
 active = False
 _checker: Checker | None = None
 _timeline: NvtxRanges | None = None
-_switching = threading.Lock()
+_switching = threading.RLock()
 
 
 class _ThisThread(threading.local):
@@ -52,7 +56,8 @@ def thread_identity() -> tuple[int, str]:
 
 def _switch() -> None:
     global active
-    lib.cb_observed = active = _checker is not None or _timeline is not None
+    with _switching:
+        lib.cb_observed = active = _checker is not None or _timeline is not None or bool(strict.captures)
 
 
 def set_checking(wanted: bool) -> None:
@@ -87,9 +92,23 @@ def recording(timeline: NvtxRanges) -> Iterator[None]:
                 _switch()
 
 
+@contextmanager
+def capturing_strictly(stream: Stream) -> Iterator[None]:
+    entry = threading.get_ident(), stream
+    try:
+        strict.captures.append(entry)
+        _switch()
+        yield
+    finally:
+        with suppress(ValueError):  # after Ctrl-C, or in a forked child
+            strict.captures.remove(entry)
+        _switch()
+
+
 def _after_fork() -> None:
     global _timeline, _switching
-    _timeline, _switching, this_thread.identity = None, threading.Lock(), None
+    _timeline, _switching, this_thread.identity = None, threading.RLock(), None
+    strict.captures.clear()
     set_checking(_checker is not None)  # another thread may have held its lock
 
 
@@ -130,6 +149,7 @@ def timed(
 
 def operation(name: str, kind: str, operands: Mapping[Stream, Operands]) -> AbstractContextManager[None]:
     """Check an operation now. It is to be enqueued inside the result."""
+    strict.check_operation(name, operands)
     if (checking := access_checker()) is not None:
         checking.enqueue(name, {stream._lane: own for stream, own in operands.items()})
     if _timeline is None:
@@ -139,12 +159,16 @@ def operation(name: str, kind: str, operands: Mapping[Stream, Operands]) -> Abst
 
 
 def check_ahead(name: str, stream: Stream, dst: Side, src: Side | None = None) -> None:
-    if active and (checking := access_checker()) is not None:
+    if not active:
+        return
+    strict.check_operation(name, [stream])
+    if (checking := access_checker()) is not None:
         checking.ahead(name, stream._lane, dst, src)
 
 
 def replay(stream: Stream, graph: Graph, marks: Sequence[Event]) -> AbstractContextManager[None]:
     """As `operation`."""
+    strict.check_operation("a replay", [stream])
     if (checking := checker()) is not None:
         checking.replay(stream._lane, graph, marks, access_checker() is not None)
     return timed("replay", "graph", [stream], operations=graph._summary)

@@ -285,11 +285,12 @@ class Stream(Closeable):
         self.device._resources.collect()
 
     @contextmanager
-    def capture(self, *, by: Recorder | None = None) -> Iterator[Graph]:
+    def capture(self, *, by: Recorder | None = None, strict: bool = False) -> Iterator[Graph]:
         """Put the work that the block enqueues into a graph, rather than run it.
 
         Another stream joins the capture by waiting for this one, which must wait for it before the end.
         With `by`, another framework captures and replays, and the graph still keeps its operands alive.
+        With `strict`, this thread's operations on, and exports to, other streams raise `CaptureError`.
         """
         resource = self._open()
         self._refuse_capture("another capture")
@@ -300,7 +301,8 @@ class Stream(Closeable):
         capture.streams.append(resource)
         try:
             self._lane.join_capture(capture, maker.begin)
-            yield graph
+            with observers.capturing_strictly(self) if strict else observers.NOTHING:
+                yield graph
             graph._finish(maker.finish(), capture)
         except BaseException:
             maker.abandon()

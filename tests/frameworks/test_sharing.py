@@ -204,6 +204,7 @@ def test_a_thread_without_a_context_takes_their_arrays(stream, theirs):
 
 
 def test_each_takes_a_pinned_buffer_in_place(device):
+    torch.cuda.init()
     buffer, core = device.pinned(4, "int32"), Core()
     tensor, view = torch.from_dlpack(buffer), core.take(buffer)
     assert tensor.is_pinned()
@@ -237,6 +238,35 @@ def test_another_threads_global_torch_capture_survives(device, stream):
             device.wrap_stream(torch.cuda.current_stream()).upload([1])
     graph.replay()
     assert tensor.tolist() == [3] * 4
+
+
+@pytest.mark.parametrize(
+    ("theirs", "take"),
+    [(Torch, torch.from_dlpack), (CuPy, cupy.from_dlpack), (CuPy, cupy.asarray)],
+    indirect=["theirs"],
+    ids=["torch", "CuPy", "CuPy's asarray"],
+)
+def test_a_strict_capture_gives_buffers_only_to_a_stream_that_captures(device, stream, theirs, take):
+    source, out = stream.upload(VALUES), device.zeros(5000, "float32")
+    with theirs.on(adopted := theirs.adopt(stream)):
+        theirs.assign(take(out), take(source))  # loads what it needs
+    stream.fill(out, 0)
+    stream.synchronize()
+    with stream.capture(strict=True) as graph:
+        with pytest.raises(cb.CaptureError, match="default stream is outside the capture"):
+            take(out)
+        with theirs.on(adopted):
+            theirs.assign(take(out), take(source))
+    assert not stream.download(out).any()
+    stream.replay(graph)
+    np.testing.assert_array_equal(stream.download(out), VALUES)
+
+
+def test_a_strict_capture_lets_numba_choose_its_stream_later(device, stream):
+    buffer = device.empty(4, "float32")
+    torch.cuda.init()
+    with stream.capture(strict=True):
+        assert Numba().address(Numba().take(buffer)) == buffer.ptr
 
 
 def test_sizes_past_4_gib(device, stream):
