@@ -15,6 +15,8 @@ BATCH_SIZE, HIDDEN, CLASSES = 64, 128, 10
 class CupyNetwork:
     """CuPy refuses to call cuBLAS in a capture, so the products go through `cb.Blas`."""
 
+    replayable = True  # every pass enqueues the same work
+
     def __init__(self, stream: cb.Stream, inputs: int) -> None:
         device = stream.device
         shapes = {"w1": (inputs, HIDDEN), "b1": (HIDDEN,), "w2": (HIDDEN, CLASSES), "b2": (CLASSES,)}

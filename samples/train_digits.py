@@ -108,6 +108,8 @@ BIAS_BACKWARD = cb.Kernel(
 class MLP:
     """Dense layers with ReLUs between them, and a softmax loss. `widths` runs from inputs to classes."""
 
+    replayable = True  # every pass enqueues the same work
+
     def __init__(self, stream: cb.Stream, widths: Sequence[int], batch_size: int, seed: int = 0) -> None:
         device = stream.device
         self.layers = range(len(widths) - 1)

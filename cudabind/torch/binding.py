@@ -1,6 +1,9 @@
 """Keeps a module's tensors in the memory that the solver and its graphs know."""
 
+import operator
+import weakref
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +27,16 @@ class Bound(NamedTuple):
     parameter: torch.Tensor
     weight: torch.Tensor
     grad: torch.Tensor
+    start: int  # in the flat buffers
+
+
+_owners: weakref.WeakValueDictionary[int, "Binding"] = weakref.WeakValueDictionary()  # by a parameter's id
+_address_of, _grad_of, _version_of = torch.Tensor.data_ptr, *map(operator.attrgetter, ("grad", "_version"))
+
+
+def discards_gradient(parameter: torch.Tensor) -> bool:
+    """Whether a TorchModel trains it, and would drop a gradient that it is given now."""
+    return (owner := _owners.get(id(parameter))) is not None and not owner.gradients_count
 
 
 def memory_order(tensor: torch.Tensor) -> list[int]:
@@ -34,6 +47,13 @@ def memory_order(tensor: torch.Tensor) -> list[int]:
         if _address(tensor) is None or tensor.is_contiguous()
         else sorted(axes, key=lambda axis: -tensor.stride(axis))
     )
+
+
+def in_memory_order(tensor: torch.Tensor) -> torch.Tensor | None:
+    """A contiguous view, or None if it is sparse or expanded."""
+    if tensor.layout != torch.strided:
+        return None
+    return view if (view := tensor.detach().permute(memory_order(tensor))).is_contiguous() else None
 
 
 def usual_order(tensor: torch.Tensor) -> tuple[int, ...]:
@@ -62,10 +82,19 @@ class Binding:
             module.to(place)
         named = self._named_parameters()
         self.bound = [self._bind(name, named[name]) for name in trained]
-        self._trained = {id(each.parameter) for each in self.bound}
-        self._outline: object = None
-        self._grad_versions = self.copies = 0
-        self.look_again()
+        # The same as flat lists, which each step's checks go through without a loop in Python.
+        self._tensors, self._grads = [it.parameter for it in self.bound], [it.grad for it in self.bound]
+        self._aliases = list(map(_grad_of, self._tensors))
+        self._addresses, self._grad_addresses = (
+            list(map(_address_of, it)) for it in (self._tensors, self._grads)
+        )
+        self.trained = set(map(id, self._tensors))
+        _owners.update(dict.fromkeys(self.trained, self))
+        self.gradients_count = (
+            False  # whether what the user's code adds to them does, as in on_gradients_ready
+        )
+        self._grad_versions = 0
+        self._look_through()
 
     def _named_parameters(self) -> Named:
         return _once_each(
@@ -80,46 +109,75 @@ class Binding:
         parameter.grad, parameter.data = None, torch.empty(0, dtype=torch.float16)
         parameter.data = weight
         parameter.grad = grad.detach()
-        return Bound(name, parameter, weight, grad)
+        return Bound(name, parameter, weight, grad, self.parameters.span(name).start)
 
-    def look_again(self) -> bool:
-        """Check the modules anew, and return whether a graph of them would now be another."""
-        self._submodules = [each for module in self._modules.values() for each in module.modules()]
+    def _members(self) -> list[object]:
+        return list(chain.from_iterable(map(dict.values, self._registries)))
+
+    def _look_through(self) -> None:
         named = self._named_parameters()
         for name, parameter, *_ in self.bound:
             if named.pop(name, None) is not parameter:
                 raise ValueError(f"{name} was replaced after its TorchModel was made: make a new one")
-        for name, parameter in named.items():
+        self.frozen = named
+        self.submodules = dict(
+            pair for at, it in self._modules.items() for pair in it.named_modules(prefix=at)
+        )
+        self._registries = [
+            registry
+            for each in self.submodules.values()
+            for registry in (each._modules, each._parameters, each._buffers)
+        ]
+        self._known = self._members()
+
+    def look_again(self) -> None:
+        """Take in assignments to weights, and refuse changes that the flat buffers cannot follow."""
+        if not _are_same(self._members(), self._known):
+            self._look_through()
+        for name, parameter in self.frozen.items():
             if parameter.requires_grad:
                 raise ValueError(f"{name} was frozen or absent when its TorchModel was made: make a new one")
-        self.frozen = named
         self.put_back()
-        old, self._outline = (
-            self._outline,
-            (
-                [(id(each), each.training) for each in self._submodules],
-                [each.parameter.requires_grad for each in self.bound],
-                [(_address(each), each.shape) for *_, each in self.places()],
-            ),
+
+    def outline(self) -> object:
+        """What makes a graph of the modules another, as far as can be told without guards."""
+        return (
+            [(id(each), each.training) for each in self.submodules.values()],
+            [each.requires_grad for each in self._tensors],
+            [(_address(each), each.shape) for *_, each in self.places()],
         )
-        return old != self._outline
 
     def take_gradients(self, wanted: bool) -> None:
         """What the user has done to them is wanted in a step. Between steps it must not reach the next."""
-        for _, parameter, _, grad in self.bound:
-            if (new := parameter.grad) is None or _address(new) != grad.data_ptr():
-                if wanted:
-                    grad.fill_(UNTOUCHED)
-                    if new is not None:
-                        grad.add_(new.detach())
-                        self.copies += 1
-                parameter.grad = grad.detach()
-        if not wanted and self._grad_versions != sum(each.grad._version for each in self.bound):
+        found = list(map(_grad_of, self._tensors))
+        if not _are_same(found, self._aliases) or list(map(_address_of, found)) != self._grad_addresses:
+            for at, (new, grad) in enumerate(zip(found, self._grads, strict=True)):
+                if new is None or _address(new) != grad.data_ptr():
+                    if wanted:
+                        new = None if new is None else new.detach().clone()  # it may be a view of `grad`
+                        grad.fill_(UNTOUCHED) if new is None else grad.zero_().add_(new)
+                    self._aliases[at] = grad.detach()
+            self.show_gradients()
+        if not wanted and self._grad_versions != sum(map(_version_of, self._grads)):
             torch.from_dlpack(self.parameters.grads).fill_(UNTOUCHED)
             self.accept_gradients()
 
+    def show_gradients(self) -> None:
+        for parameter, alias in zip(self._tensors, self._aliases, strict=True):
+            parameter.grad = alias
+
     def accept_gradients(self) -> None:
-        self._grad_versions = sum(each.grad._version for each in self.bound)
+        self._grad_versions = sum(map(_version_of, self._grads))
+
+    def untrained(self) -> Named:
+        """Frozen parameters and all buffers."""
+        named = {
+            f"{prefix}.{name}" if prefix else name: tensor
+            for prefix, module in self.submodules.items()
+            for name, tensor in module._buffers.items()
+            if tensor is not None
+        }
+        return self.frozen | named
 
     def buffers(self) -> Named:
         """Those that a `state_dict` has."""
@@ -139,10 +197,10 @@ class Binding:
         """Of the buffers and the frozen parameters."""
         return [
             (registry, name, tensor, tensor.detach())
-            for module in self._submodules
+            for module in self.submodules.values()
             for registry in (module._buffers, module._parameters)
             for name, tensor in registry.items()
-            if tensor is not None and id(tensor) not in self._trained
+            if tensor is not None and id(tensor) not in self.trained
         ]
 
     def put_back(self, places: Sequence[Place] = ()) -> bool:
@@ -150,7 +208,8 @@ class Binding:
 
         Returns whether that was all: a buffer of a new shape stays where it is.
         """
-        for name, parameter, weight, _ in self.bound:
+        any_moved = list(map(_address_of, self._tensors)) != self._addresses
+        for name, parameter, weight, *_ in self.bound if any_moved else ():
             if parameter.data_ptr() != weight.data_ptr():
                 if not _alike(parameter, weight):
                     raise ValueError(
@@ -158,7 +217,6 @@ class Binding:
                     )
                 weight.copy_(parameter.detach())
                 parameter.data = weight
-                self.copies += 1
         moved, complete = [], True
         for place in places:
             registry, name, _, alias = place
@@ -173,22 +231,30 @@ class Binding:
         return complete and (not places or len(places) == len(self.places()))
 
     def undo_assignments(self, places: Sequence[Place]) -> None:
-        for _, parameter, weight, _ in self.bound:
+        for _, parameter, weight, *_ in self.bound:
             parameter.data = weight
         for registry, name, tensor, alias in places:
             tensor.data, registry[name] = alias, tensor
 
     def release(self) -> None:
         """Give the parameters memory of their own. Leaves work on torch's current stream."""
-        for _, parameter, weight, grad in self.bound:
+        for _, parameter, weight, grad, _ in self.bound:
             if parameter.data_ptr() == weight.data_ptr():  # or another TorchModel has it by now
                 parameter.data = weight.clone()
             if parameter.grad is not None and _address(parameter.grad) == grad.data_ptr():
                 parameter.grad = None
+            if _owners.get(id(parameter)) is self:
+                del _owners[id(parameter)]
+        for each in (self.bound, self._tensors, self._grads, self._aliases):
+            each.clear()
 
 
 def _address(tensor: torch.Tensor) -> int | None:
     return tensor.data_ptr() if tensor.layout == torch.strided else None
+
+
+def _are_same(first: Sequence[object], second: Sequence[object]) -> bool:
+    return len(first) == len(second) and all(map(operator.is_, first, second))
 
 
 def _alike(first: torch.Tensor, second: torch.Tensor) -> bool:

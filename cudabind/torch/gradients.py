@@ -3,16 +3,15 @@
 autograd would launch a kernel for each parameter, which is a tenth of a small step.
 """
 
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 
 from cudabind.core import Kernel, Stream, unchecked
-from cudabind.torch.binding import Bound
-from cudabind.train import Parameters
+from cudabind.torch.binding import Binding, Bound, discards_gradient
 from cudabind.train.parameters import REALS
 
 # Larger ones are added by autograd as they come, so that they are not all held until the end.
@@ -26,20 +25,25 @@ _SOURCE = f"""
 constexpr int LANES = 16 / sizeof(REAL);
 struct alignas(16) Vector {{ REAL lane[LANES]; }};
 
+// Adding 0 takes the sign off a zero, which would pass for an unused parameter. Without `part`, that is all.
 __device__ __noinline__ void add(REAL* __restrict__ sum, const REAL* __restrict__ part, int count) {{
     int first = blockIdx.x * blockDim.x + threadIdx.x, stride = gridDim.x * blockDim.x;
     int vectors = (size_t)part % 16 ? 0 : count / LANES;
     for (int i = first; i < vectors; i += stride) {{
         Vector a = ((Vector*)sum)[i], b = ((const Vector*)part)[i];
-        for (int k = 0; k < LANES; k++) a.lane[k] += b.lane[k];
+        for (int k = 0; k < LANES; k++) a.lane[k] += b.lane[k] + (REAL)0;
         ((Vector*)sum)[i] = a;
     }}
-    for (int i = vectors * LANES + first; i < count; i += stride) sum[i] += part[i];
+    for (int i = vectors * LANES + first; i < count; i += stride) sum[i] += (part ? part[i] : 0) + (REAL)0;
 }}
 
 // A row of blocks for each gradient, and one for the loss. Addresses are scalars, which a graph can hold.
-__global__ void add_gradients(REAL* grads, REAL* loss, size_t loss_address, {_PARAMETERS}) {{
-    if (loss_address && blockIdx.y + blockIdx.x + threadIdx.x == 0) *loss = *(REAL*)loss_address;
+__global__ void add_gradients(REAL* grads, REAL* outputs, size_t loss, size_t counted, REAL number,
+                              {_PARAMETERS}) {{
+    if (loss && blockIdx.y + blockIdx.x + threadIdx.x == 0) {{
+        outputs[0] = *(REAL*)loss;
+        outputs[1] = counted ? *(REAL*)counted : number;
+    }}
     switch (blockIdx.y - 1) {{ {_CASES} }}
 }}
 """
@@ -47,80 +51,152 @@ ADD_GRADIENTS = {dtype: Kernel(_SOURCE.replace("REAL", real)) for dtype, real in
 
 
 class Gradients:
-    def __init__(self, bound: Sequence[Bound], parameters: Parameters, stream: Stream) -> None:
-        self._bound, self._parameters, self._stream = bound, parameters, stream
-        self._kernel = ADD_GRADIENTS[parameters.dtype.name]
-        self.loss = stream.device.empty(1, parameters.dtype)
-        self._loss = torch.from_dlpack(self.loss)
-        self._most = 0
-        if stream.device.kind == "cuda":
+    def __init__(self, binding: Binding, stream: Stream) -> None:
+        self._binding, self._parameters, self._stream = binding, binding.parameters, stream
+        self._kernel = ADD_GRADIENTS[self._parameters.dtype.name]
+        self._outputs = stream.device.empty(2, self._parameters.dtype)
+        self.loss, self.count = self._outputs[:1], self._outputs[1:]
+        self._as_tensor = torch.from_dlpack(self._outputs)
+        self._on_gpu = stream.device.kind == "cuda"
+        if self._on_gpu:
             self._kernel.load(stream.device)
-            self._most = _MOST_ELEMENTS
+        most = _MOST_ELEMENTS if self._on_gpu else 0
+        bound = [each for each in binding.bound if each.grad.numel()]
+        self._small = [each.parameter for each in bound if each.grad.numel() <= most]
+        self._large = [each for each in bound if each.grad.numel() > most]
+        self._bound = bound
+        self._versions: dict[
+            str, int
+        ] = {}  # of the large ones, which tell whether autograd has added to them
+        self._unwritten: tuple[torch.Tensor, torch.Tensor | float] | None = None  # the loss and its count
 
-    def backward(self, loss: torch.Tensor) -> None:
+    def backward(self, loss: torch.Tensor, count: torch.Tensor | float) -> None:
         """torch's current stream must be ours, so that its allocator keeps the addresses that are passed."""
-        for _, parameter, _, grad in self._bound:
-            parameter.grad = None if grad.numel() <= self._most else grad
+        for parameter in self._small:
+            parameter.grad = None
+        for name, parameter, _, grad, _ in self._large:
+            parameter.grad, self._versions[name] = grad, grad._version
+        self._unwritten = self._as_output(loss), self._as_output(count)
         try:
-            with self._reporting() as unreported:
+            # Handing the pass to autograd's own thread and back would take a fifth of a small eager step.
+            with self._reporting() as unreported, torch.autograd.set_multithreading_enabled(False):
                 loss.backward()
-            self._add(self._bound, loss.detach().to(self._loss))
+            self._add(self._bound)
             if unreported:  # one that has come twice was reported too early
                 self._parameters.ready(*unreported)
         finally:
-            for _, parameter, _, grad in self._bound:
-                parameter.grad = grad.detach()
+            self._unwritten = None
+            self._binding.show_gradients()
+
+    def _as_output(self, number: Any) -> Any:
+        if not isinstance(number, torch.Tensor):
+            return number
+        as_it_is = self._on_gpu and number.is_cuda and number.dtype == self._as_tensor.dtype
+        return number if as_it_is else number.detach().to(self._as_tensor)
 
     @contextmanager
     def _reporting(self) -> Iterator[set[str]]:
         """On a host device the pass is a single piece of a stream's work, in which nothing can be marked."""
         unreported: set[str] = set()
         with ExitStack() as hooks:
-            if self._most and self._parameters._listener is not None:
+            if self._on_gpu and self._parameters._listener is not None:
                 arrived: dict[str, Bound] = {}
+                ours = torch.cuda.current_stream().cuda_stream
                 for each in self._bound:
                     if each.parameter.requires_grad:
-                        hook = partial(self._arrive, arrived, unreported, each)
+                        hook = partial(self._arrive, ours, arrived, unreported, each)
                         hooks.enter_context(each.parameter.register_post_accumulate_grad_hook(hook))
             yield unreported
 
     def _arrive(
-        self, arrived: dict[str, Bound], unreported: set[str], bound: Bound, parameter: torch.Tensor
+        self,
+        ours: int,
+        arrived: dict[str, Bound],
+        unreported: set[str],
+        bound: Bound,
+        parameter: torch.Tensor,
     ) -> None:
-        """On autograd's thread. A gradient from a stream of the module's own is left for the end."""
+        """A gradient from a stream of the module's own is left for the end."""
         unreported.add(bound.name)
-        if torch.cuda.current_stream(parameter.device).cuda_stream != self._stream.handle:
+        if torch.cuda.current_stream(parameter.device).cuda_stream != ours:
             return
         arrived[bound.name] = bound
         nbytes = sum(each.grad.nbytes for each in arrived.values())
         if len(arrived) == _A_LAUNCH or nbytes >= _MOST_BYTES_UNREPORTED:
             self._add(list(arrived.values()))
-            for _, added, _, grad in arrived.values():
+            for _, added, _, grad, _ in arrived.values():
                 added.grad = grad if added.grad is grad else None
             self._parameters.ready(*arrived)
             unreported.difference_update(arrived)
             arrived.clear()
 
-    def _add(self, bound: Sequence[Bound], loss: torch.Tensor | None = None) -> None:
-        plain = []
-        for name, parameter, _, grad in bound:
-            if (new := parameter.grad) is None or new is grad or not grad.numel():
+    def _add(self, bound: Sequence[Bound]) -> None:
+        """The first call of a pass also writes the loss and its count, which an exchange needs as early."""
+        parts: list[int] = []
+        for name, parameter, _, grad, start in bound:
+            if (new := parameter.grad) is None or (new is grad and grad._version == self._versions[name]):
                 continue
-            if self._most and new.layout == torch.strided and _same_order(new, grad):
-                plain.append((new.data_ptr(), self._parameters.span(name).start, new.numel()))
-            else:
+            if new is not grad:
+                if self._on_gpu and new.layout == torch.strided and _same_order(new, grad):
+                    parts += new.data_ptr(), start, new.numel()
+                    continue
                 grad.add_(new)
-        if not plain and loss is not None:
-            self._loss.copy_(loss.reshape(1))
-        for start in range(0, len(plain), _A_LAUNCH):
-            parts = plain[start : start + _A_LAUNCH]
-            blocks = min(-(-max(count for *_, count in parts) // (4 * _THREADS)), _MOST_BLOCKS)
-            scalars = itertools.chain(*parts, (0, 0, 0) * (_A_LAUNCH - len(parts)))
-            operands = self._parameters.grads, self.loss, 0 if loss is None else loss.data_ptr()
-            with unchecked():  # it leaves alone the gradients that were reported, which an exchange may have
-                self._stream.launch(self._kernel, (blocks, 1 + len(parts)), _THREADS, *operands, *scalars)
+            if self._on_gpu:
+                parts += 0, start, 1
+            else:
+                grad[(0,) * grad.ndim].add_(0.0)
+            self._versions[name] = grad._version
+        outputs, self._unwritten = self._unwritten, None
+        if outputs is not None and not self._on_gpu:
+            self._as_tensor[0], self._as_tensor[1] = outputs
+        elif parts or outputs is not None:
+            self._launch(parts, outputs)
+
+    def _launch(self, parts: list[int], outputs: tuple[torch.Tensor, torch.Tensor | float] | None) -> None:
+        head: tuple[float, ...] = 0, 0, 0
+        if outputs is not None:
+            loss, count = outputs
+            head = (
+                loss.data_ptr(),
+                *((count.data_ptr(), 0) if isinstance(count, torch.Tensor) else (0, count)),
+            )
+        length, operands = 3 * _A_LAUNCH, (self._parameters.grads, self._outputs)
+        with unchecked():  # it leaves alone the gradients that were reported, which an exchange may have
+            for start in range(0, len(parts) or 1, length):
+                some = parts[start : start + length]
+                blocks = min(-(-max(some[2::3], default=1) // (4 * _THREADS)), _MOST_BLOCKS)
+                grid, padding = (blocks, 1 + len(some) // 3), [0] * (length - len(some))
+                self._stream.launch(self._kernel, grid, _THREADS, *operands, *head, *some, *padding)
+
+
+@contextmanager
+def discarding_others(nodes: Iterable[Any], binding: Binding) -> Iterator[None]:
+    """Keep a captured backward pass from adding to the gradients of another TorchModel's module.
+
+    That model would discard what an eager pass has left there, but cannot see a replay.
+    """
+    leaves = [each.variable for each in nodes if each.name() == "torch::autograd::AccumulateGrad"]
+    others = [(it, it.grad) for it in leaves if id(it) not in binding.trained and discards_gradient(it)]
+    try:
+        for parameter, _ in others:
+            parameter.grad = None
+        yield
+    finally:
+        for parameter, grad in others:
+            parameter.grad = grad
+
+
+def nodes_behind(loss: torch.Tensor) -> set[Any]:
+    seen, nodes = {None}, [loss.grad_fn]
+    while nodes:
+        if (node := nodes.pop()) not in seen:
+            seen.add(node)
+            nodes += [each for each, _ in node.next_functions]
+    return seen - {None}
 
 
 def _same_order(first: torch.Tensor, second: torch.Tensor) -> bool:
+    if first.stride() == second.stride():
+        return True
     strides = zip(first.shape, first.stride(), second.stride(), strict=True)
     return all(extent == 1 or one == other for extent, one, other in strides)

@@ -6,6 +6,8 @@ import weakref
 
 import torch
 
+from cudabind.torch.streams import current
+
 # Emptying torch's cache waits for the whole GPU, so it is done only where it saves this much.
 _LEAST_RELEASED = 256 << 20
 _HEADROOM = 1.25
@@ -68,7 +70,7 @@ class TorchRecorder:
 
     def replay(self, stream: int) -> None:
         theirs = self._stream
-        with theirs if stream == self._handle else torch.cuda.ExternalStream(stream, theirs.device):
+        with current(theirs if stream == self._handle else torch.cuda.ExternalStream(stream, theirs.device)):
             self._graph.replay()
 
     def close(self) -> None:

@@ -1,33 +1,39 @@
 """A torch module as a solver's model."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import partial
 from typing import Any, Final, Self
 
 import torch
 
 from cudabind.core import Buffer, Graph, Stream
 from cudabind.errors import Closed, Error
-from cudabind.torch import graphs
-from cudabind.torch.binding import Binding, Named, memory_order
+from cudabind.torch import graphs, streams
+from cudabind.torch.binding import Binding, Named, in_memory_order
+from cudabind.torch.forward import Forward, Measure
 from cudabind.torch.generators import OwnGenerator
-from cudabind.torch.gradients import Gradients
-from cudabind.train.workers.crew import this_thread
-
-Measure = Callable[[Any, torch.Tensor], torch.Tensor]
+from cudabind.torch.gradients import Gradients, discarding_others, nodes_behind
+from cudabind.torch.guards import Guards
+from cudabind.torch.replicas import require_synchronised, settings_of_modules
+from cudabind.torch.tracing import Trace
+from cudabind.train import Mean
+from cudabind.train.model import FrameworkModel
+from cudabind.train.workers.crew import this_thread, unhurried
 
 _SECONDS_AFTER_A_FAILURE = 2.0
 
 
-class TorchModel:
+class TorchModel(FrameworkModel):
     """Moves a module to `stream`'s device, and makes its trained parameters views of `parameters`. Waits.
 
     The loss is `loss(module(*inputs), target)`, where the target is a batch's last field. With `loss=None`
-    it is `module(*batch)`, or that result's "loss". `metrics` are called as `loss` is, in evaluations. All
-    give means over the batch. `autocast` may be `torch.bfloat16`.
+    it is `module(*batch)`, or that result's "loss". `metrics` are called as `loss` is, in evaluations. Each
+    gives a mean over the batch. That counts the targets of the `cross_entropy` or `nll_loss` that it was made
+    with, or else the rows, unless it is a `train.Mean`. `autocast` may be `torch.bfloat16`.
 
-    The module draws from a generator of its own, whose `seed` is by default drawn from torch's. Touch the
-    module only after `solver.solve()`, after `close`, or inside `ordered`. It is kept alive.
+    The module draws from a generator of its own, whose `seed` is by default drawn from torch's. It is kept
+    alive. What a callback does with it, or code between two calls of a solver, is in order with the steps.
     """
 
     def __init__(
@@ -42,24 +48,31 @@ class TorchModel:
         decay_mult: Mapping[str, float] | None = None,
         seed: int | None = None,
     ) -> None:
-        self._metrics = dict(metrics or {})
-        _check(module, loss, stream, self._metrics, autocast)
+        metrics = dict(metrics or {})
+        _check(module, loss, stream, metrics, autocast)
         device = stream.device
         self.module: Final = module
-        self._loss, self._autocast = loss, autocast
         self._stream = device.wrap_stream(stream)  # which stays open, whatever becomes of the caller's
         self._on_gpu = device.kind == "cuda"
         self._place = torch.device("cuda", device.index) if self._on_gpu else torch.device("cpu")
-        self._theirs: Any = torch.cuda.ExternalStream(stream.handle, self._place) if self._on_gpu else None
+        self._theirs = streams.as_torch_stream(stream, self._place) if self._on_gpu else None
+        self._handover = torch.cuda.Event() if self._on_gpu else None
         if seed is None:  # processes that were seeded alike must not all drop the same units
             seed = int(torch.randint(2**62, ())) + (this_thread.comm.rank if this_thread.comm else 0)
         self._generator = OwnGenerator(self._place, seed)
-        self._modules = {"": module} | ({"loss": loss} if isinstance(loss, torch.nn.Module) else {})
-        self._binding = Binding(self._modules, device, self._place, lr_mult, decay_mult)
+        self._forward = Forward(module, loss, metrics, self._place, autocast)
+        self._binding = Binding(self._forward.modules, device, self._place, lr_mult, decay_mult)
         self.parameters: Final = self._binding.parameters
-        self._gradients = Gradients(self._binding.bound, self.parameters, self._stream)
-        self._means = {name: device.empty(1, "float64") for name in ("loss", *self._metrics)}
+        self._gradients = Gradients(self._binding, self._stream)
+        self.loss_count: Final = self._gradients.count
+        """What the latest training pass's loss counted."""
+        self._guards = Guards(self._binding)
+        self._totals = {name: device.empty(2, "float64") for name in ("loss", *metrics)}
+        self._means = {name: Mean(each[0], each[1]) for name, each in self._totals.items()}
+        self._wrapped: dict[str, Buffer] = {}
         self._closed = self._touched = False
+        self._promised = True  # without guards, graphs need buffers to stay in place
+        self._outline: object = None
         self._wait_for_torch()
 
     def _wait_for_torch(self) -> None:
@@ -75,19 +88,26 @@ class TorchModel:
             )
 
     def _on_stream(self) -> AbstractContextManager[object]:
-        return torch.cuda.stream(self._theirs) if self._on_gpu else nullcontext()
+        return streams.current(self._theirs) if self._on_gpu else nullcontext()
+
+    def _solver_call(self) -> AbstractContextManager[object]:
+        on_gpu = self._on_gpu and not self._closed
+        return streams.current(self._theirs, self._handover) if on_gpu else nullcontext()
+
+    def _give_control(self, timeout: float | None) -> None:
+        if not self._on_gpu and not self._closed:
+            self._stream.synchronize(timeout)
 
     @contextmanager
     def ordered(self) -> Iterator[Any]:
-        """For your own work on the module between steps, such as a callback's. Yields the module.
+        """Yields the module, for work on it from another thread or torch stream than the solver's caller has.
 
         On a GPU it makes the solver's stream torch's current one. On a host device it waits for the stream.
         """
         self._require()
-        if not self._on_gpu:
-            self._stream.synchronize()
+        self._give_control(None)
         try:
-            with self._on_stream():
+            with self._solver_call():
                 yield self.module
         finally:
             self._touched = True
@@ -100,83 +120,103 @@ class TorchModel:
         self._require()
         if not (thorough or self._touched):
             return False
-        binding, copies = self._binding, self._binding.copies
-        if self._on_gpu:
-            self._theirs.wait_stream(torch.cuda.current_stream(self._place))
-        else:
-            self._stream.synchronize(timeout)
-        with self._on_stream():
-            outdated = binding.look_again()
-            binding.take_gradients(wanted=not between_steps)
-        if self._on_gpu and binding.copies != copies:  # their sources' memory is free for that stream now
-            torch.cuda.current_stream(self._place).wait_stream(self._theirs)
+        self._give_control(timeout)
+        with self._solver_call():
+            self._binding.look_again()
+            self._binding.take_gradients(wanted=not between_steps)
         self._touched = not between_steps
-        return outdated
+        if not self._promised:
+            return False
+        old, self._outline = self._outline, self._binding.outline()
+        return old != self._outline
+
+    def _use_graphs(self, promised: bool) -> None:
+        self._promised, self._outline, self._touched = promised, None, True
+        self._guards.start_afresh()
+
+    def _gradients_count(self, wanted: bool) -> None:
+        self._binding.gradients_count = wanted
+
+    def _evaluating(self) -> AbstractContextManager[object]:
+        return nullcontext() if self._promised else self._forward.evaluation_mode()
+
+    def _judge(self, training: bool, batch: Sequence[Buffer], passes_ahead: Callable[[], float]) -> Hashable:
+        layout, forward = tuple([(field.shape, field.dtype) for field in batch]), self._forward
+        users = forward.users_training if training else forward.users_evaluation
+        with torch.set_grad_enabled(training):
+            return self._guards.judge(
+                users, training, layout, passes_ahead, partial(self._trace, users, batch)
+            )
+
+    def _trace(self, users: Callable[..., object], batch: Sequence[Buffer]) -> Trace:
+        layout = tuple((field.shape, self._as_tensor(field).dtype) for field in batch)
+        # The tracer sets torch's generators back when it is done, which must not undo another thread's draws.
+        with unhurried(), self._on_stream(), self._generator.in_use():
+            return Trace(users, layout, self._place)
+
+    def _join(self, ranks: int) -> None:
+        require_synchronised(self._binding.submodules, ranks)
+
+    def _settings(self) -> dict[str, object]:
+        return settings_of_modules(self._binding.submodules, self._forward.loss)
 
     def forward_backward(self, stream: Stream, batch: Sequence[Buffer]) -> Buffer:
         """Enqueue both passes, for a solver. The stream keeps the batch alive. The loss buffer is reused."""
         self._require(stream)
         flat, loss = self.parameters, self._gradients.loss
-        stream.submit(self._train, tuple(batch), reads=(*batch, flat.weights), writes=(flat.grads, loss))
+        written = flat.grads, loss, self.loss_count
+        stream.submit(self._train, tuple(batch), reads=(*batch, flat.weights), writes=written)
         return loss
 
     def evaluate(self, stream: Stream, batch: Sequence[Buffer]) -> Mapping[str, Buffer]:
         """Enqueue the loss and the metrics, in evaluation mode and without gradients."""
         self._require(stream)
-        stream.submit(self._measure, tuple(batch), self._means, reads=(*batch, self.parameters.weights))
-        return self._means
+        stream.submit(self._measure, tuple(batch), self._totals, reads=(*batch, self.parameters.weights))
+        return {name: mean.value for name, mean in self._means.items()}
+
+    def _with_counts(self, means: Mapping[str, Any]) -> Mapping[str, Any]:
+        ours = {id(each.value): each for each in self._means.values()}
+        return {name: ours.get(id(mean), mean) for name, mean in means.items()}
+
+    def _as_tensor(self, buffer: Buffer) -> torch.Tensor:
+        """It is ready in the stream's order already, so the export need not wait for other streams."""
+        return torch.from_dlpack(buffer if buffer.pinned else buffer.__dlpack__(stream=-1))
+
+    def _is_capturing(self) -> bool:
+        return self._on_gpu and self._stream.capturing
 
     @contextmanager
-    def _pass(self, batch: Sequence[Buffer], training: bool) -> Iterator[list[torch.Tensor]]:
+    def _pass(self, batch: Sequence[Buffer], training: bool, capturing: bool) -> Iterator[list[torch.Tensor]]:
         with self._on_stream(), self._generator.in_use(), torch.set_grad_enabled(training):
-            self._binding.put_back()
-            places = self._binding.places()
-            try:
-                yield [torch.from_dlpack(field) for field in batch]
+            binding = self._binding
+            binding.put_back()
+            places = binding.places() if self._promised or capturing else ()
+            fields = map(self._as_tensor, batch)
+            try:  # an eager pass may keep a field, whose memory a prefetcher is going to fill again
+                yield list(fields) if capturing else [field.clone() for field in fields]
             except BaseException:
-                if self._on_gpu and self._stream.capturing:  # what was assigned has never been computed
-                    self._binding.undo_assignments(places)
+                if capturing:  # what was assigned has never been computed
+                    binding.undo_assignments(places)
                 raise
-            if not self._binding.put_back(places):
+            if not binding.put_back(places):
                 self._touched = True
 
-    def _autocasting(self) -> Any:
-        # Under a caller's own autocast, the cache of cast weights would outlive the step.
-        wanted = self._autocast is not None
-        return torch.autocast(self._place.type, self._autocast, enabled=wanted, cache_enabled=False)
-
-    def _forward(self, fields: list[torch.Tensor]) -> tuple[Any, torch.Tensor]:
-        if self._loss is None:
-            output = self.module(*fields)
-            return output, _mean(output["loss"] if isinstance(output, Mapping) else output, "the loss")
-        if len(fields) < 2:
-            raise ValueError(
-                "a batch of one field has no target: let the module return its loss, with loss=None"
-            )
-        output = self.module(*fields[:-1])
-        return output, _mean(self._loss(output, fields[-1]), "the loss")
-
     def _train(self, batch: Sequence[Buffer]) -> None:
-        with self._pass(batch, training=True) as fields:
-            with self._autocasting():
-                loss = self._forward(fields)[1]
-            self._gradients.backward(loss)
+        with self._pass(batch, True, capturing := self._is_capturing()) as fields:
+            loss = self._forward.train(fields)
+            nodes = nodes_behind(loss.value) if capturing or not self._guards.nodes else set()
+            self._guards.nodes = len(nodes) or self._guards.nodes
+            with discarding_others(nodes, self._binding) if capturing else nullcontext():
+                self._gradients.backward(loss.value, loss.count)
             self._binding.accept_gradients()
 
-    def _measure(self, batch: Sequence[Buffer], means: Mapping[str, Buffer]) -> None:
-        modes = [(each, each.training) for module in self._modules.values() for each in module.modules()]
-        try:
-            for module in self._modules.values():
-                module.eval()
-            with self._pass(batch, training=False) as fields, self._autocasting():
-                output, loss = self._forward(fields)
-                values = {name: _mean(fn(output, fields[-1]), name) for name, fn in self._metrics.items()}
-                for name, value in (values | {"loss": loss}).items():
-                    torch.from_dlpack(means[name]).copy_(value.reshape(1))
-        finally:
-            for module, training in modes:  # parents first, and through `train`, which may do more
-                if module.training != training:
-                    module.train(training)
+    def _measure(self, batch: Sequence[Buffer], totals: Mapping[str, Buffer]) -> None:
+        with self._forward.evaluation_mode(), self._pass(batch, False, self._is_capturing()) as fields:
+            for name, mean in self._forward.evaluate(fields).items():
+                for target, number in zip(
+                    self._as_tensor(totals[name]), (mean.value, mean.count), strict=True
+                ):
+                    target.copy_(number.reshape(())) if torch.is_tensor(number) else target.fill_(number)
 
     @contextmanager
     def capture(self, stream: Stream) -> Iterator[Graph]:
@@ -188,27 +228,37 @@ class TorchModel:
             return
         with self._on_stream():
             self._binding.put_back()  # now, or every replay would repeat the copy
-            kept = self._binding.places()
-            with self._generator.in_use(), stream.capture(by=graphs.TorchRecorder(kept)) as graph:
+            recorder = graphs.TorchRecorder(self._binding.places())
+            with self._generator.in_use(), stream.capture(by=recorder, strict=True) as graph:
                 yield graph
 
     def needs_room(self) -> bool:
         """Whether the GPU is too full for an eager pass beside the graphs."""
         return self._on_gpu and graphs.needs_room(self._theirs)
 
+    def _untrained(self) -> dict[str, Buffer]:
+        known, self._wrapped = self._wrapped, {}
+        for name, tensor in self._binding.untrained().items():
+            if tensor.layout != torch.strided or tensor.device != self._place:
+                continue
+            if (old := known.get(name)) and (old.ptr, old.nbytes) == (tensor.data_ptr(), tensor.nbytes):
+                self._wrapped[name] = old
+            elif (dense := in_memory_order(tensor)) is not None:
+                self._wrapped[name] = self._stream.device.wrap(
+                    dense.reshape(-1).view(torch.uint8), self._stream
+                )
+        return self._wrapped
+
     def _as_buffers(self, tensors: Named) -> dict[str, Buffer]:
         self._require()
         buffers = {}
         for name, tensor in tensors.items():
-            if (
-                tensor.layout != torch.strided
-                or not (ordered := tensor.permute(memory_order(tensor))).is_contiguous()
-            ):
+            if (dense := in_memory_order(tensor)) is None:
                 raise ValueError(
                     f"{name} is sparse or expanded, and cannot be saved or shared: make it contiguous, "
                     "or register it with persistent=False"
                 )
-            buffers[name] = self._stream.device.wrap(ordered.detach(), self._stream)
+            buffers[name] = self._stream.device.wrap(dense, self._stream)
         return buffers
 
     @property
@@ -243,8 +293,9 @@ class TorchModel:
         self._closed = True
         self._binding.release()
         self._wait_for_torch()
-        self._binding.bound.clear()
-        del self._gradients, self._means
+        self.loss_count.close()
+        del self._gradients, self._totals, self._means, self._wrapped
+        self._guards.start_afresh()
         self.parameters.close()
         self._stream.close()
 
@@ -257,17 +308,6 @@ class TorchModel:
         else:  # the stream may be what failed, or be stuck. The module then stays a view.
             with suppress(Error):
                 self.close(_SECONDS_AFTER_A_FAILURE)
-
-
-def _mean(value: object, what: str) -> torch.Tensor:
-    if not isinstance(value, torch.Tensor) or value.numel() != 1:
-        found = (
-            f"of shape {tuple(value.shape)}"
-            if isinstance(value, torch.Tensor)
-            else f"a {type(value).__name__}"
-        )
-        raise TypeError(f"{what} must be the batch's mean, as a one-element tensor, but is {found}")
-    return value
 
 
 def _check(

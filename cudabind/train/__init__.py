@@ -12,7 +12,7 @@ from cudabind.train.exchanges import (
     Sharing,
 )
 from cudabind.train.hooks import Callback
-from cudabind.train.model import Model
+from cudabind.train.model import Mean, Model
 from cudabind.train.optimizers import SGD, AdaDelta, AdaGrad, Adam, AdamW, Nesterov, Optimizer, RMSProp
 from cudabind.train.parameters import Parameters
 from cudabind.train.prefetch import Prefetcher, PrefetchStats
@@ -54,6 +54,7 @@ __all__ = [
     "History",
     "IterableSource",
     "Log",
+    "Mean",
     "Model",
     "Nesterov",
     "NpySource",

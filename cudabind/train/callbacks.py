@@ -10,8 +10,9 @@ from cudabind.errors import Unavailable
 from cudabind.train.checks import at_least
 from cudabind.train.hooks import Callback, call_alone
 from cudabind.train.model import Batch
+from cudabind.train.peers import Peers
 from cudabind.train.prefetch import Prefetcher
-from cudabind.train.stepping.evaluation import first_epoch, require_own
+from cudabind.train.stepping.evaluation import first_epoch, means_of, require_own
 from cudabind.train.stepping.results import StepResult
 from cudabind.train.stepping.stopping import Stopped
 
@@ -20,11 +21,14 @@ if TYPE_CHECKING:
 
 
 class Evaluate(Callback):
-    """On rank 0, evaluates `every` so many steps and at the end, and reports the metrics.
+    """Evaluates `every` so many steps and at the end, and reports the metrics on rank 0.
 
     `batches` is a `Prefetcher`, of which the first epoch is taken each time, or a list of batches.
     `count` limits them. `at_start` also evaluates the untrained model. A stop abandons an evaluation.
     Each one waits for the stream.
+
+    With `sharded`, each rank scores its own batches with rank 0's model, and the metrics are over all of
+    them. That is the default if the prefetcher's source has a `size` above 1. Otherwise rank 0 scores alone.
     """
 
     def __init__(
@@ -34,6 +38,7 @@ class Evaluate(Callback):
         *,
         count: int | None = None,
         at_start: bool = True,
+        sharded: bool | None = None,
     ) -> None:
         if isinstance(batches, Iterator) and not isinstance(batches, Prefetcher):
             raise TypeError(f"a {type(batches).__name__} can be evaluated on only once: give a Prefetcher")
@@ -41,6 +46,10 @@ class Evaluate(Callback):
         self._every = None if every is None else at_least(1, "every", every)
         self._count = None if count is None else at_least(1, "count", count)
         self._latest: int | None = None
+        self._sharded = isinstance(batches, Prefetcher) and batches._ranks > 1 if sharded is None else sharded
+
+    def _terms(self) -> tuple[object, ...]:
+        return (f"Evaluate(every={self._every}, at_start={self._at_start}, sharded=True)",) * self._sharded
 
     def on_attach(self, solver: Solver) -> None:
         self._latest = None
@@ -65,14 +74,31 @@ class Evaluate(Callback):
 
     def _evaluate(self, solver: Solver) -> None:
         solver.synchronize()  # on every rank, so that all hear of a bad gradient in the same step
-        if solver.rank or self._latest == solver.iteration or solver.stopping:
+        if self._latest == solver.iteration:
             return
-        metrics = solver.evaluate(self._until_stopped(solver))
-        if not solver.stopping:
+        metrics = self._on_all_ranks(solver) if self._sharded and solver._shared else self._on_rank_0(solver)
+        if metrics is not None:
             if not metrics:
-                raise ValueError("there is nothing to report: the evaluation had no rows, or no metrics")
+                raise ValueError(
+                    "there is nothing to report: the evaluation counted nothing, or has no metrics"
+                )
             self._latest = solver.iteration
-            call_alone(type(solver).report, solver, metrics)
+            if not solver.rank:
+                call_alone(type(solver).report, solver, metrics)
+
+    def _on_rank_0(self, solver: Solver) -> dict[str, float] | None:
+        if solver.rank or solver.stopping:
+            return None
+        metrics = solver.evaluate(self._until_stopped(solver))
+        return None if solver.stopping else metrics
+
+    def _on_all_ranks(self, solver: Solver) -> dict[str, float] | None:
+        solver._refresh_model()
+        with solver._replicas.as_rank_0():
+            totals = solver._totals_of(self._until_stopped(solver))
+        # The slowest rank's share is bounded by the communicator's timeout, not by the solver's.
+        parts = Peers(solver.comm, solver.stream, None).from_every_rank(None if solver.stopping else totals)
+        return None if None in parts else means_of(*parts)
 
     def _until_stopped(self, solver: Solver) -> Iterator[Batch]:
         def check() -> None:

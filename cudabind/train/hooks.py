@@ -19,7 +19,7 @@ class Callback:
     """Override what you need. A solver calls its callbacks in their order, on its thread, outside any graph.
 
     The three `on_step_start`, `on_gradients_ready` and `on_step_end` are called as a step is enqueued: work
-    that they put on `solver.stream` runs at that point of the step.
+    that they put on `solver.stream`, or do on a `TorchModel`'s module, runs at that point of the step.
     """
 
     def on_attach(self, solver: Solver) -> None:
@@ -68,7 +68,7 @@ class Hooks:
             for name, methods in self.methods.items():
                 method = getattr(callback, name)
                 if getattr(method, "__func__", None) is not getattr(Callback, name):
-                    methods.append(method)
+                    methods.append(partial(_call_users, method) if is_users(method) else method)
         self.watch_gradients = bool(self.methods["on_gradients_ready"])
 
     def call(self, hook: str, solver: Solver, *args: object) -> None:
@@ -89,13 +89,18 @@ class Hooks:
         self.methods = {name: [] for name in _NAMES}
 
 
-class OnOneRank(Callback):
-    """Runs a callback that the other ranks lack, and refuses the solver's calls that would wait for them."""
+def is_users(method: Callable[..., object]) -> bool:
+    """cudabind's own callbacks leave the model alone, and so need not pay for what guards it."""
+    return not str(getattr(getattr(method, "func", method), "__module__", "")).startswith("cudabind.train.")
 
-    def __init__(self, callback: Callback) -> None:
-        for name, methods in Hooks([callback]).methods.items():
-            for method in methods:
-                setattr(self, name, partial(call_alone, method))
+
+def _call_users(method: Callable[..., object], solver: Solver, *args: object) -> None:
+    segment = solver._segment
+    segment.give_control()
+    try:
+        method(solver, *args)
+    finally:  # it may have called the solver, and gone on after that
+        segment.caller_had_control = True
 
 
 def call_alone(method: Callable[..., object], solver: Solver, *args: object) -> None:

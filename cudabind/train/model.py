@@ -1,13 +1,32 @@
 """What a solver asks of a model. Only `Model` is required; the solver looks for the others."""
 
-from collections.abc import Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import PurePath
+from traceback import FrameSummary
 from typing import Any, Protocol
 
 from cudabind.core import Buffer, Graph, Stream
 from cudabind.train.parameters import Parameters
 
 Batch = Sequence[Buffer]
+
+_PACKAGE = PurePath(__file__).parents[1]
+_LIBRARIES = {"torch", "cupy", "cupyx", "cupy_backends"}
+
+
+@dataclass(frozen=True)
+class Mean:
+    """A mean, with how much it counts: the tokens that are not padding, say, or the sum of class weights.
+
+    A model's `evaluate` may give one in place of a buffer. So may a `TorchModel`'s loss and metrics, of
+    tensors. `count` has one element, or is a number. With a count of 0, `value` is ignored and may be NaN.
+    """
+
+    value: Any
+    count: Any
 
 
 class Model(Protocol):
@@ -20,11 +39,15 @@ class Model(Protocol):
 
     And these:
 
+    - `replayable`: if True, the model's promise that every pass on a batch enqueues the same work, and that
+      its Python has no other effect. Only then is it replayed under `graphs="auto"`.
+    - `loss_count`: a one-element Buffer of floats or integers, into which `forward_backward` writes what its
+      mean counts, before any call of `parameters.ready`. Passes and ranks are weighted by it, not by rows.
     - `random_state`: a value that JSON can hold. Restoring a snapshot assigns to it.
     - `axes`: for a weight or buffer that lies in another order in memory, by name, the transposition that
       gives its usual one. Snapshots store the usual one.
     - `evaluate(stream, batch)`: enqueues a forward pass, and returns the batch's means by name, as
-      one-element buffers.
+      one-element buffers or as `Mean`s.
     - `capture`, `needs_room` and `refresh`, all three: for a framework that must capture by itself, as
       `cudabind.torch.TorchModel` has them.
     """
@@ -38,7 +61,7 @@ class Model(Protocol):
 
 
 class Evaluating(Protocol):
-    def evaluate(self, stream: Stream, batch: Batch) -> Mapping[str, Buffer]:
+    def evaluate(self, stream: Stream, batch: Batch) -> Mapping[str, Buffer | Mean]:
         """Enqueue a forward pass. Return the batch's means, such as its loss, as one-element buffers."""
 
 
@@ -59,15 +82,73 @@ class Capturing(Protocol):
         """
 
 
+class FrameworkModel(ABC):
+    """A model of cudabind's own over a framework's module, which its user's code may touch at any time."""
+
+    @abstractmethod
+    def _use_graphs(self, promised: bool) -> None:
+        """A solver starts afresh. If replaying is `promised` to be right, it does not call `_judge`."""
+
+    @abstractmethod
+    def _judge(self, training: bool, batch: Batch, passes_ahead: Callable[[], float]) -> Hashable:
+        """Equal results stand for passes that enqueue the same work. A string says why there is none."""
+
+    @abstractmethod
+    def _solver_call(self) -> AbstractContextManager[object]:
+        """The framework's work before, in and after the block is in the order of the solver's stream."""
+
+    @abstractmethod
+    def _give_control(self, timeout: float | None) -> None:
+        """Wait, if the framework's work cannot be put behind the stream's in another way."""
+
+    @abstractmethod
+    def _gradients_count(self, wanted: bool) -> None:
+        """Whether what is added to the gradients from now on is part of a step, and not to be discarded."""
+
+    @abstractmethod
+    def _evaluating(self) -> AbstractContextManager[object]:
+        """For around all passes of an evaluation, until they have run."""
+
+    @abstractmethod
+    def _with_counts(self, means: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Turn the buffers that `evaluate` has returned into `Mean`s."""
+
+    @abstractmethod
+    def _join(self, ranks: int) -> None:
+        """Refuse to be one of so many replicas, if that would be wrong."""
+
+    @abstractmethod
+    def _settings(self) -> dict[str, object]:
+        """Its Python values by name, for comparing."""
+
+    @abstractmethod
+    def _untrained(self) -> dict[str, Buffer]:
+        """As `frozen` and `buffers` together, with those that are not saved, and quick to ask again."""
+
+
+def weights_of(model: Model) -> dict[str, Buffer]:
+    return {name: model.parameters.weight(name) for name in model.parameters.shapes}
+
+
+def untrained_of(model: Model) -> dict[str, Buffer]:
+    if isinstance(model, FrameworkModel):
+        return model._untrained()
+    return {**getattr(model, "frozen", {}), **getattr(model, "buffers", {})}
+
+
+def user_line(stack: Iterable[FrameSummary]) -> str | None:
+    """The innermost line that is neither cudabind's nor a framework's."""
+    for frame in reversed(list(stack)):
+        path = PurePath(frame.filename)
+        installed = "-packages" in frame.filename and not _LIBRARIES.isdisjoint(path.parts)
+        if not (installed or path.is_relative_to(_PACKAGE) or path.name == "contextlib.py"):
+            return f"{frame.filename}:{frame.lineno}: {frame.line}"
+    return None
+
+
 def require_batch(batch: Any) -> None:
     if not (isinstance(batch, tuple | list) and batch and all(isinstance(field, Buffer) for field in batch)):
         raise TypeError(
             "a batch must be a tuple of Buffers: put a Prefetcher between a source and the solver, "
             "without wrap="
         )
-
-
-def require_scalar(value: object, what: str) -> Buffer:
-    if not isinstance(value, Buffer) or value.size != 1 or value.dtype.char not in "fd":
-        raise TypeError(f"{what} must be a one-element Buffer of float32 or float64, not {value!r}")
-    return value

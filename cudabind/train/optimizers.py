@@ -153,7 +153,7 @@ class Adam(Optimizer):
 class AdamW(Adam):
     """Adam as in torch's AdamW. The decay, times `a`, is taken from the weights and never enters `g`.
 
-    `eps` is added after the correction of `v`, not before.
+    `eps` is added after the correction of `v`, not before, and `t` counts each parameter's own updates.
     """
 
     _: KW_ONLY

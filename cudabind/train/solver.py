@@ -4,9 +4,10 @@ import math
 import os
 import sys
 import threading
+import weakref
 from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
-from typing import Final, Literal, Self, cast
+from contextlib import ExitStack, nullcontext
+from typing import TYPE_CHECKING, Final, Literal, Self, cast
 
 from cudabind.comm import Comm
 from cudabind.core import Stream
@@ -14,13 +15,15 @@ from cudabind.errors import Closed
 from cudabind.train.checks import at_least
 from cudabind.train.exchanges import AverageGradients, Exchange
 from cudabind.train.hooks import EACH_ITS_OWN, Callback, Hooks
-from cudabind.train.model import Batch, Evaluating, Model
+from cudabind.train.model import Batch, Evaluating, FrameworkModel, Model
 from cudabind.train.optimizers import Optimizer
 from cudabind.train.peers import Peers, aborting_at_timeout
+from cudabind.train.replicas import Replicas
 from cudabind.train.snapshots.file import Snapshot
 from cudabind.train.snapshots.state import State
-from cudabind.train.stepping.evaluation import Evaluation, first_epoch, require_own
+from cudabind.train.stepping.evaluation import Evaluation, Totals, first_epoch, means_of, require_own
 from cudabind.train.stepping.loop import Loop
+from cudabind.train.stepping.model_segment import Graphs, can_capture
 from cudabind.train.stepping.pacing import Pace
 from cudabind.train.stepping.passes import Passes
 from cudabind.train.stepping.results import Results
@@ -33,14 +36,18 @@ from cudabind.train.stepping.update import Update
 from cudabind.train.stepping.wiring import require_wired
 from cudabind.train.workers.crew import meet_workers, unhurried
 
+if TYPE_CHECKING:
+    from cudabind.train.lone_callbacks import ChangeWatch
+
 
 class Solver:
     """Trains a model on batches of buffers, such as a `Prefetcher` yields.
 
-    A step averages `iter_size` batches, and updates the weights. It is captured in a graph the second time
-    that a batch has the same addresses and shapes, and is replayed from then on: the model's Python no
-    longer runs. `graphs=False` keeps every step eager. A step waits for the device only if `run_ahead`
-    earlier steps are still pending. `timeout` bounds those waits; a `Prefetcher` has its own for batches.
+    A step averages `iter_size` batches, and updates the weights. With `graphs="auto"` it is replayed as a
+    graph where that is known to give the same: for a `TorchModel` while guards show it, and for a model that
+    declares itself `replayable`. `True` is your promise of that for any model, and `False` keeps every step
+    eager. A step waits for the device only if `run_ahead` earlier steps are still pending. `timeout` bounds
+    those waits; a `Prefetcher` has its own for batches.
 
     A step whose gradient is not finite changes no weight. That raises `NonFiniteGradient` a few steps later,
     or with `nonfinite="warn"` warns. `cancel`, `stop`, and with `signals` Ctrl-C and SIGTERM, end a call
@@ -69,12 +76,14 @@ class Solver:
         cancel: threading.Event | None = None,
         signals: bool = True,
         nonfinite: Literal["raise", "warn"] = "raise",
-        graphs: bool = True,
+        graphs: bool | Literal["auto"] = "auto",
         run_ahead: int = 8,
         timeout: float | None = None,
     ) -> None:
         require_wired(model, batches, optimizer, stream, comm, exchange)
-        skips = Skips(nonfinite)
+        skips, graphs = Skips(nonfinite), _checked(graphs)
+        if isinstance(model, FrameworkModel) and comm is not None:
+            model._join(comm.size)
         self.model: Final = model
         self.batches: Final = batches
         self.optimizer: Final = optimizer
@@ -87,6 +96,8 @@ class Solver:
         """The iteration at which `solve` ends. Can be set, alike on all ranks."""
         self._hooks = Hooks(callbacks := list(callbacks))
         self._stepping = self._broken_off = self._closed = self._alone = False
+        self._watches: dict[ChangeWatch, None] = {}
+        self._call_ends_at = 0
         self._supply = Supply(batches)
         self._results = Results(
             stream, at_least(1, "run_ahead", run_ahead), at_least(1, "average_loss", average_loss)
@@ -103,10 +114,15 @@ class Solver:
             exchanging = Exchanging(
                 exchange, model.parameters, traffic, stream, update, self._results, timeout
             )
-            exchanging.use_graphs(graphs, eager_sharing=watched)
+            exchanging.use_graphs(bool(graphs) and can_capture(stream), eager_sharing=watched)
             self._exchanging = exchanging
-        self._passes = Passes(model, update, stream, exchanging, iter_size, watched)
-        self._evaluation = Evaluation(cast(Evaluating, model), stream, self._passes.of_model)
+        self._passes = Passes(model, update, stream, exchanging, iter_size, watched, timeout)
+        self._segment = self._passes.of_model
+        this = weakref.proxy(self)  # a cycle would keep a dropped solver's memory
+        self._segment.passes_ahead = lambda: this._loop.passes_ahead(this.max_iter, this._call_ends_at)
+        if comm is not None:
+            self._replicas = Replicas(model, stream, comm, timeout)
+        self._evaluation = Evaluation(cast(Evaluating, model), stream, self._segment)
         self._state = State(model, update, exchanging, self._results, self._supply, stream, comm, timeout)
         self._loop = Loop(
             self, hooks=self._hooks, supply=self._supply, passes=self._passes, exchanging=exchanging,
@@ -122,15 +138,18 @@ class Solver:
             "nonfinite": nonfinite,
             "graphs": graphs,
             "run_ahead": run_ahead,
+            "having a loss_count": getattr(model, "loss_count", None) is not None,
             "having on_gradients_ready": watched,
             "callbacks": [term for each in callbacks for term in each._terms()],
         }
         try:
             self._wishes.open()
-            if comm is not None:
-                self._wishes.meeting = meet_workers(comm)
-            self._state.start(settings)
-            self._hooks.call("on_attach", self)
+            with self._segment.ordered():
+                update.start_afresh(0)
+                if comm is not None:
+                    self._wishes.meeting = meet_workers(comm)
+                    self._replicas.start(settings)
+                self._hooks.call("on_attach", self)
         except BaseException:
             self.close()
             raise
@@ -141,15 +160,28 @@ class Solver:
         return self._results.enqueued
 
     @property
-    def graphs(self) -> bool:
-        """Whether steps are captured. Setting it drops the model's graphs, so that its Python runs again."""
+    def graphs(self) -> bool | Literal["auto"]:
+        """As it was given. Setting it drops the model's graphs, so that its Python runs again."""
         return self._graphs
 
     @graphs.setter
-    def graphs(self, wanted: bool) -> None:
+    def graphs(self, wanted: bool | Literal["auto"]) -> None:
         self._require_open()
-        self._graphs = wanted
-        self._passes.use_graphs(wanted)
+        self._graphs = _checked(wanted)
+        self._passes.use_graphs(self._graphs)
+
+    @property
+    def replaying(self) -> bool:
+        """Whether the latest training pass was replayed as a graph."""
+        self._require_open()
+        return self._segment.why_eager is None
+
+    @property
+    def replay_status(self) -> str:
+        """A sentence that says whether steps are replayed and, if not, why and at which line."""
+        if self.replaying:
+            return "Steps are replayed as graphs."
+        return f"Steps run eagerly, because {self._segment.why_eager}."
 
     @property
     def loss(self) -> float | None:
@@ -187,27 +219,49 @@ class Solver:
         self._run(math.inf, solving=True)
 
     def settle(self) -> None:
-        """Enqueue what gives all ranks the same weights, with all that each has learned. Every rank calls it.
+        """Give all ranks the same weights and buffers. Every rank calls it, and waits for the others.
 
-        The end of `solve`, of the batches and of a `with` block do that, and so does a stop. It may wait for
-        the stream and the other ranks.
+        The weights have all that each rank has learned, and the buffers are those of the first that has had
+        rows. The end of `solve`, of the batches and of a `with` block do that, and so does a stop.
         """
+        self._settle(asked=True)
+
+    def _settle(self, asked: bool = False) -> None:
         self._require_all_ranks("settling")
         if self._passes.count:
             raise ValueError("the ranks cannot settle in the middle of a step")
-        if self._exchanging is not None and self._exchanging.unsettled:
+        if (exchanging := self._exchanging) is None or not (asked or exchanging.unsettled):
+            return
+        with self._segment.ordered():
             with aborting_at_timeout(self.comm):
                 self._refresh_model()
-                changed = self._exchanging.settle() | self._state.fill_unused_buffers(self._loop.had_rows)
+                if self._watches:  # which know the cause of a difference between the ranks
+                    self.stream.synchronize(self.timeout)
+                    self._raise_if_changed()
+                changed = exchanging.unsettled and exchanging.settle()
+                if self._shared:
+                    changed |= self._replicas.settle(self._loop.had_rows, self._stepping and not asked)
             if changed:
                 self._hooks.call("on_settle", self)
+
+    def _take_rank_0s(self) -> None:
+        """What its last callbacks have changed."""
+        with self._segment.ordered():
+            self._refresh_model()
+            self._replicas.take_rank_0s()
+
+    def _raise_if_changed(self) -> None:
+        for watch in self._watches:
+            watch.raise_if_changed()
 
     def synchronize(self, timeout: float | None = None) -> None:
         """Wait for the stream, and pass on the results of all steps."""
         self._require_open()
-        self.stream.synchronize(self.timeout if timeout is None else timeout)
-        self._passes.of_model.caller_had_control = True
-        self._loop.collect(self, 0)
+        with self._segment.ordered():
+            self.stream.synchronize(self.timeout if timeout is None else timeout)
+            self._segment.caller_had_control = True
+            self._raise_if_changed()
+            self._loop.collect(self, 0)
 
     def read_loss(self, timeout: float | None = None) -> float:
         """Wait for the stream, and return this rank's smoothed loss."""
@@ -217,28 +271,38 @@ class Solver:
         return loss
 
     def evaluate(self, batches: Iterable[Batch]) -> dict[str, float]:
-        """Return the means of the model's `evaluate` over all rows of these batches, on this rank. Waits.
+        """Return the means of the model's `evaluate` over all that these batches count, on this rank. Waits.
 
         Of a `Prefetcher`, the first epoch is taken.
         """
+        return means_of(self._totals_of(batches))
+
+    def _totals_of(self, batches: Iterable[Batch]) -> Totals:
+        self._require_open()
         if not hasattr(self.model, "evaluate"):
             raise TypeError(f"{type(self.model).__name__} has no method evaluate(stream, batch)")
         require_own(batches, self.batches, self.stream)
-        self._catch_up()
-        return self._evaluation.run(first_epoch(batches), self.timeout)
+        with self._segment.ordered(), ExitStack() as stack:
+            for watch in self._watches:
+                stack.enter_context(watch.paused(self))
+            self._catch_up()
+            return self._evaluation.run(first_epoch(batches), self.timeout)
 
     def report(self, metrics: Mapping[str, float]) -> None:
         """Pass metrics of this iteration to the callbacks, for the log, the bar and the history."""
-        self._hooks.call("on_metrics", self, metrics)
+        if not self._closed:
+            with self._segment.ordered():
+                self._hooks.call("on_metrics", self, metrics)
 
     def snapshot(self) -> Snapshot | None:
         """Wait, and copy all that resuming needs to the host. Every rank calls it; rank 0 gets it."""
         self._require_all_ranks("a snapshot")
         if self._passes.count:
             raise ValueError("a snapshot cannot be taken in the middle of a step")
-        with unhurried(together=True), aborting_at_timeout(self.comm):
+        with self._segment.ordered(), unhurried(together=True), aborting_at_timeout(self.comm):
             self._catch_up()
-            return self._state.take()
+            with self._replicas.as_before_settling() if self._shared else nullcontext():
+                return self._state.take()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Take a snapshot, and wait until it is written, atomically. Every rank calls it; rank 0 writes."""
@@ -257,7 +321,7 @@ class Solver:
         self._require_all_ranks("restoring")
         if self._stepping and (self._passes.count or self._supply.held is not None):
             raise ValueError("a snapshot cannot be restored in the middle of a step")
-        with aborting_at_timeout(self.comm):
+        with self._segment.ordered(), aborting_at_timeout(self.comm):
             self._refresh_model()
             self._state.restore(source, weights_only, seek)
         if not weights_only:
@@ -281,8 +345,8 @@ class Solver:
             )
 
     def _refresh_model(self) -> None:
-        self._passes.of_model.caller_had_control = True
-        self._passes.of_model.refresh(not self._passes.count, self.timeout)
+        self._segment.caller_had_control = True
+        self._segment.refresh(not self._passes.count)
 
     def _catch_up(self) -> None:
         self.synchronize()
@@ -293,8 +357,9 @@ class Solver:
         if self._stepping:
             raise ValueError("the solver is stepping already: neither a callback nor a second thread may")
         loop, taken = self._loop, 0
-        with self._wishes.listening():
-            self._stepping = self._broken_off = self._passes.of_model.caller_had_control = True
+        self._call_ends_at = self.iteration + (0 if solving else int(most))
+        with self._wishes.listening(), self._segment.ordered():
+            self._stepping = self._broken_off = self._segment.caller_had_control = True
             loop.stopped = False
             try:
                 while taken < most and loop.step(self, solving):
@@ -302,7 +367,7 @@ class Solver:
                 # A lone rank can act at once on a wish that came during the last step.
                 loop.stopped |= not self._shared and loop.stopping
                 if taken < most or loop.stopped:
-                    self.settle()
+                    self._settle()
                 if solving or loop.stopped:
                     self._wishes.grant()
                     self.synchronize()
@@ -311,9 +376,12 @@ class Solver:
                     self._hooks.call_all("on_finish", self)
                 else:  # the other ranks have yet to hear of it
                     self._wishes.signals.deferred = self._shared
+                    self._segment.give_control()
                 self._broken_off = False
             finally:
                 self._stepping = False
+                if self._shared and not self._closed:
+                    self._replicas.replaced.clear()
         if loop.stopped:
             self._wishes.end_worker()
         return taken
@@ -328,6 +396,7 @@ class Solver:
         with ExitStack() as closing:
             closing.callback(lambda: self._wishes.close(sys.exception()))
             closing.callback(self._release)
+            closing.enter_context(self._segment.ordered())
             for method in reversed(self._hooks.methods["on_close"]):
                 closing.callback(method, self)
 
@@ -339,7 +408,9 @@ class Solver:
         self._results.close()
         self._loop.close()
         self._exchanging = None
-        del self._passes, self._evaluation, self._state, self._supply
+        del self._passes, self._segment, self._evaluation, self._state, self._supply
+        vars(self).pop("_replicas", None)
+        self._watches.clear()
         self._hooks.drop()
 
     def __enter__(self) -> Self:
@@ -351,7 +422,13 @@ class Solver:
             if kind is None and not (self._broken_off or self._closed):
                 unsettled = self._exchanging is not None and self._exchanging.unsettled
                 if unsettled or self._results.enqueued > self._results.collected:
-                    self.settle()
+                    self._settle()
                     self.synchronize()
         finally:
             self.close()
+
+
+def _checked(graphs: object) -> Graphs:
+    if isinstance(graphs, str) and graphs != "auto":
+        raise ValueError(f'graphs must be "auto", True or False, not {graphs!r}')
+    return "auto" if graphs == "auto" else bool(graphs)

@@ -161,9 +161,12 @@ class Noisy:
         return self._loss
 
 
-def solve(device, size, shapes, dtype, optimizer, exchange=None, iter_size=1, steps=2):
+def solve(device, size, shapes, dtype, optimizer, exchange=None, iter_size=1, steps=2, count=None):
     def work(worker):
         stream, model = worker.stream, Noisy(worker.stream, shapes, dtype)
+        if count is not None:
+            model.loss_count = stream.upload(np.array([worker.rank + (size == 1)], count))
+            model.buffers = {"odd": stream.upload(np.full(1034, worker.rank, "int8"))[3:]}
         # Uneven, so that gradients are rescaled.
         batches = itertools.cycle([(device.zeros(rows + worker.rank, "int8", stream),) for rows in (3, 2)])
         settings = {"exchange": exchange, "iter_size": iter_size, "max_iter": steps, "graphs": False}
@@ -192,8 +195,11 @@ def exchanges(stream):
             train.ShardedUpdate(),
         ):
             solve(device, 3, shapes, dtype, train.Adam(0.1), exchange, steps=3)
+        for iter_size, count in enumerate(("int32", "int64", *REALS)):
+            buckets = train.AverageGradients(bucket_bytes=1)
+            solve(device, 2, shapes, dtype, train.AdamW(0.1), buckets, 1 + iter_size % 2, count=count)
         # More parameters than a block has threads.
-        solve(device, 2, {f"p{k}": 1 for k in range(257)}, dtype, train.SGD(0.1), train.ShardedUpdate())
+        solve(device, 2, {f"p{k}": 1 for k in range(257)}, dtype, train.AdamW(0.1), train.ShardedUpdate())
         solve(device, 2, shapes, dtype, train.SGD(0.1), train.EncodedUpdates(0.05))
 
 
@@ -218,9 +224,11 @@ def torch_gradients(stream, kernels):
         counts = [*itertools.islice(itertools.cycle((*SIZES, 4, 5003)), 16)]
         parts, loss = [tail(stream, count, dtype, skip) for count in counts], tail(stream, 1, dtype, 1)
         starts = [0, *itertools.accumulate(-(-count // 64) * 64 for count in counts[:-1])]
-        grads, out = (stream.device.zeros(count, dtype, stream) for count in (starts[-1] + counts[-1], 1))
+        grads, out = (stream.device.zeros(count, dtype, stream) for count in (starts[-1] + counts[-1], 2))
         scalars = itertools.chain(*zip([part.ptr for part in parts], starts, counts, strict=True))
-        stream.launch(kernels["add_gradients", dtype], (2, 17), 256, grads, out, loss.ptr, *scalars)
+        stream.launch(
+            kernels["add_gradients", dtype], (2, 17), 256, grads, out, loss.ptr, loss.ptr * skip, 1, *scalars
+        )
         assert stream.download(grads).sum() == sum(counts)
 
 
@@ -240,7 +248,8 @@ def samples(stream, kernels):
 def large(stream):
     """Past the most blocks of each grid, where a kernel starts to loop."""
     for dtype in REALS:
-        solve(stream.device, 1, {"a": (1 << 24) // np.dtype(dtype).itemsize + 65}, dtype, train.Adam(0.1))
+        shapes = {"a": (1 << 24) // np.dtype(dtype).itemsize + 65}
+        solve(stream.device, 1, shapes, dtype, train.Adam(0.1), iter_size=2, count="int32")
     encodings(stream, [(1 << 23) + 64])
     prefetch(stream, np.zeros((9, 300_001), "uint8"), 7)
     prefetch(stream, np.zeros((65_537, 1), "uint8"), 65_537, train.Transform())

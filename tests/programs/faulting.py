@@ -66,6 +66,8 @@ class Fuse:
 
 
 class Model:
+    replayable = True
+
     def __init__(self, stream, at):
         self.parameters = train.Parameters(stream.device, {"w": 100})
         self._loss, self._fuse = stream.device.zeros(1, "float32", stream), Fuse(stream, at)

@@ -120,6 +120,8 @@ class Sampler(train.Callback):
 
 
 class Regression:
+    replayable = True
+
     def __init__(self, stream, rows, features):
         device = stream.device
         self.parameters = train.Parameters(device, {"w": (features, 1)})

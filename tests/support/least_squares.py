@@ -32,6 +32,8 @@ def data(rows):
 
 
 class LeastSquares:
+    replayable = True
+
     def __init__(self, stream, start=1.0):
         self.parameters = train.Parameters(stream.device, {"w": (FEATURES, 1)})
         stream.fill(self.parameters.weight("w"), start)

@@ -40,6 +40,8 @@ FIT = {
 
 
 class Regression:
+    replayable = True
+
     def __init__(self, stream, dtype="float64", **multipliers):
         shapes = {name: value.shape for name, value in START.items()}
         self.parameters = train.Parameters(stream.device, shapes, dtype=dtype, **multipliers)

@@ -97,6 +97,8 @@ def test_accumulated_batches_count_as_one_whatever_their_rows(device, sizes, ite
 class Given:
     """A batch holds the gradients of the first parameters."""
 
+    replayable = True
+
     def __init__(self, stream, sizes):
         self.parameters = train.Parameters(stream.device, {str(n): size for n, size in enumerate(sizes)})
         self.loss = stream.device.zeros(1, "float32")

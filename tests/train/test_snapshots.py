@@ -94,8 +94,10 @@ def test_ranks_have_sections_of_their_own(team, tmp_path):
         return train.Snapshot.read(max(folder.iterdir())), own
 
     (unbroken, own), (halfway, theirs) = run(12, tmp_path / "unbroken"), run(7, tmp_path / "broken")
-    assert [it.buffers["latest"] for it in halfway.ranks] == [it[0] for it in theirs]
-    assert own[0][0] != own[1][0]
+    first, second = (it.buffers["latest"] for it in halfway.ranks)
+    assert (
+        second != first == theirs[0][0] == theirs[1][0]
+    )  # the ranks have settled, but their sections have not
     np.testing.assert_array_equal(own[0][1], own[1][1])
     assert contents(run(12, tmp_path / "broken")[0]) == contents(unbroken)
 
@@ -249,7 +251,7 @@ DAMAGE = {
     "cut short": lambda path: os.truncate(path, path.stat().st_size - 1),
     "no safetensors file": lambda path: path.write_bytes(b""),
     "no cudabind snapshot": lambda path: safetensors.numpy.save_file({"w": np.ones(3)}, path),
-    "version 2, which is newer": lambda path: rewritten(path, version="2"),
+    "version 3, which is newer": lambda path: rewritten(path, version="3"),
     "checksum": lambda path: rewritten(path, header=json.dumps({"iteration": 1})),
     "lacks the weight 'table'": lambda path: changed(path, lambda it: it.weights.pop("table")),
     "extra state 'mean/x'": lambda path: changed(

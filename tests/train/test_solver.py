@@ -80,7 +80,7 @@ def test_a_model_that_cannot_be_captured_is_told_the_switch(stream):
             stream.download(loss)
             return loss
 
-    solver = train.Solver(Peeking(stream), resident(stream), train.SGD(0.1), stream=stream)
+    solver = train.Solver(Peeking(stream), resident(stream), train.SGD(0.1), stream=stream, graphs=True)
     with solver, pytest.raises(cb.CaptureError, match="graphs=False"):
         solver.step(2)
 
@@ -94,7 +94,7 @@ def test_a_failed_capture_loses_nothing(stream, error):
             return super().forward_backward(stream, batch)
 
     model, batches = Unwilling(stream), itertools.islice(resident(stream), 6)
-    with train.Solver(model, batches, train.SGD(0.1), stream=stream, iter_size=2) as solver:
+    with train.Solver(model, batches, train.SGD(0.1), stream=stream, iter_size=2, graphs=True) as solver:
         with pytest.raises(type(error), match="solver.graphs = False"):
             solver.solve()
         solver.graphs = False

@@ -1,5 +1,10 @@
 import pytest
 import torch
+import tqdm
+
+from cudabind.torch.guards import Guards
+
+tqdm.tqdm.monitor_interval = 0  # torch's tracer makes bars, whose thread would count as a leak
 
 
 @pytest.fixture
@@ -11,3 +16,9 @@ def place(device):
 def repeatable(monkeypatch):
     torch.manual_seed(0)
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+
+
+@pytest.fixture
+def traced_early(monkeypatch):
+    """So that a test's short run is traced and replayed, as a long one would be."""
+    monkeypatch.setattr(Guards, "_cost", lambda *_: 4)

@@ -19,7 +19,7 @@ from support.torch_modules import (
     source,
 )
 
-pytestmark = pytest.mark.usefixtures("repeatable")
+pytestmark = pytest.mark.usefixtures("repeatable", "traced_early")
 
 
 def test_a_callback_may_work_on_the_module_in_order(stream, place):
@@ -61,7 +61,8 @@ CHANGES = {
 
 @pytest.mark.parametrize("where", ["between calls", "in a callback"])
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_change_to_a_captured_module_takes_effect(stream, place, change, where):
+@pytest.mark.parametrize("graphs", ["auto", True])
+def test_a_change_to_a_captured_module_takes_effect(stream, place, change, where, graphs):
     class Changing(train.Callback):
         def on_step_end(self, solver):
             if solver.iteration == 14 and where == "in a callback":
@@ -74,7 +75,9 @@ def test_a_change_to_a_captured_module_takes_effect(stream, place, change, where
     CHANGES[change](expected)
     loop(place, expected, batches[14:], lambda it: optim.SGD(it, 0.1))
     with train.Prefetcher(batches, stream) as prefetcher, TorchModel(module, cross_entropy, stream) as model:
-        solver = train.Solver(model, prefetcher, train.SGD(0.1), stream=stream, callbacks=[Changing()])
+        solver = train.Solver(
+            model, prefetcher, train.SGD(0.1), stream=stream, graphs=graphs, callbacks=[Changing()]
+        )
         solver.step(14)
         solver.synchronize()
         if where == "between calls":

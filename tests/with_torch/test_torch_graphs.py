@@ -20,7 +20,7 @@ from support.torch_modules import (
     source,
 )
 
-pytestmark = pytest.mark.usefixtures("repeatable")
+pytestmark = pytest.mark.usefixtures("repeatable", "traced_early")
 
 
 class Peeking(nn.Module):
@@ -52,7 +52,7 @@ def test_a_module_that_cannot_be_captured_names_its_line_and_goes_on_eagerly(str
         train.Prefetcher(source(), stream) as batches,
         TorchModel(module, cross_entropy, stream, seed=5) as model,
     ):
-        solver = train.Solver(model, batches, train.SGD(0.1), stream=stream)
+        solver = train.Solver(model, batches, train.SGD(0.1), stream=stream, graphs=True)
         with pytest.raises(cb.CaptureError, match=r"test_torch_graphs.py:\d+: lambda x: .*\n.*graphs=False"):
             solver.solve()
         solver.graphs = False

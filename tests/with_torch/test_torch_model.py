@@ -29,7 +29,7 @@ from support.torch_modules import (
     transformer,
 )
 
-pytestmark = pytest.mark.usefixtures("repeatable")
+pytestmark = pytest.mark.usefixtures("repeatable", "traced_early")
 
 
 RULES = {

@@ -21,7 +21,7 @@ from support.torch_modules import (
     source,
 )
 
-pytestmark = pytest.mark.usefixtures("repeatable")
+pytestmark = pytest.mark.usefixtures("repeatable", "traced_early")
 
 
 @pytest.mark.parametrize("build", [Awkward, Assigning, convolutional])

@@ -18,6 +18,8 @@ from cudabind import train
 from cudabind.torch import TorchModel
 from support.running import PATIENCE
 
+pytestmark = pytest.mark.usefixtures("traced_early")
+
 RANDOM = np.random.default_rng(0)
 DATA = RANDOM.normal(size=(100, 8)), RANDOM.normal(size=(100, 2))
 

@@ -179,13 +179,13 @@ def test_the_bytes_reported_are_those_of_the_calls_made(team, monkeypatch, name)
         monkeypatch.setattr(cb.Comm, method, spy(getattr(cb.Comm, method), factor))
 
     def work(worker):
-        stream, settings = worker.stream, {"comm": worker.comm, "exchange": EXCHANGES[name], "max_iter": 40}
+        stream, settings = worker.stream, {"comm": worker.comm, "exchange": EXCHANGES[name]}
         with train.Solver(Layered(stream), resident(stream), SGD, stream=stream, **settings) as solver:
             counted[worker.rank] = 0
-            solver.solve()
-        return solver.bytes_sent
+            solver.step(40)  # without the comparison of the ranks at the end, which is not a step's
+            return solver.bytes_sent, counted[worker.rank]
 
-    assert train.run_workers(team(size), work) == [counted[rank] for rank in range(size)]
+    assert all(reported == seen > 0 for reported, seen in train.run_workers(team(size), work))
 
 
 @pytest.mark.parametrize("size", [2, 4])

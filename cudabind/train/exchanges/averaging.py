@@ -13,26 +13,25 @@ from cudabind.train.parameters import REALS
 
 _THREADS = 256
 
-_ADD_ROWS = """
-__global__ void add_rows(long long* seen, const long long* rows, const long long* all_rows) {
-    seen[0] += *rows, seen[1] += *all_rows;
+_ADD_COUNTS = """
+__global__ void add_counts(double* seen, const double* counted, const double* all_counted) {
+    seen[0] += *counted, seen[1] += *all_counted;
 }
 """
 
 # What is averaged is the change since the last mean. Shares do not add up to 1 exactly, and would otherwise
 # make all weights drift. If no rank has had a row, the first one's stand.
 _SHIFT = """
-__global__ void shift(REAL* weights, REAL* mean, size_t count, const long long* seen, REAL* share,
-                      bool first) {
+__global__ void shift(REAL* weights, REAL* mean, size_t count, const double* seen, REAL* share, bool first) {
     size_t i = blockIdx.x * (size_t)blockDim.x + threadIdx.x;
-    if (seen && !i) *share = seen[1] ? (double)seen[0] / seen[1] : first;
+    if (seen && !i) *share = seen[1] ? seen[0] / seen[1] : first;
     if (i < count) weights[i] = seen ? weights[i] - mean[i] : mean[i] += weights[i];
 }
 """
 
 
-def _add_rows(seen: NDArray[Any], rows: NDArray[Any], all_rows: NDArray[Any]) -> None:
-    seen += rows.item(), all_rows.item()
+def _add_counts(seen: NDArray[Any], counted: NDArray[Any], all_counted: NDArray[Any]) -> None:
+    seen += counted.item(), all_counted.item()
 
 
 def _shift(
@@ -46,14 +45,14 @@ def _shift(
         weights -= mean
 
 
-ADD_ROWS = Kernel(_ADD_ROWS, twin=_add_rows)
+ADD_COUNTS = Kernel(_ADD_COUNTS, twin=_add_counts)
 SHIFT = {dtype: Kernel(_SHIFT.replace("REAL", real), twin=_shift) for dtype, real in REALS.items()}
 
 
 @dataclass(frozen=True)
 class AverageParameters:
     """Each rank steps on its own. `every` so many steps and at the end, all take the mean of their weights,
-    and with `optimizer_state` of that too. Each counts by the rows that it has had since the last mean."""
+    and with `optimizer_state` of that too. Each weighs what its loss has counted since the last mean."""
 
     every: int = 1
     _: KW_ONLY
@@ -71,20 +70,21 @@ class _Averaging(Sharing):
     def __init__(self, settings: AverageParameters, replica: Replica) -> None:
         self._replica, self._every = replica, settings.every
         stream, weights = replica.stream, replica.parameters.weights
-        self._averaged = [weights, *(replica.optimizer_state.values() if settings.optimizer_state else ())]
-        self._seen = stream.device.zeros(2, "int64", stream)  # rows of this rank, and of all
+        state = [it for it in (*replica.optimizer_state.values(), replica._update.steps) if it is not None]
+        self._averaged = [weights, *(state if settings.optimizer_state else ())]
+        self._seen = stream.device.zeros(2, "float64", stream)  # counts of this rank, and of all
         self._share = stream.device.empty(1, weights.dtype, stream)
         self._mean = stream.device.zeros(weights.shape, weights.dtype, stream)
         self._shift, self._begun = SHIFT[weights.dtype.name], False
-        for kernel in (ADD_ROWS, self._shift):
+        for kernel in (ADD_COUNTS, self._shift):
             kernel.load(stream.device)
-        replica.keep("rows", self._seen)
+        replica.keep("counts", self._seen)
         replica.keep("weights", weights, by_parameter=True)
         replica.keep("last mean", self._mean, by_parameter=True)
         replica.keep_optimizer_state()
 
     def _pending(self) -> bool:
-        """Asked of the device, since a snapshot may have brought rows."""
+        """Asked of the device, since a snapshot may have brought counts."""
         return bool(self._replica.stream.download(self._seen, self._replica.timeout)[1])
 
     def step(self) -> None:
@@ -100,7 +100,7 @@ class _Averaging(Sharing):
     def _update(self) -> None:
         replica = self._replica
         replica.update()
-        replica.stream.launch(ADD_ROWS, 1, 1, self._seen, replica.rows, replica.all_rows)
+        replica.stream.launch(ADD_COUNTS, 1, 1, self._seen, replica.counted, replica.all_counted)
 
     def _average(self) -> None:
         replica, weights = self._replica, self._replica.parameters.weights

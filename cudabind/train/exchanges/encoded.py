@@ -22,7 +22,7 @@ _DEEPEST_FALL = 2.0**-16  # of the threshold, so that it is soon back after step
 
 @dataclass(frozen=True)
 class EncodedUpdates:
-    """Each rank works out an update of its own, and adds it to a residual, weighted by its rows. Where that
+    """Each rank works out an update of its own, and adds it to a residual, weighted by its count. Where that
     has reached the threshold, it sends plus or minus the threshold, which all ranks add to their weights.
 
     The threshold grows after a step in which a larger part of the weights than `density[1]` reached it, and

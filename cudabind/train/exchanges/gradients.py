@@ -56,7 +56,7 @@ CONVERT = {dtype: Kernel(_CONVERT.replace("REAL", real), twin=_convert) for dtyp
 
 @dataclass(frozen=True, kw_only=True)
 class AverageGradients:
-    """Gives every rank the gradient of the combined batch: the ranks' gradients, weighted by their rows.
+    """Gives every rank the gradient of the combined batch: the ranks' gradients, weighted by their counts.
 
     Parameters go in buckets of at least `bucket_bytes`, from the last to the first. Each but the final one
     is reduced on a second stream, once the model has reported it ready. `dtype="bfloat16"` sends and sums in

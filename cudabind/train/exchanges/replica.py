@@ -18,8 +18,9 @@ from cudabind.train.stepping.update import Update
 class Replica:
     """One rank's copy of the model, and its optimizer. Only a solver makes one.
 
-    Three one-element buffers describe the current step: `rows` are this rank's, `all_rows` those of all
-    ranks, and `share` is the quotient, in the parameters' dtype.
+    One-element buffers describe the current step. `rows` are this rank's, and `all_rows` those of all ranks.
+    `counted` and `all_counted` are what the loss counts, in float64: the rows, unless the model has a
+    `loss_count`. `share` is their quotient, in the parameters' dtype.
 
     Its collectives wait, and keep their operands alive, as `Comm`'s do. Under NCCL, worker threads also
     meet on the host around each.
@@ -44,6 +45,8 @@ class Replica:
         self.timeout: Final = timeout
         self.rows: Final = roll.rows
         self.all_rows: Final = roll.all_rows
+        self.counted: Final = roll.counted
+        self.all_counted: Final = roll.all_counted
         self.share: Final = roll.share
         self.optimizer_state: Final[Mapping[str, Buffer]] = update.state
         """Flat buffers, by slot."""
@@ -83,7 +86,7 @@ class Replica:
             enqueue()
             return traffic.bytes_sent - sent, self._updates - updates
 
-        more_sent, more_updates = segment.run(key, None, counted)
+        more_sent, more_updates = segment.run(key, counted)
         traffic.bytes_sent, self._updates = sent + more_sent, updates + more_updates
 
     def all_reduce(
@@ -134,6 +137,8 @@ class Replica:
         self.keep("updates", self._update.updates)
         for slot, flat in self.optimizer_state.items():
             self.keep(slot, flat, by_parameter=True)
+        for name, steps in self._update.steps_by_name.items():
+            self.keep(name, steps)
 
     def _drop_graphs(self) -> None:
         while self._segments:

@@ -62,6 +62,8 @@ class Prefetcher:
         self.stream: Final = stream
         self._timeout = timeout
         self.batches_per_epoch: Final[int | None] = getattr(source, "batches_per_epoch", None)
+        self._total_batches: float | None = getattr(source, "_total_batches", None)
+        self._ranks: int = getattr(source, "size", 1)  # among which the data is split
         self.batch_size: Final = int(source.fields[0][0][0]) if source.fields else 0  # of a full batch
         # A framework on the CPU computes at once, and not in the stream's order.
         self._waits_on_host = wrap is not None and stream.device.kind == "host"

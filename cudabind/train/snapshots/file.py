@@ -15,8 +15,9 @@ import safetensors.numpy
 
 from cudabind.errors import SnapshotError, Unavailable
 from cudabind.train.peers import Arrays
+from cudabind.train.snapshots.migrations import from_version_1
 
-VERSION = 1
+VERSION = 2
 PARTIAL = ".partial"
 DTYPES = (
     *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
@@ -104,12 +105,15 @@ class Snapshot:
             )
             for rank, own in enumerate(fields["ranks"])
         ]
+        optimizer = _within("optimizer/", tensors)
+        if metadata["version"] == "1":
+            from_version_1(optimizer, [own.exchange for own in ranks], fields["rule"], fields["updates"])
         return cls(
             iteration=fields["iteration"],
             updates=fields["updates"],
             rule=fields["rule"],
             weights=_within("weights/", tensors),
-            optimizer=_within("optimizer/", tensors),
+            optimizer=optimizer,
             ranks=ranks,
         )
 
@@ -143,7 +147,7 @@ def _require_known(path: object, version: str | None) -> None:
         raise SnapshotError(
             f"{path} has format version {version}, which is newer than this cudabind's {VERSION}: upgrade"
         )
-    if version != str(VERSION):
+    if version not in map(str, range(1, VERSION + 1)):
         raise SnapshotError(f"{path} is corrupt: its format version is {version!r}")
 
 

@@ -3,7 +3,7 @@
 import json
 import os
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -22,7 +22,6 @@ from cudabind.train.stepping.results import Results
 from cudabind.train.stepping.sharing import Exchanging
 from cudabind.train.stepping.supply import Supply
 from cudabind.train.stepping.update import Update
-from cudabind.train.workers.crew import in_unison
 
 
 class State:
@@ -39,47 +38,8 @@ class State:
     ) -> None:
         self._model: Any = model
         self._update, self._exchanging, self._results, self._supply = update, exchanging, results, supply
-        self._stream, self._comm, self._timeout = stream, comm, timeout
+        self._stream, self._timeout = stream, timeout
         self._peers = Peers(comm, stream, timeout)
-
-    def start(self, settings: Mapping[str, object]) -> None:
-        self._update.start_afresh(0)
-        if self._comm is None:
-            return
-        parameters, extra = self._model.parameters, {**self._optional("frozen"), **self._optional("buffers")}
-        axes = self._optional("axes")
-        layout = {
-            f"parameter {number}": (name, shape, parameters.dtype, axes.get(name, ()))
-            for number, (name, shape) in enumerate(parameters.shapes.items())
-        }
-        layout |= {
-            f"buffer {number}": (name, each.shape, each.dtype, axes.get(name, ()))
-            for number, (name, each) in enumerate(extra.items())
-        }
-        factors = {
-            f"{kind}[{name!r}]": factor
-            for kind in ("lr_mult", "decay_mult")
-            for name, factor in getattr(parameters, kind).items()
-        }
-        self._peers.require_same({**settings, **layout, **factors})
-        self._broadcast((parameters.weights, *extra.values()), 0)
-        # The model's kernels load in the first step, which would wait for a pending collective.
-        self._stream.synchronize(self._timeout)
-
-    def fill_unused_buffers(self, had_rows: bool) -> bool:
-        """If a rank has had no rows, all take the buffers of one that has. Its batch norm would be blank."""
-        if self._comm is None or not (buffers := self._optional("buffers")):
-            return False
-        if all(trained := self._peers.from_every_rank(had_rows)) or not any(trained):
-            return False
-        self._broadcast(buffers.values(), trained.index(True))
-        return True
-
-    def _broadcast(self, buffers: Iterable[Buffer], root: int) -> None:
-        for buffer in buffers:
-            if self._comm is not None and buffer.size:
-                with in_unison(self._comm):
-                    self._comm.broadcast(buffer.view(-1, np.uint8), root, stream=self._stream)
 
     def _optional(self, name: str) -> Mapping[str, Any]:
         return getattr(self._model, name, {})
@@ -92,6 +52,7 @@ class State:
         optimizer: Section = {}
         for slot, flat in self._update.state.items():
             optimizer |= by_parameter(f"{slot}/", flat, parameters, axes, self._update.part.start)
+        optimizer |= whole(self._update.steps_by_name, {})
         kept: Section = {}
         for name, (buffer, split) in self._exchanging.kept.items() if self._exchanging else ():
             kept |= by_parameter(f"{name}/", buffer, parameters, axes) if split else whole({name: buffer}, {})
@@ -139,7 +100,7 @@ class State:
         """On rank 0, the whole of it."""
         if not self._update.sharded:
             return {} if self._peers.rank else self._download(section)
-        parameters, arrays = self._model.parameters, {}
+        parameters, arrays = self._model.parameters, self._download(whole(self._update.steps_by_name, {}))
         for slot, part in self._update.state.items():
             if parts := self._peers.gather({slot: self._stream.download(part, self._timeout)}):
                 flat = np.concatenate([each[slot] for each in parts])

@@ -84,6 +84,8 @@ class Hand:
         self.rank: Final = rank
         self.size: Final = dealer.size
         self._dealer = dealer
+        total = getattr(dealer.source, "_total_batches", None)
+        self._total_batches = total and total / dealer.size
 
     def read(self, index: int, out: Sequence[NDArray[Any]]) -> int | None:
         return self._dealer.read(self.rank, index, out)

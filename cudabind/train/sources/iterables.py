@@ -1,5 +1,6 @@
 """Batches that something else has put together."""
 
+import operator
 import secrets
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Final, Self
@@ -14,7 +15,7 @@ from cudabind.train.sources import data_loaders
 from cudabind.train.sources.items import Form, arrays_in
 from cudabind.train.sources.loaders import raise_if_abandoned
 from cudabind.train.sources.passes import END, Pass
-from cudabind.train.sources.protocol import batched, checked_rank
+from cudabind.train.sources.protocol import batched, checked_rank, total_batches
 
 _LEAST_THREADED = 1 << 20
 
@@ -49,6 +50,8 @@ class IterableSource:
         most = None if batch_size is None else at_least(1, "batch_size", batch_size)
         self._epochs = None if epochs is None else at_least(0, "epochs", epochs)
         self.batches_per_epoch: Final = None if epochs == 1 else _length_of(batches)
+        length = self.batches_per_epoch or operator.length_hint(batches) or None
+        self._total_batches = total_batches(length, self._epochs)
         self._batches: Iterable[object] | None = batches
         self._pass: Pass | None = self._begin(batches, 0)
         self._first = self._pass.take()

@@ -47,6 +47,11 @@ def bytes_of(field: Field) -> int:
     return math.prod(field.shape) * field.dtype.itemsize
 
 
+def total_batches(each_epoch: int | None, epochs: int | None) -> float | None:
+    """A source's `_total_batches`, by which a solver tells a short run. None if it is not known."""
+    return math.inf if epochs is None else each_epoch and each_epoch * epochs
+
+
 def checked_rank(rank: int, size: int) -> tuple[int, int]:
     if (rank := at_least(0, "rank", rank)) >= (size := at_least(1, "size", size)):
         raise ValueError(f"rank {rank} is outside size {size}")

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from cudabind.errors import Closed
 from cudabind.train.checks import at_least
-from cudabind.train.sources.protocol import Field, batched, checked_rank
+from cudabind.train.sources.protocol import Field, batched, checked_rank, total_batches
 from cudabind.train.sources.shuffling import Shuffle
 
 _BLOCK_ROWS = 4096  # looked up at a time: enough to hide NumPy's overhead, and too few to stall a step
@@ -96,6 +96,7 @@ class RowSource:
         self.rank: Final = order.rank
         self.size: Final = order.size
         self._order = order
+        self._total_batches = total_batches(order.batches_per_epoch, order.epochs)
         self._closed = False
 
     def _load(self, rows: NDArray[np.int64], out: Sequence[NDArray[Any]], epoch: int) -> None:

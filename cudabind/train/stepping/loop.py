@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable
 from functools import partial
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
     from cudabind.train.solver import Solver
 
 _STALLED_SECONDS = 0.2  # after which a rank that is to stop goes on without its batch
+_STEPS_BETWEEN_COMPARISONS = 500  # of the ranks' weights
+_LEAST_PASSES_OF_AN_ENDLESS_RUN = 350
 
 
 class Loop:
@@ -48,10 +51,22 @@ class Loop:
         self.stopped = self.had_rows = self._was_at_end = False
         self._has_batch: bool | None = None  # as the other ranks have been told for this step
         self._idle_since: float | None = None
+        self._in_lockstep = self._shared and exchanging is not None and exchanging.in_lockstep
 
     @property
     def stopping(self) -> bool:
         return self._wishes.any or (self._roll is not None and self._roll.wishing)
+
+    def passes_ahead(self, max_iter: int | None, call_ends_at: int) -> float:
+        """How many are likely to come. A run with no known end is taken to be half over."""
+        done, left = self._results.enqueued, self._supply.left
+        steps = max_iter - done if max_iter is not None and max_iter > done else math.inf
+        asked = (call_ends_at - done) * self._iter_size
+        ahead = min(max(steps * self._iter_size, asked), math.inf if left is None else left)
+        if ahead < math.inf:
+            return ahead
+        least = 0 if left is None else _LEAST_PASSES_OF_AN_ENDLESS_RUN
+        return max(done * self._iter_size, asked, least)
 
     def step(self, solver: Solver, solving: bool) -> bool:
         """After an exception that leaves the gradient sound, the next call goes on with the same step."""
@@ -64,8 +79,9 @@ class Loop:
             self._comm.raise_if_failed()
         if not passes.count and not self._start_step(solver, at_end):
             return False
+        passes.of_model.refresh(not passes.count)  # a rank without a batch also takes in a callback's change
         while self._has_batch and passes.count < self._iter_size and (batch := self._peek()) is not None:
-            passes.of_model.refresh(not passes.count, self._timeout)
+            passes.of_model.refresh(not passes.count)
             try:
                 passes.add(batch)
             except BaseException:
@@ -78,12 +94,14 @@ class Loop:
             return False
         try:
             passes.finish(partial(self._gradients_ready, solver) if self._hooks.watch_gradients else None)
-            results.add(passes.rows > 0)
+            results.add()
             self.had_rows |= passes.rows > 0
         except BaseException:
             passes.discard(self._results.enqueued)
             raise
         self._begin_next()
+        if self._in_lockstep and not results.enqueued % _STEPS_BETWEEN_COMPARISONS:
+            solver._replicas.require_same_weights()
         self._hooks.call_all("on_step_end", solver)
         return True
 
@@ -114,6 +132,8 @@ class Loop:
         return True
 
     def _peek(self) -> Batch | None:
+        if not self._supply.prefetched and self._supply.held is None:  # a generator is the user's code too
+            self._passes.of_model.give_control()
         try:
             batch = self._supply.peek(self._check_wait)
         except Exception as error:
@@ -131,8 +151,9 @@ class Loop:
         return None
 
     def _gradients_ready(self, solver: Solver) -> None:
-        self._hooks.call("on_gradients_ready", solver)
-        self._passes.of_model.refresh(between_steps=False, timeout=self._timeout)
+        with self._passes.of_model.gradients_counting():
+            self._hooks.call("on_gradients_ready", solver)
+        self._passes.of_model.refresh(between_steps=False)
 
     def _check_wait(self) -> None:
         if self._comm is not None:
@@ -157,6 +178,7 @@ class Loop:
             if result.skipped:
                 skips.note(result.iteration, self._spoiled_buffer)
             self._hooks.call("on_result", solver, result)
+        self._passes.of_model.raise_if_work_escaped()
         if skips.pending:
             skips.raise_pending(self._spoiled_buffer)
 

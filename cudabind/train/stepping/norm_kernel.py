@@ -8,17 +8,18 @@ from numpy.typing import NDArray
 
 from cudabind.core import Kernel
 from cudabind.train.parameters import ALIGNMENT, REALS
+from cudabind.train.stepping.tally import READ_SCALAR
 
 THREADS, UNROLL, MOST_BLOCKS = 256, 4, 1024
 
 # Indices into `counters`. A stamp never goes back, as an iteration may. Arrivals count the blocks.
 ITERATION, UPDATES, STAMP, ARRIVALS = range(4)
-# Indices into `factors`: for the gradient, whether to update at all, the rate, and Adam's two corrections.
-SCALE, FINITE, RATE, CORRECTION1, CORRECTION2 = range(5)
+# Indices into `factors`: for the gradient, whether to update at all, and the rate.
+SCALE, FINITE, RATE = range(3)
 
 PRELUDE = f"""
 enum {{ ITERATION, UPDATES, STAMP, ARRIVALS }};
-enum {{ SCALE, FINITE, RATE, CORRECTION1, CORRECTION2 }};
+enum {{ SCALE, FINITE, RATE }};
 constexpr int LANES = 16 / sizeof(REAL), THREADS = {THREADS}, UNROLL = {UNROLL};
 constexpr int VECTORS_A_CHUNK = {ALIGNMENT} / 16;
 struct alignas(16) Vector {{ REAL lane[LANES]; }};
@@ -41,12 +42,15 @@ __device__ bool touched(double g) { return __double_as_longlong(g) != 1ull << 63
 
 // Block 0 does the slow scalar work meanwhile. The last block to arrive adds up in a fixed order.
 // For a part of the weights it runs twice: to fill `summary`, and with no vectors on the sum over all parts.
+// `corrections` are Adam's two for each parameter: by its own `steps` if there are any, or else by UPDATES.
 __global__ void measure(const REAL* __restrict__ grads, size_t vectors, const int* __restrict__ owners,
                         long long* stamps, double* partials, long long* counters, REAL* factors,
-                        const double* rates, double* outcomes, int depth, const void* loss, int loss_bytes,
-                        double* tally, int iter_size, double clip_norm, double beta1, double beta2,
-                        double* summary, int parameters) {
+                        const double* rates, double* outcomes, int depth, const void* loss, int loss_type,
+                        const void* count, int count_type, double* tally, int iter_size, double clip_norm,
+                        double beta1, double beta2, REAL* steps, REAL* corrections, double* summary,
+                        int parameters) {
     bool partial = summary && vectors;
+    double counted = count ? scalar(count, count_type) : 1;
     long long stamp = counters[STAMP] + 1;
     int slot = counters[ITERATION] % depth;
     double squares = 0;
@@ -64,6 +68,7 @@ __global__ void measure(const REAL* __restrict__ grads, size_t vectors, const in
             }
             #pragma unroll
             for (int u = 0; u < UNROLL; u++) {
+                if (!counted) break;  // the gradient may be NaN, and counts as unused
                 bool any = false;
                 for (int k = 0; k < LANES; k++) {
                     squares += (double)g[u].lane[k] * g[u].lane[k];
@@ -77,14 +82,16 @@ __global__ void measure(const REAL* __restrict__ grads, size_t vectors, const in
         }
     } else if (threadIdx.x == 0) {
         factors[RATE] = *(volatile const double*)&rates[slot];
-    } else if (threadIdx.x == 32) {
-        if (beta1) factors[CORRECTION1] = 1 / (1 - pow(beta1, counters[UPDATES] + 1.0));
-    } else if (threadIdx.x == 64) {
-        if (beta2) factors[CORRECTION2] = sqrt(1 - pow(beta2, counters[UPDATES] + 1.0));
-    } else if (threadIdx.x == 96 && !partial) {
-        double mean = !loss ? tally[0] / tally[1] : loss_bytes == 4 ? *(float*)loss : *(double*)loss;
+    } else if (threadIdx.x == 32 && !partial) {
+        tally[2] = loss ? scalar(loss, loss_type) : tally[0] / tally[1];
+        tally[3] = loss ? counted : tally[1];
         tally[0] = tally[1] = 0;
-        tally[2] = mean;
+    } else if (threadIdx.x >= 64 && (beta1 || beta2) && !partial) {
+        for (int i = threadIdx.x - 64; i < 2 * parameters; i += THREADS - 64) {
+            double t = (steps ? (double)steps[i / 2] : counters[UPDATES]) + 1;
+            double rest = 1 - pow(i % 2 ? beta2 : beta1, t);
+            corrections[i] = i % 2 ? sqrt(rest) : 1 / rest;
+        }
     }
     squares = sum_over_block(squares);
     bool last = false;
@@ -98,9 +105,15 @@ __global__ void measure(const REAL* __restrict__ grads, size_t vectors, const in
     squares = 0;
     for (int block = threadIdx.x; block < gridDim.x; block += THREADS) squares += __ldcg(&partials[block]);
     squares = sum_over_block(squares);
-    for (int owner = threadIdx.x; summary && owner < parameters; owner += THREADS) {
-        if (partial) summary[1 + owner] = __ldcg(&stamps[owner]) == stamp;
-        else if (summary[1 + owner]) stamps[owner] = stamp;
+    if (summary && !partial) squares = summary[0];
+    for (int owner = threadIdx.x; (summary || steps) && owner < parameters; owner += THREADS) {
+        bool used = summary && !partial ? summary[1 + owner] != 0 : __ldcg(&stamps[owner]) == stamp;
+        if (partial) {
+            summary[1 + owner] = used;
+        } else if (used) {
+            stamps[owner] = stamp;
+            if (steps && isfinite(squares)) steps[owner] += 1;
+        }
     }
     if (threadIdx.x) return;
     counters[ARRIVALS] = 0;
@@ -108,8 +121,9 @@ __global__ void measure(const REAL* __restrict__ grads, size_t vectors, const in
         summary[0] = squares;
         return;
     }
-    double norm = sqrt(summary ? summary[0] : squares) / iter_size;
-    ((double2*)outcomes)[slot] = make_double2(__ldcg(&tally[2]), norm);
+    double norm = sqrt(squares) / iter_size;
+    ((double2*)outcomes)[2 * slot] = make_double2(__ldcg(&tally[2]), norm);
+    outcomes[4 * slot + 2] = __ldcg(&tally[3]);
     factors[SCALE] = (norm > clip_norm ? clip_norm / norm : 1) / iter_size;
     factors[FINITE] = isfinite(norm);
     counters[ITERATION] += 1;
@@ -132,16 +146,21 @@ def _measure(
     outcomes: NDArray[Any],
     depth: int,
     loss: NDArray[Any] | None,
-    loss_bytes: int,
+    loss_type: int,
+    count: NDArray[Any] | None,
+    count_type: int,
     tally: NDArray[Any],
     iter_size: int,
     clip_norm: float,
     beta1: float,
     beta2: float,
+    steps: NDArray[Any] | None,
+    corrections: NDArray[Any],
     summary: NDArray[Any] | None,
     parameters: int,
 ) -> None:
-    if vectors:
+    counted, squares = 1 if count is None else count.item(), 0
+    if vectors and counted:
         squares = np.einsum("i,i", grads, grads, dtype=np.float64)
         bits = grads.view(f"u{grads.itemsize}").reshape(-1, ALIGNMENT // grads.itemsize)
         stamps[owners[(bits != 1 << 8 * grads.itemsize - 1).any(axis=1)]] = counters[STAMP] + 1
@@ -150,15 +169,21 @@ def _measure(
             summary[0], summary[1:] = squares, stamps == counters[STAMP] + 1
             return
         squares, stamps[summary[1:] != 0] = summary[0], counters[STAMP] + 1
-    slot, t = counters[ITERATION] % depth, int(counters[UPDATES]) + 1
-    norm = math.sqrt(squares) / iter_size
-    outcomes[slot] = tally[0] / tally[1] if loss is None else loss.item(), norm
+    slot, norm = counters[ITERATION] % depth, math.sqrt(squares) / iter_size
+    mean, counted = (tally[0] / tally[1], tally[1]) if loss is None else (loss.item(), counted)
+    outcomes[slot, :3] = mean, norm, counted
     tally[:2] = 0
     scale = (clip_norm / norm if norm > clip_norm else 1) / iter_size
-    factors[:] = scale, math.isfinite(norm), rates[slot], 1 / (1 - beta1**t), math.sqrt(1 - beta2**t)
+    factors[:] = scale, math.isfinite(norm), rates[slot]
+    if beta1 or beta2:
+        t = np.float64(counters[UPDATES] if steps is None else steps) + 1
+        corrections[:, 0], corrections[:, 1] = 1 / (1 - beta1**t), np.sqrt(1 - beta2**t)
+    if steps is not None and math.isfinite(norm):
+        steps += stamps == counters[STAMP] + 1
     counters[[ITERATION, UPDATES, STAMP]] += 1, math.isfinite(norm), 1
 
 
 MEASURE = {
-    dtype: Kernel((PRELUDE + _SOURCE).replace("REAL", real), twin=_measure) for dtype, real in REALS.items()
+    dtype: Kernel((PRELUDE + READ_SCALAR + _SOURCE).replace("REAL", real), twin=_measure)
+    for dtype, real in REALS.items()
 }

@@ -5,12 +5,14 @@ from contextlib import suppress
 
 from cudabind.core import Stream
 from cudabind.errors import Error
-from cudabind.train.model import Batch, Model, require_scalar
+from cudabind.train.model import Batch, Model
+from cudabind.train.stepping.model_segment import Graphs, ModelSegment, can_capture
 from cudabind.train.stepping.readiness import Marks, Readiness
-from cudabind.train.stepping.segments import Segment, key_of
+from cudabind.train.stepping.segments import Segment
 from cudabind.train.stepping.sharing import Exchanging
-from cudabind.train.stepping.tally import add_mean
+from cudabind.train.stepping.tally import add_mean, require_scalar
 from cudabind.train.stepping.update import Update
+from cudabind.train.stepping.weighting import Weighting
 
 
 class Passes:
@@ -24,29 +26,40 @@ class Passes:
         exchanging: Exchanging | None,
         iter_size: int,
         gradients_are_watched: bool,
+        timeout: float | None,
     ) -> None:
         self._model, self._update, self._stream, self._iter_size = model, update, stream, iter_size
         self._exchanging = exchanging
         self._readiness = Readiness(stream) if exchanging is None else exchanging.readiness
         self._fused = iter_size == 1 and exchanging is None and not gradients_are_watched
         unison = None if exchanging is None else exchanging.traffic.unison
-        self.of_model, self._ending = Segment(stream, model, unison=unison), Segment(stream)
+        self.of_model, self._ending = ModelSegment(stream, model, unison, timeout), Segment(stream)
+        count = getattr(model, "loss_count", None)
+        self._loss_count = None if count is None else require_scalar(count, "loss_count", whole=True)
+        self._weighting = None
+        if self._loss_count is not None and not self._fused:
+            self._weighting = Weighting(self._loss_count, model.parameters, stream, iter_size, exchanging)
+        self._had_last_pass = False  # whether the gradient is that of the step's last pass, not put aside
         self.count = self.rows = 0  # of this step so far
         self.counted = False  # whether the other ranks know this step's rows
         self._unit = 0.0  # the gradient so far is the sum over its rows, divided by this
 
-    def use_graphs(self, wanted: bool) -> None:
-        for segment in (self.of_model, self._ending):
-            segment.enabled = wanted
-            segment.clear()
+    def use_graphs(self, wanted: Graphs) -> None:
+        self.of_model.use_graphs(wanted)
+        self._ending.enabled = bool(wanted) and can_capture(self._stream)
+        self._ending.clear()
 
     def add(self, batch: Batch) -> None:
         rows, self._readiness.marks = len(batch[0]), {}
-        if self.count + 1 == self._iter_size:
+        if last := self.count + 1 == self._iter_size:
             self._count(self.rows + rows)
         if rows:
             self._change_unit(rows)
-            self._readiness.marks = self.of_model.run("train", key_of(batch), self._backward, batch)
+            self._readiness.marks = self.of_model.run_pass(True, batch, self._backward)
+            self._had_last_pass = last
+            if self._weighting is not None and not last:
+                self._weighting.put_aside()
+                self._readiness.marks = {}
         self.count += 1
         self.rows += rows
 
@@ -62,7 +75,7 @@ class Passes:
 
     def _change_unit(self, rows: float) -> None:
         """So that a short batch counts by its rows. Full batches need no pass for that."""
-        if self._unit and self._unit != rows:
+        if self._unit and self._unit != rows and self._weighting is None:
             self._update.rescale(self._unit / rows)
             self._readiness.marks = {}
         self._unit = rows
@@ -77,25 +90,27 @@ class Passes:
         finally:
             parameters._listener = None
         if self._fused:
-            self._update.enqueue(loss)
+            self._update.enqueue(loss, self._loss_count)
         else:
-            add_mean(self._stream, self._update.loss_tally, loss, len(batch[0]))
+            add_mean(self._stream, self._update.loss_tally, loss, self._loss_count or len(batch[0]))
         return marks
 
     def finish(self, gradients_ready: Callable[[], object] | None) -> None:
         if self._fused and self.rows:
             return
         self._change_unit(self.rows / self._iter_size)
+        self._count(self.rows)
+        if self._weighting is not None:
+            self._weighting.finish(self._had_last_pass, self._readiness)
         if self._exchanging is not None:
-            self._count(self.rows)
             return self._exchanging.step(gradients_ready)
         if gradients_ready is not None:
             gradients_ready()
-        self._ending.run("update", None, self._update.enqueue)
+        self._ending.run("update", self._update.enqueue)
 
     def begin_next(self) -> None:
         self.count = self.rows = self._unit = 0
-        self.counted, self._readiness.marks = False, {}
+        self.counted, self._had_last_pass, self._readiness.marks = False, False, {}
 
     def discard(self, iteration: int) -> None:
         """What a broken step left behind must not be added into the next."""
@@ -103,7 +118,11 @@ class Passes:
         self.begin_next()
         self.counted = counted  # the other ranks do not count again
         with suppress(Error):
+            if self._weighting is not None:
+                self._weighting.discard()
             self._update.start_afresh(iteration)
 
     def close(self) -> None:
         self.use_graphs(False)
+        if self._weighting is not None:
+            self._weighting.close()

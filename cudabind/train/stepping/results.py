@@ -15,7 +15,7 @@ class StepResult:
     iteration: int
     """How many steps came before it."""
     loss: float | None
-    """This rank's, or None if its batches had no rows."""
+    """This rank's, or None if its batches counted nothing."""
     smoothed_loss: float | None
     """The mean of the latest `average_loss` losses, without those of skipped steps."""
     rate: float
@@ -30,31 +30,31 @@ class StepResult:
 
 
 class Results:
-    """Step `i` has slot `i % depth`, from when its rate is posted until its result is collected."""
+    """Step `i` has slot `i % depth`, from when its rate is posted until its result is collected.
+
+    An outcome is the loss, the gradient's norm, what the loss counted, and padding.
+    """
 
     def __init__(self, stream: Stream, depth: int, average_loss: int) -> None:
         device = stream.device
         self._stream, self.depth = stream, depth
-        self.rates, self.outcomes = device.pinned(depth, "float64"), device.pinned((depth, 2), "float64")
+        self.rates, self.outcomes = device.pinned(depth, "float64"), device.pinned((depth, 4), "float64")
         self._rates: Any = self.rates.numpy().data  # quicker than an array, for single numbers
         self._outcomes: Any = self.outcomes.numpy().data
         self._finished = [device.event() for _ in range(depth)]
-        self._had_rows = [False] * depth
         self.window: deque[float] = deque(maxlen=average_loss)
         self.enqueued = self.collected = 0
 
     def post(self, rate: float) -> None:
         self._rates[self.enqueued % self.depth] = rate
 
-    def add(self, had_rows: bool) -> None:
-        slot = self.enqueued % self.depth
-        self._had_rows[slot] = had_rows
-        self._stream.record(self._finished[slot])
+    def add(self) -> None:
+        self._stream.record(self._finished[self.enqueued % self.depth])
         self.enqueued += 1
 
     def _read(self, slot: int, window: deque[float]) -> tuple[float | None, float]:
         """The step's loss and norm. The loss also goes into `window`, unless the step was skipped."""
-        loss, norm = self._outcomes[slot, 0] if self._had_rows[slot] else None, self._outcomes[slot, 1]
+        loss, norm = self._outcomes[slot, 0] if self._outcomes[slot, 2] else None, self._outcomes[slot, 1]
         if loss is not None and math.isfinite(norm):
             window.append(loss)
         return loss, norm

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cudabind.core import Kernel, Stream
+from cudabind.core import Buffer, Kernel, Stream
 from cudabind.train.parameters import REALS
 from cudabind.train.stepping.segments import Segment
 from cudabind.train.stepping.traffic import Traffic
@@ -13,16 +13,20 @@ from cudabind.train.stepping.traffic import Traffic
 _BATCHES, _ROWS, _WISHES = range(3)
 
 _ANNOUNCE = """
-__global__ void announce(const long long* mine, const long long* totals, REAL* share, long long* heard) {
-    *share = totals[1] ? (double)mine[1] / totals[1] : 0;
-    for (int k = 0; k < 3; k++) heard[k] = totals[k];
+// Without `mine`, the counts are there already.
+__global__ void announce(const long long* mine, const long long* totals, long long* heard, double* counts,
+                         REAL* share) {
+    for (int k = 0; mine && k < 3; k++) heard[k] = totals[k];
+    if (mine) counts[0] = mine[1], counts[1] = totals[1];
+    *share = counts[1] ? counts[0] / counts[1] : 0;
 }
 """
 
 
-def _announce(mine: NDArray[Any], totals: NDArray[Any], share: NDArray[Any], heard: NDArray[Any]) -> None:
-    share[0] = mine[_ROWS] / max(totals[_ROWS], 1)
-    heard[...] = totals
+def _announce(mine: Any, totals: Any, heard: Any, counts: NDArray[Any], share: NDArray[Any]) -> None:
+    if mine is not None:
+        heard[...], counts[:] = totals, (mine[_ROWS], totals[_ROWS])
+    share[0] = counts[0] / counts[1] if counts[1] else 0
 
 
 ANNOUNCE = {dtype: Kernel(_ANNOUNCE.replace("REAL", real), twin=_announce) for dtype, real in REALS.items()}
@@ -42,6 +46,9 @@ class RollCall:
         self._mine, self._told = device.zeros(3, "int64", stream), [0, 0, 0]
         self._totals = device.empty(3, "int64", stream) if self.shared else self._mine
         self.rows, self.all_rows = (each[_ROWS : _ROWS + 1] for each in (self._mine, self._totals))
+        self._counts = device.zeros(2, "float64", stream)
+        self.counted = self._counts[:1]
+        self.all_counted = self._counts[1:] if self.shared else self.counted
         self.share = stream.upload(np.ones(1, dtype))
         self._pinned, self._called = device.pinned(3, "int64"), device.event()
         self._heard: Any = self._pinned.numpy().data
@@ -62,19 +69,30 @@ class RollCall:
             self._stream.fill(self._mine[field], value)
             self._told[field] = value
 
-    def _enqueue(self) -> int:
+    def _enqueue(self, stream: Stream, own: Buffer, total: Buffer) -> int:
         sent = self._traffic.bytes_sent
-        self._traffic.all_reduce(self._mine, self._totals, None, self._stream)
-        self._stream.launch(self._kernel, 1, 1, self._mine, self._totals, self.share, self._pinned)
+        self._traffic.all_reduce(own, total, None, stream)
+        told = (own, total, self._pinned) if own is self._mine else (None, None, None)
+        stream.launch(self._kernel, 1, 1, *told, self._counts, self.share)
         return self._traffic.bytes_sent - sent
+
+    def _add_up(self, segment: Segment, *operands: object) -> None:
+        before = self._traffic.bytes_sent
+        self._traffic.bytes_sent = before + segment.run("call", self._enqueue, *operands)
 
     def count(self, rows: int | None) -> None:
         """Work out the shares. None stands for rows that are not known yet."""
         if rows is not None:
+            if not self.shared and rows != self._told[_ROWS]:
+                self._stream.fill(self.counted, rows)
             self._tell(_ROWS, rows)
         if self.shared:
-            before = self._traffic.bytes_sent
-            self._traffic.bytes_sent = before + self.segment.run("call", None, self._enqueue)
+            self._add_up(self.segment, self._stream, self._mine, self._totals)
+
+    def share_by_counts(self, segment: Segment, stream: Stream) -> None:
+        """Work the shares out again, once `counted` holds what the loss counts and not the rows."""
+        if self.shared:
+            self._add_up(segment, stream, self.counted, self.all_counted)
 
     def require_rows(self, rows: int) -> None:
         """The shares stand once they are told, even if an exception then discards the step's batches."""

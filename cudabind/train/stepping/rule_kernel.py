@@ -15,8 +15,9 @@ RULES = ("SGD", "Nesterov", "AdaGrad", "RMSProp", "AdaDelta", "Adam", "AdamW")
 _SOURCE = """
 __global__ void apply_rule(REAL* weights, REAL* grads, REAL* first, REAL* second, size_t vectors,
                            const int* owners, const long long* stamps, const REAL* multipliers,
-                           const long long* counters, const REAL* factors, int rule, REAL weight_decay,
-                           bool l1, REAL keep1, REAL take1, REAL keep2, REAL take2, REAL eps) {
+                           const long long* counters, const REAL* factors, const REAL* corrections, int rule,
+                           REAL weight_decay, bool l1, REAL keep1, REAL take1, REAL keep2, REAL take2,
+                           REAL eps) {
     size_t i = blockIdx.x * (size_t)THREADS + threadIdx.x;
     if (i >= vectors) return;
     int owner = owners[i / VECTORS_A_CHUNK];
@@ -25,7 +26,7 @@ __global__ void apply_rule(REAL* weights, REAL* grads, REAL* first, REAL* second
     if (second) ss = ((Vector*)second)[i];
     bool wanted = (stamps[owner] == counters[STAMP]) & (factors[FINITE] != 0);
     REAL a = factors[RATE] * multipliers[2 * owner], decay = weight_decay * multipliers[2 * owner + 1];
-    REAL scale = factors[SCALE], c1 = factors[CORRECTION1], c2 = factors[CORRECTION2];
+    REAL scale = factors[SCALE], c1 = corrections[2 * owner], c2 = corrections[2 * owner + 1];
     #pragma unroll
     for (int k = 0; k < LANES; k++) {
         REAL &w = ws.lane[k], &h = hs.lane[k], &s = ss.lane[k];
@@ -70,6 +71,7 @@ def _apply_rule(
     multipliers: NDArray[Any],
     counters: NDArray[Any],
     factors: NDArray[Any],
+    corrections: NDArray[Any],
     rule: int,
     weight_decay: float,
     l1: bool,
@@ -79,7 +81,7 @@ def _apply_rule(
     take2: float,
     eps: float,
 ) -> None:
-    name, (scale, finite, rate, c1, c2) = RULES[rule], factors
+    name, (scale, finite, rate) = RULES[rule], factors
     edges = np.searchsorted(owners, np.arange(len(stamps) + 1)) * (len(weights) // len(owners))
     for owner in np.flatnonzero(stamps == counters[STAMP]) if finite else ():
         span = slice(edges[owner], edges[owner + 1])
@@ -106,6 +108,7 @@ def _apply_rule(
         else:
             h[...] = keep1 * h + take1 * g
             s[...] = keep2 * s + take2 * g * g
+            c1, c2 = corrections[owner]
             floor, pull = (c2 * eps, pull) if name == "AdamW" else (eps, 0)
             w -= a * (c1 * c2 * h / (np.sqrt(s) + floor) + pull)
     grads[...] = UNTOUCHED

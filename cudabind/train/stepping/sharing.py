@@ -35,6 +35,8 @@ class Exchanging:
         if not isinstance(self._sharing, Sharing):
             raise TypeError(f"an exchange's start must return a train.Sharing, not {self._sharing!r}")
         self.unsettled = False
+        # With nothing to settle, the ranks' weights are the same after every step.
+        self.in_lockstep = type(self._sharing).settle is Sharing.settle
 
     @property
     def kept(self) -> Mapping[str, tuple[Buffer, bool]]:

@@ -1,5 +1,6 @@
 """A solver's batches. One that has been taken is held until it is used, so that an exception loses none."""
 
+import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -17,7 +18,7 @@ class Supply:
     def __init__(self, batches: Iterable[Batch]) -> None:
         self._batches: Any = batches
         self._iterator = iter(batches)
-        self._prefetched = isinstance(batches, Prefetcher)
+        self.prefetched = isinstance(batches, Prefetcher)
         self._seekable = hasattr(batches, "seek") and hasattr(batches, "position")
         self.held: Batch | None = None
 
@@ -25,7 +26,7 @@ class Supply:
         """The next batch, or None at the end. `check` may raise while a prefetcher's source is late."""
         if self.held is None:
             try:
-                batch = self._batches.take(check=check) if self._prefetched else next(self._iterator)
+                batch = self._batches.take(check=check) if self.prefetched else next(self._iterator)
             except StopIteration:
                 return None
             require_batch(batch)
@@ -35,6 +36,14 @@ class Supply:
     @property
     def position(self) -> int | None:
         return int(self._batches.position) - (self.held is not None) if self._seekable else None
+
+    @property
+    def left(self) -> float | None:
+        """How many batches are to come, if that is known. They may be infinitely many."""
+        if self.prefetched:
+            total: float | None = self._batches._total_batches
+            return None if total is None else total - self._batches.position
+        return None if (left := operator.length_hint(self._iterator, -1)) < 0 else left
 
     @property
     def strides(self) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Means over batches, weighted by their rows and kept on the device."""
+"""Means over batches, weighted by what each counts and kept on the device."""
 
 from typing import Any
 
@@ -7,23 +7,53 @@ from numpy.typing import NDArray
 
 from cudabind.core import Buffer, Kernel, Stream
 
+_SCALAR_TYPES = ("float32", "float64", "int32", "int64")
+
+READ_SCALAR = """
+__device__ double scalar(const void* at, int type) {
+    if (type < 2) return type ? *(const double*)at : *(const float*)at;
+    return type == 2 ? *(const int*)at : *(const long long*)at;
+}
+"""
+
+
+def typed(scalar: Buffer | None) -> tuple[Buffer | None, int]:
+    """The arguments of a kernel's `scalar`."""
+    return scalar, 0 if scalar is None else _SCALAR_TYPES.index(scalar.dtype.name)
+
+
+def require_scalar(value: object, what: str, *, whole: bool = False) -> Buffer:
+    """With `whole`, integers will do."""
+    types = _SCALAR_TYPES if whole else _SCALAR_TYPES[:2]
+    if not isinstance(value, Buffer) or value.size != 1 or value.dtype.name not in types:
+        raise TypeError(f"{what} must be a one-element Buffer of {' or '.join(types)}, not {value!r}")
+    return value
+
 
 @np.errstate(all="ignore")
-def _add_mean(tally: NDArray[Any], mean: NDArray[Any], mean_bytes: int, rows: float) -> None:
-    tally[:2] += mean.item() * rows, rows
+def _add_mean(
+    tally: NDArray[Any], mean: NDArray[Any], mean_type: int, count: Any, count_type: int, weight: float
+) -> None:
+    if weight := weight if count is None else count.item():
+        tally[:2] += mean.item() * weight, weight
 
 
 ADD_MEAN = Kernel(
-    """
-    __global__ void add_mean(double* tally, const void* mean, int mean_bytes, double rows) {
-        tally[0] += rows * (mean_bytes == 4 ? *(float*)mean : *(double*)mean);
-        tally[1] += rows;
+    READ_SCALAR
+    + """
+    __global__ void add_mean(double* tally, const void* mean, int mean_type, const void* count,
+                             int count_type, double weight) {
+        if (count) weight = scalar(count, count_type);
+        if (!weight) return;  // the mean of nothing may be NaN
+        tally[0] += weight * scalar(mean, mean_type);
+        tally[1] += weight;
     }
     """,
     twin=_add_mean,
 )
 
 
-def add_mean(stream: Stream, tally: Buffer, mean: Buffer, rows: int) -> None:
-    """A tally starts with two float64s: the sum over rows, and the rows."""
-    stream.launch(ADD_MEAN, 1, 1, tally, mean, mean.nbytes, rows)
+def add_mean(stream: Stream, tally: Buffer, mean: Buffer, count: Buffer | float) -> None:
+    """A tally starts with two float64s: the weighted sum, and the sum of the counts."""
+    weight = (*typed(count), 0) if isinstance(count, Buffer) else (*typed(None), count)
+    stream.launch(ADD_MEAN, 1, 1, tally, *typed(mean), *weight)

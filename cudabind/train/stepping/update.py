@@ -13,8 +13,10 @@ from cudabind.train.stepping import norm_kernel
 from cudabind.train.stepping.norm_kernel import ITERATION, MEASURE, THREADS, UPDATES
 from cudabind.train.stepping.results import Results
 from cudabind.train.stepping.rule_kernel import APPLY_RULE, RULES
-from cudabind.train.stepping.tally import ADD_MEAN
+from cudabind.train.stepping.tally import ADD_MEAN, typed
 from cudabind.train.stepping.traffic import Traffic
+
+STEPS = "steps"  # the slot, in snapshots, of each parameter's own count of updates
 
 _RESCALE = """
 __global__ void rescale(REAL* grads, size_t count, REAL factor) {
@@ -58,7 +60,7 @@ class Update:
             kernel.load(device)  # now, since loading would deadlock with a pending collective
         self.rule = optimizer._rule
         self.state = {slot: device.zeros(weights.shape, dtype, stream) for slot in optimizer._state()}
-        self.loss_tally = device.zeros(3, "float64", stream)
+        self.loss_tally = device.zeros(4, "float64", stream)
         self._counters = device.zeros(4, "int64", stream)
         self.updates = self._counters[UPDATES : UPDATES + 1]  # the steps that were not skipped
 
@@ -71,7 +73,12 @@ class Update:
         multipliers = [(parameters.lr_mult[name], parameters.decay_mult[name]) for name in names]
         stamps = device.zeros(len(names), "int64", stream)
         self._summary = device.empty(1 + len(names), "float64", stream) if self.sharded else None
-        factors = stream.upload(np.ones(5, dtype))
+        # Real numbers, as torch's are, so that an exchange can average them with the rest of the state.
+        self.steps = steps = device.zeros(len(names), dtype, stream) if self.rule == "AdamW" else None
+        self.steps_by_name = {
+            f"{STEPS}/{name}": steps[at] for at, name in enumerate(names) if steps is not None
+        }
+        factors, corrections = (stream.upload(np.ones(shape, dtype)) for shape in (3, (len(names), 2)))
         blocks = 1 + min(-(-vectors // (THREADS * norm_kernel.UNROLL)), norm_kernel.MOST_BLOCKS)
         keep1, keep2, eps = optimizer._constants()
         betas = (keep1, keep2) if self.rule.startswith("Adam") else (0, 0)
@@ -82,19 +89,19 @@ class Update:
         )
         self._after_loss = (
             *(self.loss_tally, iter_size, optimizer.clip_norm or math.inf),
-            *(*betas, self._summary, len(names)),
+            *(*betas, self.steps, corrections, self._summary, len(names)),
         )
         self._applying: tuple[Any, ...] = (
             *(-(-vectors // THREADS), THREADS, weights, grads, *[*self.state.values(), None, None][:2]),
             *(vectors, owners, stamps, stream.upload(np.array(multipliers, dtype)), self._counters, factors),
-            *(RULES.index(self.rule), optimizer.weight_decay, optimizer.regularization == "L1"),
+            *(corrections, RULES.index(self.rule), optimizer.weight_decay, optimizer.regularization == "L1"),
             *(keep1, 1 - keep1, keep2, 1 - keep2, eps),
         )
 
-    def enqueue(self, loss: Buffer | None = None) -> None:
-        """Without `loss`, the step's is that of `loss_tally`."""
+    def enqueue(self, loss: Buffer | None = None, count: Buffer | None = None) -> None:
+        """Without `loss`, the step's is that of `loss_tally`. With a `count` of 0 there is no gradient."""
         (measure, apply_rule, _), stream = self._kernels, self._stream
-        rest = *self._before_loss, loss, loss.nbytes if loss else 0, *self._after_loss
+        rest = *self._before_loss, *typed(loss), *typed(count), *self._after_loss
         stream.launch(measure, *self._over_gradient, *rest)
         if self._traffic is not None and self._summary is not None:
             self._traffic.all_reduce(self._summary, self._summary, None, stream)

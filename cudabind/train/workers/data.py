@@ -18,6 +18,10 @@ def _are_arrays(data: object) -> bool:
     return isinstance(data, tuple) and all(hasattr(each, "shape") for each in data)
 
 
+def is_function(data: object) -> bool:
+    return not isinstance(data, Source | Iterable)
+
+
 def require_data(name: str, data: object, forms: str = _FORMS) -> None:
     if isinstance(data, str | bytes | os.PathLike) or hasattr(data, "shape"):
         problem = f"one {type(data).__name__}"
@@ -63,6 +67,7 @@ class Feeding:
         self._drop_last = drop_last
         self._epochs, self._endless = None if epochs is None else at_least(0, "epochs", epochs), endless
         self._dealer: Dealer | None = None
+        self._tests: list[object] = []
         self._lock = threading.Lock()
 
     def _epochs_of(self, data: Any) -> int | None:
@@ -86,7 +91,7 @@ class Feeding:
         if _are_arrays(data):
             order = self._shuffle, self._seed, rank, size, self._epochs_of(data)
             return ArraySource(data, self._rows, *order, drop_last=self._drop_last)
-        if not isinstance(data, Source | Iterable):
+        if is_function(data):
             return self._as_source(_own(data, worker), rank, size)
         if size == 1:
             return self._as_source(data, 0, 1)
@@ -95,14 +100,19 @@ class Feeding:
         return Hand(self._dealer, rank)
 
     def test(self, data: Any, worker: Worker, batch_size: int) -> Source:
-        """All of it, for rank 0. Its batches are a worker's, which the model has room for."""
+        """All of it, or what a function gives. Its batches are a worker's, which the model has room for."""
         if _are_arrays(data):
             return ArraySource(data, max(batch_size, 1), epochs=1)
-        data = data if isinstance(data, Source | Iterable) else _own(data, worker)
+        if is_function(data):
+            data = _own(data, worker)
+            with self._lock:  # one object that it gives to several threads is read by one
+                data = () if any(data is each for each in self._tests) else data
+                self._tests.append(data)
         return data if isinstance(data, Source) else IterableSource(data)
 
     def close(self) -> None:
         """A DataLoader's workers end with the last reference to its pass, which a traceback must not hold."""
+        self._tests.clear()
         if self._dealer is not None and self._dealer.source is not self._data:
             cast(IterableSource, self._dealer.source).close()
 

@@ -14,8 +14,10 @@ from cudabind.core import devices as all_devices
 from cudabind.errors import Unavailable
 from cudabind.train.callbacks import Evaluate, History
 from cudabind.train.checks import at_least
+from cudabind.train.checksums import Checksums
 from cudabind.train.exchanges import Exchange
-from cudabind.train.hooks import EACH_ITS_OWN, Callback, Hooks, OnOneRank
+from cudabind.train.hooks import EACH_ITS_OWN, Callback, Hooks
+from cudabind.train.lone_callbacks import ChangeWatch, OnOneRank
 from cudabind.train.model import Model
 from cudabind.train.optimizers import Optimizer
 from cudabind.train.parameters import Parameters
@@ -23,8 +25,8 @@ from cudabind.train.prefetch import Prefetcher
 from cudabind.train.snapshots.callback import Snapshots
 from cudabind.train.solver import Solver
 from cudabind.train.transform import Transform
-from cudabind.train.workers.crew import in_unison, meet_workers
-from cudabind.train.workers.data import Data, Feeding, require_data
+from cudabind.train.workers.crew import meet_workers
+from cudabind.train.workers.data import Data, Feeding, is_function, require_data
 from cudabind.train.workers.running import Run, Worker, join_threads
 
 _Model = TypeVar("_Model", bound=Model)
@@ -35,7 +37,7 @@ class _SolverSettings(TypedDict, total=False):
     iter_size: int
     average_loss: int
     nonfinite: Literal["raise", "warn"]
-    graphs: bool
+    graphs: bool | Literal["auto"]
     run_ahead: int
 
 
@@ -95,10 +97,12 @@ def fit(
     `data` is a tuple of arrays, of which all workers together take `batch_size` rows a step; a source or an
     iterable, whose batches are dealt to them in turn; or a function that gives a worker's own. Training ends
     after `epochs`, at iteration `max_iter`, or `steps` after the snapshot that it resumes from. With none of
-    these, it goes to the data's end. Rank 0 evaluates on `test`, `test_every` so many steps and at the end.
+    these, it goes to the data's end. `test` is evaluated `test_every` so many steps and at the end: by rank
+    0, or if it is a function of the worker, by each on its own part.
 
-    A list of callbacks runs on rank 0, and a function gives each worker's own. A `History` among them takes
-    the place of the one that keeps every step. The keywords from `iter_size` on are `Solver`'s.
+    A list of callbacks runs on rank 0, where with several workers a change to the model raises. A function
+    gives each worker's own. A `History` among them takes the place of the one that keeps every step. The
+    keywords from `iter_size` on are `Solver`'s.
     Failures and stops are as in `run_workers`.
     """
     if not callable(build) or (hasattr(build, "parameters") and not isinstance(build, type)):
@@ -136,11 +140,11 @@ def fit(
         stream = worker.stream
         batches = stack.enter_context(Prefetcher(feeding.training(worker), stream, transform=transform))
         own: list[Callback] = []
-        if test is not None and not worker.rank:
+        if test is not None and ((sharded := is_function(test)) or not worker.rank):
             source = feeding.test(test, worker, batches.batch_size)
             tests = stack.enter_context(Prefetcher(source, stream, transform=_for_tests(transform)))
-            own.append(Evaluate(tests, test_every, at_start=False))
-        own += callbacks(worker) if callable(callbacks) else _for_rank(worker.rank, ranks[0], callbacks)
+            own.append(Evaluate(tests, test_every, at_start=False, sharded=sharded))
+        own += callbacks(worker) if callable(callbacks) else _for_rank(worker, ranks[0], callbacks)
         if (history := next((each for each in own if isinstance(each, History)), None)) is None:
             history = History()
             own = [history, *own] if worker.rank == ranks[0] else own  # nobody gets the others'
@@ -158,8 +162,8 @@ def fit(
                 solver.max_iter = max_iter if steps is None else solver.iteration + steps
                 solver.solve()
                 stopped = solver.stopped or solver.stopping  # which may have cut the last test short
-                with in_unison(worker.comm):
-                    worker.comm.barrier(stream=worker.stream)  # no process leaves during rank 0's last test
+                if size > 1:  # it also keeps any process from leaving during rank 0's last test
+                    solver._take_rank_0s()
                 worker.stream.synchronize()
             if worker.rank != ranks[0]:
                 return None
@@ -210,16 +214,17 @@ def _build_in_turn(
     return cast(_Model, model)
 
 
-def _for_rank(rank: int, first: int, callbacks: Iterable[Callback]) -> list[Callback]:
+def _for_rank(worker: Worker, first: int, callbacks: Iterable[Callback]) -> list[Callback]:
     """A snapshot takes every rank. This process's `first` has the caller's own, and the caller's history."""
-    own: list[Callback] = []
+    rank, own = worker.rank, list[Callback]()
     for each in callbacks:
         if isinstance(each, Snapshots):
             own.append(each if rank == first else copy.copy(each))
         elif isinstance(each, History):
             own += [each] * (rank == first)
         elif not rank:
-            own.append(OnOneRank(each))
+            watch = ChangeWatch(each, Checksums(worker.stream)) if worker.size > 1 else None
+            own.append(OnOneRank(each, watch))
     return own
 
 

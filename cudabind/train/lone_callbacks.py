@@ -1,0 +1,98 @@
+"""Callbacks that run on one rank of several, and so may neither wait for the others nor change the model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import TYPE_CHECKING
+
+from cudabind.core import Buffer
+from cudabind.train.checksums import Checksums
+from cudabind.train.hooks import EACH_ITS_OWN, Callback, Hooks, call_alone, is_users
+from cudabind.train.model import FrameworkModel, untrained_of, weights_of
+from cudabind.train.settings import settings_of
+
+if TYPE_CHECKING:
+    from cudabind.train.solver import Solver
+
+_AFTER_TRAINING = ("on_finish", "on_close")  # `fit` gives the other ranks what these have changed
+
+
+class OnOneRank(Callback):
+    """Runs a callback that the other ranks lack."""
+
+    def __init__(self, callback: Callback, watch: ChangeWatch | None) -> None:
+        for name, methods in Hooks([callback]).methods.items():
+            for method in methods:
+                if watch is not None and is_users(getattr(callback, name)) and name not in _AFTER_TRAINING:
+                    method = partial(watch.call, method)
+                setattr(self, name, partial(call_alone, method))
+
+
+class ChangeWatch:
+    """Compares the model before and after each call of one callback.
+
+    Values are compared on the device, so the host does not wait, and hears of a change a few steps later.
+    """
+
+    def __init__(self, callback: Callback, checksums: Checksums) -> None:
+        self._name, self._checksums = type(callback).__name__, checksums
+        self._weights: dict[str, Buffer] = {}
+        self._before: dict[str, object] | None = None  # while the callback runs
+
+    def call(self, method: Callable[..., object], solver: Solver, *args: object) -> None:
+        if self._before is not None:  # from within another of its methods
+            method(solver, *args)
+            return
+        solver._watches.setdefault(self)
+        self._begin(solver)
+        max_iter = solver.max_iter
+        try:
+            method(solver, *args)
+            self._end(solver)
+            if max_iter is not None and (solver.max_iter is None or solver.max_iter > max_iter):
+                self._refuse("max_iter")  # a lower one stops all ranks
+        finally:
+            self._before = None
+
+    @contextmanager
+    def paused(self, solver: Solver) -> Iterator[None]:
+        """For an evaluation, in which the model may change itself."""
+        if running := self._before is not None:
+            self._end(solver)
+        try:
+            yield
+        finally:
+            if running:
+                self._begin(solver)
+
+    def _look(self, solver: Solver) -> tuple[dict[str, object], dict[str, Buffer]]:
+        solver._refresh_model()
+        model = solver.model
+        self._weights = self._weights or weights_of(model)
+        untrained = untrained_of(model)
+        own = model._settings() if isinstance(model, FrameworkModel) else settings_of({"": model})
+        rest = settings_of({"lr": solver.optimizer.lr})
+        return own | rest | dict.fromkeys(untrained, Buffer), self._weights | untrained
+
+    def _begin(self, solver: Solver) -> None:
+        self.raise_if_changed()
+        self._before, buffers = self._look(solver)
+        self._checksums.add(buffers)
+
+    def _end(self, solver: Solver) -> None:
+        before, (after, buffers) = self._before or {}, self._look(solver)
+        if before != after:
+            self._refuse(next(it for it in before | after if [before.get(it, self)] != [after.get(it, self)]))
+        self._checksums.subtract(buffers)
+
+    def raise_if_changed(self) -> None:
+        if (name := self._checksums.changed()) is not None:
+            self._refuse(name)
+
+    def _refuse(self, name: str) -> None:
+        raise ValueError(
+            f"the callback {self._name} changed {name!r}, but runs on rank 0 alone, so the ranks would "
+            f"drift apart: {EACH_ITS_OWN}"
+        )

@@ -1,0 +1,164 @@
+"""Weights a step's passes, and its ranks, by counts that only the device knows."""
+
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cudabind.core import Buffer, Event, Kernel, Stream
+from cudabind.train.parameters import REALS, UNTOUCHED, Parameters
+from cudabind.train.stepping.readiness import Marks, Readiness
+from cudabind.train.stepping.segments import Segment
+from cudabind.train.stepping.sharing import Exchanging
+from cudabind.train.stepping.tally import READ_SCALAR, typed
+
+_THREADS, _MOST_BLOCKS = 256, 2048
+_AHEAD = -1  # a priority, so that a group does not queue behind the backward pass
+
+# `counts` are those of the latest pass, of the step so far, and of what has been put aside.
+_ADD_COUNT = """
+__global__ void add_count(double* counts, const void* count, int type, bool last, double* own) {
+    counts[0] = count ? scalar(count, type) : 0;
+    counts[1] = counts[0] + counts[2];
+    counts[2] = last ? 0 : counts[1];
+    if (own) *own = counts[1];
+}
+"""
+
+# A pass that counts nothing is left out and not multiplied, since its gradient may be NaN.
+_WEIGH = """
+constexpr int LANES = 16 / sizeof(REAL);
+struct alignas(16) Vector { REAL lane[LANES]; };
+
+__global__ void weigh(REAL* grads, REAL* sums, size_t vectors, const double* counts, int passes) {
+    REAL count = counts[0], factor = counts[1] ? passes / counts[1] : 0;
+    if (!sums && count) return;
+    Vector untouched;
+    for (int k = 0; k < LANES; k++) untouched.lane[k] = -0.0;
+    size_t stride = gridDim.x * (size_t)blockDim.x;
+    for (size_t i = blockIdx.x * (size_t)blockDim.x + threadIdx.x; i < vectors; i += stride) {
+        Vector g = ((Vector*)grads)[i], sum = sums ? ((Vector*)sums)[i] : untouched;
+        for (int k = 0; k < LANES; k++) {
+            if (count) sum.lane[k] += count * g.lane[k];
+            if (passes) sum.lane[k] *= factor;
+        }
+        ((Vector*)grads)[i] = passes ? sum : untouched;
+        if (sums) ((Vector*)sums)[i] = passes ? untouched : sum;
+    }
+}
+"""
+
+
+def _add_count(counts: NDArray[Any], count: Any, type: int, last: bool, own: Any) -> None:
+    latest = 0 if count is None else count.item()
+    total = latest + counts[2]
+    counts[:] = latest, total, 0 if last else total
+    if own is not None:
+        own[0] = total
+
+
+@np.errstate(all="ignore")
+def _weigh(grads: NDArray[Any], sums: Any, vectors: int, counts: NDArray[Any], passes: int) -> None:
+    count, total = counts[:2].tolist()
+    if sums is None:
+        if not count:
+            grads[...] = UNTOUCHED
+        return
+    if count:
+        sums += count * grads
+    grads[...] = UNTOUCHED
+    if passes:
+        grads[...], sums[...] = sums * (passes / total if total else 0), UNTOUCHED
+
+
+ADD_COUNT = Kernel(READ_SCALAR + _ADD_COUNT, twin=_add_count)
+WEIGH = {dtype: Kernel(_WEIGH.replace("REAL", real), twin=_weigh) for dtype, real in REALS.items()}
+
+
+class Weighting:
+    """A pass adds its mean gradient before its count is known, so earlier passes wait in a second buffer.
+
+    It leaves `iter_size` times the mean over all that the step's passes count, as weighting by rows does.
+    """
+
+    def __init__(
+        self,
+        count: Buffer,
+        parameters: Parameters,
+        stream: Stream,
+        iter_size: int,
+        exchanging: Exchanging | None,
+    ) -> None:
+        device = stream.device
+        self._count, self._grads, self._stream, self._iter_size = count, parameters.grads, stream, iter_size
+        self._roll = None if exchanging is None else exchanging.roll
+        self._counts = device.empty(3, "float64", stream)
+        self._sums = device.empty(self._grads.shape, parameters.dtype, stream) if iter_size > 1 else None
+        self._kernel = WEIGH[parameters.dtype.name]
+        for kernel in (ADD_COUNT, self._kernel):
+            kernel.load(device)
+        self._spans = _spans_by_group(parameters, exchanging.readiness.group_of if exchanging else {})
+        self._weighed: dict[int, Event] = {it: device.event() for it in sorted(self._spans) if it >= 0}
+        self._side = device.stream(_AHEAD, name="weighting") if self._weighed else stream
+        self._segment = Segment(self._side, unison=exchanging.traffic.unison if exchanging else None)
+        self._segment.enabled = self._roll is not None and self._roll.segment.enabled
+        self.discard()
+
+    def discard(self) -> None:
+        self._stream.fill(self._counts, 0)
+        if self._sums is not None:
+            self._stream.fill(self._sums, UNTOUCHED)
+
+    def put_aside(self) -> None:
+        """After a pass that is not the step's last."""
+        self._stream.launch(ADD_COUNT, 1, 1, self._counts, *typed(self._count), False, None)
+        self._weigh(self._stream, slice(None), 0)
+
+    def finish(self, had_last_pass: bool, readiness: Readiness) -> None:
+        """Groups of gradients are weighted as they come, and their marks are moved behind that."""
+        stream, side, roll, marks = self._stream, self._side, self._roll, readiness.marks
+        if side is not stream:
+            side.wait(marks.get(min(self._weighed), stream))
+        count = typed(self._count if had_last_pass else None)
+        side.launch(ADD_COUNT, 1, 1, self._counts, *count, True, roll and roll.counted)
+        if roll is not None:
+            roll.share_by_counts(self._segment, side)
+        if side is not stream:
+            readiness.marks = self._weigh_groups(marks)
+        for span in self._spans.get(-1, ()):
+            self._weigh(stream, span, self._iter_size)
+
+    def _weigh_groups(self, marks: Marks) -> Marks:
+        stream, side = self._stream, self._side
+        for group, weighed in self._weighed.items():
+            side.wait(marks.get(group, stream))
+            for span in self._spans[group]:
+                self._weigh(side, span, self._iter_size)
+            side.record(weighed)
+        stream.wait(weighed)
+        return {group: event for group, event in self._weighed.items() if group in marks}
+
+    def _weigh(self, stream: Stream, span: slice, passes: int) -> None:
+        grads, sums = self._grads[span], None if self._sums is None else self._sums[span]
+        vectors = grads.nbytes // 16
+        blocks = min(-(-vectors // _THREADS), _MOST_BLOCKS if self._sums is not None else 32)
+        stream.launch(self._kernel, blocks, _THREADS, grads, sums, vectors, self._counts, passes)
+
+    def close(self) -> None:
+        self._segment.clear()
+        for event in self._weighed.values():
+            event.close()
+        if self._side is not self._stream:
+            self._side.close()
+
+
+def _spans_by_group(parameters: Parameters, group_of: Mapping[str, int]) -> dict[int, list[slice]]:
+    """Runs of neighbours in the flat buffers, with their padding. Those of no group are under -1."""
+    runs = itertools.groupby(parameters.shapes, lambda name: group_of.get(name, -1))
+    starts = [(group, parameters.span(next(names)).start) for group, names in runs]
+    spans: dict[int, list[slice]] = {}
+    for (group, start), (_, end) in itertools.pairwise([*starts, (-1, parameters.grads.size)]):
+        spans.setdefault(group, []).append(slice(start, end))
+    return spans
