@@ -11,7 +11,14 @@ import torch_loops
 from cudabind import train
 from lenet_mnist import lenet
 from support.timing import race
-from torch_loops import eager_step, loader_loop, resident_graph_loop, ring_loop, solver_loop
+from torch_loops import (
+    eager_step,
+    loader_loop,
+    pinned_eager_loop,
+    resident_graph_loop,
+    ring_loop,
+    solver_loop,
+)
 from train_digits import MLP
 
 WIDTHS = [784, 512, 512, 10]
@@ -74,16 +81,24 @@ def test_step(score, device, monkeypatch, name):
         "cudabind": solver_loop(device.stream(), build(), *given),
         "cudabind, resident": solver_loop(device.stream(), build(), *given, resident=True),
         "cudabind, a call a step": solver_loop(device.stream(), build(), *given, singly=True),
+        "cudabind, graphs=True": solver_loop(device.stream(), build(), *given, graphs=True),
         "torch graph, resident": resident_graph_loop(eager_step(build()), *given),
         **{f"ring, {count} threads": ring_loop(eager_step(build()), *given, count) for count in (1, 4)},
     }
     if name == "MLP":
         loops["cudabind without torch"] = without_torch(device.stream(), *given)
     times = microseconds(loops, 15)
+    eager = {
+        "cudabind, eager": solver_loop(device.stream(), build(), *given, graphs=False),
+        "torch eager, pinned": pinned_eager_loop(eager_step(build()), *given),
+    }
+    times |= microseconds(eager, 7)
     score.show(f"{name} step", times | loaders, "us")
     ours, replay, loader = times["cudabind"], times["torch graph, resident"], min(loaders.values())
     ring = min(time for contender, time in times.items() if "ring" in contender)
-    score.hold(f"{name}: time against torch's graph replay", ours / replay, at_most=1.2)
+    score.hold(f"{name}: time against torch's graph replay", ours / replay, at_most=1.15)
+    eagerly = times["cudabind, eager"] / times["torch eager, pinned"]
+    score.hold(f"{name}: time of an eager step against torch's", eagerly, at_most=1.03)
     score.hold(f"{name}: time against the hand-tuned loop", ours / ring, at_most=1)
     score.hold(f"{name}: speed against DataLoader's defaults", loaders["DataLoader"] / ours, at_least=7)
     target = 7 if name == "MLP" else None  # LeNet's kernels alone take a seventh of that loader's step

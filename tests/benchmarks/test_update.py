@@ -34,6 +34,8 @@ class Timer(train.Callback):
 class GivenGradient:
     """The batch is the gradient."""
 
+    replayable = True
+
     def __init__(self, stream, weights):
         self.parameters = train.Parameters(stream.device, {str(n): EACH for n in range(TENSORS)})
         self.loss = stream.device.zeros(1, "float32")

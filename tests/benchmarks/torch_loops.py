@@ -12,6 +12,7 @@ from cudabind.torch import TorchModel
 from torch_loaders import shuffling_loader
 
 LR, MOMENTUM = 0.01, 0.9
+MOST_EAGER_STEPS = 5000
 
 
 @contextmanager
@@ -26,6 +27,9 @@ def solver_loop(
         batches = itertools.repeat(next(prefetcher)) if resident else prefetcher
         with train.Solver(model, batches, train.SGD(LR, MOMENTUM), stream=stream, **sharing) as solver:
             calls = [1] * source.batches_per_epoch if singly else [source.batches_per_epoch]
+            while solver.graphs and not solver.replaying and solver.iteration < MOST_EAGER_STEPS:
+                solver.step()  # until the run has lasted long enough to be traced
+            assert solver.replaying == bool(solver.graphs), solver.replay_status
             yield lambda: sum(map(solver.step, calls)) and solver.read_loss()
 
 
@@ -53,6 +57,20 @@ def loader_loop(step, data, batch_size, whole_batches, workers):
     def epoch():
         for x, y in loader:
             loss = step(x.cuda(non_blocking=True), y.cuda(non_blocking=True))
+        return loss.item()
+
+    yield epoch
+
+
+@contextmanager
+def pinned_eager_loop(step, data, batch_size):
+    """The batches wait in pinned memory, so that no loader takes the host's time."""
+    fields = (torch.from_numpy(array).pin_memory().split(batch_size) for array in data)
+    batches = list(zip(*fields, strict=True))
+
+    def epoch():
+        for batch in batches:
+            loss = step(*(field.cuda(non_blocking=True) for field in batch))
         return loss.item()
 
     yield epoch
