@@ -87,12 +87,13 @@ class Trace:
             return _stop
 
         function = types.FunctionType(self._code, scope)
+        settings = {name: each for name, each in _STRICT.items() if hasattr(torch._dynamo.config, name)}
         # Without a GPU, torch 2.11 would set a stand-in for one, and crash on it once this thread has ended.
         no_stand_in = mock.patch.object(torch._C, "_ensureCUDADeviceGuardSet", lambda: None, create=True)
         with (
             _lock,
             no_stand_in,
-            torch._dynamo.config.patch(_STRICT),
+            torch._dynamo.config.patch(settings),
             warnings.catch_warnings(action="ignore"),
         ):
             try:
@@ -134,7 +135,7 @@ def _check_python(traced: Any) -> None:
     effects = traced.side_effects
     for variable in effects._get_modified_vars():
         if type(variable.mutation_type).__name__.endswith("Existing") and not _is_restored(effects, variable):
-            stacks = effects.mutation_user_stacks.get(variable) or [()]
+            stacks = getattr(effects, "mutation_user_stacks", {}).get(variable) or [()]  # from torch 2.11 on
             raise explained("it changes Python state", user_line(stacks[0]))
     if traced.random_calls:
         raise Unsafe("it draws from Python's random generator")

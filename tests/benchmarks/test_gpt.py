@@ -85,6 +85,7 @@ def test_small_gpt(score, device):
     text, warming = np.random.default_rng(0).integers(0, 64, (STEPS * ROWS, TOKENS + 1)), []
     loops = {
         "torch eager": pinned_eager_loop(torch_step(), [text], ROWS),
+        "torch eager, one thread": pinned_eager_loop(torch_step(), [text], ROWS, False),
         "cudabind": solver_loop(device.stream(), GPT(), text, warming),
         "cudabind, not replayable": solver_loop(device.stream(), GPT(counting=True), text, warming),
     }
@@ -98,4 +99,6 @@ def test_small_gpt(score, device):
     score.hold("GPT: speed against torch's eager loop", theirs / seconds["cudabind"], at_least=2.5)
     eager = seconds["cudabind, not replayable"] / theirs
     score.hold("GPT: time of an eager step against torch's", eager, at_most=1.03)
+    tuned = seconds["cudabind, not replayable"] / seconds["torch eager, one thread"]
+    score.hold("GPT: the same, with torch's backward on one thread", tuned)
     score.require_all_met()

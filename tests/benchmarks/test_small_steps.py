@@ -91,6 +91,7 @@ def test_step(score, device, monkeypatch, name):
     eager = {
         "cudabind, eager": solver_loop(device.stream(), build(), *given, graphs=False),
         "torch eager, pinned": pinned_eager_loop(eager_step(build()), *given),
+        "torch eager, pinned, one thread": pinned_eager_loop(eager_step(build()), *given, False),
     }
     times |= microseconds(eager, 7)
     score.show(f"{name} step", times | loaders, "us")
@@ -99,6 +100,8 @@ def test_step(score, device, monkeypatch, name):
     score.hold(f"{name}: time against torch's graph replay", ours / replay, at_most=1.15)
     eagerly = times["cudabind, eager"] / times["torch eager, pinned"]
     score.hold(f"{name}: time of an eager step against torch's", eagerly, at_most=1.03)
+    tuned = times["cudabind, eager"] / times["torch eager, pinned, one thread"]
+    score.hold(f"{name}: the same, with torch's backward on one thread", tuned)
     score.hold(f"{name}: time against the hand-tuned loop", ours / ring, at_most=1)
     score.hold(f"{name}: speed against DataLoader's defaults", loaders["DataLoader"] / ours, at_least=7)
     target = 7 if name == "MLP" else None  # LeNet's kernels alone take a seventh of that loader's step

@@ -63,14 +63,15 @@ def loader_loop(step, data, batch_size, whole_batches, workers):
 
 
 @contextmanager
-def pinned_eager_loop(step, data, batch_size):
+def pinned_eager_loop(step, data, batch_size, autograd_threads=True):
     """The batches wait in pinned memory, so that no loader takes the host's time."""
     fields = (torch.from_numpy(array).pin_memory().split(batch_size) for array in data)
     batches = list(zip(*fields, strict=True))
 
     def epoch():
-        for batch in batches:
-            loss = step(*(field.cuda(non_blocking=True) for field in batch))
+        with torch.autograd.set_multithreading_enabled(autograd_threads):
+            for batch in batches:
+                loss = step(*(field.cuda(non_blocking=True) for field in batch))
         return loss.item()
 
     yield epoch

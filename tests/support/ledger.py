@@ -89,7 +89,9 @@ class Ledger:
     def census(self):
         """Everything that is alive, as a set."""
         alive = set(self._handles) | {item for item in self._counts.items() if item[1]}
-        alive |= {("thread", thread) for thread in threading.enumerate() if thread.name != THREAD_NAME}
+        # A dummy stands for a thread that Python did not start, such as autograd's.
+        threads = [each for each in threading.enumerate() if not isinstance(each, threading._DummyThread)]
+        alive |= {("thread", thread) for thread in threads if thread.name != THREAD_NAME}
         for device in _opened_devices():
             memory = device.memory()
             figures = {"device bytes": memory.device_bytes, "pinned bytes": memory.pinned_bytes}
