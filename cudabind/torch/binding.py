@@ -1,8 +1,10 @@
 """Keeps a module's tensors in the memory that the solver and its graphs know."""
 
 import operator
+import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import chain
 from typing import NamedTuple
 
@@ -10,6 +12,7 @@ import numpy as np
 import torch
 
 from cudabind.core import Device
+from cudabind.torch.aliases import move_aliases_away
 from cudabind.train import Parameters
 from cudabind.train.parameters import UNTOUCHED
 
@@ -31,12 +34,8 @@ class Bound(NamedTuple):
 
 
 _owners: weakref.WeakValueDictionary[int, "Binding"] = weakref.WeakValueDictionary()  # by a parameter's id
+_values_of = operator.methodcaller("values")  # a scripted module's registries are no dicts
 _address_of, _grad_of, _version_of = torch.Tensor.data_ptr, *map(operator.attrgetter, ("grad", "_version"))
-
-
-def discards_gradient(parameter: torch.Tensor) -> bool:
-    """Whether a TorchModel trains it, and would drop a gradient that it is given now."""
-    return (owner := _owners.get(id(parameter))) is not None and not owner.gradients_count
 
 
 def memory_order(tensor: torch.Tensor) -> list[int]:
@@ -72,7 +71,7 @@ class Binding:
         lr_mult: Mapping[str, float] | None,
         decay_mult: Mapping[str, float] | None,
     ) -> None:
-        self._modules = modules
+        self._modules, self._home = modules, (device, threading.get_ident())
         trained = _checked(self._named_parameters())
         shapes = {name: each.permute(memory_order(each)).shape for name, each in trained.items()}
         dtype = _DTYPES[next(iter(trained.values())).dtype]
@@ -112,7 +111,7 @@ class Binding:
         return Bound(name, parameter, weight, grad, self.parameters.span(name).start)
 
     def _members(self) -> list[object]:
-        return list(chain.from_iterable(map(dict.values, self._registries)))
+        return list(chain.from_iterable(map(_values_of, self._registries)))
 
     def _look_through(self) -> None:
         named = self._named_parameters()
@@ -162,6 +161,37 @@ class Binding:
             torch.from_dlpack(self.parameters.grads).fill_(UNTOUCHED)
             self.accept_gradients()
 
+    def _may_discard_for(self, other: "Binding | None") -> bool:
+        """Another thread's model is likely another rank's, and at work."""
+        return (
+            other is not None
+            and other is not self
+            and other._home == self._home
+            and not other.gradients_count
+        )
+
+    def is_anothers(self, parameter: torch.Tensor) -> bool:
+        """Whether another TorchModel trains it, and would drop a gradient that it is given now."""
+        return self._may_discard_for(_owners.get(id(parameter)))
+
+    @contextmanager
+    def discarding_others(self) -> Iterator[None]:
+        """Keep a captured backward pass from adding to the gradients of another TorchModel's module.
+
+        That model would discard what an eager pass has left there, but cannot see a replay.
+        """
+        others = {ref() for ref in _owners.valuerefs()}
+        grads = [
+            (it, it.grad) for each in others if each and self._may_discard_for(each) for it in each._tensors
+        ]
+        try:
+            for parameter, _ in grads:
+                parameter.grad = None
+            yield
+        finally:
+            for parameter, grad in grads:
+                parameter.grad = grad
+
     def show_gradients(self) -> None:
         for parameter, alias in zip(self._tensors, self._aliases, strict=True):
             parameter.grad = alias
@@ -208,15 +238,8 @@ class Binding:
 
         Returns whether that was all: a buffer of a new shape stays where it is.
         """
-        any_moved = list(map(_address_of, self._tensors)) != self._addresses
-        for name, parameter, weight, *_ in self.bound if any_moved else ():
-            if parameter.data_ptr() != weight.data_ptr():
-                if not _alike(parameter, weight):
-                    raise ValueError(
-                        f"{name} was moved, cast or resized after its TorchModel was made: make a new one"
-                    )
-                weight.copy_(parameter.detach())
-                parameter.data = weight
+        if list(map(_address_of, self._tensors)) != self._addresses:
+            self._put_weights_back()
         moved, complete = [], True
         for place in places:
             registry, name, _, alias = place
@@ -229,6 +252,19 @@ class Binding:
             alias.copy_(value)
             tensor.data, registry[name] = alias, tensor
         return complete and (not places or len(places) == len(self.places()))
+
+    def _put_weights_back(self) -> None:
+        moved = [each for each in self.bound if each.parameter.data_ptr() != each.weight.data_ptr()]
+        for name, parameter, weight, *_ in moved:
+            if not _alike(parameter, weight):
+                raise ValueError(
+                    f"{name} was moved, cast or resized after its TorchModel was made: make a new one"
+                )
+        if not (moved[0].weight.is_cuda and torch.cuda.is_current_stream_capturing()):
+            move_aliases_away([each.weight for each in moved])
+        for _, parameter, weight, *_ in moved:
+            weight.copy_(parameter.detach())
+            parameter.data = weight
 
     def undo_assignments(self, places: Sequence[Place]) -> None:
         for _, parameter, weight, *_ in self.bound:

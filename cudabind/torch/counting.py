@@ -8,6 +8,8 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 _NODES = ("NllLossBackward0", "NllLoss2DBackward0")
+_FUSED = getattr(functional, "linear_cross_entropy", None)  # from torch 2.13 on
+_DIVISIONS = ("div", "div_", "true_divide", "__truediv__", "__itruediv__")
 _MEAN = 1  # as such a node holds its reduction
 
 
@@ -16,7 +18,7 @@ class Hidden(Exception):
 
 
 def count_from_autograd(loss: torch.Tensor) -> torch.Tensor | None:
-    """Follows the loss back through scalars, to the divisors that torch kept. That launches nothing."""
+    """Follows the loss back through scalars and stacks of them, to torch's own divisors. Launches nothing."""
     counts, seen, nodes = [], set(), [loss.grad_fn]
     while nodes:
         if (node := nodes.pop()) is None or node in seen:
@@ -26,11 +28,11 @@ def count_from_autograd(loss: torch.Tensor) -> torch.Tensor | None:
             if any(not each.shape for each in node._input_metadata):
                 raise Hidden
         elif node.name() in _NODES:
-            if node._saved_reduction == _MEAN:
-                if node._raw_saved_total_weight.unpack_hook:  # reading it would recompute a checkpoint
-                    raise Hidden
-                counts.append(node._saved_total_weight.detach())
-        elif all(extent == 1 for extent in node._input_metadata[0].shape):
+            # The user divides a sum. And reading what a checkpoint has saved would recompute it.
+            if node._saved_reduction != _MEAN or node._raw_saved_total_weight.unpack_hook:
+                raise Hidden
+            counts.append(node._saved_total_weight.detach())
+        elif sum(extent != 1 for extent in node._input_metadata[0].shape) <= 1:
             nodes += [each for each, _ in node.next_functions]
     return _total(counts)
 
@@ -40,38 +42,76 @@ class Counter(TorchFunctionMode):  # type: ignore[misc]
 
     def __init__(self) -> None:
         super().__init__()
-        self._found: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._means: list[tuple[torch.Tensor, torch.Tensor]] = []  # each with its count
+        self._undivided: list[torch.Tensor] = []  # losses of another reduction, and what is made of them
 
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
         result = func(*args, **(kwargs or {}))
-        is_loss = func is functional.cross_entropy or func is functional.nll_loss
-        if is_loss and (count := _count_of(*args, **(kwargs or {}))) is not None:
-            self._found.append((result, count))
+        if func is functional.cross_entropy or func is functional.nll_loss:
+            self._note_loss(result, *args, **(kwargs or {}))
+        elif func is _FUSED:
+            self._note_fused(result, *args, **(kwargs or {}))
+        elif self._undivided and isinstance(result, torch.Tensor) and args:
+            self._follow(getattr(func, "__name__", ""), result, args)
         return result
 
+    def _note_loss(
+        self,
+        result: torch.Tensor,
+        input: torch.Tensor,
+        target: torch.Tensor,
+        weight: torch.Tensor | None = None,
+        size_average: bool | None = None,
+        ignore_index: int = -100,
+        reduce: bool | None = None,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
+    ) -> None:
+        """Takes the losses' own arguments."""
+        if target.is_floating_point():  # probabilities, of which none is ignored
+            return
+        if reduction != "mean" or size_average is False or reduce is False:
+            self._undivided.append(result)
+            return
+        counted = target != ignore_index
+        weights = counted if weight is None else weight[(target * counted).long()] * counted
+        self._means.append((result, weights.sum()))
+
+    def _note_fused(self, result: Any, input: Any, linear_weight: Any, target: Any, **named: Any) -> None:
+        names = [name for name in ("weight", "reduction", "ignore_index") if named.get(name) is not None]
+        self._note_loss(result, input, target, **{name: named[name] for name in names})
+
+    def _follow(self, name: str, result: torch.Tensor, args: Any) -> None:
+        """As far as the user's own mean, such as `(losses * mask).sum() / mask.sum()`."""
+        if not any(each is known for each in args for known in self._undivided):
+            return
+        if result.ndim or name not in ("mean", *_DIVISIONS):
+            self._undivided.append(result)
+        elif isinstance(count := args[0].numel() if name == "mean" else args[1], torch.Tensor):
+            self._means.append((result, count.detach()))
+        else:
+            self._means.append((result, result.new_full((), count)))
+
     def count(self, loss: object) -> torch.Tensor | None:
-        """A loss that is none of the results is taken to be made of them all."""
-        own = [count for result, count in self._found if result is loss]
-        return _total(own or [count for _, count in self._found])
+        """A loss that is none of the means is taken to be made of them all."""
+        own = [count for result, count in self._means if result is loss]
+        return _total(own or [count for _, count in self._means])
+
+    @property
+    def saw_own_mean(self) -> bool:
+        return bool(self._undivided and self._means)
 
 
-def _count_of(
-    input: torch.Tensor,
-    target: torch.Tensor,
-    weight: torch.Tensor | None = None,
-    size_average: bool | None = None,
-    ignore_index: int = -100,
-    reduce: bool | None = None,
-    reduction: str = "mean",
-    label_smoothing: float = 0.0,
-) -> torch.Tensor | None:
-    """Takes the losses' own arguments. None unless it is a mean over class indices."""
-    if reduction != "mean" or size_average is False or reduce is False or target.is_floating_point():
-        return None
-    counted = target != ignore_index
-    return counted.sum() if weight is None else (weight[(target * counted).long()] * counted).sum()
+def unless_empty(loss: torch.Tensor, count: torch.Tensor | None, rows: int) -> torch.Tensor:
+    """For a loss that may have other terms: without a target, it counts its rows if it has a value."""
+    by_rows = (loss.detach().reshape(()).abs() > 0) * rows
+    return by_rows if count is None else torch.where(count > 0, count, by_rows)
+
+
+def is_bare(loss: torch.Tensor) -> bool:
+    return loss.grad_fn is not None and loss.grad_fn.name() in _NODES
 
 
 def _total(counts: list[torch.Tensor]) -> torch.Tensor | None:

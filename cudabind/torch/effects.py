@@ -66,6 +66,8 @@ def _is_on_host(node: torch.fx.Node, on_host: set[torch.fx.Node], place: torch.d
         return bool(value.device != place) or type(source).__name__ == "NumpyTensorSource"
     if place.type != "cpu":
         return bool(value.device != place)
+    if node.kwargs.get("device") == "cpu":  # by name, and not as some tensor's device
+        return True
     placed = node.kwargs.get("device") is not None or any(isinstance(it, torch.device) for it in node.args)
     return not placed and on_host.issuperset(node.all_input_nodes)
 

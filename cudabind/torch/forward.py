@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from cudabind.torch.counting import Counter, Hidden, count_from_autograd
+from cudabind.torch.counting import Counter, Hidden, count_from_autograd, is_bare, unless_empty
 from cudabind.train import Mean
 
 Measure = Callable[[Any, torch.Tensor], torch.Tensor | Mean]
@@ -27,6 +27,7 @@ class Forward:
         self._kind, self._autocast = place.type, autocast
         # A compiled module would be compiled again, if it ran now with a Counter and now without.
         self._compiled = any(_is_compiled(each) for it in self.modules.values() for each in it.modules())
+        self._counts_targets: set[str] = set()  # the loss and the metrics that have been seen to
         self._evaluating = False
         self._hidden = True  # whether autograd may not show the loss's count
 
@@ -54,13 +55,25 @@ class Forward:
         counter, rows = Counter() if self._hidden else None, len(fields[0])
         with self._autocasting():
             loss = self._loss(fields, counter)[1]
-        count = loss.count
+        if loss.count is not None:
+            self._hidden = self._compiled
+            return loss
         try:
-            count = count_from_autograd(loss.value) if count is None else count
+            if (count := count_from_autograd(loss.value)) is None and counter and counter.saw_own_mean:
+                raise Hidden
             self._hidden = self._compiled and (self.loss is None or _is_compiled(self.loss))
         except Hidden:
             count, self._hidden = counter.count(loss.value) if counter else None, True
-        return Mean(loss.value, rows if count is None else count)
+        if count is not None and is_bare(loss.value):
+            self._counts_targets.add("loss")
+            return Mean(loss.value, count)
+        return self._counted("loss", loss.value, count, rows)
+
+    def _counted(self, name: str, value: torch.Tensor, count: torch.Tensor | None, rows: int) -> Mean:
+        """A pass without targets may also leave the call out, and return 0."""
+        if count is not None:
+            self._counts_targets.add(name)
+        return Mean(value, unless_empty(value, count, rows) if name in self._counts_targets else rows)
 
     def evaluate(self, fields: list[torch.Tensor], counting: bool = True) -> dict[str, Mean]:
         counters = {name: Counter() if counting else None for name in ("loss", *self.metrics)}
@@ -72,8 +85,7 @@ class Forward:
                     means[name] = _mean(metric(output, fields[-1]), name)
         for name, counter in counters.items():
             if counter and (mean := means[name]).count is None:
-                count = counter.count(mean.value)
-                means[name] = Mean(mean.value, rows if count is None else count)
+                means[name] = self._counted(name, mean.value, counter.count(mean.value), rows)
         return means
 
     def users_training(self, fields: list[torch.Tensor]) -> object:

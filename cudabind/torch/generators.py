@@ -5,7 +5,7 @@ import hashlib
 import threading
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
 
@@ -17,6 +17,10 @@ class OwnGenerator:
     def __init__(self, place: torch.device, seed: int) -> None:
         self._place, self._lock = place, _locks[place]
         self._own = torch.Generator(place).manual_seed(seed)
+
+    def held(self) -> AbstractContextManager[object]:
+        """No other thread's pass runs on the device meanwhile."""
+        return self._lock
 
     @contextmanager
     def in_use(self) -> Iterator[None]:

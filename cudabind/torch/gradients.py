@@ -3,7 +3,7 @@
 autograd would launch a kernel for each parameter, which is a tenth of a small step.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from cudabind.core import Kernel, Stream, unchecked
-from cudabind.torch.binding import Binding, Bound, discards_gradient
+from cudabind.torch.binding import Binding, Bound
 from cudabind.train.parameters import REALS
 
 # Larger ones are added by autograd as they come, so that they are not all held until the end.
@@ -167,32 +167,6 @@ class Gradients:
                 blocks = min(-(-max(some[2::3], default=1) // (4 * _THREADS)), _MOST_BLOCKS)
                 grid, padding = (blocks, 1 + len(some) // 3), [0] * (length - len(some))
                 self._stream.launch(self._kernel, grid, _THREADS, *operands, *head, *some, *padding)
-
-
-@contextmanager
-def discarding_others(nodes: Iterable[Any], binding: Binding) -> Iterator[None]:
-    """Keep a captured backward pass from adding to the gradients of another TorchModel's module.
-
-    That model would discard what an eager pass has left there, but cannot see a replay.
-    """
-    leaves = [each.variable for each in nodes if each.name() == "torch::autograd::AccumulateGrad"]
-    others = [(it, it.grad) for it in leaves if id(it) not in binding.trained and discards_gradient(it)]
-    try:
-        for parameter, _ in others:
-            parameter.grad = None
-        yield
-    finally:
-        for parameter, grad in others:
-            parameter.grad = grad
-
-
-def nodes_behind(loss: torch.Tensor) -> set[Any]:
-    seen, nodes = {None}, [loss.grad_fn]
-    while nodes:
-        if (node := nodes.pop()) not in seen:
-            seen.add(node)
-            nodes += [each for each, _ in node.next_functions]
-    return seen - {None}
 
 
 def _same_order(first: torch.Tensor, second: torch.Tensor) -> bool:

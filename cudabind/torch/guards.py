@@ -7,7 +7,7 @@ from operator import attrgetter
 
 import torch
 
-from cudabind.torch.binding import Binding, discards_gradient
+from cudabind.torch.binding import Binding
 from cudabind.torch.effects import Unsafe
 from cudabind.torch.tracing import Layout, Trace
 
@@ -18,6 +18,9 @@ _WARM_UP = 2  # eager passes, in which a module may build what it caches
 _STEADY = 8  # passes that a trace must have served, for its change to count as a rare one
 _PAUSE_FACTOR = 16
 _MOST_TRACES, _MOST_LAYOUTS = 4, 4096
+
+_TOO_FEW = "too few are known to be coming to repay tracing them, by `max_iter` or the length of the data"
+_ADVICE = "; tracing is put off while settings change this often, which a value in a buffer would not cause"
 
 _address = torch.Tensor.data_ptr
 _hooks = attrgetter("_backward_hooks"), attrgetter("_post_accumulate_grad_hooks")
@@ -33,6 +36,15 @@ _SWITCHES = [
         *("flash_sdp_enabled", "mem_efficient_sdp_enabled", "math_sdp_enabled", "cudnn_sdp_enabled"),
     )
 ]
+
+
+def count_nodes(loss: torch.Tensor) -> int:
+    seen, nodes = {None}, [loss.grad_fn]
+    while nodes:
+        if (node := nodes.pop()) not in seen:
+            seen.add(node)
+            nodes += [each for each, _ in node.next_functions]
+    return len(seen) - 1
 
 
 @dataclass
@@ -84,11 +96,10 @@ class Guards:
         if case.resume_at is None:
             case.why = f"a guard failed: {case.traces[0].what_changed(forward)}"
             self._pause(case, cost)
+            case.why += _ADVICE * (case.retries > 1)
         elif case.passes >= case.resume_at:
             if self._expected(case, training, passes_ahead(), cost) < cost:
-                return (
-                    case.why if case.served or case.retries else "too few are to come to repay tracing them"
-                )
+                return case.why if case.served or case.retries else _TOO_FEW
             return self._trace(case, forward, trace, cost)
         return case.why
 
@@ -134,7 +145,7 @@ class Guards:
                 if (
                     each.requires_grad
                     and id(each) not in self._binding.trained
-                    and not discards_gradient(each)
+                    and not self._binding.is_anothers(each)
                 ):
                     return f"it leaves a gradient in a tensor of shape {tuple(each.shape)} outside the module"
         addresses: list[object] = list(map(_address, inputs))

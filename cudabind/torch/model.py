@@ -13,9 +13,9 @@ from cudabind.torch import graphs, streams
 from cudabind.torch.binding import Binding, Named, in_memory_order
 from cudabind.torch.forward import Forward, Measure
 from cudabind.torch.generators import OwnGenerator
-from cudabind.torch.gradients import Gradients, discarding_others, nodes_behind
-from cudabind.torch.guards import Guards
-from cudabind.torch.replicas import require_synchronised, settings_of_modules
+from cudabind.torch.gradients import Gradients
+from cudabind.torch.guards import Guards, count_nodes
+from cudabind.torch.replicas import require_replicable, settings_of_modules
 from cudabind.torch.tracing import Trace
 from cudabind.train import Mean
 from cudabind.train.model import FrameworkModel
@@ -70,7 +70,7 @@ class TorchModel(FrameworkModel):
         self._totals = {name: device.empty(2, "float64") for name in ("loss", *metrics)}
         self._means = {name: Mean(each[0], each[1]) for name, each in self._totals.items()}
         self._wrapped: dict[str, Buffer] = {}
-        self._closed = self._touched = False
+        self._closed = self._touched = self._writes_batches = False
         self._promised = True  # without guards, graphs need buffers to stay in place
         self._outline: object = None
         self._wait_for_torch()
@@ -150,12 +150,12 @@ class TorchModel(FrameworkModel):
 
     def _trace(self, users: Callable[..., object], batch: Sequence[Buffer]) -> Trace:
         layout = tuple((field.shape, self._as_tensor(field).dtype) for field in batch)
-        # The tracer sets torch's generators back when it is done, which must not undo another thread's draws.
-        with unhurried(), self._on_stream(), self._generator.in_use():
+        # Another thread's pass on this device would find torch saying that it is compiling.
+        with unhurried(), self._on_stream(), self._generator.held():
             return Trace(users, layout, self._place)
 
     def _join(self, ranks: int) -> None:
-        require_synchronised(self._binding.submodules, ranks)
+        require_replicable(self._binding.submodules, ranks)
 
     def _settings(self) -> dict[str, object]:
         return settings_of_modules(self._binding.submodules, self._forward.loss)
@@ -191,22 +191,25 @@ class TorchModel(FrameworkModel):
             binding = self._binding
             binding.put_back()
             places = binding.places() if self._promised or capturing else ()
-            fields = map(self._as_tensor, batch)
-            try:  # an eager pass may keep a field, whose memory a prefetcher is going to fill again
-                yield list(fields) if capturing else [field.clone() for field in fields]
+            fields = list(map(self._as_tensor, batch))
+            # An eager pass may keep a field, whose memory a prefetcher will fill again. Any may write to one.
+            if not capturing or self._writes_batches:
+                fields = [field.clone() for field in fields]
+            try:
+                yield fields
             except BaseException:
                 if capturing:  # what was assigned has never been computed
                     binding.undo_assignments(places)
                 raise
+            self._writes_batches |= any(field._version for field in fields)
             if not binding.put_back(places):
                 self._touched = True
 
     def _train(self, batch: Sequence[Buffer]) -> None:
         with self._pass(batch, True, capturing := self._is_capturing()) as fields:
             loss = self._forward.train(fields)
-            nodes = nodes_behind(loss.value) if capturing or not self._guards.nodes else set()
-            self._guards.nodes = len(nodes) or self._guards.nodes
-            with discarding_others(nodes, self._binding) if capturing else nullcontext():
+            self._guards.nodes = self._guards.nodes or count_nodes(loss.value)
+            with self._binding.discarding_others() if capturing else nullcontext():
                 self._gradients.backward(loss.value, loss.count)
             self._binding.accept_gradients()
 
@@ -239,13 +242,18 @@ class TorchModel(FrameworkModel):
     def _untrained(self) -> dict[str, Buffer]:
         known, self._wrapped = self._wrapped, {}
         for name, tensor in self._binding.untrained().items():
-            if tensor.layout != torch.strided or tensor.device != self._place:
+            if (
+                tensor.layout != torch.strided
+                or tensor.device != self._place
+                or tensor.is_conj()
+                or tensor.is_neg()
+            ):
                 continue
             if (old := known.get(name)) and (old.ptr, old.nbytes) == (tensor.data_ptr(), tensor.nbytes):
                 self._wrapped[name] = old
             elif (dense := in_memory_order(tensor)) is not None:
                 self._wrapped[name] = self._stream.device.wrap(
-                    dense.reshape(-1).view(torch.uint8), self._stream
+                    dense.as_strided([dense.numel()], [1]).view(torch.uint8), self._stream
                 )
         return self._wrapped
 

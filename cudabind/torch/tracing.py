@@ -1,53 +1,26 @@
-"""Has `torch.compile`'s tracer read a pass, for its guards alone. Nothing that it makes is ever run.
-
-This is the one file that uses its internals.
-"""
+"""Has `torch.compile`'s tracer read a pass, for its guards alone. Nothing that it makes is ever run."""
 
 import re
-import threading
+import sys
 import types
-import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NoReturn
-from unittest import mock
 
 import torch
 
+from cudabind.torch import tracer
 from cudabind.torch.effects import Unsafe, check_graph, explained
 from cudabind.train.model import user_line
 
 Layout = tuple[tuple[tuple[int, ...], Any], ...]  # each field's shape and dtype
 
 
-class _LoggedOnce(list[object]):
-    """Hugging Face's calls that the eager passes have used up. Not a set, which torch would write as JSON."""
-
-    def __contains__(self, function: object) -> bool:
-        return getattr(function, "__name__", None) in ("warning_once", "info_once")
-
-
-# Every number is a guarded constant, and none of the guards that a compiler can do without is left out.
-_STRICT = {
-    "specialize_int": True,
-    "specialize_float": True,
-    "skip_nnmodule_hook_guards": False,
-    "skip_tensor_guards_with_matching_dict_tags": False,
-    "skip_guards_on_constant_func_defaults": False,
-    "assume_dunder_attributes_remain_unchanged": False,
-    "use_numpy_random_stream": True,
-    "reorderable_logging_functions": set(),
-    "ignore_logging_functions": _LoggedOnce(),
-    "side_effect_replay_policy": "info",
-    "record_runtime_overhead": False,
-    "suppress_errors": False,
-    "allow_rnn": True,
+# Names by which code escapes the tracer, or reads what it does not guard.
+_UNSEEN = {
+    re.compile(r"is_\w*compiling|is_tracing"): "it acts otherwise when traced",
+    re.compile("getenv|environ"): "it reads the environment",
 }
-_ASKING_IF_TRACED = {"is_compiling", "is_dynamo_compiling"}
-# These ask only to leave out checks and shortcuts, which do not change a result.
-_TRUSTED = re.compile(r"-packages/(torch|transformers|kernels)/")
-
-_lock = threading.Lock()  # the tracer's settings are the process's
 
 
 class _Reached(Exception):
@@ -68,44 +41,39 @@ class Trace:
     """Of `forward(fields)`. Raises `Unsafe` if the pass does anything but enqueue work on `place`."""
 
     def __init__(self, forward: Callable[..., object], layout: Layout, place: torch.device) -> None:
-        import torch._dynamo  # which takes seconds
-
-        self._entries = torch._C._dynamo.eval_frame._debug_get_cache_entry_list
         # A code object of its own, so that the guards go with it and count against no limit.
         self._code, scope = _traced.__code__.replace(), dict(globals())
         self._layout, self._place = layout, place
         self.on_host: list[int] = []  # the inputs whose value a graph would freeze
+        self._forwards: dict[Any, object] = {}  # by class, since torch's guards leave these out
         found: list[Unsafe] = []
 
         def backend(graph: torch.fx.GraphModule, inputs: object) -> Callable[..., object]:
             try:
-                _check_python(torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output)
+                traced = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output
+                _check_python(traced)
+                self._forwards = {kind: kind.forward for kind in _module_classes(traced)}
                 self.on_host = check_graph(graph, place)
             except Unsafe as unsafe:
                 found.append(unsafe)
                 raise
             return _stop
 
-        function = types.FunctionType(self._code, scope)
-        settings = {name: each for name, each in _STRICT.items() if hasattr(torch._dynamo.config, name)}
-        # Without a GPU, torch 2.11 would set a stand-in for one, and crash on it once this thread has ended.
-        no_stand_in = mock.patch.object(torch._C, "_ensureCUDADeviceGuardSet", lambda: None, create=True)
-        with (
-            _lock,
-            no_stand_in,
-            torch._dynamo.config.patch(settings),
-            warnings.catch_warnings(action="ignore"),
-        ):
+        with tracer.judging(found):
+            self._entries = torch._C._dynamo.eval_frame._debug_get_cache_entry_list
+            function = types.FunctionType(self._code, scope)
             try:
                 torch.compile(function, backend=backend, fullgraph=True, dynamic=False)(
                     forward, layout, place
                 )
+                why = "torch.compile is turned off, so there are no guards"
             except _Reached:
                 self._load_inputs = types.FunctionType(self._entries(self._code)[0].code, scope)
-                return
+                why = ""
             except Exception as error:
-                raise Unsafe(str(found.pop()) if found else _untraceable(error)) from None
-        raise Unsafe("torch.compile is turned off, so there are no guards")
+                why = _untraceable(error)
+        if found or why:
+            raise Unsafe(str(found.pop(0)) if found else why)
 
     def _arguments(self, forward: Callable[..., object]) -> dict[str, object]:
         return {"forward": forward, "layout": self._layout, "place": self._place}
@@ -113,6 +81,9 @@ class Trace:
     def inputs(self, forward: Callable[..., object]) -> Sequence[torch.Tensor] | None:
         """The tensors that the pass reads now, or None if anything else that it reads has changed."""
         arguments = self._arguments(forward)
+        for kind, method in self._forwards.items():
+            if kind.forward is not method:
+                return None
         for entry in self._entries(self._code):  # none after `torch.compiler.reset()`
             if getattr(entry.guard_manager, "root", None) and entry.guard_manager.check(arguments):
                 try:
@@ -130,6 +101,11 @@ class Trace:
         return "something that its Python reads has changed"
 
 
+def _module_classes(traced: Any) -> set[Any]:
+    values = (getattr(each, "value", None) for each in traced.side_effects.id_to_variable.values())
+    return {type(each) for each in values if isinstance(each, torch.nn.Module)}
+
+
 def _check_python(traced: Any) -> None:
     """Refuse the effects that the tracer would repeat around its graph."""
     effects = traced.side_effects
@@ -138,13 +114,18 @@ def _check_python(traced: Any) -> None:
             stacks = getattr(effects, "mutation_user_stacks", {}).get(variable) or [()]  # from torch 2.11 on
             raise explained("it changes Python state", user_line(stacks[0]))
     if traced.random_calls:
-        raise Unsafe("it draws from Python's random generator")
+        raise Unsafe("it draws from a Python generator of its own")
     if effects.tensor_hooks or traced.backward_state:
         raise Unsafe("it has a hook that runs Python in the backward pass")
+    trusted = tuple(f"{sys.modules[name].__path__[0]}/" for name in tracer.TRUSTED if name in sys.modules)
     for code in traced.traced_code:
-        trusted = code.co_filename == __file__ or _TRUSTED.search(code.co_filename)
-        if not trusted and _ASKING_IF_TRACED.intersection(code.co_names):
-            raise explained("it acts otherwise when traced", f"{code.co_filename}:{code.co_firstlineno}")
+        place = f"{code.co_filename}:{code.co_firstlineno}"
+        if "lru_cache" in code.co_qualname:  # as Hugging Face's, which is left out when traced
+            raise explained("it has a cache, whose contents cannot be guarded", place)
+        if not code.co_filename.startswith((__file__, *trusted)):
+            for pattern, cause in _UNSEEN.items():
+                if any(map(pattern.fullmatch, code.co_names)):
+                    raise explained(cause, place)
 
 
 def _is_restored(effects: Any, variable: Any) -> bool:
@@ -173,5 +154,5 @@ def _untraceable(error: Exception) -> str:
 
 
 def _readable(check: str) -> str:
-    check = re.sub(r"L\['forward'\]\.(_|__self__\._?)?", "", check.strip())
+    check = re.sub(r"L\['forward'\]\.(__self__\.)?", "", check.strip())
     return re.sub(r"\._(?:modules|parameters|buffers)\['([^']*)'\]", r".\1", check)

@@ -21,14 +21,14 @@ if TYPE_CHECKING:
 
 
 class Evaluate(Callback):
-    """Evaluates `every` so many steps and at the end, and reports the metrics on rank 0.
+    """Evaluates `every` so many steps and at the end, and reports the metrics.
 
     `batches` is a `Prefetcher`, of which the first epoch is taken each time, or a list of batches.
     `count` limits them. `at_start` also evaluates the untrained model. A stop abandons an evaluation.
     Each one waits for the stream.
 
-    With `sharded`, each rank scores its own batches with rank 0's model, and the metrics are over all of
-    them. That is the default if the prefetcher's source has a `size` above 1. Otherwise rank 0 scores alone.
+    With `sharded`, each rank scores its own batches with rank 0's model, and gets the metrics over all of
+    them. That is the default if the prefetcher's source has a `size` above 1. Otherwise only rank 0 does.
     """
 
     def __init__(
@@ -83,8 +83,7 @@ class Evaluate(Callback):
                     "there is nothing to report: the evaluation counted nothing, or has no metrics"
                 )
             self._latest = solver.iteration
-            if not solver.rank:
-                call_alone(type(solver).report, solver, metrics)
+            call_alone(type(solver).report, solver, metrics)
 
     def _on_rank_0(self, solver: Solver) -> dict[str, float] | None:
         if solver.rank or solver.stopping:

@@ -49,6 +49,9 @@ class Callback:
     def on_close(self, solver: Solver) -> None:
         """The solver is being closed."""
 
+    def _prepare(self, solver: Solver) -> None:
+        """Before any callback's `on_attach`."""
+
     def _terms(self) -> tuple[object, ...]:
         """What all ranks must have alike, since it makes collectives."""
         return ()

@@ -11,41 +11,61 @@ from cudabind.core import Buffer
 from cudabind.train.checksums import Checksums
 from cudabind.train.hooks import EACH_ITS_OWN, Callback, Hooks, call_alone, is_users
 from cudabind.train.model import FrameworkModel, untrained_of, weights_of
-from cudabind.train.settings import settings_of
+from cudabind.train.settings import differing, settings_of
 
 if TYPE_CHECKING:
     from cudabind.train.solver import Solver
 
-_AFTER_TRAINING = ("on_finish", "on_close")  # `fit` gives the other ranks what these have changed
+_AFTER_TRAINING = (
+    "on_finish",
+    "on_close",
+)  # no step follows, and `fit` broadcasts what the first has changed
 
 
 class OnOneRank(Callback):
     """Runs a callback that the other ranks lack."""
 
     def __init__(self, callback: Callback, watch: ChangeWatch | None) -> None:
+        self._watch = (
+            watch if any(map(is_users, (getattr(callback, name) for name in Hooks([]).methods))) else None
+        )
         for name, methods in Hooks([callback]).methods.items():
             for method in methods:
                 if watch is not None and is_users(getattr(callback, name)) and name not in _AFTER_TRAINING:
                     method = partial(watch.call, method)
                 setattr(self, name, partial(call_alone, method))
 
+    def _prepare(self, solver: Solver) -> None:
+        if self._watch is not None:
+            self._watch.attach(solver)
+
 
 class ChangeWatch:
     """Compares the model before and after each call of one callback.
 
     Values are compared on the device, so the host does not wait, and hears of a change a few steps later.
+    An attribute that the model's own passes write is no setting, since a callback may just have run a pass.
     """
 
     def __init__(self, callback: Callback, checksums: Checksums) -> None:
         self._name, self._checksums = type(callback).__name__, checksums
         self._weights: dict[str, Buffer] = {}
         self._before: dict[str, object] | None = None  # while the callback runs
+        self._latest: tuple[int, dict[str, object]] = (
+            0,
+            {},
+        )  # the iteration and the settings when it last ended
+        self._suspects: set[str] = set()
+        self._written_by_passes: set[str] = set()
+
+    def attach(self, solver: Solver) -> None:
+        solver._watches.append(self)
+        self._latest = solver.iteration, self._look(solver)[0]
 
     def call(self, method: Callable[..., object], solver: Solver, *args: object) -> None:
         if self._before is not None:  # from within another of its methods
             method(solver, *args)
             return
-        solver._watches.setdefault(self)
         self._begin(solver)
         max_iter = solver.max_iter
         try:
@@ -77,17 +97,27 @@ class ChangeWatch:
         return own | rest | dict.fromkeys(untrained, Buffer), self._weights | untrained
 
     def _begin(self, solver: Solver) -> None:
-        self.raise_if_changed()
         self._before, buffers = self._look(solver)
+        self._judge(solver, self._before)
         self._checksums.add(buffers)
 
     def _end(self, solver: Solver) -> None:
         before, (after, buffers) = self._before or {}, self._look(solver)
-        if before != after:
-            self._refuse(next(it for it in before | after if [before.get(it, self)] != [after.get(it, self)]))
+        self._suspects |= differing(before, after)
+        self._latest = solver.iteration, after
         self._checksums.subtract(buffers)
 
-    def raise_if_changed(self) -> None:
+    def raise_if_changed(self, solver: Solver) -> None:
+        """With the stream idle, and no further step to come."""
+        self._judge(solver, self._look(solver)[0], at_end=True)
+
+    def _judge(self, solver: Solver, settings: dict[str, object], at_end: bool = False) -> None:
+        iteration, earlier = self._latest
+        if stepped := solver.iteration != iteration:
+            self._written_by_passes |= differing(earlier, settings)
+        self._suspects -= self._written_by_passes
+        if self._suspects and (stepped or at_end):
+            self._refuse(min(sorted(self._suspects), key=len))
         if (name := self._checksums.changed()) is not None:
             self._refuse(name)
 

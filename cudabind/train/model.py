@@ -137,13 +137,17 @@ def untrained_of(model: Model) -> dict[str, Buffer]:
 
 
 def user_line(stack: Iterable[FrameSummary]) -> str | None:
-    """The innermost line that is neither cudabind's nor a framework's."""
-    for frame in reversed(list(stack)):
-        path = PurePath(frame.filename)
-        installed = "-packages" in frame.filename and not _LIBRARIES.isdisjoint(path.parts)
-        if not (installed or path.is_relative_to(_PACKAGE) or path.name == "contextlib.py"):
-            return f"{frame.filename}:{frame.lineno}: {frame.line}"
-    return None
+    """The innermost line that is not cudabind's, nor if possible a framework's."""
+    paths = [(frame, PurePath(frame.filename)) for frame in stack]
+    paths = [
+        (it, path) for it, path in paths if not path.is_relative_to(_PACKAGE) and path.stem != "contextlib"
+    ]
+    own = [
+        (it, path)
+        for it, path in paths
+        if "-packages" not in it.filename or _LIBRARIES.isdisjoint(path.parts)
+    ]
+    return next((f"{it.filename}:{it.lineno}: {it.line}" for it, _ in reversed(own or paths)), None)
 
 
 def require_batch(batch: Any) -> None:

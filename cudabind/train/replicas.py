@@ -18,6 +18,9 @@ class Replicas:
     def __init__(self, model: Model, stream: Stream, comm: Comm, timeout: float | None) -> None:
         self._model, self._stream, self._comm, self._timeout = model, stream, comm, timeout
         self._peers, self._checksums = Peers(comm, stream, timeout), Checksums(stream)
+        # For comparisons in the middle of a run, which the communicator's timeout bounds, not the solver's.
+        self._patient = Peers(comm, stream, None)
+        self._drifted: str | None = None
         self.replaced: list[tuple[Buffer, Buffer]] = []  # a buffer, and what `settle` has replaced in it
 
     def start(self, settings: Mapping[str, object]) -> None:
@@ -49,13 +52,13 @@ class Replicas:
                 with in_unison(self._comm):
                     self._comm.broadcast(buffer.view(-1, np.uint8), root, stream=self._stream)
 
-    def _differing(self, untrained: Mapping[str, Buffer]) -> dict[str, Buffer]:
+    def _differing(self, untrained: Mapping[str, Buffer], peers: Peers) -> dict[str, Buffer]:
         """Of the weights and of `untrained`. One whose size follows a rank's own batches is left out."""
         buffers = {**weights_of(self._model), **untrained}
-        sums = self._checksums.of(buffers, self._timeout)
-        own = {name: (each.nbytes, sum) for (name, each), sum in zip(buffers.items(), sums, strict=True)}
         with aborting_at_timeout(self._comm):
-            first, *others = self._peers.from_every_rank(own)
+            sums = self._checksums.of(buffers, peers._timeout)
+            own = {name: (it.nbytes, sum) for (name, it), sum in zip(buffers.items(), sums, strict=True)}
+            first, *others = peers.from_every_rank(own)
         return {
             name: buffers[name]
             for name, (nbytes, sum) in first.items()
@@ -63,20 +66,31 @@ class Replicas:
             and any(other[name][1] != sum for other in others)
         }
 
-    def _refuse_drift(self, differing: Iterable[str]) -> None:
-        if name := next((it for it in differing if it in self._model.parameters.shapes), None):
+    def _note_drift(self, differing: Iterable[str]) -> None:
+        self._drifted = next((it for it in differing if it in self._model.parameters.shapes), None)
+
+    def raise_if_drifted(self) -> None:
+        """Local."""
+        name, self._drifted = self._drifted, None
+        if name is not None:
             raise ValueError(
                 f"the ranks' copies of {name!r} have drifted apart: make every change to weights, "
-                "gradients or the learning rate on all ranks alike"
+                "gradients or the learning rate on all ranks alike, in callbacks and in the model itself"
             )
 
     def require_same_weights(self) -> None:
-        self._refuse_drift(self._differing({}))
+        self._note_drift(self._differing({}, self._patient))
+        self.raise_if_drifted()
 
     def settle(self, had_rows: bool, ending: bool) -> bool:
-        """All take the buffers of the first rank that has had rows. Return whether rank 0's changed."""
-        differing = self._differing(untrained_of(self._model))
-        self._refuse_drift(differing)
+        """All take the buffers of the first rank that has had rows. Return whether rank 0's changed.
+
+        If a run is `ending`, its caller must call `raise_if_drifted`.
+        """
+        differing = self._differing(untrained_of(self._model), self._peers)
+        self._note_drift(differing)
+        if not ending:
+            self.raise_if_drifted()
         if not differing:
             return False
         trained = self._peers.from_every_rank(had_rows)
@@ -87,15 +101,15 @@ class Replicas:
         return root != 0
 
     def take_rank_0s(self) -> None:
-        self._broadcast(self._differing(untrained_of(self._model)).values(), 0)
+        self._broadcast(self._differing(untrained_of(self._model), self._patient).values(), 0)
 
     @contextmanager
     def as_rank_0(self) -> Iterator[None]:
         """In the block, every rank has rank 0's weights and buffers. Then it gets its own back."""
-        differing = self._differing(untrained_of(self._model)).values()
+        differing = self._differing(untrained_of(self._model), self._patient).values()
         with self._restoring(differing if self._comm.rank else ()):
             self._broadcast(differing, 0)
-            self._stream.synchronize(self._timeout)  # an evaluation may load kernels
+            self._stream.synchronize()  # an evaluation may load kernels
             yield
 
     @contextmanager

@@ -1,38 +1,67 @@
 """The plain Python values that objects hold, by name."""
 
-from collections.abc import Mapping
+import itertools
+from collections import deque
+from collections.abc import Iterable, Mapping
 from numbers import Number
+from types import ModuleType
+
+import numpy as np
 
 _PLAIN = (bool, int, float, str, type(None), Number)  # the abstract one last, since it is slow
+_DEEPEST, _MOST_PARTS, _MOST_BYTES = 4, 256, 1 << 16
+
+
+class _Same:
+    """Equals what stands for the same object. Holding that keeps another from getting its id."""
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and other.value is self.value
 
 
 def settings_of(owners: Mapping[str, object], skipped: frozenset[str] = frozenset()) -> dict[str, object]:
-    """Their attributes, and those of the objects, dicts and lists that they hold, such as a config.
-
-    What is not a number or a string goes by its identity.
-    """
+    """Their attributes, and the parts of the objects and containers that they hold, such as a config."""
     settings: dict[str, object] = {}
     seen = set(map(id, owners.values()))
-    for prefix, owner in owners.items():
-        for key, value in getattr(owner, "__dict__", {}).items():
-            if key in skipped:
-                continue
-            name = f"{prefix}.{key}" if prefix else key
-            settings[name] = _plain(value)
-            if settings[name] is not value and id(value) not in seen:
-                seen.add(id(value))
-                settings |= {f"{name}.{part}": _plain(each) for part, each in _parts(value)}
+    waiting = deque(
+        (f"{prefix}.{key}" if prefix else key, value, 1)
+        for prefix, owner in owners.items()
+        for key, value in getattr(owner, "__dict__", {}).items()
+        if key not in skipped
+    )
+    while waiting:
+        name, value, depth = waiting.popleft()
+        settings[name] = comparable = _comparable(value)
+        if isinstance(comparable, _Same) and depth < _DEEPEST and id(value) not in seen:
+            seen.add(id(value))
+            parts = list(itertools.islice(_parts(value), _MOST_PARTS))
+            waiting += [(f"{name}.{key}", each, depth + 1) for key, each in parts]
     return settings
 
 
-def _plain(value: object) -> object:
-    return value if isinstance(value, _PLAIN) else id(value)
+def differing(first: Mapping[str, object], second: Mapping[str, object]) -> set[str]:
+    """In lists, so that a NaN equals itself."""
+    if first == second:
+        return set()
+    return {name for name in {*first, *second} if [first.get(name, ...)] != [second.get(name, ...)]}
 
 
-def _parts(value: object) -> list[tuple[object, object]]:
+def _comparable(value: object) -> object:
+    if isinstance(value, _PLAIN):
+        return value
+    if isinstance(value, set):
+        return frozenset(value)
+    return value.tobytes() if isinstance(value, np.ndarray) and value.nbytes <= _MOST_BYTES else _Same(value)
+
+
+def _parts(value: object) -> Iterable[tuple[object, object]]:
     if isinstance(value, dict):
-        return list(value.items())
+        return value.items()
     if isinstance(value, list | tuple):
-        return list(enumerate(value))
-    ours = type(value).__module__.startswith("cudabind.")
-    return [] if ours else list(getattr(value, "__dict__", {}).items())
+        return enumerate(value)
+    # What these lead to is shared with other threads, and changes by itself.
+    library = type(value).__module__.partition(".")[0] in ("cudabind", "logging", "threading")
+    return () if library or isinstance(value, type | ModuleType) else getattr(value, "__dict__", {}).items()

@@ -96,7 +96,7 @@ class Solver:
         """The iteration at which `solve` ends. Can be set, alike on all ranks."""
         self._hooks = Hooks(callbacks := list(callbacks))
         self._stepping = self._broken_off = self._closed = self._alone = False
-        self._watches: dict[ChangeWatch, None] = {}
+        self._watches: list[ChangeWatch] = []
         self._call_ends_at = 0
         self._supply = Supply(batches)
         self._results = Results(
@@ -149,6 +149,8 @@ class Solver:
                 if comm is not None:
                     self._wishes.meeting = meet_workers(comm)
                     self._replicas.start(settings)
+                for each in callbacks:
+                    each._prepare(self)
                 self._hooks.call("on_attach", self)
         except BaseException:
             self.close()
@@ -181,6 +183,8 @@ class Solver:
         """A sentence that says whether steps are replayed and, if not, why and at which line."""
         if self.replaying:
             return "Steps are replayed as graphs."
+        if not self._segment.why_eager:
+            return "No step has run yet."
         return f"Steps run eagerly, because {self._segment.why_eager}."
 
     @property
@@ -235,9 +239,9 @@ class Solver:
         with self._segment.ordered():
             with aborting_at_timeout(self.comm):
                 self._refresh_model()
-                if self._watches:  # which know the cause of a difference between the ranks
+                for watch in self._watches:  # which know the cause of a difference between the ranks
                     self.stream.synchronize(self.timeout)
-                    self._raise_if_changed()
+                    watch.raise_if_changed(self)
                 changed = exchanging.unsettled and exchanging.settle()
                 if self._shared:
                     changed |= self._replicas.settle(self._loop.had_rows, self._stepping and not asked)
@@ -250,17 +254,12 @@ class Solver:
             self._refresh_model()
             self._replicas.take_rank_0s()
 
-    def _raise_if_changed(self) -> None:
-        for watch in self._watches:
-            watch.raise_if_changed()
-
     def synchronize(self, timeout: float | None = None) -> None:
         """Wait for the stream, and pass on the results of all steps."""
         self._require_open()
         with self._segment.ordered():
             self.stream.synchronize(self.timeout if timeout is None else timeout)
             self._segment.caller_had_control = True
-            self._raise_if_changed()
             self._loop.collect(self, 0)
 
     def read_loss(self, timeout: float | None = None) -> float:
@@ -377,6 +376,8 @@ class Solver:
                 else:  # the other ranks have yet to hear of it
                     self._wishes.signals.deferred = self._shared
                     self._segment.give_control()
+                if self._shared:  # only now, so that the last snapshot is written
+                    self._replicas.raise_if_drifted()
                 self._broken_off = False
             finally:
                 self._stepping = False

@@ -1,6 +1,7 @@
 """What its user does to a module while a TorchModel has it."""
 
 import copy
+import math
 
 import pytest
 import torch
@@ -84,6 +85,28 @@ def test_a_change_to_a_captured_module_takes_effect(stream, place, change, where
             CHANGES[change](module)
         solver.solve()
     assert_same(module, expected, 1e-10)
+
+
+@pytest.mark.parametrize("graphs", ["auto", True])
+def test_weights_that_are_swapped_out_for_an_evaluation_come_back(stream, place, graphs):
+    class Swapping(train.Callback):
+        def on_step_end(self, solver):
+            if not solver.iteration % 8:
+                old = [each.data for each in module.parameters()]
+                for each in module.parameters():
+                    each.data = torch.zeros_like(each)
+                losses.append(solver.evaluate([tuple(map(stream.upload, next(iter(source()))))])["loss"])
+                for each, values in zip(module.parameters(), old, strict=True):
+                    each.data = values
+
+    module, losses = mlp(), []
+    expected = loop(place, copy.deepcopy(module), source(), lambda it: optim.SGD(it, 0.1))
+    assert_same(
+        solve(stream, module, source(), train.SGD(0.1), graphs=graphs, callbacks=[Swapping()]),
+        expected,
+        1e-12,
+    )
+    assert losses == pytest.approx([math.log(3)] * 3)
 
 
 def test_assignments_count_when_gradients_are_ready(stream, place):

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from cudabind import train
 from cudabind.torch import TorchModel
+from support.torch_modules import assert_same, loop, solve
 
 pytestmark = [pytest.mark.usefixtures("repeatable", "traced_early")]
 
@@ -25,6 +26,13 @@ def by_hand(output, target):
     return train.Mean(errors.sum() / counted.sum(), counted.sum())
 
 
+def masked_by_hand(output, target):
+    mask = (target >= 0).view(2, -1)
+    return (
+        cross_entropy(output, target.clamp(min=0), reduction="none").view(2, -1) * mask
+    ).sum() / mask.sum()
+
+
 LOSSES = {
     "the function": lambda: cross_entropy,
     "another ignored index": lambda: lambda out, it: cross_entropy(out, it.clamp(min=0), ignore_index=0),
@@ -33,6 +41,9 @@ LOSSES = {
     "nll_loss": lambda: lambda out, target: nll_loss(log_softmax(out, 1), target),
     "pixels": lambda: lambda out, target: cross_entropy(out.T[None], target[None]),
     "two heads": lambda: lambda out, it: (cross_entropy(out, it) + cross_entropy(2 * out, it)) / 2,
+    "a stack": lambda: lambda out, it: torch.stack([cross_entropy(out, it), cross_entropy(-out, it)]).mean(),
+    "a sum, divided": lambda: lambda out, it: cross_entropy(out, it, reduction="sum") / (it >= 0).sum(),
+    "masked by hand": lambda: masked_by_hand,
     "checkpointed": lambda: lambda *args: checkpoint(cross_entropy, *args, use_reentrant=False),
     "compiled": lambda: torch.compile(lambda out, it: cross_entropy(out, it), backend="aot_eager"),
     "a Mean": lambda: by_hand,
@@ -189,6 +200,33 @@ def test_a_metric_counts_rows_unless_it_says_otherwise(stream):
         batches = [tuple(map(stream.upload, batch)) for batch in zip(x.split(4), y.split(4), strict=True)]
         found = train.Solver(model, [], OPTIMIZER, stream=stream).evaluate(batches)
     assert found == pytest.approx(expected | {"loss": expected["entropy"]})
+
+
+def test_a_pass_that_leaves_the_call_out_and_returns_0_counts_nothing(team):
+    def loss(output, target):
+        return cross_entropy(output, target) if (target >= 0).any() else output.sum() * 0
+
+    module = copy.deepcopy(start := nn.Linear(5, 3).double())
+
+    def build(worker):
+        return TorchModel(copy.deepcopy(start), loss, worker.stream)
+
+    assert_as_one_batch(build, module, lambda x, y: cross_entropy(module(x), y), rows(), team(1), 4)
+
+
+def test_a_losss_other_terms_are_trained_without_any_target(stream, place):
+    def loss(output, target):
+        return output.square().mean() + cross_entropy(output, target).nan_to_num()
+
+    module, batch = nn.Linear(5, 3), (torch.randn(4, 5), torch.full((4,), -100))
+    expected = loop(
+        place,
+        copy.deepcopy(module),
+        [[it.numpy() for it in batch]],
+        lambda it: torch.optim.SGD(it, 0.1),
+        loss,
+    )
+    assert_same(solve(stream, module, [batch], train.SGD(0.1), loss), expected, 1e-6)
 
 
 def test_a_count_of_several_elements_is_refused(stream):

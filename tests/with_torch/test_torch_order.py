@@ -84,7 +84,7 @@ CHANGES = {
     "middle.training": lambda net: net.middle.eval(),
     "first.bias.requires_grad": lambda net: net.first.bias.requires_grad_(False),
     "table.more": lambda net: net.table.update(more=1),
-    "last.hooks": lambda net: net.last.register_forward_hook(print),
+    "table.scales.0": lambda net: net.table["scales"].insert(0, 2.0),
 }
 
 
@@ -114,6 +114,28 @@ def test_rank_0_may_read_the_module_and_all_ranks_end_with_its_buffers(team, pla
     torch.testing.assert_close(modules[0].state_dict(), modules[1].state_dict(), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("hook", ["on_step_start", "on_step_end"])
+def test_rank_0_may_run_a_module_whose_forward_writes_attributes(team, place, hook):
+    def keeping(net, logits):
+        net.carried, net.count = logits.detach(), net.count + 1
+        return logits
+
+    def make():
+        net = Net(keeping)
+        net.register_buffer("strided", torch.ones(4, 3)[:1, 0], persistent=False)
+        return net
+
+    callback = train.Callback()
+    setattr(callback, hook, lambda solver: solver.model.module(*(field.to(place) for field in pairs()[0])))
+    with fit(team(2), make, [callback]) as fitted:
+        assert fitted.model.module.count == 16
+
+
+def test_an_embedding_that_rescales_itself_is_refused_on_several_ranks(team):
+    with pytest.raises(ValueError, match="middle has a max_norm"):
+        fit(team(2), lambda: Net(middle=nn.Embedding(3, 8, max_norm=1)), [])
+
+
 def test_sync_batch_norm_is_refused_on_several_ranks(team):
     def make():
         return nn.SyncBatchNorm.convert_sync_batchnorm(normed())
@@ -139,7 +161,7 @@ def test_torchs_stream_is_switched_only_while_its_gpu_is_current():
 
     with (
         mock.patch("torch.cuda.device", device),
-        mock.patch("torch._C._cuda_getDevice", lambda: state["device"], create=True),
+        mock.patch("torch._C._cuda_getDevice", return_value=0, create=True),
         mock.patch(
             "torch.cuda.current_stream", lambda at=None: stream_on(state["device"] if at is None else at, 0)
         ),

@@ -5,8 +5,10 @@ import copy
 import functools
 import itertools
 import logging
+import os
 import random
 import re
+import threading
 import time
 
 import numpy as np
@@ -17,7 +19,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from cudabind import train
-from cudabind.torch import TorchModel, guards
+from cudabind.torch import TorchModel, guards, tracing
 from support import torch_programs as programs
 from support.torch_programs import CONFIG, LOG, LR, Net, assert_close, long_run, loop, pairs, replays
 
@@ -76,6 +78,10 @@ def hooked(register):
     return net
 
 
+def halving_input(net, inputs):
+    inputs[0].div_(2)
+
+
 def adding_to_gain(net, inputs):
     net.gain += 0.1
 
@@ -91,6 +97,7 @@ REPLAYED = {
     "a NumPy scalar": lambda: with_attribute(lambda net, out: out * net.scale, scale=1 / np.sqrt(2)),
     "NumPy's root": lambda: Net(lambda net, out: out / np.sqrt(3)),
     "a function of one's own": lambda: Net(lambda net, out: Reversed.apply(out)),
+    "a batch changed in place": lambda: hooked(lambda it: it.register_forward_pre_hook(halving_input)),
     "a pure hook": lambda: hooked(lambda net: net.last.register_forward_hook(lambda *args: args[2] * 2)),
     "compiled": lambda: Net(middle=torch.compile(nn.Linear(8, 8), backend="aot_eager")),
 }
@@ -167,7 +174,20 @@ def logged(x: torch.Tensor) -> torch.Tensor:
 
 logged.register_fake(torch.empty_like)
 
+
+@functools.lru_cache(maxsize=1)
+def ramp(length, device):
+    return torch.arange(length, device=device)
+
+
 EAGER = {
+    "a cache": (lambda: Net(lambda net, out: out + ramp(3, out.device)), r"ramp has a cache.*replay.py:\d+"),
+    "the environment": (lambda: Net(lambda net, out: out * len(os.getenv("UNSET", "1"))), "environment"),
+    "a draw on the CPU by name": (lambda: Net(lambda net, out: out * torch.rand((), device="cpu")), "host"),
+    "a distribution that checks its arguments": (
+        lambda: Net(lambda net, out: torch.distributions.Normal(out, 1).rsample()),
+        "guard",
+    ),
     "a counter": (lambda: Net(counting), r"changes Python state, at .*replay.py:\d+: net.count \+= 1"),
     "a carried tensor": (lambda: Net(carrying), "changes Python state"),
     "a kept tensor": (lambda: Net(keeping), "changes Python state"),
@@ -232,6 +252,7 @@ def test_a_step_with_an_effect_outside_the_device_runs_eagerly_and_says_why(stre
     "make",
     [
         lambda: Net(middle=Recurrent(8, 8)),
+        lambda: Net(middle=torch.jit.script(nn.Linear(8, 8))),
         lambda: Net(lambda net, out: checkpoint(functional.dropout, out, use_reentrant=False)),
         lambda: Net(lambda net, out: checkpoint(functional.dropout, out, use_reentrant=True)),
         lambda: Net(lambda net, out: out @ torch.linalg.inv(out.T @ out + torch.eye(3, device=out.device))),
@@ -278,18 +299,31 @@ def a_class_of_its_own():
     return Own()
 
 
+def a_layer_of_its_own():
+    return Net(middle=type("Own", (nn.Tanh,), {})())
+
+
 def on_device(net, value):
     return torch.full((), value, device=net.gain.device)
 
 
 def with_a_plain_tensor():
-    return hooked(lambda net: setattr(net, "extra", lambda net, out: out * net.table["tensor"]))
+    scale = torch.ones((), device="cuda" if torch.cuda.is_available() else "cpu")
+    return with_attribute(lambda net, out: out * net.scale, scale=scale)
 
 
 CHANGES = {
+    "a tensor that is no buffer": (
+        with_a_plain_tensor,
+        lambda net: setattr(net, "scale", on_device(net, 2.0)),
+    ),
     "an attribute": (Net, lambda net: setattr(net, "temperature", 2.0)),
     "a class attribute": (a_class_of_its_own, lambda net: setattr(type(net), "temperature", 2.0)),
     "a method": (a_class_of_its_own, lambda net: setattr(type(net), "scaled", lambda self, x: -x)),
+    "a class's forward": (
+        a_layer_of_its_own,
+        lambda net: setattr(type(net.middle), "forward", lambda _, x: -x),
+    ),
     "a method of the object's": (Net, lambda net: setattr(net, "scaled", lambda x: -x)),
     "a default": (a_class_of_its_own, lambda net: setattr(type(net).scaled, "__defaults__", (2.0,))),
     "a layer's forward": (Net, lambda net: setattr(net.middle, "forward", torch.sin)),
@@ -401,6 +435,25 @@ def test_replays_go_on_after_more_new_tensors_than_there_is_room_for(stream, pla
     assert trained_alike(stream, place, Net, 200, before_step)[1][-1]
 
 
+def test_tracing_leaves_other_threads_draws_and_torchs_checks_alone(stream, monkeypatch):
+    def draw():
+        draws.append((random.random(), torch.rand(()).item()))
+
+    def meanwhile(*arguments):
+        (thread := threading.Thread(target=draw)).start()
+        thread.join()
+        return check(*arguments)
+
+    draws, check = [], tracing.check_graph
+    monkeypatch.setattr(tracing, "check_graph", meanwhile)
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
+    with long_run(stream, Net(), pairs()) as solver:
+        solver.step(3)
+    draw()
+    assert all(first != second for first, second in zip(*draws, strict=True))
+    assert torch.distributions.Distribution._validate_args
+
+
 def test_a_reset_of_torchs_compiler_does_no_harm(stream, place):
     _, replayed = trained_alike(stream, place, Net, 20, lambda _, step: step == 12 and torch.compiler.reset())
     assert replayed[-1]
@@ -415,7 +468,7 @@ def test_a_short_run_is_not_traced(stream, traces, end):
             model, batches, train.SGD(LR), stream=stream, max_iter=30 if end == "max_iter" else None
         )
         solver.step(30) if end == "the caller" else solver.solve()
-        assert solver.replay_status == "Steps run eagerly, because too few are to come to repay tracing them."
+        assert "too few are known to be coming" in solver.replay_status
     assert not traces
 
 
@@ -459,13 +512,19 @@ class Side(nn.Module):
 
 
 @pytest.mark.parametrize("graphs", ["auto", True])
-def test_a_gan_discards_what_the_generators_step_leaves_in_the_critic(stream, place, graphs):
+@pytest.mark.parametrize(
+    "through",
+    [lambda f, x: f(x), functools.partial(checkpoint, use_reentrant=True, preserve_rng_state=False)],
+)
+def test_a_gan_discards_what_the_generators_step_leaves_in_the_critic(stream, place, graphs, through):
     def sides(both):
         generator, critic = both
         fake = lambda noise: functional.softplus(critic(generator(noise).detach())).mean()  # noqa: E731
         return (
             Side(critic, lambda real, noise: functional.softplus(-critic(real)).mean() + fake(noise)),
-            Side(generator, lambda real, noise: functional.softplus(-critic(generator(noise))).mean()),
+            Side(
+                generator, lambda real, noise: functional.softplus(-through(critic, generator(noise))).mean()
+            ),
         )
 
     both = nn.ModuleList([nn.Linear(3, 4), nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))])

@@ -106,7 +106,7 @@ def test_a_test_function_scores_all_rows(threaded, given):
             "shards": lambda worker: data[worker.rank :: worker.size],
             "all rows": lambda worker: list(data),
             "one iterator": lambda worker: once,
-            "rank 1 has none": lambda worker: [] if worker.rank else data,
+            "rank 1 has none": lambda worker: None if worker.rank else data,
         }[given]
         with train.fit(lambda worker: Pulled(worker.stream), batches(8), SGD, devices, test=test) as fitted:
             return fitted.history.metrics
@@ -128,7 +128,7 @@ def test_evaluate_scores_all_of_a_source_that_is_split_by_rank(on_ranks):
         return history.metrics
 
     expected = {"loss": pytest.approx(mean_of([(rows,)]))}
-    assert on_ranks(2, work) == [dict.fromkeys((0, 2, 3), expected), {}]
+    assert on_ranks(2, work) == [dict.fromkeys((0, 2, 3), expected)] * 2
 
 
 def test_a_count_that_is_no_buffer_is_refused(stream):

@@ -35,12 +35,13 @@ class ModelSegment(Segment):
         self._framework = model if isinstance(model, FrameworkModel) else None
         self._escapes = Checksums(stream) if stream.device.kind == "cuda" else None
         self._graphs_wanted: Graphs = False
+        self._training = False  # whether the latest pass is
         self._refusals: dict[Hashable, str] = {}
         self._misses, self._most_misses = 0, _LEAST_MISSES
         self.began = False  # whether the latest pass has enqueued anything, as a failed capture has not
         self.caller_had_control = True
         self.passes_ahead: Callable[[], float] = float
-        self.why_eager: str | None = "no step has run yet"  # of the latest training pass
+        self.why_eager: str | None = ""  # of the latest training pass
 
     def use_graphs(self, wanted: Graphs) -> None:
         self.clear()
@@ -81,7 +82,7 @@ class ModelSegment(Segment):
         self.caller_had_control = False
 
     def run_pass(self, training: bool, batch: Batch, enqueue: Callable[[Batch], _Result]) -> _Result:
-        self.began = False
+        self.began, self._training = False, training
         state = self._judge(training, batch)
         why = state if isinstance(state, str) else self._refusals.get((training, state))
         made = None
@@ -132,7 +133,7 @@ class ModelSegment(Segment):
     def _capture(self, enqueue: Callable[..., object], args: tuple[Any, ...]) -> tuple[Graph, Any]:
         promised = self._graphs_wanted is True or self._framework is None
         grads = {"": self._model.parameters.grads}
-        if not promised or self._escapes is None or self._graphs:
+        if not (promised and self._training) or self._escapes is None or self._counts[True]:
             return self._try_capture(enqueue, args)
         # A capture runs nothing. So a gradient that changes meanwhile was written from outside it.
         with self._stream.device.wrap_stream(_DEFAULT_STREAM) as default:

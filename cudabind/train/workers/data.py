@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, cast
 
 from cudabind.train.checks import at_least
@@ -104,7 +105,7 @@ class Feeding:
         if _are_arrays(data):
             return ArraySource(data, max(batch_size, 1), epochs=1)
         if is_function(data):
-            data = _own(data, worker)
+            data = _own(partial(_or_empty, data), worker)
             with self._lock:  # one object that it gives to several threads is read by one
                 data = () if any(data is each for each in self._tests) else data
                 self._tests.append(data)
@@ -115,6 +116,10 @@ class Feeding:
         self._tests.clear()
         if self._dealer is not None and self._dealer.source is not self._data:
             cast(IterableSource, self._dealer.source).close()
+
+
+def _or_empty(function: Callable[[Worker], object], worker: Worker) -> object:
+    return () if (data := function(worker)) is None and worker.rank else data
 
 
 def _own(function: Callable[[Worker], object], worker: Worker) -> object:

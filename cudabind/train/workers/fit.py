@@ -121,7 +121,7 @@ def fit(
     ranks, size, join = _places(devices, workers)
     if not callable(callbacks) and Hooks(callbacks := list(callbacks)).watch_gradients and size > 1:
         raise ValueError(
-            f"a list of callbacks runs on rank 0, and on_gradients_ready takes all: {EACH_ITS_OWN}"
+            f"a list of callbacks runs on rank 0, but on_gradients_ready must run on all: {EACH_ITS_OWN}"
         )
     endless = max_iter is not None or steps is not None
     feeding = Feeding(
