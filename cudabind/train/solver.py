@@ -124,6 +124,7 @@ class Solver:
             self._replicas = Replicas(model, stream, comm, timeout)
         self._evaluation = Evaluation(cast(Evaluating, model), stream, self._segment)
         self._state = State(model, update, exchanging, self._results, self._supply, stream, comm, timeout)
+        self._state.callbacks = callbacks
         self._loop = Loop(
             self, hooks=self._hooks, supply=self._supply, passes=self._passes, exchanging=exchanging,
             results=self._results, wishes=self._wishes, skips=skips,

@@ -40,6 +40,7 @@ class State:
         self._update, self._exchanging, self._results, self._supply = update, exchanging, results, supply
         self._stream, self._timeout = stream, timeout
         self._peers = Peers(comm, stream, timeout)
+        self.callbacks: list[Any] = []
 
     def _optional(self, name: str) -> Mapping[str, Any]:
         return getattr(self._model, name, {})
