@@ -8,5 +8,6 @@ except ImportError as error:
     raise Unavailable("cudabind.torch needs torch: install cudabind's torch extra") from error
 
 from cudabind.torch.model import TorchModel
+from cudabind.torch.optimizer import TorchOptimizer
 
-__all__ = ["TorchModel"]
+__all__ = ["TorchModel", "TorchOptimizer"]

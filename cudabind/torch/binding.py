@@ -13,10 +13,11 @@ import torch
 
 from cudabind.core import Device
 from cudabind.torch.aliases import move_aliases_away
+from cudabind.torch.masters import HALVES, Masters
 from cudabind.train import Parameters
 from cudabind.train.parameters import UNTOUCHED
 
-_DTYPES = {torch.float32: np.float32, torch.float64: np.float64}
+_SINGLE = (torch.float32, *HALVES)  # which all have float32 masters
 
 Named = dict[str, torch.Tensor]
 # Where a module keeps a tensor and by what name, the tensor, and an alias that stays if `data` is replaced.
@@ -74,8 +75,10 @@ class Binding:
         self._modules, self._home = modules, (device, threading.get_ident())
         trained = _checked(self._named_parameters())
         shapes = {name: each.permute(memory_order(each)).shape for name, each in trained.items()}
-        dtype = _DTYPES[next(iter(trained.values())).dtype]
+        self.dtypes = {name: each.dtype for name, each in trained.items()}
+        dtype = np.float64 if torch.float64 in self.dtypes.values() else np.float32
         self.parameters = Parameters(device, shapes, dtype=dtype, lr_mult=lr_mult, decay_mult=decay_mult)
+        self.masters = Masters(self.parameters, self.dtypes)
         self._axes = {name: usual_order(each) for name, each in trained.items()}
         for module in modules.values():
             module.to(place)
@@ -89,10 +92,13 @@ class Binding:
         )
         self.trained = set(map(id, self._tensors))
         _owners.update(dict.fromkeys(self.trained, self))
-        self.gradients_count = (
-            False  # whether what the user's code adds to them does, as in on_gradients_ready
-        )
+        self.gradients_count = False  # whether what the user adds to them does, as in on_gradients_ready
         self._grad_versions = 0
+        self._mastered = [
+            (it, torch.from_dlpack(self.parameters.weight(it.name)).permute(self._axes[it.name]))
+            for it in self.bound
+            if it.weight.dtype in HALVES
+        ]
         self._look_through()
 
     def _named_parameters(self) -> Named:
@@ -101,14 +107,52 @@ class Binding:
         )
 
     def _bind(self, name: str, parameter: torch.Tensor) -> Bound:
-        views = self.parameters.weight(name), self.parameters.grad(name)
+        views = self.masters.weight(name), self.parameters.grad(name)
         weight, grad = (torch.from_dlpack(view).permute(self._axes[name]) for view in views)
         weight.copy_(parameter.detach())
         # A change of type makes autograd forget the stream of earlier passes, which would break a capture.
-        parameter.grad, parameter.data = None, torch.empty(0, dtype=torch.float16)
+        parameter.grad, parameter.data = None, torch.empty(0, dtype=torch.complex64)
         parameter.data = weight
+        if weight.dtype in HALVES:  # whose gradient is added up in float32
+            parameter.grad_dtype = None
         parameter.grad = grad.detach()
         return Bound(name, parameter, weight, grad, self.parameters.span(name).start)
+
+    @contextmanager
+    def as_masters(self) -> Iterator[None]:
+        """For an optimizer of torch's, which then takes the parameters for float32 ones."""
+        try:
+            for each, master in self._mastered:
+                each.parameter.data = master
+            yield
+        finally:
+            for each, master in self._mastered:
+                if each.parameter.data_ptr() != master.data_ptr():  # the optimizer has assigned to it
+                    master.copy_(each.parameter.detach())
+                each.parameter.data = each.weight
+
+    def edits(self) -> object:
+        """Changes if a weight that has a master is written."""
+        return [(each.parameter._version, each.weight._version) for each, _ in self._mastered]
+
+    def aliases(self) -> dict[str, str]:
+        """The further names of tied tensors, each with the first."""
+        first: dict[int, str] = {}
+        pairs = [
+            pair
+            for prefix, module in self._modules.items()
+            for named in (module.named_parameters, module.named_buffers)
+            for pair in named(prefix, remove_duplicate=False)
+        ]
+        return {name: known for name, each in pairs if (known := first.setdefault(id(each), name)) != name}
+
+    def with_extra_state(self) -> dict[str, torch.nn.Module]:
+        """By the key that a `state_dict` has for it."""
+        return {
+            f"{name}._extra_state".lstrip("."): each
+            for name, each in self.submodules.items()
+            if getattr(type(each), "get_extra_state", None) not in (None, torch.nn.Module.get_extra_state)
+        }
 
     def _members(self) -> list[object]:
         return list(chain.from_iterable(map(_values_of, self._registries)))
@@ -281,8 +325,9 @@ class Binding:
                 parameter.grad = None
             if _owners.get(id(parameter)) is self:
                 del _owners[id(parameter)]
-        for each in (self.bound, self._tensors, self._grads, self._aliases):
+        for each in (self.bound, self._tensors, self._grads, self._aliases, self._mastered):
             each.clear()
+        self.masters.close()
 
 
 def _address(tensor: torch.Tensor) -> int | None:
@@ -308,7 +353,7 @@ def _once_each(named: list[tuple[str, torch.Tensor]]) -> Named:
 
 
 def _checked(parameters: Named) -> Named:
-    """Those that are trained."""
+    """Those that are trained, with each dtype's together."""
     owners: dict[tuple[object, int], str] = {}
     for name, each in parameters.items():
         if torch.nn.parameter.is_lazy(each) or each.is_meta:
@@ -319,11 +364,11 @@ def _checked(parameters: Named) -> Named:
     trained = {name: each for name, each in parameters.items() if each.requires_grad}
     if not trained:
         raise ValueError("the module has no parameter that requires a gradient")
-    dtype = next(iter(trained.values())).dtype
+    allowed = (torch.float64,) if next(iter(trained.values())).dtype == torch.float64 else _SINGLE
     for name, each in trained.items():
-        if each.dtype != dtype or dtype not in _DTYPES:
+        if each.dtype not in allowed:
             raise TypeError(
-                f"trained parameters must be all float32 or all float64, but {name} is {each.dtype}. "
-                "For bfloat16, keep them float32 and use autocast=torch.bfloat16."
+                "trained parameters must be all float64, or any of float32, bfloat16 and float16, "
+                f"but {name} is {each.dtype}"
             )
-    return trained
+    return dict(sorted(trained.items(), key=lambda pair: allowed.index(pair[1].dtype)))

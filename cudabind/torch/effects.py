@@ -41,16 +41,25 @@ def explained(cause: str, line: str | None) -> Unsafe:
     return Unsafe(f"{cause}, at {line}" if line else cause)
 
 
-def check_graph(graph: torch.fx.GraphModule, place: torch.device) -> list[int]:
-    """Return the places, among its inputs, of single numbers on the host."""
+def check_graph(graph: torch.fx.GraphModule, place: torch.device) -> tuple[list[int], list[int]]:
+    """Return which of its inputs the pass reads, and which among those are single numbers on the host."""
     on_host: set[torch.fx.Node] = set()
     for part in graph.modules():
         for node in part.graph.nodes if isinstance(part, torch.fx.GraphModule) else ():
+            if _is_shape(node):
+                continue
             if _is_on_host(node, on_host, place):
                 on_host.add(node)
             if cause := _fault_of(node, node in on_host):
                 raise explained(cause, _line_of(node))
-    return [at for at, node in enumerate(graph.graph.find_nodes(op="placeholder")) if node in on_host]
+    read = {at: it for at, it in enumerate(graph.graph.find_nodes(op="placeholder")) if not _is_shape(it)}
+    return list(read), [at for at, node in enumerate(read.values()) if node in on_host]
+
+
+def _is_shape(node: torch.fx.Node) -> bool:
+    """An input that only tells the batch's extents."""
+    extent = isinstance(node.meta.get("example_value"), torch.SymInt)
+    return bool(node.op == "placeholder" and (extent or "inputs_outlines" in node.name))
 
 
 def _name_of(node: torch.fx.Node) -> str:
@@ -69,7 +78,11 @@ def _is_on_host(node: torch.fx.Node, on_host: set[torch.fx.Node], place: torch.d
     if node.kwargs.get("device") == "cpu":  # by name, and not as some tensor's device
         return True
     placed = node.kwargs.get("device") is not None or any(isinstance(it, torch.device) for it in node.args)
-    return not placed and on_host.issuperset(node.all_input_nodes)
+    return not placed and on_host.issuperset(filter(_has_tensors, node.all_input_nodes))
+
+
+def _has_tensors(node: torch.fx.Node) -> bool:
+    return not isinstance(node.meta.get("example_value"), torch.SymInt | torch.SymFloat | torch.Size | int)
 
 
 def _fault_of(node: torch.fx.Node, on_host: bool) -> str | None:

@@ -1,16 +1,22 @@
 """The forward pass: the module, its loss and its metrics, each with what it counts."""
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from numbers import Real
 from typing import Any
 
 import torch
 
 from cudabind.torch.counting import Counter, Hidden, count_from_autograd, is_bare, unless_empty
-from cudabind.train import Mean
+from cudabind.torch.metrics import StatefulMetrics, is_stateful
+from cudabind.train import Mean, Sum
+from cudabind.train.batches import Batch, rows_of
 
-Measure = Callable[[Any, torch.Tensor], torch.Tensor | Mean]
+Measure = Callable[[Any, Any], torch.Tensor | Mean | Sum]
+
+_USUAL_TARGETS = "labels", "label", "targets", "target", "y"
+_WHOLE_BATCHES = "batch", "inputs", "features", "data"  # as the name of a forward's one argument
 
 
 class Forward:
@@ -21,8 +27,13 @@ class Forward:
         metrics: Mapping[str, Measure],
         place: torch.device,
         autocast: torch.dtype | None,
+        target: str | None,
     ) -> None:
-        self.module, self.loss, self.metrics = module, loss, metrics
+        self.module, self.loss = module, loss
+        self.metrics = {name: each for name, each in metrics.items() if not is_stateful(each)}
+        self.stateful = StatefulMetrics({name: it for name, it in metrics.items() if is_stateful(it)}, place)
+        self._targets = _USUAL_TARGETS if target is None else (target,)
+        self._only_argument = _only_argument(module)
         self.modules = {"": module} | ({"loss": loss} if isinstance(loss, torch.nn.Module) else {})
         self._kind, self._autocast = place.type, autocast
         # A compiled module would be compiled again, if it ran now with a Counter and now without.
@@ -38,23 +49,52 @@ class Forward:
             return nullcontext()
         return torch.autocast(self._kind, self._autocast, enabled=wanted, cache_enabled=False)
 
-    def _loss(self, fields: list[torch.Tensor], counter: Counter | None) -> tuple[Any, Mean]:
+    def _split(self, batch: Batch, for_loss: bool) -> tuple[Any, Any]:
+        """The module's inputs, as a tuple or a mapping, and the target. Without a loss it gets them all."""
+        if not isinstance(batch, Mapping):
+            if for_loss and len(batch) < 2:
+                raise ValueError(
+                    "a batch of one field has no target: let the module return its loss, with loss=None"
+                )
+            return batch[:-1] if for_loss else batch, batch[-1]
+        names = [name for name in self._targets if name in batch]
+        if not names and (for_loss or self._targets != _USUAL_TARGETS):
+            raise ValueError(
+                f"the batch has {list(batch)}, and none of {list(self._targets)}: name its target with "
+                "TorchModel(..., target=), or let the module return its loss, with loss=None"
+            )
+        if not for_loss:
+            return batch, batch[names[0]] if names else batch
+        return {name: each for name, each in batch.items() if name != names[0]}, batch[names[0]]
+
+    def _call(self, inputs: Any) -> Any:
+        if not isinstance(inputs, Mapping):
+            if len(inputs) != 1 or not isinstance(inputs[0], Mapping):
+                return self.module(*inputs)
+            inputs = inputs[0]
+        if self._only_argument is None or self._only_argument in inputs:
+            return self.module(**inputs)
+        # As `forward(self, x)` wants its one input under any name, and `forward(self, batch)` all of them.
+        single = len(inputs) == 1 and self._only_argument not in _WHOLE_BATCHES
+        return self.module(next(iter(inputs.values())) if single else inputs)
+
+    def _loss(self, batch: Batch, counter: Counter | None) -> tuple[Any, Any, Mean]:
+        inputs, target = self._split(batch, self.loss is not None)
         if self.loss is None:
             with counter or nullcontext():
-                output = self.module(*fields)
-            return output, _mean(output["loss"] if isinstance(output, Mapping) else output, "the loss")
-        if len(fields) < 2:
-            raise ValueError(
-                "a batch of one field has no target: let the module return its loss, with loss=None"
-            )
-        output = self.module(*fields[:-1])
+                output = self._call(inputs)
+            if isinstance(output, Mapping) and "loss" not in output:
+                raise ValueError(f'the module returned {list(output)} and no "loss": has the batch labels?')
+            loss = output["loss"] if isinstance(output, Mapping) else output
+            return output, target, _mean(loss, "the loss")
+        output = self._call(inputs)
         with counter or nullcontext():
-            return output, _mean(self.loss(output, fields[-1]), "the loss")
+            return output, target, _mean(self.loss(output, target), "the loss")
 
-    def train(self, fields: list[torch.Tensor]) -> Mean:
-        counter, rows = Counter() if self._hidden else None, len(fields[0])
+    def train(self, batch: Batch) -> Mean:
+        counter, rows = Counter() if self._hidden else None, rows_of(batch)
         with self._autocasting():
-            loss = self._loss(fields, counter)[1]
+            loss = self._loss(batch, counter)[2]
         if loss.count is not None:
             self._hidden = self._compiled
             return loss
@@ -75,27 +115,28 @@ class Forward:
             self._counts_targets.add(name)
         return Mean(value, unless_empty(value, count, rows) if name in self._counts_targets else rows)
 
-    def evaluate(self, fields: list[torch.Tensor], counting: bool = True) -> dict[str, Mean]:
+    def evaluate(self, batch: Batch, counting: bool = True) -> dict[str, Mean | Sum]:
         counters = {name: Counter() if counting else None for name in ("loss", *self.metrics)}
-        means, rows = {}, len(fields[0])
+        results: dict[str, Mean | Sum] = {}
         with self._autocasting():
-            output, means["loss"] = self._loss(fields, counters["loss"])
+            output, target, results["loss"] = self._loss(batch, counters["loss"])
             for name, metric in self.metrics.items():
                 with counters[name] or nullcontext():
-                    means[name] = _mean(metric(output, fields[-1]), name)
+                    results[name] = _metric(metric(output, target), name)
+        self.stateful.update(output, target)
         for name, counter in counters.items():
-            if counter and (mean := means[name]).count is None:
-                means[name] = self._counted(name, mean.value, counter.count(mean.value), rows)
-        return means
+            if counter and isinstance(mean := results[name], Mean) and mean.count is None:
+                results[name] = self._counted(name, mean.value, counter.count(mean.value), rows_of(batch))
+        return results
 
-    def users_training(self, fields: list[torch.Tensor]) -> object:
+    def users_training(self, batch: Batch) -> object:
         """All of the user's Python that `train` runs, for tracing."""
         with self._autocasting():
-            loss = self._loss(fields, None)[1]
+            loss = self._loss(batch, None)[2]
         return loss.value, loss.count
 
-    def users_evaluation(self, fields: list[torch.Tensor]) -> object:
-        return [(each.value, each.count) for each in self.evaluate(fields, counting=False).values()]
+    def users_evaluation(self, batch: Batch) -> object:
+        return [(it.value, getattr(it, "count", 1)) for it in self.evaluate(batch, counting=False).values()]
 
     @contextmanager
     def evaluation_mode(self) -> Iterator[None]:
@@ -119,11 +160,27 @@ def _is_compiled(module: object) -> bool:
     return any(getattr(module, it, None) is not None for it in ("_orig_mod", "_compiled_call_impl"))
 
 
-def _mean(given: object, what: str) -> Mean:
+def _only_argument(module: torch.nn.Module) -> str | None:
+    with suppress(ValueError):  # a scripted module has no signature, and a function may have another count
+        [only] = inspect.signature(getattr(module, "_orig_mod", module).forward).parameters.values()
+        return None if only.kind is only.VAR_KEYWORD else only.name
+    return None
+
+
+def _metric(given: object, name: str) -> Mean | Sum:
+    if not isinstance(given, Sum):
+        return _mean(given, name, any_shape=isinstance(given, Mean))
+    if not isinstance(given.value, torch.Tensor):
+        raise TypeError(f"{name} must be a Sum of a tensor, but that is {_described(given.value)}")
+    return given
+
+
+def _mean(given: object, what: str, any_shape: bool = False) -> Mean:
     value, count = (given.value, given.count) if isinstance(given, Mean) else (given, None)
-    if not isinstance(value, torch.Tensor) or value.numel() != 1:
+    if not isinstance(value, torch.Tensor) or not (any_shape or value.numel() == 1):
         raise TypeError(
             f"{what} must be the batch's mean, as a one-element tensor, but is {_described(value)}"
+            + ("" if what == "the loss" else ". For an array, see train.Sum and train.Mean.")
         )
     if isinstance(count, torch.Tensor):
         sound = count.numel() == 1

@@ -12,38 +12,53 @@ import torch
 
 from cudabind.core import Kernel, Stream, unchecked
 from cudabind.torch.binding import Binding, Bound
+from cudabind.torch.masters import CONVERSIONS
 from cudabind.train.parameters import REALS
 
 # Larger ones are added by autograd as they come, so that they are not all held until the end.
 _MOST_ELEMENTS = 1 << 20
 _MOST_BYTES_UNREPORTED = 1 << 20
-_A_LAUNCH, _THREADS, _MOST_BLOCKS = 16, 256, 128
+_A_LAUNCH, _THREADS, _MOST_BLOCKS = 16, 256, 512
 
 _PARAMETERS = ", ".join(f"size_t from{k}, size_t to{k}, int count{k}" for k in range(_A_LAUNCH))
-_CASES = "".join(f"case {k}: return add(grads + to{k}, (REAL*)from{k}, count{k});" for k in range(_A_LAUNCH))
+_CASES = "".join(
+    f"case {k}: return add(grads + to{k}, from{k}, count{k}, type, by);" for k in range(_A_LAUNCH)
+)
+_TYPES = {torch.bfloat16: 1, torch.float16: 2}  # and 0 for REAL
 _SOURCE = f"""
+{CONVERSIONS}
 constexpr int LANES = 16 / sizeof(REAL);
 struct alignas(16) Vector {{ REAL lane[LANES]; }};
 
 // Adding 0 takes the sign off a zero, which would pass for an unused parameter. Without `part`, that is all.
-__device__ __noinline__ void add(REAL* __restrict__ sum, const REAL* __restrict__ part, int count) {{
+__device__ __noinline__ void add(REAL* __restrict__ sum, size_t part, int count, int type, REAL by) {{
     int first = blockIdx.x * blockDim.x + threadIdx.x, stride = gridDim.x * blockDim.x;
-    int vectors = (size_t)part % 16 ? 0 : count / LANES;
+    int vectors = part % 16 || (type && LANES != 4) ? 0 : count / LANES;
     for (int i = first; i < vectors; i += stride) {{
-        Vector a = ((Vector*)sum)[i], b = ((const Vector*)part)[i];
-        for (int k = 0; k < LANES; k++) a.lane[k] += b.lane[k] + (REAL)0;
+        Vector a = ((Vector*)sum)[i], b;
+        if (type) {{
+            Halves halves = ((const Halves*)part)[i];
+            for (int k = 0; k < LANES; k++) b.lane[k] = widened(halves.lane[k], type == 2);
+        }} else {{
+            b = ((const Vector*)part)[i];
+        }}
+        for (int k = 0; k < LANES; k++) a.lane[k] += b.lane[k] * by + (REAL)0;
         ((Vector*)sum)[i] = a;
     }}
-    for (int i = vectors * LANES + first; i < count; i += stride) sum[i] += (part ? part[i] : 0) + (REAL)0;
+    for (int i = vectors * LANES + first; i < count; i += stride) {{
+        REAL b = !part ? 0 : type ? widened(((unsigned short*)part)[i], type == 2) : ((REAL*)part)[i];
+        sum[i] += b * by + (REAL)0;
+    }}
 }}
 
 // A row of blocks for each gradient, and one for the loss. Addresses are scalars, which a graph can hold.
 __global__ void add_gradients(REAL* grads, REAL* outputs, size_t loss, size_t counted, REAL number,
-                              {_PARAMETERS}) {{
+                              size_t scale, int type, {_PARAMETERS}) {{
     if (loss && blockIdx.y + blockIdx.x + threadIdx.x == 0) {{
         outputs[0] = *(REAL*)loss;
         outputs[1] = counted ? *(REAL*)counted : number;
     }}
+    REAL by = scale ? 1 / *(const float*)scale : 1;
     switch (blockIdx.y - 1) {{ {_CASES} }}
 }}
 """
@@ -51,7 +66,10 @@ ADD_GRADIENTS = {dtype: Kernel(_SOURCE.replace("REAL", real)) for dtype, real in
 
 
 class Gradients:
-    def __init__(self, binding: Binding, stream: Stream) -> None:
+    """With a `scale`, the loss is multiplied by it, and gradients are divided as they are added."""
+
+    def __init__(self, binding: Binding, stream: Stream, scale: torch.Tensor | None) -> None:
+        self._scale = scale
         self._binding, self._parameters, self._stream = binding, binding.parameters, stream
         self._kernel = ADD_GRADIENTS[self._parameters.dtype.name]
         self._outputs = stream.device.empty(2, self._parameters.dtype)
@@ -62,12 +80,12 @@ class Gradients:
             self._kernel.load(stream.device)
         most = _MOST_ELEMENTS if self._on_gpu else 0
         bound = [each for each in binding.bound if each.grad.numel()]
-        self._small = [each.parameter for each in bound if each.grad.numel() <= most]
-        self._large = [each for each in bound if each.grad.numel() > most]
+        as_they_are = [it for it in bound if scale is None and it.weight.dtype == it.grad.dtype]
+        self._large = [each for each in as_they_are if each.grad.numel() > most]
+        large = {each.name for each in self._large}
+        self._small = [each.parameter for each in bound if each.name not in large]
         self._bound = bound
-        self._versions: dict[
-            str, int
-        ] = {}  # of the large ones, which tell whether autograd has added to them
+        self._versions: dict[str, int] = {}  # which tell whether autograd has added to a large one
         self._unwritten: tuple[torch.Tensor, torch.Tensor | float] | None = None  # the loss and its count
 
     def backward(self, loss: torch.Tensor, count: torch.Tensor | float) -> None:
@@ -80,7 +98,7 @@ class Gradients:
         try:
             # Handing the pass to autograd's own thread and back would take a fifth of a small eager step.
             with self._reporting() as unreported, torch.autograd.set_multithreading_enabled(False):
-                loss.backward()
+                (loss if self._scale is None else loss.float() * self._scale).backward()
             self._add(self._bound)
             if unreported:  # one that has come twice was reported too early
                 self._parameters.ready(*unreported)
@@ -132,27 +150,33 @@ class Gradients:
 
     def _add(self, bound: Sequence[Bound]) -> None:
         """The first call of a pass also writes the loss and its count, which an exchange needs as early."""
-        parts: list[int] = []
+        parts: dict[int, list[int]] = {0: []}  # by type
         for name, parameter, _, grad, start in bound:
             if (new := parameter.grad) is None or (new is grad and grad._version == self._versions[name]):
                 continue
             if new is not grad:
-                if self._on_gpu and new.layout == torch.strided and _same_order(new, grad):
-                    parts += new.data_ptr(), start, new.numel()
+                if self._on_gpu and _is_plain(new, grad):
+                    some = parts.setdefault(_TYPES.get(new.dtype, 0), [])
+                    some += new.data_ptr(), start, new.numel()
                     continue
-                grad.add_(new)
+                grad.add_(new if self._scale is None else new.to(grad.dtype) / self._scale)
             if self._on_gpu:
-                parts += 0, start, 1
+                parts[0] += 0, start, 1
             else:
                 grad[(0,) * grad.ndim].add_(0.0)
             self._versions[name] = grad._version
         outputs, self._unwritten = self._unwritten, None
         if outputs is not None and not self._on_gpu:
             self._as_tensor[0], self._as_tensor[1] = outputs
-        elif parts or outputs is not None:
-            self._launch(parts, outputs)
+            return
+        for kind, some in reversed(parts.items()):
+            if some or outputs is not None:
+                self._launch(kind, some, outputs)
+                outputs = None
 
-    def _launch(self, parts: list[int], outputs: tuple[torch.Tensor, torch.Tensor | float] | None) -> None:
+    def _launch(
+        self, kind: int, parts: list[int], outputs: tuple[torch.Tensor, torch.Tensor | float] | None
+    ) -> None:
         head: tuple[float, ...] = 0, 0, 0
         if outputs is not None:
             loss, count = outputs
@@ -160,6 +184,7 @@ class Gradients:
                 loss.data_ptr(),
                 *((count.data_ptr(), 0) if isinstance(count, torch.Tensor) else (0, count)),
             )
+        head += 0 if self._scale is None else self._scale.data_ptr(), kind
         length, operands = 3 * _A_LAUNCH, (self._parameters.grads, self._outputs)
         with unchecked():  # it leaves alone the gradients that were reported, which an exchange may have
             for start in range(0, len(parts) or 1, length):
@@ -169,7 +194,10 @@ class Gradients:
                 self._stream.launch(self._kernel, grid, _THREADS, *operands, *head, *some, *padding)
 
 
-def _same_order(first: torch.Tensor, second: torch.Tensor) -> bool:
+def _is_plain(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Whether the kernel can add the first to the second."""
+    if first.layout != torch.strided or not (first.dtype == second.dtype or first.dtype in _TYPES):
+        return False
     if first.stride() == second.stride():
         return True
     strides = zip(first.shape, first.stride(), second.stride(), strict=True)

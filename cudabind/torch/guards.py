@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from operator import attrgetter
 
@@ -9,11 +10,16 @@ import torch
 
 from cudabind.torch.binding import Binding
 from cudabind.torch.effects import Unsafe
-from cudabind.torch.tracing import Layout, Trace
+from cudabind.torch.tracing import Call, Inputs, Trace
+from cudabind.train.batches import Flat
+
+Shapes = tuple[tuple[int, ...], ...]
 
 # What tracing costs, in eager passes. One of n autograd nodes takes about n times 35 microseconds.
 _PASSES_A_TRACE, _NODES_A_TRACE, _NODES_TO_IMPORT = 100, 5_000, 50_000
 _EVALUATIONS_A_PASS = 3
+_GENERAL_COST = 2  # of a trace that holds for any extents, against one that does not
+_MOST_SHARE = 0.7  # of a family's passes, below which one case's shapes do not deserve a trace of their own
 _WARM_UP = 2  # eager passes, in which a module may build what it caches
 _STEADY = 8  # passes that a trace must have served, for its change to count as a rare one
 _PAUSE_FACTOR = 16
@@ -48,9 +54,25 @@ def count_nodes(loss: torch.Tensor) -> int:
 
 
 @dataclass
-class _Case:
-    """Training or evaluation on batches of one layout."""
+class _Family:
+    """Training or evaluation on batches that differ only in their extents."""
 
+    shapes: Shapes  # of its first batch
+    passes: int = 0
+    repeats: int = 0  # passes on shapes that had come before, and had no trace
+    varying: set[tuple[int, int]] = field(default_factory=set)  # fields' axes whose extent has changed
+    traces: list[Trace] = field(default_factory=list)  # that may hold for any extents of those
+    static: bool = False  # whether making such a trace has failed
+    resume_at: int = 0  # none of its cases is traced before so many passes
+    why: str = ""
+
+
+@dataclass
+class _Case:
+    """One family's batches of the same shapes."""
+
+    family: _Family
+    inputs: Inputs | None = None  # made when it is first needed
     passes: int = 0
     traces: list[Trace] = field(default_factory=list)  # the latest used first
     served: int = 0  # since the latest was made
@@ -60,78 +82,109 @@ class _Case:
 
 
 class Guards:
-    """`trace` makes a `Trace` of a layout, and `forward` is what its guards are checked against."""
-
-    def __init__(self, binding: Binding) -> None:
-        self._binding = binding
-        self._cases: dict[tuple[bool, Layout], _Case] = {}
+    def __init__(self, binding: Binding, place: torch.device) -> None:
+        self._binding, self._place = binding, place
+        self._cases: dict[Hashable, _Case] = {}
+        self._families: dict[Hashable, _Family] = {}
         self._steps = 0
         self.nodes = 0  # of a training pass's autograd graph
 
     def start_afresh(self) -> None:
         self._cases.clear()
+        self._families.clear()
         self._steps = 0
 
     def judge(
         self,
         forward: Callable[..., object],
         training: bool,
-        layout: Layout,
+        batch: Flat,
         passes_ahead: Callable[[], float],
-        trace: Callable[[], Trace],
+        tracing: Callable[[], AbstractContextManager[None]],
     ) -> Hashable:
-        """As `FrameworkModel._judge`."""
-        if (case := self._cases.get((training, layout))) is None:
-            if len(self._cases) >= _MOST_LAYOUTS:
-                self._cases = {key: each for key, each in self._cases.items() if each.traces}
-            case = self._cases[training, layout] = _Case()
-        case.passes += 1
-        self._steps += training
-        for at, each in enumerate(case.traces):
-            if (inputs := each.inputs(forward)) is not None:
-                case.traces.insert(0, case.traces.pop(at))
-                case.served += 1
+        """As `FrameworkModel._judge`, for `forward(batch)`. A trace is made inside `tracing()`."""
+        case = self._count(training, batch)
+        family = case.family
+        if case.passes == 1:  # shapes that never come again must cost nothing
+            return case.why
+        case.inputs = case.inputs or Inputs(batch)
+        call = Call(forward, case.inputs, batch.objects, self._place)
+        for each in (*case.traces, *[it for it in family.traces if it not in case.traces]):
+            if (inputs := each.inputs(call)) is not None:
+                _put_first(case.traces, each)
+                case.served, case.resume_at = case.served + 1, None
                 return self._state(each, inputs)
         cost = self._cost(training)
         if case.resume_at is None:
-            case.why = f"a guard failed: {case.traces[0].what_changed(forward)}"
-            self._pause(case, cost)
-            case.why += _ADVICE * (case.retries > 1)
+            self._pause(case, cost, f"a guard failed: {case.traces[0].what_changed(call)}", _ADVICE)
+        elif family.passes < family.resume_at:
+            return family.why
         elif case.passes >= case.resume_at:
-            if self._expected(case, training, passes_ahead(), cost) < cost:
+            general = not family.static and case.passes < _MOST_SHARE * family.passes
+            passes, cost = (
+                (max(family.repeats, case.passes), _GENERAL_COST * cost) if general else (case.passes, cost)
+            )
+            if self._expected(passes, training, passes_ahead(), cost) < cost:
                 return case.why if case.served or case.retries else _TOO_FEW
-            return self._trace(case, forward, trace, cost)
+            with tracing():
+                return self._trace(case, call, Inputs(batch), general, cost)
         return case.why
+
+    def _count(self, training: bool, batch: Flat) -> _Case:
+        key = training, batch.structure, tuple([(each.shape, each.dtype) for each in batch.buffers])
+        if (case := self._cases.get(key)) is None:
+            if len(self._cases) >= _MOST_LAYOUTS:
+                self._cases = {key: each for key, each in self._cases.items() if each.served > _STEADY}
+                self._families = {key: each for key, each in self._families.items() if each.repeats}
+            shapes = tuple(each.shape for each in batch.buffers)
+            kind = training, batch.structure, tuple((len(each.shape), each.dtype) for each in batch.buffers)
+            family = self._families.setdefault(kind, _Family(shapes))
+            for number, pair in enumerate(zip(family.shapes, shapes, strict=True)):
+                family.varying |= {
+                    (number, at) for at, (a, b) in enumerate(zip(*pair, strict=True)) if a != b
+                }
+            case = self._cases[key] = _Case(family)
+        case.family.passes += 1
+        case.family.repeats += case.passes > 0 and not case.traces
+        case.passes += 1
+        self._steps += training
+        return case
 
     def _cost(self, training: bool) -> int:
         fixed = _NODES_A_TRACE + _NODES_TO_IMPORT * ("torch._dynamo" not in sys.modules)
         return (_PASSES_A_TRACE + fixed // max(self.nodes, 10)) * (1 if training else _EVALUATIONS_A_PASS)
 
-    def _expected(self, case: _Case, training: bool, ahead: float, cost: int) -> float:
-        """How often the case is likely to come yet. Evaluations may also go on without any step."""
+    def _expected(self, passes: int, training: bool, ahead: float, cost: int) -> float:
+        """How often what has come so often is likely to come yet. Evaluations may go on without any step."""
         if training:
-            return ahead * case.passes / self._steps
-        return max(ahead * case.passes / max(self._steps, cost), case.passes)
+            return ahead * passes / self._steps
+        return max(ahead * passes / max(self._steps, cost), passes)
 
-    def _pause(self, case: _Case, cost: int) -> None:
+    def _pause(self, case: _Case, cost: int, why: str, advice: str = "") -> None:
         """Each trace that was in vain puts the next further off, so that tracing takes a falling share."""
         case.retries = 0 if case.served >= cost else case.retries + 1 + (case.served < _STEADY)
-        wait = _WARM_UP if case.retries < 2 else _PAUSE_FACTOR * cost * 2 ** (case.retries - 2)
-        case.resume_at = case.passes + wait
+        case.resume_at, case.why = case.passes + _WARM_UP, why
+        if case.retries > 1:  # other shapes would fare no better
+            family, case.why = case.family, why + advice
+            wait = _PAUSE_FACTOR * cost * 2 ** (case.retries - 2)
+            family.resume_at, family.why = family.passes + wait, case.why
 
-    def _trace(
-        self, case: _Case, forward: Callable[..., object], trace: Callable[[], Trace], cost: int
-    ) -> Hashable:
+    def _trace(self, case: _Case, call: Call, unshared: Inputs, general: bool, cost: int) -> Hashable:
+        """Tracing marks the `unshared` inputs, which must not reach a later trace."""
         case.served = 0
         try:
-            made = trace()
-            if (inputs := made.inputs(forward)) is None:
-                raise Unsafe(f"a guard failed at once: {made.what_changed(forward)}")
+            made = Trace(call._replace(inputs=unshared), case.family.varying if general else ())
+            if (inputs := made.inputs(call)) is None:
+                raise Unsafe(f"a guard failed at once: {made.what_changed(call)}")
         except Unsafe as unsafe:
-            case.why = str(unsafe)
-            self._pause(case, cost)
+            if general:
+                case.family.static, case.why = True, str(unsafe)
+            else:
+                self._pause(case, cost, str(unsafe))
             return case.why
-        case.traces, case.resume_at = [made, *case.traces[: _MOST_TRACES - 1]], None
+        for traces in (case.traces, *[case.family.traces] * general):
+            _put_first(traces, made)
+        case.resume_at = None
         return self._state(made, inputs)
 
     def _state(self, trace: Trace, inputs: Sequence[torch.Tensor]) -> Hashable:
@@ -154,3 +207,8 @@ class Guards:
         precision = torch._C._get_fp32_precision_getter
         tf32 = precision("cuda", "conv"), precision("cuda", "rnn")
         return trace, tuple(addresses), tuple([each() for each in _SWITCHES]), tf32
+
+
+def _put_first(traces: list[Trace], trace: Trace) -> None:
+    if not traces or traces[0] is not trace:
+        traces[:] = [trace, *(each for each in traces if each is not trace)][:_MOST_TRACES]

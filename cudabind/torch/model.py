@@ -15,9 +15,12 @@ from cudabind.torch.forward import Forward, Measure
 from cudabind.torch.generators import OwnGenerator
 from cudabind.torch.gradients import Gradients
 from cudabind.torch.guards import Guards, count_nodes
+from cudabind.torch.masters import HALVES
+from cudabind.torch.metrics import Gather, is_stateful
 from cudabind.torch.replicas import require_replicable, settings_of_modules
-from cudabind.torch.tracing import Trace
-from cudabind.train import Mean
+from cudabind.torch.scaling import LossScale
+from cudabind.train import Mean, Sum
+from cudabind.train.batches import Batch, Flat, flatten, unflatten
 from cudabind.train.model import FrameworkModel
 from cudabind.train.workers.crew import this_thread, unhurried
 
@@ -27,10 +30,15 @@ _SECONDS_AFTER_A_FAILURE = 2.0
 class TorchModel(FrameworkModel):
     """Moves a module to `stream`'s device, and makes its trained parameters views of `parameters`. Waits.
 
-    The loss is `loss(module(*inputs), target)`, where the target is a batch's last field. With `loss=None`
-    it is `module(*batch)`, or that result's "loss". `metrics` are called as `loss` is, in evaluations. Each
-    gives a mean over the batch. That counts the targets of the `cross_entropy` or `nll_loss` that it was made
-    with, or else the rows, unless it is a `train.Mean`. `autocast` may be `torch.bfloat16`.
+    The loss is `loss(module(*inputs), target)`. The target is a tuple's last field, or a mapping's entry
+    `target`, by default "labels" or the like; a mapping's other entries are passed by keyword. With
+    `loss=None` the module gets the whole batch, and returns the loss or a mapping with "loss". That is a
+    mean, which counts the targets of the `cross_entropy` or `nll_loss` that it was made with, or else the
+    rows, unless it is a `train.Mean`. `metrics` are called as `loss` is, in evaluations. They may also give
+    a `train.Sum`, or be torchmetrics' objects.
+
+    bfloat16 and float16 parameters have float32 masters in `parameters`. `autocast` may be either dtype.
+    With float16 anywhere, the loss is scaled dynamically, and steps that overflow are skipped.
 
     The module draws from a generator of its own, whose `seed` is by default drawn from torch's. It is kept
     alive. What a callback does with it, or code between two calls of a solver, is in order with the steps.
@@ -47,6 +55,7 @@ class TorchModel(FrameworkModel):
         lr_mult: Mapping[str, float] | None = None,
         decay_mult: Mapping[str, float] | None = None,
         seed: int | None = None,
+        target: str | None = None,
     ) -> None:
         metrics = dict(metrics or {})
         _check(module, loss, stream, metrics, autocast)
@@ -60,20 +69,27 @@ class TorchModel(FrameworkModel):
         if seed is None:  # processes that were seeded alike must not all drop the same units
             seed = int(torch.randint(2**62, ())) + (this_thread.comm.rank if this_thread.comm else 0)
         self._generator = OwnGenerator(self._place, seed)
-        self._forward = Forward(module, loss, metrics, self._place, autocast)
+        self._forward = Forward(module, loss, metrics, self._place, autocast, target)
         self._binding = Binding(self._forward.modules, device, self._place, lr_mult, decay_mult)
         self.parameters: Final = self._binding.parameters
-        self._gradients = Gradients(self._binding, self._stream)
+        self._scales_loss = torch.float16 in (autocast, *self._binding.dtypes.values())
+        self._scales_loss &= self.parameters.dtype.name == "float32"  # autocast leaves float64 alone
+        self._scale = LossScale(self._stream) if self._scales_loss else None
+        self._has_own_metrics = bool(self._forward.stateful)
+        self._gradients = Gradients(self._binding, self._stream, self._scale.tensor if self._scale else None)
         self.loss_count: Final = self._gradients.count
         """What the latest training pass's loss counted."""
-        self._guards = Guards(self._binding)
-        self._totals = {name: device.empty(2, "float64") for name in ("loss", *metrics)}
-        self._means = {name: Mean(each[0], each[1]) for name, each in self._totals.items()}
+        self._guards = Guards(self._binding, self._place)
+        self._outputs: dict[str, tuple[torch.Tensor, torch.Tensor | None]] = {}  # metrics' values and counts
+        self._metrics: dict[str, Mean | Sum] = {}  # the same, as buffers
         self._wrapped: dict[str, Buffer] = {}
-        self._closed = self._touched = self._writes_batches = False
+        self._closed = self._touched = self._writes_batches = self._writes_weights = False
         self._promised = True  # without guards, graphs need buffers to stay in place
         self._outline: object = None
         self._wait_for_torch()
+        if self._binding.masters:
+            self._weights_changed()
+            self._stream.synchronize()
 
     def _wait_for_torch(self) -> None:
         if self._on_gpu:
@@ -124,6 +140,7 @@ class TorchModel(FrameworkModel):
         with self._solver_call():
             self._binding.look_again()
             self._binding.take_gradients(wanted=not between_steps)
+        self._weights_changed()
         self._touched = not between_steps
         if not self._promised:
             return False
@@ -134,25 +151,31 @@ class TorchModel(FrameworkModel):
         self._promised, self._outline, self._touched = promised, None, True
         self._guards.start_afresh()
 
+    def _weights_changed(self, finite: Buffer | None = None) -> None:
+        self._binding.masters.reconcile(self._stream)
+        if finite is not None and self._scale is not None:
+            self._scale.adapt(finite)
+
+    def _own_metrics(self, gather: Gather | None) -> dict[str, Any]:
+        return self._forward.stateful.compute(gather)
+
     def _gradients_count(self, wanted: bool) -> None:
         self._binding.gradients_count = wanted
 
     def _evaluating(self) -> AbstractContextManager[object]:
+        self._forward.stateful.reset()
         return nullcontext() if self._promised else self._forward.evaluation_mode()
 
-    def _judge(self, training: bool, batch: Sequence[Buffer], passes_ahead: Callable[[], float]) -> Hashable:
-        layout, forward = tuple([(field.shape, field.dtype) for field in batch]), self._forward
-        users = forward.users_training if training else forward.users_evaluation
+    def _judge(self, training: bool, batch: Flat, passes_ahead: Callable[[], float]) -> Hashable:
+        users = self._forward.users_training if training else self._forward.users_evaluation
         with torch.set_grad_enabled(training):
-            return self._guards.judge(
-                users, training, layout, passes_ahead, partial(self._trace, users, batch)
-            )
+            return self._guards.judge(users, training, batch, passes_ahead, self._tracing)
 
-    def _trace(self, users: Callable[..., object], batch: Sequence[Buffer]) -> Trace:
-        layout = tuple((field.shape, self._as_tensor(field).dtype) for field in batch)
+    @contextmanager
+    def _tracing(self) -> Iterator[None]:
         # Another thread's pass on this device would find torch saying that it is compiling.
         with unhurried(), self._on_stream(), self._generator.held():
-            return Trace(users, layout, self._place)
+            yield
 
     def _join(self, ranks: int) -> None:
         require_replicable(self._binding.submodules, ranks)
@@ -160,22 +183,43 @@ class TorchModel(FrameworkModel):
     def _settings(self) -> dict[str, object]:
         return settings_of_modules(self._binding.submodules, self._forward.loss)
 
-    def forward_backward(self, stream: Stream, batch: Sequence[Buffer]) -> Buffer:
+    def forward_backward(self, stream: Stream, batch: Batch) -> Buffer:
         """Enqueue both passes, for a solver. The stream keeps the batch alive. The loss buffer is reused."""
         self._require(stream)
-        flat, loss = self.parameters, self._gradients.loss
-        written = flat.grads, loss, self.loss_count
-        stream.submit(self._train, tuple(batch), reads=(*batch, flat.weights), writes=written)
-        return loss
+        self._submit(
+            stream, self._train, batch, (self.parameters.grads, self._gradients.loss, self.loss_count)
+        )
+        if self._binding.masters:
+            if not self._guards.nodes:  # a host device's first pass has yet to tell
+                self._give_control(None)
+            if self._writes_weights:  # before the update, which would otherwise be lost for what was written
+                self._weights_changed()
+        return self._gradients.loss
 
-    def evaluate(self, stream: Stream, batch: Sequence[Buffer]) -> Mapping[str, Buffer]:
-        """Enqueue the loss and the metrics, in evaluation mode and without gradients."""
+    def evaluate(self, stream: Stream, batch: Batch) -> Mapping[str, Buffer]:
+        """Enqueue the loss and the metrics, in evaluation mode and without gradients.
+
+        On a host device the first call waits, to learn their shapes.
+        """
         self._require(stream)
-        stream.submit(self._measure, tuple(batch), self._totals, reads=(*batch, self.parameters.weights))
-        return {name: mean.value for name, mean in self._means.items()}
+        outputs = [each for metric in self._metrics.values() for each in vars(metric).values()]
+        self._submit(stream, self._measure, batch, outputs)
+        if not self._metrics:
+            self._give_control(None)
+            wrap = partial(stream.device.wrap, stream=stream)
+            for name, (value, count) in self._outputs.items():
+                self._metrics[name] = Sum(wrap(value)) if count is None else Mean(wrap(value), wrap(count))
+        return {name: each.value for name, each in self._metrics.items()}
+
+    def _submit(
+        self, stream: Stream, run: Callable[..., None], batch: Batch, writes: Sequence[Buffer]
+    ) -> None:
+        structure, buffers, objects = flatten(batch)
+        nest = partial(unflatten, structure, objects=objects)
+        stream.submit(run, tuple(buffers), nest, reads=(*buffers, self.parameters.weights), writes=writes)
 
     def _with_counts(self, means: Mapping[str, Any]) -> Mapping[str, Any]:
-        ours = {id(each.value): each for each in self._means.values()}
+        ours = {id(each.value): each for each in self._metrics.values()}
         return {name: ours.get(id(mean), mean) for name, mean in means.items()}
 
     def _as_tensor(self, buffer: Buffer) -> torch.Tensor:
@@ -205,21 +249,33 @@ class TorchModel(FrameworkModel):
             if not binding.put_back(places):
                 self._touched = True
 
-    def _train(self, batch: Sequence[Buffer]) -> None:
-        with self._pass(batch, True, capturing := self._is_capturing()) as fields:
-            loss = self._forward.train(fields)
-            self._guards.nodes = self._guards.nodes or count_nodes(loss.value)
+    def _train(self, buffers: Sequence[Buffer], nest: Callable[[Sequence[object]], Batch]) -> None:
+        edits = self._binding.edits()
+        with self._pass(buffers, True, capturing := self._is_capturing()) as fields:
+            loss = self._forward.train(nest(fields))
+            nodes = self._guards.nodes or count_nodes(loss.value)
             with self._binding.discarding_others() if capturing else nullcontext():
                 self._gradients.backward(loss.value, loss.count)
             self._binding.accept_gradients()
+        self._writes_weights |= edits != self._binding.edits()
+        self._guards.nodes = nodes
 
-    def _measure(self, batch: Sequence[Buffer], totals: Mapping[str, Buffer]) -> None:
-        with self._forward.evaluation_mode(), self._pass(batch, False, self._is_capturing()) as fields:
-            for name, mean in self._forward.evaluate(fields).items():
-                for target, number in zip(
-                    self._as_tensor(totals[name]), (mean.value, mean.count), strict=True
-                ):
-                    target.copy_(number.reshape(())) if torch.is_tensor(number) else target.fill_(number)
+    def _measure(self, buffers: Sequence[Buffer], nest: Callable[[Sequence[object]], Batch]) -> None:
+        with self._forward.evaluation_mode(), self._pass(buffers, False, self._is_capturing()) as fields:
+            for name, metric in self._forward.evaluate(nest(fields)).items():
+                new = partial(torch.empty, dtype=torch.float64, device=self._place)
+                shape = (1,) if metric.value.numel() == 1 else metric.value.shape
+                if name not in self._outputs:
+                    self._outputs[name] = new(shape), new(()) if isinstance(metric, Mean) else None
+                value, count = self._outputs[name]
+                if value.shape != shape or (count is None) != isinstance(metric, Sum):
+                    raise ValueError(
+                        f"the metric {name!r} must keep its kind, and its shape of {value.shape}"
+                    )
+                value.copy_(metric.value.reshape(shape))
+                if isinstance(metric, Mean) and count is not None:
+                    number = metric.count
+                    count.copy_(number.reshape(())) if torch.is_tensor(number) else count.fill_(number)
 
     @contextmanager
     def capture(self, stream: Stream) -> Iterator[Graph]:
@@ -285,6 +341,32 @@ class TorchModel(FrameworkModel):
         return self._binding.axes()
 
     @property
+    def aliases(self) -> dict[str, str]:
+        """The further names of tied weights and buffers, each with the one that it is stored under."""
+        return self._binding.aliases()
+
+    @property
+    def dtypes(self) -> dict[str, str]:
+        """Of the parameters that have float32 masters."""
+        return {name: HALVES[each] for name, each in self._binding.dtypes.items() if each in HALVES}
+
+    @property
+    def extra_state(self) -> dict[str, Any]:
+        """What the modules' `get_extra_state` gives, and the loss scale. Can be set, with the stream idle."""
+        modules = {key: each.get_extra_state() for key, each in self._binding.with_extra_state().items()}
+        return {"modules": modules, "loss scale": self._scale and self._scale.save()}
+
+    @extra_state.setter
+    def extra_state(self, state: Mapping[str, Any]) -> None:
+        modules = self._binding.with_extra_state()
+        if odd := modules.keys() ^ state["modules"].keys():
+            raise ValueError(f"it {'lacks' if min(odd) in modules else 'has an extra'} {min(odd)!r}")
+        for key, each in modules.items():
+            each.set_extra_state(state["modules"][key])
+        if self._scale is not None and state["loss scale"] is not None:
+            self._scale.load(state["loss scale"])
+
+    @property
     def random_state(self) -> Mapping[str, str]:
         """Can be set. On a host device, read or set it only while the stream is idle."""
         return self._generator.save()
@@ -302,7 +384,8 @@ class TorchModel(FrameworkModel):
         self._binding.release()
         self._wait_for_torch()
         self.loss_count.close()
-        del self._gradients, self._totals, self._means, self._wrapped
+        self._scale = None
+        del self._gradients, self._outputs, self._metrics, self._wrapped
         self._guards.start_afresh()
         self.parameters.close()
         self._stream.close()
@@ -328,7 +411,7 @@ def _check(
     if "loss" in metrics:
         raise ValueError('"loss" is always evaluated: give the metric another name')
     for name, each in (metrics if loss is None else {"loss": loss, **metrics}).items():
-        if not callable(each) or isinstance(each, type):
+        if not (callable(each) or is_stateful(each)) or isinstance(each, type):
             raise TypeError(f"{name} must be a function of the output and the target, not {each!r}")
-    if autocast not in (None, torch.bfloat16):
-        raise ValueError(f"autocast must be torch.bfloat16 or None, not {autocast}: there is no loss scaling")
+    if autocast not in (None, torch.bfloat16, torch.float16):
+        raise ValueError(f"autocast must be torch.bfloat16, torch.float16 or None, not {autocast}")

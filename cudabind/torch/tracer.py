@@ -24,6 +24,8 @@ class _LoggedOnce(list[object]):
 
 # Every number is a guarded constant, and none of the guards that a compiler can do without is left out.
 _STRICT = {
+    "assume_static_by_default": True,
+    "automatic_dynamic_shapes": False,
     "specialize_int": True,
     "specialize_float": True,
     "skip_nnmodule_hook_guards": False,

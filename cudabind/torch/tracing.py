@@ -3,18 +3,16 @@
 import re
 import sys
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
 from cudabind.torch import tracer
 from cudabind.torch.effects import Unsafe, check_graph, explained
+from cudabind.train.batches import Flat, unflatten
 from cudabind.train.model import user_line
-
-Layout = tuple[tuple[tuple[int, ...], Any], ...]  # each field's shape and dtype
-
 
 # Names by which code escapes the tracer, or reads what it does not guard.
 _UNSEEN = {
@@ -31,19 +29,45 @@ def _stop(*inputs: torch.Tensor) -> NoReturn:
     raise _Reached(*inputs)
 
 
-def _traced(forward: Callable[..., object], layout: Layout, place: torch.device) -> object:
+class Inputs:
+    """Stands for batches of one layout, without their memory."""
+
+    def __init__(self, batch: Flat) -> None:
+        self.structure = batch.structure
+        self.dtypes = tuple(getattr(torch, each.dtype.name) for each in batch.buffers)
+        self.outlines = [torch.empty((), device="cpu").expand(each.shape) for each in batch.buffers]
+
+
+def _traced(
+    forward: Callable[..., object], inputs: Inputs, objects: Sequence[object], place: torch.device
+) -> object:
     if not torch.compiler.is_dynamo_compiling():  # the user has turned the tracer off
         return None
-    return forward([torch.empty(shape, dtype=dtype, device=place) for shape, dtype in layout])
+    fields = [
+        torch.empty(it.shape, dtype=inputs.dtypes[at], device=place) for at, it in enumerate(inputs.outlines)
+    ]
+    return forward(unflatten(inputs.structure, fields, objects))
+
+
+class Call(NamedTuple):
+    """A pass, as `_traced` takes it. Of the batch's Python objects, only those that it reads are guarded."""
+
+    forward: Callable[..., object]
+    inputs: Inputs
+    objects: Sequence[object]
+    place: torch.device
 
 
 class Trace:
-    """Of `forward(fields)`. Raises `Unsafe` if the pass does anything but enqueue work on `place`."""
+    """Raises `Unsafe` if the pass does anything but enqueue work on the device.
 
-    def __init__(self, forward: Callable[..., object], layout: Layout, place: torch.device) -> None:
+    It may also hold for other extents of the `varying` axes, each given by its field's number and its own.
+    """
+
+    def __init__(self, call: Call, varying: Iterable[tuple[int, int]]) -> None:
         # A code object of its own, so that the guards go with it and count against no limit.
         self._code, scope = _traced.__code__.replace(), dict(globals())
-        self._layout, self._place = layout, place
+        self._read: list[int] = []  # which of the graph's inputs are tensors that the pass reads
         self.on_host: list[int] = []  # the inputs whose value a graph would freeze
         self._forwards: dict[Any, object] = {}  # by class, since torch's guards leave these out
         found: list[Unsafe] = []
@@ -53,7 +77,7 @@ class Trace:
                 traced = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output
                 _check_python(traced)
                 self._forwards = {kind: kind.forward for kind in _module_classes(traced)}
-                self.on_host = check_graph(graph, place)
+                self._read, self.on_host = check_graph(graph, call.place)
             except Unsafe as unsafe:
                 found.append(unsafe)
                 raise
@@ -63,9 +87,9 @@ class Trace:
             self._entries = torch._C._dynamo.eval_frame._debug_get_cache_entry_list
             function = types.FunctionType(self._code, scope)
             try:
-                torch.compile(function, backend=backend, fullgraph=True, dynamic=False)(
-                    forward, layout, place
-                )
+                for field, axis in varying:
+                    torch._dynamo.maybe_mark_dynamic(call.inputs.outlines[field], axis)
+                torch.compile(function, backend=backend, fullgraph=True)(*call)
                 why = "torch.compile is turned off, so there are no guards"
             except _Reached:
                 self._load_inputs = types.FunctionType(self._entries(self._code)[0].code, scope)
@@ -75,27 +99,24 @@ class Trace:
         if found or why:
             raise Unsafe(str(found.pop(0)) if found else why)
 
-    def _arguments(self, forward: Callable[..., object]) -> dict[str, object]:
-        return {"forward": forward, "layout": self._layout, "place": self._place}
-
-    def inputs(self, forward: Callable[..., object]) -> Sequence[torch.Tensor] | None:
+    def inputs(self, call: Call) -> Sequence[torch.Tensor] | None:
         """The tensors that the pass reads now, or None if anything else that it reads has changed."""
-        arguments = self._arguments(forward)
+        arguments = call._asdict()
         for kind, method in self._forwards.items():
             if kind.forward is not method:
                 return None
         for entry in self._entries(self._code):  # none after `torch.compiler.reset()`
             if getattr(entry.guard_manager, "root", None) and entry.guard_manager.check(arguments):
                 try:
-                    self._load_inputs(**arguments)
+                    self._load_inputs(*call)
                 except _Reached as reached:
-                    return reached.args
+                    return list(map(reached.args.__getitem__, self._read))
         return None
 
-    def what_changed(self, forward: Callable[..., object]) -> str:
+    def what_changed(self, call: Call) -> str:
         with suppress(AttributeError, IndexError):  # what was guarded is gone, and the guards with it
             guards = self._entries(self._code)[0].guard_manager
-            failed = guards.check_verbose(self._arguments(forward)).verbose_code_parts[0]
+            failed = guards.check_verbose(call._asdict()).verbose_code_parts[0]
             line = re.search(r"# (\S+:\d+) in ", failed)
             return f"`{_readable(failed.partition('  #')[0])}`" + (f", at {line[1]}" if line else "")
         return "something that its Python reads has changed"

@@ -12,7 +12,7 @@ from cudabind.train.exchanges import (
     Sharing,
 )
 from cudabind.train.hooks import Callback
-from cudabind.train.model import Mean, Model
+from cudabind.train.model import Mean, Model, Sum
 from cudabind.train.optimizers import SGD, AdaDelta, AdaGrad, Adam, AdamW, Nesterov, Optimizer, RMSProp
 from cudabind.train.parameters import Parameters
 from cudabind.train.prefetch import Prefetcher, PrefetchStats
@@ -73,6 +73,7 @@ __all__ = [
     "Solver",
     "Source",
     "StepResult",
+    "Sum",
     "Transform",
     "Worker",
     "fit",

@@ -6,13 +6,15 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from cudabind.errors import Unavailable
+from cudabind.train.batches import Batch
 from cudabind.train.checks import at_least
 from cudabind.train.hooks import Callback, call_alone
-from cudabind.train.model import Batch
 from cudabind.train.peers import Peers
 from cudabind.train.prefetch import Prefetcher
-from cudabind.train.stepping.evaluation import first_epoch, means_of, require_own
+from cudabind.train.stepping.evaluation import first_epoch, require_own
 from cudabind.train.stepping.results import StepResult
 from cudabind.train.stepping.stopping import Stopped
 
@@ -85,19 +87,20 @@ class Evaluate(Callback):
             self._latest = solver.iteration
             call_alone(type(solver).report, solver, metrics)
 
-    def _on_rank_0(self, solver: Solver) -> dict[str, float] | None:
+    def _on_rank_0(self, solver: Solver) -> dict[str, Any] | None:
         if solver.rank or solver.stopping:
             return None
         metrics = solver.evaluate(self._until_stopped(solver))
         return None if solver.stopping else metrics
 
-    def _on_all_ranks(self, solver: Solver) -> dict[str, float] | None:
+    def _on_all_ranks(self, solver: Solver) -> dict[str, Any] | None:
         solver._refresh_model()
         with solver._replicas.as_rank_0():
             totals = solver._totals_of(self._until_stopped(solver))
         # The slowest rank's share is bounded by the communicator's timeout, not by the solver's.
-        parts = Peers(solver.comm, solver.stream, None).from_every_rank(None if solver.stopping else totals)
-        return None if None in parts else means_of(*parts)
+        gather = Peers(solver.comm, solver.stream, None).from_every_rank
+        parts = gather(None if solver.stopping else totals)
+        return None if None in parts else solver._evaluation.metrics(parts, gather)
 
     def _until_stopped(self, solver: Solver) -> Iterator[Batch]:
         def check() -> None:
@@ -113,8 +116,14 @@ class Evaluate(Callback):
                 raise
 
 
-def _listed(metrics: Mapping[str, float]) -> str:
-    return ", ".join(f"{name} {value:.5g}" for name, value in metrics.items())
+def _listed(metrics: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name} {_brief(value)}" for name, value in metrics.items())
+
+
+def _brief(value: Any) -> str:
+    if isinstance(value, np.ndarray) and value.ndim:
+        return " ".join(np.array2string(value, precision=4, threshold=25, edgeitems=2).split())
+    return f"[{', '.join(map(_brief, value))}]" if isinstance(value, list) else f"{value:.5g}"
 
 
 class Log(Callback):
@@ -130,7 +139,7 @@ class Log(Callback):
         if not result.iteration % self._every and not solver.rank and result.smoothed_loss is not None:
             self._write(f"iteration {result.iteration}: loss {result.smoothed_loss:.5g}, lr {result.rate:g}")
 
-    def on_metrics(self, solver: Solver, metrics: Mapping[str, float]) -> None:
+    def on_metrics(self, solver: Solver, metrics: Mapping[str, Any]) -> None:
         if not solver.rank:
             self._write(f"iteration {solver.iteration}: evaluated {_listed(metrics)}")
 
@@ -156,7 +165,7 @@ class Progress(Callback):
         self._show(result.smoothed_loss)
         self._bar.update(result.iteration + 1 - self._bar.n)
 
-    def on_metrics(self, solver: Solver, metrics: Mapping[str, float]) -> None:
+    def on_metrics(self, solver: Solver, metrics: Mapping[str, Any]) -> None:
         self._metrics = f"; evaluated {_listed(metrics)}"
         if self._bar is not None:
             self._show(solver.loss)
@@ -179,11 +188,11 @@ class History(Callback):
     def __init__(self, every: int = 1) -> None:
         self._every = at_least(1, "every", every)
         self.steps: list[StepResult] = []
-        self.metrics: dict[int, dict[str, float]] = {}
+        self.metrics: dict[int, dict[str, Any]] = {}
 
     def on_result(self, solver: Solver, result: StepResult) -> None:
         if not result.iteration % self._every:
             self.steps.append(result)
 
-    def on_metrics(self, solver: Solver, metrics: Mapping[str, float]) -> None:
+    def on_metrics(self, solver: Solver, metrics: Mapping[str, Any]) -> None:
         self.metrics.setdefault(solver.iteration, {}).update(metrics)

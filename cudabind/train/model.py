@@ -1,7 +1,7 @@
 """What a solver asks of a model. Only `Model` is required; the solver looks for the others."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import PurePath
@@ -9,9 +9,8 @@ from traceback import FrameSummary
 from typing import Any, Protocol
 
 from cudabind.core import Buffer, Graph, Stream
+from cudabind.train.batches import Batch, Flat
 from cudabind.train.parameters import Parameters
-
-Batch = Sequence[Buffer]
 
 _PACKAGE = PurePath(__file__).parents[1]
 _LIBRARIES = {"torch", "cupy", "cupyx", "cupy_backends"}
@@ -23,10 +22,21 @@ class Mean:
 
     A model's `evaluate` may give one in place of a buffer. So may a `TorchModel`'s loss and metrics, of
     tensors. `count` has one element, or is a number. With a count of 0, `value` is ignored and may be NaN.
+    A metric's `value` may be an array.
     """
 
     value: Any
     count: Any
+
+
+@dataclass(frozen=True)
+class Sum:
+    """A batch's part of a metric that is added up and not averaged, such as a confusion matrix.
+
+    `value` is a buffer or, from a `TorchModel`'s metric, a tensor. Its shape is the same for every batch.
+    """
+
+    value: Any
 
 
 class Model(Protocol):
@@ -47,7 +57,7 @@ class Model(Protocol):
     - `axes`: for a weight or buffer that lies in another order in memory, by name, the transposition that
       gives its usual one. Snapshots store the usual one.
     - `evaluate(stream, batch)`: enqueues a forward pass, and returns the batch's means by name, as
-      one-element buffers or as `Mean`s.
+      one-element buffers, or as `Mean`s or `Sum`s of any shape.
     - `capture`, `needs_room` and `refresh`, all three: for a framework that must capture by itself, as
       `cudabind.torch.TorchModel` has them.
     """
@@ -61,7 +71,7 @@ class Model(Protocol):
 
 
 class Evaluating(Protocol):
-    def evaluate(self, stream: Stream, batch: Batch) -> Mapping[str, Buffer | Mean]:
+    def evaluate(self, stream: Stream, batch: Batch) -> Mapping[str, Buffer | Mean | Sum]:
         """Enqueue a forward pass. Return the batch's means, such as its loss, as one-element buffers."""
 
 
@@ -85,12 +95,15 @@ class Capturing(Protocol):
 class FrameworkModel(ABC):
     """A model of cudabind's own over a framework's module, which its user's code may touch at any time."""
 
+    _scales_loss = False  # so that some steps overflow as a matter of course
+    _has_own_metrics = False  # which a graph would not update
+
     @abstractmethod
     def _use_graphs(self, promised: bool) -> None:
         """A solver starts afresh. If replaying is `promised` to be right, it does not call `_judge`."""
 
     @abstractmethod
-    def _judge(self, training: bool, batch: Batch, passes_ahead: Callable[[], float]) -> Hashable:
+    def _judge(self, training: bool, batch: Flat, passes_ahead: Callable[[], float]) -> Hashable:
         """Equal results stand for passes that enqueue the same work. A string says why there is none."""
 
     @abstractmethod
@@ -114,6 +127,14 @@ class FrameworkModel(ABC):
         """Turn the buffers that `evaluate` has returned into `Mean`s."""
 
     @abstractmethod
+    def _own_metrics(self, gather: Callable[[object], list[Any]] | None) -> dict[str, Any]:
+        """After an evaluation, those that keep their own state. With `gather`, over all ranks."""
+
+    @abstractmethod
+    def _weights_changed(self, finite: Buffer | None = None) -> None:
+        """The solver has enqueued a change. If that is an update, `finite` tells whether it was made."""
+
+    @abstractmethod
     def _join(self, ranks: int) -> None:
         """Refuse to be one of so many replicas, if that would be wrong."""
 
@@ -124,6 +145,11 @@ class FrameworkModel(ABC):
     @abstractmethod
     def _untrained(self) -> dict[str, Buffer]:
         """As `frozen` and `buffers` together, with those that are not saved, and quick to ask again."""
+
+
+def note_new_weights(model: Model, finite: Buffer | None = None) -> None:
+    if isinstance(model, FrameworkModel):
+        model._weights_changed(finite)
 
 
 def weights_of(model: Model) -> dict[str, Buffer]:
@@ -148,11 +174,3 @@ def user_line(stack: Iterable[FrameSummary]) -> str | None:
         if "-packages" not in it.filename or _LIBRARIES.isdisjoint(path.parts)
     ]
     return next((f"{it.filename}:{it.lineno}: {it.line}" for it, _ in reversed(own or paths)), None)
-
-
-def require_batch(batch: Any) -> None:
-    if not (isinstance(batch, tuple | list) and batch and all(isinstance(field, Buffer) for field in batch)):
-        raise TypeError(
-            "a batch must be a tuple of Buffers: put a Prefetcher between a source and the solver, "
-            "without wrap="
-        )

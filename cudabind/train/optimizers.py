@@ -5,7 +5,7 @@ In the formulas, `a` is the rate times the parameter's `lr_mult`, and `g` the cl
 
 import math
 from dataclasses import KW_ONLY, dataclass
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
@@ -53,6 +53,9 @@ class Optimizer:
         if not 0 <= rate < math.inf:
             raise ValueError(f"lr must be finite and not negative, but is {rate} at iteration {iteration}")
         return float(rate)
+
+    def _update_type(self) -> Any:
+        """What a solver makes of it, if that is not the usual `Update`."""
 
     def _state(self) -> tuple[str, ...]:
         return self._slots

@@ -9,7 +9,7 @@ import numpy as np
 from cudabind.comm import Comm
 from cudabind.core import Buffer, Stream
 from cudabind.train.checksums import Checksums
-from cudabind.train.model import Model, untrained_of, weights_of
+from cudabind.train.model import Model, note_new_weights, untrained_of, weights_of
 from cudabind.train.peers import Peers, aborting_at_timeout
 from cudabind.train.workers.crew import in_unison
 
@@ -51,6 +51,7 @@ class Replicas:
             if buffer.size:
                 with in_unison(self._comm):
                     self._comm.broadcast(buffer.view(-1, np.uint8), root, stream=self._stream)
+        note_new_weights(self._model)
 
     def _differing(self, untrained: Mapping[str, Buffer], peers: Peers) -> dict[str, Buffer]:
         """Of the weights and of `untrained`. One whose size follows a rank's own batches is left out."""
@@ -128,3 +129,4 @@ class Replicas:
         finally:
             for buffer, contents in saved:
                 self._stream.copy(buffer, contents)
+            note_new_weights(self._model)

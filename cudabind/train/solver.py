@@ -7,21 +7,22 @@ import threading
 import weakref
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, nullcontext
-from typing import TYPE_CHECKING, Final, Literal, Self, cast
+from typing import TYPE_CHECKING, Any, Final, Literal, Self, cast
 
 from cudabind.comm import Comm
 from cudabind.core import Stream
 from cudabind.errors import Closed
+from cudabind.train.batches import Batch
 from cudabind.train.checks import at_least
 from cudabind.train.exchanges import AverageGradients, Exchange
 from cudabind.train.hooks import EACH_ITS_OWN, Callback, Hooks
-from cudabind.train.model import Batch, Evaluating, FrameworkModel, Model
+from cudabind.train.model import Evaluating, FrameworkModel, Model, note_new_weights
 from cudabind.train.optimizers import Optimizer
 from cudabind.train.peers import Peers, aborting_at_timeout
 from cudabind.train.replicas import Replicas
 from cudabind.train.snapshots.file import Snapshot
 from cudabind.train.snapshots.state import State
-from cudabind.train.stepping.evaluation import Evaluation, Totals, first_epoch, means_of, require_own
+from cudabind.train.stepping.evaluation import Evaluation, Totals, first_epoch, require_own
 from cudabind.train.stepping.loop import Loop
 from cudabind.train.stepping.model_segment import Graphs, can_capture
 from cudabind.train.stepping.pacing import Pace
@@ -81,7 +82,7 @@ class Solver:
         timeout: float | None = None,
     ) -> None:
         require_wired(model, batches, optimizer, stream, comm, exchange)
-        skips, graphs = Skips(nonfinite), _checked(graphs)
+        skips, graphs = Skips(nonfinite, getattr(model, "_scales_loss", False)), _checked(graphs)
         if isinstance(model, FrameworkModel) and comm is not None:
             model._join(comm.size)
         self.model: Final = model
@@ -107,14 +108,18 @@ class Solver:
         self._traffic = traffic = None if comm is None or exchange is None else Traffic(comm)
         self._shared = traffic is not None and traffic.shared
         sharded_over = traffic if getattr(exchange, "sharded", False) else None
-        update = Update(model.parameters, optimizer, stream, iter_size, self._results, sharded_over)
+        make = optimizer._update_type() or Update
+        update: Update = make(model, optimizer, stream, iter_size, self._results, sharded_over, timeout)
+        self._update = update
         watched = self._hooks.watch_gradients
         self._exchanging = exchanging = None
         if exchange is not None and traffic is not None:
             exchanging = Exchanging(
                 exchange, model.parameters, traffic, stream, update, self._results, timeout
             )
-            exchanging.use_graphs(bool(graphs) and can_capture(stream), eager_sharing=watched)
+            exchanging.use_graphs(
+                bool(graphs) and can_capture(stream), eager_sharing=watched or not update.capturable
+            )
             self._exchanging = exchanging
         self._passes = Passes(model, update, stream, exchanging, iter_size, watched, timeout)
         self._segment = self._passes.of_model
@@ -133,6 +138,7 @@ class Solver:
         self.graphs = graphs
         settings = {
             "the optimizer": optimizer,
+            "the optimizer's groups": update.terms,
             "the exchange": exchange,
             "max_iter": self.max_iter,
             "iter_size": iter_size,
@@ -244,6 +250,7 @@ class Solver:
                     self.stream.synchronize(self.timeout)
                     watch.raise_if_changed(self)
                 changed = exchanging.unsettled and exchanging.settle()
+                note_new_weights(self.model)
                 if self._shared:
                     changed |= self._replicas.settle(self._loop.had_rows, self._stepping and not asked)
             if changed:
@@ -270,15 +277,16 @@ class Solver:
             raise ValueError("there is no loss before the first step")
         return loss
 
-    def evaluate(self, batches: Iterable[Batch]) -> dict[str, float]:
+    def evaluate(self, batches: Iterable[Batch]) -> dict[str, Any]:
         """Return the means of the model's `evaluate` over all that these batches count, on this rank. Waits.
 
-        Of a `Prefetcher`, the first epoch is taken.
+        Of a `Prefetcher`, the first epoch is taken. A metric is a float, or a NumPy array.
         """
-        return means_of(self._totals_of(batches))
+        self._require_open()
+        with self._segment.ordered():
+            return self._evaluation.metrics([self._totals_of(batches)], None)
 
     def _totals_of(self, batches: Iterable[Batch]) -> Totals:
-        self._require_open()
         if not hasattr(self.model, "evaluate"):
             raise TypeError(f"{type(self.model).__name__} has no method evaluate(stream, batch)")
         require_own(batches, self.batches, self.stream)
@@ -288,7 +296,7 @@ class Solver:
             self._catch_up()
             return self._evaluation.run(first_epoch(batches), self.timeout)
 
-    def report(self, metrics: Mapping[str, float]) -> None:
+    def report(self, metrics: Mapping[str, Any]) -> None:
         """Pass metrics of this iteration to the callbacks, for the log, the bar and the history."""
         if not self._closed:
             with self._segment.ordered():
@@ -324,6 +332,8 @@ class Solver:
         with self._segment.ordered(), aborting_at_timeout(self.comm):
             self._refresh_model()
             self._state.restore(source, weights_only, seek)
+            note_new_weights(self.model)
+            self._segment.give_control()
         if not weights_only:
             self._loop.start_afresh()
 
@@ -410,7 +420,7 @@ class Solver:
         self._results.close()
         self._loop.close()
         self._exchanging = None
-        del self._passes, self._segment, self._evaluation, self._state, self._supply
+        del self._passes, self._update, self._segment, self._evaluation, self._state, self._supply
         vars(self).pop("_replicas", None)
         self._watches.clear()
         self._hooks.drop()

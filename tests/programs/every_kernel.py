@@ -24,7 +24,7 @@ from support.collectives import DTYPES
 from support.running import ROOT
 
 SIZES = (1, 3, 255, 257, 1031)
-REALS = ("float32", "float64")
+REALS, HALVES = ("float32", "float64"), ("bfloat16", "float16")
 PATIENCE = 120
 RANDOM = np.random.default_rng(0)
 
@@ -227,9 +227,40 @@ def torch_gradients(stream, kernels):
         grads, out = (stream.device.zeros(count, dtype, stream) for count in (starts[-1] + counts[-1], 2))
         scalars = itertools.chain(*zip([part.ptr for part in parts], starts, counts, strict=True))
         stream.launch(
-            kernels["add_gradients", dtype], (2, 17), 256, grads, out, loss.ptr, loss.ptr * skip, 1, *scalars
+            kernels["add_gradients", dtype],
+            (2, 17),
+            256,
+            grads,
+            out,
+            loss.ptr,
+            loss.ptr * skip,
+            1,
+            0,
+            0,
+            *scalars,
         )
         assert stream.download(grads).sum() == sum(counts)
+        for kind, half in enumerate(HALVES, 1):
+            parts, scale = (
+                [tail(stream, count, half, skip) for count in counts],
+                tail(stream, 1, "float32", 1),
+            )
+            scalars = itertools.chain(*zip([part.ptr for part in parts], starts, counts, strict=True))
+            stream.launch(
+                kernels["add_gradients", dtype], (2, 17), 256, grads, out, 0, 0, 0, scale.ptr, kind, *scalars
+            )
+            assert stream.download(grads).sum() == (1 + kind) * sum(counts)
+    for half in HALVES:
+        masters, weights, rounded = (
+            noise(stream, 1028),
+            tail(stream, 1028, half, 0),
+            stream.device.zeros(1028, half, stream),
+        )
+        stream.launch(kernels["reconcile", ""], 2, 256, masters, weights, rounded, 257, half == "float16")
+        assert (stream.download(masters) == 1).all()
+    stream.launch(
+        kernels["adapt_scale", ""], 1, 1, tail(stream, 2, "float32", 0), tail(stream, 1, "float32", 1)
+    )
 
 
 def samples(stream, kernels):

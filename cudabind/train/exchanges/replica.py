@@ -134,6 +134,7 @@ class Replica:
 
     def keep_optimizer_state(self) -> None:
         """As `keep`, for an exchange under which the ranks' optimizers see different gradients."""
+        self._update.require_flat_state()
         self.keep("updates", self._update.updates)
         for slot, flat in self.optimizer_state.items():
             self.keep(slot, flat, by_parameter=True)

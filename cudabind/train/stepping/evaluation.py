@@ -1,18 +1,25 @@
-"""Averages a model's metrics over batches, on the device."""
+"""Averages or adds up a model's metrics over batches, on the device."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
-from cudabind.core import Buffer, Stream
+import numpy as np
+
+from cudabind.core import Buffer, Event, Stream
+from cudabind.train.batches import Batch, require_batch, rows_of
 from cudabind.train.checks import within
-from cudabind.train.model import Batch, Evaluating, FrameworkModel, Mean, require_batch
+from cudabind.train.model import Evaluating, FrameworkModel, Mean, Sum
 from cudabind.train.prefetch import Prefetcher
 from cudabind.train.sources import Source
 from cudabind.train.stepping.model_segment import ModelSegment
 from cudabind.train.stepping.supply import require_delivery
-from cudabind.train.stepping.tally import add_mean, require_scalar
+from cudabind.train.stepping.tally import add_mean, require_numbers, require_scalar
 
-Totals = Mapping[str, list[float]]  # by name, the weighted sum and the sum of the counts
+Totals = Mapping[str, tuple[list[float], Sequence[int], bool]]  # by name: a tally, its shape, and if a Sum
+
+_MOST_QUEUED = 2  # batches, so that a stop soon abandons an evaluation
 
 
 def first_epoch(batches: Iterable[Batch], check: Callable[[], object] | None = None) -> Iterable[Batch]:
@@ -35,43 +42,61 @@ def require_own(batches: object, training: object, stream: Stream) -> None:
 class Evaluation:
     def __init__(self, model: Evaluating, stream: Stream, segment: ModelSegment) -> None:
         self._model, self._stream, self._segment = model, stream, segment
-        self._tallies: dict[str, Buffer] = {}
+        self._tallies: dict[str, tuple[Buffer, tuple[int, ...], bool]] = {}  # with the shape, and if a Sum
 
     def run(self, batches: Iterable[Batch], timeout: float | None) -> Totals:
+        stream, queued = self._stream, deque[Event]()
         with self._segment.evaluating():
-            return self._run(batches, timeout)
-
-    def _run(self, batches: Iterable[Batch], timeout: float | None) -> Totals:
-        for tally in self._tallies.values():
-            self._stream.fill(tally, 0)
-        for batch in batches:
-            require_batch(batch)
-            if len(batch[0]):
-                self._segment.refresh(between_steps=False)
-                self._segment.run_pass(False, batch, self._enqueue)
-        return {name: self._stream.download(tally, timeout).tolist() for name, tally in self._tallies.items()}
+            for tally, *_ in self._tallies.values():
+                stream.fill(tally, 0)
+            for batch in batches:
+                require_batch(batch)
+                if rows_of(batch):
+                    self._segment.refresh(between_steps=False)
+                    self._segment.run_pass(False, batch, self._enqueue)
+                    queued.append(stream.record())
+                if len(queued) > _MOST_QUEUED:
+                    queued.popleft().synchronize(timeout)
+            return {
+                name: (stream.download(tally, timeout).tolist(), shape, summed)
+                for name, (tally, shape, summed) in self._tallies.items()
+            }
 
     def _enqueue(self, batch: Batch) -> None:
-        if not isinstance(means := self._model.evaluate(self._stream, batch), Mapping):
-            raise TypeError(f"evaluate must return a mapping of names to Buffers, not {means!r}")
+        if not isinstance(metrics := self._model.evaluate(self._stream, batch), Mapping):
+            raise TypeError(f"evaluate must return a mapping of names to Buffers, not {metrics!r}")
         if isinstance(self._model, FrameworkModel):
-            means = self._model._with_counts(means)
-        for name, mean in means.items():
-            if name not in self._tallies:
-                self._tallies[name] = self._stream.device.zeros(2, "float64")
-            value, count = (mean.value, mean.count) if isinstance(mean, Mean) else (mean, len(batch[0]))
+            metrics = self._model._with_counts(metrics)
+        for name, metric in metrics.items():
+            if isinstance(metric, Mean | Sum):
+                value, count = require_numbers(metric.value, repr(name)), getattr(metric, "count", 1)
+            else:
+                value, count = require_scalar(metric, repr(name)), rows_of(batch)
             if isinstance(count, Buffer):
                 require_scalar(count, f"the count of {name!r}", whole=True)
             else:
                 within(0, math.inf, f"the count of {name!r}", count)
-            add_mean(self._stream, self._tallies[name], require_scalar(value, repr(name)), count)
+            add_mean(self._stream, self._tally(name, value, isinstance(metric, Sum)), value, count)
 
+    def _tally(self, name: str, value: Buffer, summed: bool) -> Buffer:
+        shape = () if value.size == 1 else value.shape
+        if name not in self._tallies:
+            self._tallies[name] = self._stream.device.zeros(value.size + 1, "float64"), shape, summed
+        tally, *known = self._tallies[name]
+        if known != [shape, summed]:
+            raise ValueError(f"the metric {name!r} must keep its kind, and its shape of {known[0]}")
+        return tally
 
-def means_of(*parts: Totals) -> dict[str, float]:
-    """A name that counted nothing has no mean."""
-    means = {}
-    for name in {name: None for part in parts for name in part}:
-        total, count = map(sum, zip(*(part[name] for part in parts if name in part), strict=True))
-        if count:
-            means[name] = total / count
-    return means
+    def metrics(
+        self, parts: Sequence[Totals], gather: Callable[[object], list[Any]] | None
+    ) -> dict[str, Any]:
+        """Of these ranks' totals. A name that counted nothing has none."""
+        metrics: dict[str, Any] = {}
+        for name, (_, shape, summed) in {name: it for part in parts for name, it in part.items()}.items():
+            *totals, count = np.sum([part[name][0] for part in parts if name in part], axis=0)
+            if count:
+                value = np.reshape(totals, shape) / (1 if summed else count)
+                metrics[name] = value if shape else float(value)
+        if metrics and isinstance(self._model, FrameworkModel):
+            metrics |= self._model._own_metrics(gather)
+        return metrics

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
+from cudabind.train.batches import Batch, rows_of
 from cudabind.train.hooks import Hooks
-from cudabind.train.model import Batch
 from cudabind.train.stepping.passes import Passes
 from cudabind.train.stepping.results import Results
 from cudabind.train.stepping.sharing import Exchanging
@@ -42,7 +42,7 @@ class Loop:
         spoiled_buffer: Callable[[], str | None],
     ) -> None:
         self._stream, self._comm, self._timeout = solver.stream, solver.comm, solver.timeout
-        self._optimizer, self._iter_size = solver.optimizer, solver.iter_size
+        self._rate, self._iter_size = solver._update.rate, solver.iter_size
         self._hooks, self._supply, self._passes, self._results = hooks, supply, passes, results
         self._wishes, self._skips, self._spoiled_buffer = wishes, skips, spoiled_buffer
         self._exchanges = exchanging is not None
@@ -120,7 +120,7 @@ class Loop:
             self._has_batch = True
         elif self._has_batch is None:
             batch = None if at_end else self._peek()
-            rows = None if self._iter_size > 1 else len(batch[0]) if batch else 0
+            rows = None if self._iter_size > 1 else rows_of(batch) if batch else 0
             overrun, self._was_at_end = at_end and self._was_at_end, False  # so max_iter is its alone
             goes_on, self.stopped = self._roll.call(batch is not None, rows, overrun or self._wishes.any)
             if not goes_on:
@@ -128,7 +128,7 @@ class Loop:
             self._was_at_end = at_end
             self._has_batch, self._passes.counted = self._roll.has_batch, rows is not None
         self._hooks.call("on_step_start", solver)
-        self._results.post(self._optimizer.rate(self._results.enqueued))
+        self._results.post(self._rate(self._results.enqueued))
         return True
 
     def _peek(self) -> Batch | None:
@@ -176,7 +176,7 @@ class Loop:
         while results.enqueued - results.collected > (0 if skips.pending else most_pending):
             result = results.collect(self._timeout)
             if result.skipped:
-                skips.note(result.iteration, self._spoiled_buffer)
+                skips.note(result, self._spoiled_buffer)
             self._hooks.call("on_result", solver, result)
         self._passes.of_model.raise_if_work_escaped()
         if skips.pending:
@@ -190,4 +190,4 @@ class Loop:
 
     def close(self) -> None:
         self._roll = None
-        del self._passes, self._supply, self._spoiled_buffer
+        del self._passes, self._supply, self._rate, self._spoiled_buffer

@@ -7,9 +7,11 @@ from typing import Any, Literal, TypeVar, cast
 
 from cudabind.core import Graph, Stream
 from cudabind.errors import CaptureError
+from cudabind.train.batches import Batch, Flat, flatten, unflatten
 from cudabind.train.checksums import Checksums
-from cudabind.train.model import Batch, Capturing, FrameworkModel, Model, user_line
+from cudabind.train.model import Capturing, FrameworkModel, Model, user_line
 from cudabind.train.stepping.segments import MOST_GRAPHS, Segment
+from cudabind.train.stepping.staging import Staging
 from cudabind.train.workers.meetings import Unison
 
 Graphs = bool | Literal["auto"]
@@ -36,6 +38,7 @@ class ModelSegment(Segment):
         self._escapes = Checksums(stream) if stream.device.kind == "cuda" else None
         self._graphs_wanted: Graphs = False
         self._training = False  # whether the latest pass is
+        self._staging = Staging(stream), Staging(stream)  # for evaluation, and for training
         self._refusals: dict[Hashable, str] = {}
         self._misses, self._most_misses = 0, _LEAST_MISSES
         self.began = False  # whether the latest pass has enqueued anything, as a failed capture has not
@@ -82,13 +85,13 @@ class ModelSegment(Segment):
         self.caller_had_control = False
 
     def run_pass(self, training: bool, batch: Batch, enqueue: Callable[[Batch], _Result]) -> _Result:
-        self.began, self._training = False, training
-        state = self._judge(training, batch)
+        self.began, self._training, flat = False, training, flatten(batch)
+        state = self._judge(training, flat)
         why = state if isinstance(state, str) else self._refusals.get((training, state))
         made = None
         if why is None:
             try:
-                made = self._graph_for(training, (state, _key_of(batch)), enqueue, (batch,))
+                made = self._graph_of(training, state, batch, flat, enqueue)
                 why = None if made else self._note_miss(training, state)
             except _Refused as refusal:
                 why = self._refusals[training, state] = str(refusal)
@@ -103,20 +106,37 @@ class ModelSegment(Segment):
         self.began = True
         return enqueue(batch)
 
-    def _judge(self, training: bool, batch: Batch) -> Hashable:
+    def _judge(self, training: bool, flat: Flat) -> Hashable:
         """The state that a graph would be for, or as a string why there may be none."""
-        if self._graphs_wanted is True:
-            return None
         if not self._graphs_wanted:
             return "graphs is False"
-        if not can_capture(self._stream):
-            return "CUDA cannot capture the default stream"
-        if self._framework is not None:
-            self._framework._give_control(self._timeout)  # an earlier pass may change what guards read
-            return self._framework._judge(training, batch, self.passes_ahead)
-        if not getattr(self._model, "replayable", False):
-            return f"{type(self._model).__name__} does not declare `replayable = True`"
-        return None
+        if not training and self._framework is not None and self._framework._has_own_metrics:
+            return "a metric keeps its own state"
+        if self._graphs_wanted == "auto":
+            if not can_capture(self._stream):
+                return "CUDA cannot capture the default stream"
+            if self._framework is not None:
+                self._framework._give_control(self._timeout)  # an earlier pass may change what guards read
+                return self._framework._judge(training, flat, self.passes_ahead)
+            if not getattr(self._model, "replayable", False):
+                return f"{type(self._model).__name__} does not declare `replayable = True`"
+        return "the batch holds Python objects, which a graph would freeze" if flat.objects else None
+
+    def _graph_of(
+        self, training: bool, state: Hashable, batch: Batch, flat: Flat, enqueue: Callable[[Batch], object]
+    ) -> tuple[Graph, Any] | None:
+        staging = self._staging[training]
+        layout, addresses = staging.key_for(flat.buffers)
+        detail = state, (flat.structure, layout, addresses)
+        if addresses is None and self._will_replay(training, detail):
+            if (copies := staging.copies_of(layout, flat.buffers)) is None:
+                return None
+            batch = unflatten(flat.structure, copies, flat.objects)
+        return self._graph_for(training, detail, enqueue, (batch,))
+
+    def _close_graphs(self) -> None:
+        super()._close_graphs()
+        self._staging = Staging(self._stream), Staging(self._stream)
 
     def _note_miss(self, training: bool, state: Hashable) -> str:
         """Return why a pass that may be replayed has no graph."""
@@ -128,7 +148,7 @@ class ModelSegment(Segment):
         ):
             self.clear()
             self._misses, self._most_misses = 0, 2 * self._most_misses
-        return f"there are {MOST_GRAPHS} graphs already, for batches at other addresses or of other shapes"
+        return f"there are {MOST_GRAPHS} graphs already, for batches of other shapes"
 
     def _capture(self, enqueue: Callable[..., object], args: tuple[Any, ...]) -> tuple[Graph, Any]:
         promised = self._graphs_wanted is True or self._framework is None
@@ -179,8 +199,3 @@ def _cause(error: Exception, separator: str) -> str:
     summary = str(error).strip().partition("\n")[0]
     line = user_line(traceback.extract_tb(error.__traceback__))
     return f"{summary}{separator}at {line}" if line else summary
-
-
-def _key_of(batch: Batch) -> tuple[object, ...]:
-    """All that a graph freezes of a batch."""
-    return tuple([(field.ptr, field.shape, field.dtype) for field in batch])

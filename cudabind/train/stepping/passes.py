@@ -5,7 +5,8 @@ from contextlib import suppress
 
 from cudabind.core import Stream
 from cudabind.errors import Error
-from cudabind.train.model import Batch, Model
+from cudabind.train.batches import Batch, rows_of
+from cudabind.train.model import Model, note_new_weights
 from cudabind.train.stepping.model_segment import Graphs, ModelSegment, can_capture
 from cudabind.train.stepping.readiness import Marks, Readiness
 from cudabind.train.stepping.segments import Segment
@@ -31,7 +32,9 @@ class Passes:
         self._model, self._update, self._stream, self._iter_size = model, update, stream, iter_size
         self._exchanging = exchanging
         self._readiness = Readiness(stream) if exchanging is None else exchanging.readiness
-        self._fused = iter_size == 1 and exchanging is None and not gradients_are_watched
+        self._fused = (
+            iter_size == 1 and exchanging is None and not gradients_are_watched and update.capturable
+        )
         unison = None if exchanging is None else exchanging.traffic.unison
         self.of_model, self._ending = ModelSegment(stream, model, unison, timeout), Segment(stream)
         count = getattr(model, "loss_count", None)
@@ -46,11 +49,11 @@ class Passes:
 
     def use_graphs(self, wanted: Graphs) -> None:
         self.of_model.use_graphs(wanted)
-        self._ending.enabled = bool(wanted) and can_capture(self._stream)
+        self._ending.enabled = bool(wanted) and can_capture(self._stream) and self._update.capturable
         self._ending.clear()
 
     def add(self, batch: Batch) -> None:
-        rows, self._readiness.marks = len(batch[0]), {}
+        rows, self._readiness.marks = rows_of(batch), {}
         if last := self.count + 1 == self._iter_size:
             self._count(self.rows + rows)
         if rows:
@@ -92,12 +95,15 @@ class Passes:
         if self._fused:
             self._update.enqueue(loss, self._loss_count)
         else:
-            add_mean(self._stream, self._update.loss_tally, loss, self._loss_count or len(batch[0]))
+            add_mean(self._stream, self._update.loss_tally, loss, self._loss_count or rows_of(batch))
         return marks
 
     def finish(self, gradients_ready: Callable[[], object] | None) -> None:
-        if self._fused and self.rows:
-            return
+        if not (self._fused and self.rows):
+            self._share_and_update(gradients_ready)
+        note_new_weights(self._model, self._update.finite)
+
+    def _share_and_update(self, gradients_ready: Callable[[], object] | None) -> None:
         self._change_unit(self.rows / self._iter_size)
         self._count(self.rows)
         if self._weighting is not None:

@@ -59,6 +59,10 @@ class Results:
             window.append(loss)
         return loss, norm
 
+    def norm_under_way(self) -> float:
+        """Of the step that has yet to be added. The stream must be idle."""
+        return float(self._outcomes[self.enqueued % self.depth, 1])
+
     def wait_for(self, iteration: int, timeout: float | None) -> None:
         if iteration >= self.collected:
             self._finished[iteration % self.depth].synchronize(timeout)

@@ -36,12 +36,16 @@ class Segment:
             self._stream.replay(made[0])
         return cast(_Result, made[1])
 
+    def _will_replay(self, kind: Hashable, detail: Hashable) -> bool:
+        key = kind, detail
+        return key in self._graphs or (key in self._seen and self._counts[kind] < MOST_GRAPHS)
+
     def _graph_for(
         self, kind: Hashable, detail: Hashable, enqueue: Callable[..., object], args: tuple[Any, ...]
     ) -> tuple[Graph, Any] | None:
         if (made := self._graphs.get(key := (kind, detail))) is not None:
             return made
-        if key not in self._seen or self._counts[kind] >= MOST_GRAPHS:
+        if not self._will_replay(kind, detail):
             if len(self._seen) >= _MOST_REMEMBERED:
                 self._seen.clear()
             self._seen.add(key)

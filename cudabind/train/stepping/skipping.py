@@ -1,21 +1,31 @@
 """Tells of the steps that were skipped, since their gradient was not finite."""
 
+import math
 import warnings
 from collections.abc import Callable
 
 from cudabind.errors import NonFiniteGradient
+from cudabind.train.stepping.results import StepResult
+
+_MOST_OVERFLOWS = 24  # in a row, under loss scaling, by when the scale has fallen too far to be their cause
 
 
 class Skips:
     """`spoiled_buffer` names a buffer of the model's that holds NaN. That is raised, even with "warn"."""
 
-    def __init__(self, nonfinite: str) -> None:
+    def __init__(self, nonfinite: str, scaled: bool) -> None:
         if nonfinite not in ("raise", "warn"):
             raise ValueError(f'nonfinite must be "raise" or "warn", not {nonfinite!r}')
         self._raises = nonfinite == "raise"
         self.pending: list[int] = []  # iterations that have yet to be raised
+        self._scaled, self._run = scaled, range(0)  # the latest skipped iterations in a row
 
-    def note(self, iteration: int, spoiled_buffer: Callable[[], str | None]) -> None:
+    def note(self, result: StepResult, spoiled_buffer: Callable[[], str | None]) -> None:
+        iteration, run = result.iteration, self._run
+        self._run = range(run.start if run.stop == iteration else iteration, iteration + 1)
+        overflow = self._scaled and len(self._run) <= _MOST_OVERFLOWS
+        if overflow and (math.isfinite(result.loss or 0) or not spoiled_buffer()):
+            return
         if self._raises or spoiled_buffer():
             self.pending.append(iteration)
         else:

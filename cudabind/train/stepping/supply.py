@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from cudabind.core import Stream
-from cudabind.train.model import Batch, require_batch
+from cudabind.train.batches import Batch, require_batch
 from cudabind.train.prefetch import Prefetcher
 
 

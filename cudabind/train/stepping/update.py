@@ -7,10 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cudabind.core import Buffer, Kernel, Stream
+from cudabind.train.model import Model
 from cudabind.train.optimizers import Optimizer
-from cudabind.train.parameters import ALIGNMENT, REALS, UNTOUCHED, Parameters
+from cudabind.train.parameters import ALIGNMENT, REALS, UNTOUCHED
 from cudabind.train.stepping import norm_kernel
-from cudabind.train.stepping.norm_kernel import ITERATION, MEASURE, THREADS, UPDATES
+from cudabind.train.stepping.norm_kernel import FINITE, ITERATION, MEASURE, STAMP, THREADS, UPDATES
 from cudabind.train.stepping.results import Results
 from cudabind.train.stepping.rule_kernel import APPLY_RULE, RULES
 from cudabind.train.stepping.tally import ADD_MEAN, typed
@@ -40,15 +41,20 @@ class Update:
     With `sharded_over`, it has only this rank's part of the weights, but clips and skips as all ranks do.
     """
 
+    capturable = True
+
     def __init__(
         self,
-        parameters: Parameters,
+        model: Model,
         optimizer: Optimizer,
         stream: Stream,
         iter_size: int,
         results: Results,
         sharded_over: Traffic | None,
+        timeout: float | None,
     ) -> None:
+        parameters, self._iter_size, self._timeout = model.parameters, iter_size, timeout
+        self._rate, self._results = optimizer.rate, results
         device, dtype = stream.device, parameters.dtype
         self._stream, self._grads, self._traffic = stream, parameters.grads, sharded_over
         self.sharded = sharded_over is not None
@@ -97,16 +103,40 @@ class Update:
             *(corrections, RULES.index(self.rule), optimizer.weight_decay, optimizer.regularization == "L1"),
             *(keep1, 1 - keep1, keep2, 1 - keep2, eps),
         )
+        self.finite, self._stamps = factors[FINITE : FINITE + 1], stamps
+        self._read = device.pinned(0 if self.capturable else len(names) + 1, "int64")
+        self.terms: list[object] = []  # what all ranks must have alike, beside the optimizer's settings
+        self._start(model, optimizer)
+
+    def _start(self, model: object, optimizer: Optimizer) -> None:
+        """For another framework's optimizer, which also has its own `rate` and `_apply`."""
+
+    def require_flat_state(self) -> None:
+        """For an exchange that works on `state`."""
+
+    def rate(self, iteration: int) -> float:
+        return self._rate(iteration)
 
     def enqueue(self, loss: Buffer | None = None, count: Buffer | None = None) -> None:
         """Without `loss`, the step's is that of `loss_tally`. With a `count` of 0 there is no gradient."""
-        (measure, apply_rule, _), stream = self._kernels, self._stream
+        measure, stream = self._kernels[0], self._stream
         rest = *self._before_loss, *typed(loss), *typed(count), *self._after_loss
         stream.launch(measure, *self._over_gradient, *rest)
         if self._traffic is not None and self._summary is not None:
             self._traffic.all_reduce(self._summary, self._summary, None, stream)
             stream.launch(measure, *self._over_summary, *rest)
-        stream.launch(apply_rule, *self._applying)
+        self._apply()
+
+    def _apply(self) -> None:
+        self._stream.launch(self._kernels[1], *self._applying)
+
+    def _read_measures(self) -> tuple[float, list[bool]]:
+        """Wait. Return the gradient's norm, and for each parameter whether it is to be updated."""
+        self._stream.copy(self._read[: len(self._stamps)], self._stamps)
+        self._stream.copy(self._read[-1], self._counters[STAMP])
+        self._stream.synchronize(self._timeout)
+        (*stamps, stamp), norm = self._read.numpy().tolist(), self._results.norm_under_way()
+        return norm, [each == stamp and math.isfinite(norm) for each in stamps]
 
     def rescale(self, factor: float) -> None:
         grads = self._grads

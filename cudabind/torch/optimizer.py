@@ -1,0 +1,179 @@
+"""torch's own optimizers and schedulers in a solver."""
+
+import copy
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from cudabind.torch.model import TorchModel
+from cudabind.train import Optimizer, Solver
+from cudabind.train.parameters import UNTOUCHED
+from cudabind.train.stepping.update import Update
+
+_CLIP_EPS = 1e-6  # as `clip_grad_norm_` adds it
+
+
+class TorchOptimizer(Optimizer):
+    """Has a `TorchModel` updated by the `torch.optim` optimizer, or the list of them, that `make` returns.
+
+    Each solver calls `make(module)`, and `scheduler(optimizer)` for each optimizer. Schedulers are stepped
+    after every step. `clip_norm` clips the gradient of all parameters first. All state is in snapshots.
+
+    Every step waits for its gradient, and runs the optimizer eagerly; the passes may still be replayed.
+    """
+
+    _rule, _slots = "SGD", ()  # for the norm's kernel, which is all that it uses of a rule
+    make: Callable[[Any], Any]
+    scheduler: Callable[[Any], Any] | None
+
+    def __init__(
+        self,
+        make: Callable[[Any], Any],
+        scheduler: Callable[[Any], Any] | None = None,
+        clip_norm: float | None = None,
+    ) -> None:
+        if not callable(make) or isinstance(make, type):
+            raise TypeError(
+                "TorchOptimizer takes a function of the module, such as "
+                f"`lambda module: torch.optim.AdamW(module.parameters())`, not {make!r}"
+            )
+        if scheduler is not None and not callable(scheduler):
+            raise TypeError(f"scheduler must be a function of an optimizer, not {scheduler!r}")
+        super().__init__(0.0, clip_norm=clip_norm)
+        vars(self).update(make=make, scheduler=scheduler)
+
+    def __repr__(self) -> str:
+        return f"TorchOptimizer({self.make!r}, {self.scheduler!r}, clip_norm={self.clip_norm})"
+
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
+    def rate(self, iteration: int) -> float:
+        """Raises, since only a solver's own optimizers know it: see `StepResult.rate`."""
+        raise TypeError("a TorchOptimizer's rate is in its parameter groups: see `optimizers_of`")
+
+    @staticmethod
+    def optimizers_of(solver: Solver) -> list[Any]:
+        """The torch optimizers that a solver has made, for a callback that changes their groups."""
+        if not isinstance(update := solver._update, _TorchUpdate):
+            raise TypeError("this solver has no TorchOptimizer")
+        return list(update.optimizers)
+
+    def _constants(self) -> tuple[float, float, float]:
+        return 0, 0, 1
+
+    def _update_type(self) -> type[Update]:
+        return _TorchUpdate
+
+
+class _TorchUpdate(Update):
+    capturable = False
+
+    def _start(self, model: object, optimizer: Any) -> None:
+        if not isinstance(model, TorchModel):
+            raise TypeError(f"a TorchOptimizer needs a TorchModel, not {type(model).__name__}")
+        if self.sharded:
+            self.require_flat_state()
+        factors = (*model.parameters.lr_mult.values(), *model.parameters.decay_mult.values())
+        if set(factors) != {1}:
+            raise ValueError("a TorchOptimizer has parameter groups in place of lr_mult and decay_mult")
+        self._model, self._clip_norm = model, optimizer.clip_norm
+        with self._on_masters():
+            made = optimizer.make(model.module)
+            self.optimizers = list(made) if isinstance(made, list | tuple) else [made]
+            _require_steppable(self.optimizers, model._binding.trained)
+            schedulers = map(optimizer.scheduler, self.optimizers) if optimizer.scheduler else ()
+            self._schedulers = [each for each in schedulers if each is not None]
+        for each in self._schedulers:
+            if not hasattr(each, "state_dict") or isinstance(
+                each, torch.optim.lr_scheduler.ReduceLROnPlateau
+            ):
+                raise TypeError(
+                    f"scheduler must give one that steps without a metric, not {type(each).__name__}: "
+                    "step that in a callback, on `TorchOptimizer.optimizers_of(solver)`"
+                )
+        self.rule = "+".join(f"torch.{type(each).__name__}" for each in self.optimizers)
+        self.terms = [self.rule, *(_settings(each) for each in self.optimizers)]
+        self.terms += [type(each).__name__ for each in self._schedulers]
+
+    @contextmanager
+    def _on_masters(self) -> Iterator[None]:
+        self._model._give_control(self._timeout)
+        with self._model._solver_call(), self._model._binding.as_masters():
+            yield
+
+    def require_flat_state(self) -> None:
+        raise ValueError(
+            "this exchange splits the optimizer's state or lets it differ between ranks, which a "
+            "TorchOptimizer's cannot: use AverageGradients, or one of cudabind's own rules"
+        )
+
+    def rate(self, iteration: int) -> float:
+        return float(self.optimizers[0].param_groups[0]["lr"])
+
+    def _apply(self) -> None:
+        binding, (norm, used) = self._model._binding, self._read_measures()
+        factor = 1 / self._iter_size
+        if self._clip_norm is not None:
+            factor *= min(self._clip_norm / (norm + _CLIP_EPS), 1)
+        if factor != 1 and any(used):
+            self.rescale(factor)
+        with self._on_masters():
+            try:
+                for each, wanted in zip(binding.bound, used, strict=True):
+                    if not wanted:
+                        each.parameter.grad = None
+                for optimizer in self.optimizers:
+                    _step(optimizer)
+                for scheduler in self._schedulers:
+                    scheduler.step()
+            finally:
+                binding.show_gradients()
+                binding.accept_gradients()
+        self._stream.fill(self._grads, UNTOUCHED)
+
+    @property
+    def extra_state(self) -> dict[str, Any]:
+        parts = {"optimizers": self.optimizers, "schedulers": self._schedulers}
+        return {name: [each.state_dict() for each in part] for name, part in parts.items()}
+
+    @extra_state.setter
+    def extra_state(self, state: dict[str, Any]) -> None:
+        if len(state["schedulers"]) != len(self._schedulers):
+            raise ValueError(f"it has {len(state['schedulers'])} scheduler(s), not {len(self._schedulers)}")
+        saved = copy.deepcopy([*state["optimizers"], *state["schedulers"]])
+        with self._on_masters():
+            for each, own in zip((*self.optimizers, *self._schedulers), saved, strict=True):
+                each.load_state_dict(own)
+
+
+def _step(optimizer: Any) -> None:
+    if isinstance(optimizer, torch.optim.SparseAdam):
+        for each in _parameters_of(optimizer):
+            each.grad = None if each.grad is None else each.grad.to_sparse(1)
+    optimizer.step()
+
+
+def _parameters_of(optimizer: Any) -> list[torch.Tensor]:
+    return [each for group in optimizer.param_groups for each in group["params"]]
+
+
+def _settings(optimizer: Any) -> list[object]:
+    groups = optimizer.param_groups
+    return [(name, len(value) if name == "params" else value) for it in groups for name, value in it.items()]
+
+
+def _require_steppable(optimizers: Sequence[object], trained: set[int]) -> None:
+    for each in optimizers or [None]:
+        if not isinstance(each, torch.optim.Optimizer):
+            raise TypeError(f"make must return a torch optimizer, or a list of them, not {each!r}")
+        closure = inspect.signature(each.step).parameters.get("closure")
+        if closure is not None and closure.default is closure.empty:
+            raise TypeError(f"{type(each).__name__} runs the model again in its step, which a solver cannot")
+        if any(it.requires_grad and id(it) not in trained for it in _parameters_of(each)):
+            raise ValueError(
+                f"{type(each).__name__} has parameters that are not the model's: make it of the module that "
+                "`make` is given, since each worker has its own"
+            )

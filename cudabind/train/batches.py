@@ -1,0 +1,74 @@
+"""A batch as a solver sees it: buffers, other objects, and how they nest."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from cudabind.core import Buffer
+from cudabind.train.trees import leaves
+
+Batch = Any  # a tuple or a mapping, of Buffers, of more of these or lists, and of any other objects
+# None for a tuple of buffers. Otherwise "buffer" or "object" and an index, or a container and its parts.
+Structure = tuple[Any, ...] | None
+
+
+class Flat(NamedTuple):
+    structure: Structure
+    buffers: Sequence[Buffer]
+    objects: Sequence[object]  # the largest parts that hold no buffer
+
+
+def flatten(batch: Batch) -> Flat:
+    if type(batch) is tuple:
+        for field in batch:
+            if not isinstance(field, Buffer):
+                break
+        else:
+            return Flat(None, batch, ())
+    buffers: list[Buffer] = []
+    objects: list[object] = []
+    return Flat(_walk(batch, buffers, objects), buffers, objects)
+
+
+def _walk(part: Any, buffers: list[Buffer], objects: list[object]) -> tuple[Any, ...]:
+    if isinstance(part, Buffer):
+        buffers.append(part)
+        return "buffer", len(buffers) - 1
+    if not any(isinstance(each, Buffer) for each in leaves(part)):
+        objects.append(part)
+        return "object", len(objects) - 1
+    if isinstance(part, Mapping):
+        return "dict", tuple([_walk(each, buffers, objects) for each in part.values()]), tuple(part)
+    return "list" if isinstance(part, list) else "tuple", tuple([_walk(it, buffers, objects) for it in part])
+
+
+def unflatten(structure: Structure, arrays: Sequence[object], objects: Sequence[object]) -> Any:
+    if structure is None:
+        return tuple(arrays)
+    if structure[0] in ("buffer", "object"):
+        return (arrays if structure[0] == "buffer" else objects)[structure[1]]
+    parts = [unflatten(each, arrays, objects) for each in structure[1]]
+    if structure[0] == "dict":
+        return {key: parts[at] for at, key in enumerate(structure[2])}
+    return parts if structure[0] == "list" else tuple(parts)
+
+
+def rows_of(batch: Batch) -> int:
+    """The length of its first field that has one: an array, or a list with an item for each row."""
+    for field in batch.values() if isinstance(batch, Mapping) else batch:
+        if isinstance(field, list) or getattr(field, "shape", None):
+            return len(field)
+        if isinstance(field, tuple | Mapping) and (rows := rows_of(field)):
+            return rows
+    return 0
+
+
+def require_batch(batch: Any) -> None:
+    if type(batch) is tuple and batch and isinstance(batch[0], Buffer) and flatten(batch).structure is None:
+        return
+    parts = list(leaves(batch)) if isinstance(batch, tuple | list | Mapping) else []
+    arrays = [each for each in parts if getattr(each, "shape", None) or isinstance(each, Buffer)]
+    if not arrays or not all(isinstance(each, Buffer) or each.dtype == object for each in arrays):
+        raise TypeError(
+            "a batch must be a tuple of Buffers, or a mapping of them: put a Prefetcher between a source and "
+            "the solver, without wrap="
+        )
