@@ -20,6 +20,9 @@ class Callback:
 
     The three `on_step_start`, `on_gradients_ready` and `on_step_end` are called as a step is enqueued: work
     that they put on `solver.stream`, or do on a `TorchModel`'s module, runs at that point of the step.
+
+    Give it `state_dict()` and `load_state_dict(state)` to have its state in snapshots. A resumed solver loads
+    the state after every `on_attach`.
     """
 
     def on_attach(self, solver: Solver) -> None:
@@ -56,6 +59,10 @@ class Callback:
         """What all ranks must have alike, since it makes collectives."""
         return ()
 
+    def _unwrapped(self) -> Callback:
+        """The callback that the user gave."""
+        return self
+
 
 _NAMES = [name for name in vars(Callback) if name.startswith("on_")]
 
@@ -68,10 +75,9 @@ class Hooks:
         for callback in callbacks:
             if not isinstance(callback, Callback):
                 raise TypeError(f"a callback must be an instance of train.Callback, not {callback!r}")
-            for name, methods in self.methods.items():
-                method = getattr(callback, name)
-                if getattr(method, "__func__", None) is not getattr(Callback, name):
-                    methods.append(partial(_call_users, method) if is_users(method) else method)
+            for name, method in overrides(callback).items():
+                self.methods[name].append(method)
+        self.methods["on_attach"].append(lambda solver: solver._state.extras.attached())
         self.watch_gradients = bool(self.methods["on_gradients_ready"])
 
     def call(self, hook: str, solver: Solver, *args: object) -> None:
@@ -88,8 +94,22 @@ class Hooks:
                     self.call_all(hook, solver, number)
                 raise
 
+    def call_last(self, hook: str, callback: Callback) -> None:
+        method = getattr(callback, hook)
+        self.methods[hook].sort(key=lambda each: method in (each, *getattr(each, "args", ())))
+
     def drop(self) -> None:
         self.methods = {name: [] for name in _NAMES}
+
+
+def overrides(callback: Callback) -> dict[str, Callable[..., object]]:
+    """By hook, as a solver calls them."""
+    methods = {name: getattr(callback, name) for name in _NAMES}
+    return {
+        name: partial(_call_users, method) if is_users(method) else method
+        for name, method in methods.items()
+        if getattr(method, "__func__", None) is not getattr(Callback, name)
+    }
 
 
 def is_users(method: Callable[..., object]) -> bool:

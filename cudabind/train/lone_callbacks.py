@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from cudabind.core import Buffer
 from cudabind.train.checksums import Checksums
-from cudabind.train.hooks import EACH_ITS_OWN, Callback, Hooks, call_alone, is_users
+from cudabind.train.hooks import EACH_ITS_OWN, Callback, call_alone, is_users, overrides
 from cudabind.train.model import FrameworkModel, untrained_of, weights_of
 from cudabind.train.settings import differing, settings_of
 
@@ -26,14 +26,15 @@ class OnOneRank(Callback):
     """Runs a callback that the other ranks lack."""
 
     def __init__(self, callback: Callback, watch: ChangeWatch | None) -> None:
-        self._watch = (
-            watch if any(map(is_users, (getattr(callback, name) for name in Hooks([]).methods))) else None
-        )
-        for name, methods in Hooks([callback]).methods.items():
-            for method in methods:
-                if watch is not None and is_users(getattr(callback, name)) and name not in _AFTER_TRAINING:
-                    method = partial(watch.call, method)
-                setattr(self, name, partial(call_alone, method))
+        self._callback, methods = callback, overrides(callback)
+        self._watch = watch if any(is_users(getattr(callback, name)) for name in methods) else None
+        for name, method in methods.items():
+            if watch is not None and is_users(getattr(callback, name)) and name not in _AFTER_TRAINING:
+                method = partial(watch.call, method)
+            setattr(self, name, partial(call_alone, method))
+
+    def _unwrapped(self) -> Callback:
+        return self._callback
 
     def _prepare(self, solver: Solver) -> None:
         if self._watch is not None:

@@ -73,6 +73,12 @@ class Peers:
             for row in rows
         ]
 
+    def gather_bytes(self, own: bytes) -> list[bytes]:
+        """Rank 0 gets each rank's, which may differ in length. The others get none."""
+        lengths = self.from_every_rank(len(own))
+        rows = self.gather({"": np.frombuffer(own.ljust(max(lengths)), np.uint8)})
+        return [row[""][:length].tobytes() for row, length in zip(rows, lengths, strict=False)]
+
     def meet(self) -> None:
         with aborting_at_timeout(self._comm):
             self._all_gather(np.zeros(1, np.uint8))

@@ -86,6 +86,7 @@ class Snapshots(Callback):
         self._taken_at, self._checked, self._shared = None, False, self._ballot.shared
         for part in ("frozen", "buffers"):
             require_storable({name: each.dtype for name, each in getattr(solver.model, part, {}).items()})
+        solver._state.extras.when_attached(solver._state.extras.require_storable)
         if not solver.rank:
             self._prepare_folder()
         if self._resume and (latest := self._latest_of_rank_0(solver)) >= 0:

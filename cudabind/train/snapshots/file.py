@@ -13,9 +13,11 @@ from typing import Any, Self
 import numpy as np
 import safetensors.numpy
 
-from cudabind.errors import SnapshotError, Unavailable
+from cudabind.errors import SnapshotError
 from cudabind.train.peers import Arrays
+from cudabind.train.snapshots.extras import CALLBACK, flattened, nested
 from cudabind.train.snapshots.migrations import from_version_1
+from cudabind.train.snapshots.packing import register_bfloat16, unpack
 
 VERSION = 2
 PARTIAL = ".partial"
@@ -23,7 +25,8 @@ DTYPES = (
     *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
     *("bool", "bfloat16", "float16", "float32", "float64", "complex64"),
 )
-_PLAIN = ("position", "random_state", "batch_size", "batches_per_epoch")  # of a rank, in the header
+_PLAIN = ("position", "random_state", "batch_size", "batches_per_epoch", "data")  # of a rank, in the header
+_NAMING = ("frozen", "aliases", "dtypes", "loss_prefix")  # in the header, but not in version 1
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -40,6 +43,10 @@ class RankState:
     """What the exchange keeps, if anything."""
     batch_size: int | None = None
     batches_per_epoch: int | None = None
+    data: dict[str, Any] | None = None
+    """The length and the order of its data, and its first unseen row, as far as the source tells them."""
+    states: dict[str, Arrays] = field(default_factory=dict)
+    """Extra state and the callbacks', packed into arrays. What equals rank 0's is left out."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -56,20 +63,37 @@ class Snapshot:
     optimizer: Arrays
     """By "slot/name"."""
     ranks: list[RankState]
+    frozen: list[str] = field(default_factory=list)
+    """The names of the weights that are not trained."""
+    aliases: dict[str, str] = field(default_factory=dict)
+    """Further names of tied weights and buffers, each with the name that is stored."""
+    dtypes: dict[str, str] = field(default_factory=dict)
+    """For weights that are stored as float32 masters, the dtype in which the model holds them."""
+    loss_prefix: str | None = None
+    """How the names of a loss module's entries start. Empty without one, and None if that is not known."""
+
+    def callback_state(self, name: str) -> Any:
+        """What `state_dict` gave on rank 0, for the callback whose class has this name. A new copy."""
+        states = _within(CALLBACK, self.ranks[0].states)
+        if (packed := states.get(name, states.get(f"cudabind.{name}"))) is None:
+            raise KeyError(f"the snapshot has no state for a callback {name!r}, only for {list(states)}")
+        return unpack(packed)
 
     def write(self, path: str | os.PathLike[str]) -> None:
         """Blocks until the file is on the disk. Whatever goes wrong, `path` holds the old file or the new."""
-        path = Path(path)
+        path = Path(path).expanduser()
         tensors = _under("weights/", self.weights) | _under("optimizer/", self.optimizer)
         ranks = []
         for rank, own in enumerate(self.ranks):
             tensors |= _under(f"ranks/{rank}/buffers/", own.buffers)
             tensors |= _under(f"ranks/{rank}/exchange/", own.exchange)
+            tensors |= _under(f"ranks/{rank}/states/", flattened(own.states))
             losses = list(map(repr, own.losses))  # as text, since JSON has no NaN
             ranks.append({name: getattr(own, name) for name in _PLAIN} | {"losses": losses})
         tensors = {name: np.asarray(array, order="C") for name, array in tensors.items()}
         require_storable({name: array.dtype for name, array in tensors.items()})
         fields = {"iteration": self.iteration, "updates": self.updates, "rule": self.rule, "ranks": ranks}
+        fields |= {name: getattr(self, name) for name in _NAMING} | {"sound": is_sound(self)}
         header = json.dumps(fields)
         metadata = {"version": str(VERSION), "header": header, "checksum": _checksum(header, tensors)}
         try:
@@ -80,6 +104,7 @@ class Snapshot:
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> Self:
         """Read and check a whole file, and block until that is done. Needs no device."""
+        path = os.path.expanduser(path)
         try:
             open(path, "rb").close()  # safetensors' own errors do not tell a folder or a permission
             with safetensors.safe_open(path, "numpy") as file:
@@ -87,7 +112,7 @@ class Snapshot:
                 _require_known(path, metadata.get("version"))
                 names = file.keys()
                 if any(file.get_slice(name).get_dtype() == "BF16" for name in names):
-                    _register_bfloat16()
+                    register_bfloat16()
                 tensors = {name: file.get_tensor(name) for name in names}
         except OSError as error:
             raise SnapshotError(f"{path} cannot be read: {error.strerror or error}") from error
@@ -102,6 +127,7 @@ class Snapshot:
                 losses=list(map(float, own["losses"])),
                 buffers=_within(f"ranks/{rank}/buffers/", tensors),
                 exchange=_within(f"ranks/{rank}/exchange/", tensors),
+                states=nested(_within(f"ranks/{rank}/states/", tensors)),
             )
             for rank, own in enumerate(fields["ranks"])
         ]
@@ -115,6 +141,7 @@ class Snapshot:
             weights=_within("weights/", tensors),
             optimizer=optimizer,
             ranks=ranks,
+            **{name: fields[name] for name in _NAMING if name in fields},
         )
 
     def __repr__(self) -> str:
@@ -133,11 +160,22 @@ def first_with_nan(arrays: Arrays) -> str | None:
     return next((name for name, array in arrays.items() if (array != array).any()), None)
 
 
-def _register_bfloat16() -> None:
+def is_sound(snapshot: Snapshot) -> bool:
+    """Whether it has no NaN, and no infinity in a trained weight. Masks and observers have them elsewhere."""
+    frozen = set(snapshot.frozen)
+    return not any(first_with_nan(own.buffers) for own in snapshot.ranks) and all(
+        (array == array if name in frozen else np.isfinite(array)).all()
+        for name, array in snapshot.weights.items()
+    )
+
+
+def is_marked_unsound(path: Path) -> bool:
+    """Reads only the header. A file that has none is left for `read` to refuse."""
     try:
-        import ml_dtypes  # noqa: F401
-    except ImportError as error:
-        raise Unavailable("this snapshot holds bfloat16: install cudabind's bfloat16 extra") from error
+        with safetensors.safe_open(path, "numpy") as file:
+            return json.loads((file.metadata() or {})["cudabind.header"])["sound"] is False
+    except (OSError, safetensors.SafetensorError, KeyError, ValueError):
+        return False
 
 
 def _require_known(path: object, version: str | None) -> None:

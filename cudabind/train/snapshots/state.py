@@ -5,6 +5,7 @@ import os
 import zlib
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from cudabind.core import Buffer, Stream
 from cudabind.errors import SnapshotError
 from cudabind.train.model import Model
 from cudabind.train.peers import Arrays, Peers
+from cudabind.train.snapshots.extras import Extras
 from cudabind.train.snapshots.file import RankState, Snapshot, first_with_nan
 from cudabind.train.snapshots.positions import position_among
 from cudabind.train.snapshots.sections import Section, by_parameter, whole
@@ -40,7 +42,15 @@ class State:
         self._update, self._exchanging, self._results, self._supply = update, exchanging, results, supply
         self._stream, self._timeout = stream, timeout
         self._peers = Peers(comm, stream, timeout)
-        self.callbacks: list[Any] = []
+        self.extras = Extras(model, update, self._peers, partial(stream.download, timeout=timeout))
+
+    @property
+    def callbacks(self) -> list[Any]:
+        return self.extras.callbacks
+
+    @callbacks.setter
+    def callbacks(self, callbacks: list[Any]) -> None:
+        self.extras.callbacks = callbacks
 
     def _optional(self, name: str) -> Mapping[str, Any]:
         return getattr(self._model, name, {})
@@ -79,7 +89,16 @@ class State:
             "losses": list(self._results.window),
             "random_state": getattr(self._model, "random_state", None),
         }
+        try:
+            extra = self.extras.take()
+        except Exception as error:
+            peers.from_every_rank({"refused": str(error)})  # or the others would wait for this rank
+            raise
         fields = peers.from_every_rank(own | self._supply.strides)
+        for rank, theirs in enumerate(fields):
+            if "refused" in theirs:
+                raise SnapshotError(f"rank {rank} could not give its state: {theirs['refused']}")
+        extras = self.extras.gather(extra)
         buffers, kept = (peers.gather(self._download(sections[it])) for it in ("buffer", "exchange state"))
         optimizer, snapshot = self._optimizer_state(sections["state"]), None
         if not peers.rank:
@@ -90,9 +109,13 @@ class State:
                 weights=self._download(sections["weight"]),
                 optimizer=optimizer,
                 ranks=[
-                    RankState(**each, buffers=theirs, exchange=state)
-                    for each, theirs, state in zip(fields, buffers, kept, strict=True)
+                    RankState(**each, buffers=theirs, exchange=state, states=states)
+                    for each, theirs, state, states in zip(fields, buffers, kept, extras, strict=True)
                 ],
+                frozen=list(self._optional("frozen")),
+                aliases=dict(self._optional("aliases")),
+                dtypes=dict(self._optional("dtypes")),
+                loss_prefix=getattr(self._model, "loss_prefix", None),
             )
         peers.meet()  # or to the other ranks, a long copy would look like a stop that does not come
         return snapshot
@@ -125,7 +148,8 @@ class State:
                     raise SnapshotError(f"{source} does not match this solver: {error}") from None
                 if not weights_only and rank < len(snapshot.ranks):  # a new rank keeps its own seed
                     self._set_random_state(source, own.random_state, undo)
-            except SnapshotError as error:
+                self.extras.restore(source, snapshot.ranks[0].states, own.states, weights_only, undo)
+            except (SnapshotError, Warning) as error:
                 self._peers.from_every_rank({"refused": str(error)})  # or the others would wait for this rank
                 raise
             self._require_agreement(source, snapshot)
