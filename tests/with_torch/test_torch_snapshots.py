@@ -8,8 +8,9 @@ import torch
 from torch import nn
 from torch.nn.functional import cross_entropy
 
-from cudabind import train
+from cudabind import SnapshotError, train
 from cudabind.torch import TorchModel
+from cudabind.torch.snapshots import state_dict
 from cudabind.train import schedules
 from support.torch_modules import (
     Assigning,
@@ -60,3 +61,87 @@ def test_a_random_state_of_another_kind_of_device_seeds_the_generator(stream):
             model.random_state = {"another": text}
             states.append(model.random_state)
     assert states[0] == states[2] != states[1]
+
+
+class Holding(train.Callback):
+    def __init__(self, state):
+        self.state = state
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
+
+
+def test_tensors_of_any_dtype_and_layout_come_back_on_the_cpu(stream, tmp_path):
+    place = "cuda" if stream.device.kind == "cuda" else "cpu"
+    values = torch.arange(6.0, device=place).reshape(2, 3)
+    tensors = [values.T.bfloat16(), values[0, 1].bfloat16(), values[:0].bfloat16(), values > 2, values[:, 1]]
+    tensors += [(values * 1j).conj(), nn.Parameter(values.half()), values[0, 2].long()]
+    solve(
+        stream,
+        mlp().double(),
+        source(),
+        train.SGD(0.01),
+        callbacks=[Holding(tensors), train.Snapshots(tmp_path)],
+    )
+    stored = train.Snapshot.read(train.Snapshots(tmp_path).paths[-1]).callback_state("Holding")
+    torch.testing.assert_close(stored, [each.detach().cpu() for each in tensors], rtol=0, atol=0)
+
+
+def test_a_state_dict_is_the_modules_own(stream, tmp_path):
+    module = convolutional().double()
+    module.register_buffer("narrow", torch.rand(3).bfloat16())
+    solve(stream, module, source(), train.SGD(0.01), callbacks=[snapshots := train.Snapshots(tmp_path)])
+    expected = {name: each.cpu() for name, each in module.state_dict().items()}
+    torch.testing.assert_close(state_dict(snapshots.paths[-1]), expected, rtol=0, atol=0)
+
+
+def test_a_state_dict_has_tied_names_dtypes_and_extra_state_but_no_loss(stream):
+    class Model:
+        parameters = train.Parameters(stream.device, {"_orig_mod.a.weight": (2, 2), "loss.scale": 1})
+
+    class Plain(nn.ModuleDict):
+        def get_extra_state(self):
+            return None
+
+        def set_extra_state(self, state):
+            self.extra = state
+
+    model, plain = Model(), Plain({name: nn.Linear(2, 2, bias=False) for name in "ab"})
+    model.forward_backward = lambda stream, batch: None
+    model.aliases = {"_orig_mod.b.weight": "_orig_mod.a.weight"}
+    model.dtypes = {"_orig_mod.a.weight": "bfloat16"}
+    model.extra_state = {"modules": {"_orig_mod._extra_state": {"seen": 3}}, "loss scale": 2.0}
+    stream.fill(model.parameters.weight("_orig_mod.a.weight"), 1.5)
+    with train.Solver(model, [], train.SGD(1), stream=stream) as solver:
+        plain.load_state_dict(entries := state_dict(solver.snapshot()))
+        model.loss_prefix = ""
+        assert "loss.scale" in state_dict(solver.snapshot())
+    model.parameters.close()
+    assert (entries["b.weight"].dtype, plain.extra) == (torch.bfloat16, {"seen": 3})
+    assert plain["b"].weight.tolist() == [[1.5, 1.5]] * 2
+
+
+def test_a_data_loader_of_another_length_order_or_batch_size_is_refused(stream, tmp_path):
+    def run(rows=24, batch_size=4, seed=0):
+        dataset = torch.utils.data.TensorDataset(torch.rand(rows, 3), torch.zeros(rows).long())
+        loader = train.IterableSource(torch.utils.data.DataLoader(dataset, batch_size, True), seed=seed)
+        settings = {"stream": stream, "callbacks": [train.Snapshots(tmp_path, resume=True)], "max_iter": 2}
+        with (
+            TorchModel(nn.Linear(3, 2), cross_entropy, stream) as model,
+            train.Prefetcher(loader, stream) as batches,
+            train.Solver(model, batches, train.SGD(0.1), **settings) as solver,
+        ):
+            solver.solve()
+            return batches.position
+
+    assert run() == run() == 2
+    for change, cause in (
+        ({"rows": 23}, "24 rows"),
+        ({"seed": 1}, "seed 0"),
+        ({"batch_size": 3}, "unseen row"),
+    ):
+        with pytest.raises(SnapshotError, match=f"{cause}.*seek=False"):
+            run(**change)

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import os
-import re
-import shutil
-import tempfile
-import warnings
+import weakref
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import TYPE_CHECKING, Final
@@ -16,7 +14,9 @@ from cudabind.train.checks import at_least
 from cudabind.train.hooks import Callback
 from cudabind.train.peers import Peers
 from cudabind.train.snapshots.ballot import Ballot
-from cudabind.train.snapshots.file import PARTIAL, Snapshot, first_with_nan, require_storable
+from cudabind.train.snapshots.file import require_storable
+from cudabind.train.snapshots.folder import Folder
+from cudabind.train.snapshots.lock import Lock
 from cudabind.train.workers.crew import unhurried
 
 if TYPE_CHECKING:
@@ -28,8 +28,9 @@ class Snapshots(Callback):
 
     The training thread copies the state to the host. Another writes `<prefix>_<iteration>.safetensors`, and
     then deletes all but the last `keep`; None keeps all. A failure is raised at the end of a later step.
-    With `resume`, the solver starts from the folder's latest snapshot, if it has one. `seek` is as for
-    `Solver.restore`.
+    A snapshot with non-finite weights displaces no sound one. With `resume`, the solver starts from the
+    folder's latest sound snapshot, if it has one. `seek` is as for `Solver.restore`. A solver is refused
+    while another run is using the same folder and prefix.
     """
 
     def __init__(
@@ -46,23 +47,19 @@ class Snapshots(Callback):
             raise ValueError(f"prefix must be the start of a file's name, not {prefix!r}")
         self.folder: Final = Path(folder).expanduser().absolute()
         self._every = None if every is None else at_least(1, "every", every)
-        self._keep = None if keep is None else at_least(1, "keep", keep)
-        self._resume, self._seek, self._prefix = resume, seek, prefix
-        self._name = rf"{re.escape(prefix)}_([0-9]+)\.safetensors"
+        self._files = Folder(self.folder, prefix, None if keep is None else at_least(1, "keep", keep))
+        self._resume, self._seek = resume, seek
+        self._solver: Callable[[], Solver | None] = lambda: None  # the latest that it was attached to
+        self._lock: Lock | None = None
+        self._own: set[int] = set()  # the iterations of the files that this run's last `solve` left
         self._writing: Future[None] | None = None
         self._taken_at: int | None = None
         self._requested = self._checked = self._shared = False
 
-    def _by_iteration(self) -> dict[int, Path]:
-        paths = self.folder.iterdir() if self.folder.is_dir() else ()
-        return dict(
-            sorted((int(it[1]), path) for path in paths if (it := re.fullmatch(self._name, path.name)))
-        )
-
     @property
     def paths(self) -> list[Path]:
         """The folder's snapshots with this prefix, oldest first."""
-        return list(self._by_iteration().values())
+        return list(self._files.by_iteration().values())
 
     def request(self) -> None:
         """Ask for a snapshot after the current step. Safe from any thread, and from a signal handler."""
@@ -86,41 +83,50 @@ class Snapshots(Callback):
         self._taken_at, self._checked, self._shared = None, False, self._ballot.shared
         for part in ("frozen", "buffers"):
             require_storable({name: each.dtype for name, each in getattr(solver.model, part, {}).items()})
-        solver._state.extras.when_attached(solver._state.extras.require_storable)
-        if not solver.rank:
-            self._prepare_folder()
-        if self._resume and (latest := self._latest_of_rank_0(solver)) >= 0:
-            solver.restore(self._by_iteration().get(latest, self._path(latest)), seek=self._seek)
+        extras = solver._state.extras
+        extras.when_attached(extras.require_storable)
+        self._let_write_end()
+        self._release()
+        self._solver, self._own = weakref.ref(solver), set()
+        peers = Peers(solver.comm, solver.stream, solver.timeout)
+        try:
+            self._claim(solver)
+            # Rank 0's, so that a rank which cannot see the folder fails, rather than start afresh.
+            latest = self._files.to_resume() if self._resume and not solver.rank else None
+        except SnapshotError as error:
+            peers.from_every_rank({"refused": str(error)})  # or the others would wait for this rank
+            raise
+        ranks = peers.from_every_rank({"latest": latest, "stateful": extras.has_users_callbacks})
+        if "refused" in ranks[0]:
+            raise SnapshotError(ranks[0]["refused"])
+        if any(each["stateful"] for each in ranks):  # or a later callback's state would be a step behind
+            solver._hooks.call_last("on_step_end", self)
+        if (latest := ranks[0]["latest"]) is not None:
+            path = self._files.by_iteration().get(latest, self._files.path_of(latest))
+            solver.restore(path, seek=self._seek)
             self._taken_at = solver.iteration
 
-    def _path(self, iteration: int) -> Path:
-        return self.folder / f"{self._prefix}_{iteration:08}.safetensors"
+    def _claim(self, solver: Solver) -> None:
+        if self._lock is None and not solver.rank:
+            self._lock = self._files.claim(solver)
 
-    def _latest_of_rank_0(self, solver: Solver) -> int:
-        """So that a rank which cannot see the folder fails, rather than start afresh."""
-        peers = Peers(solver.comm, solver.stream, solver.timeout)
-        return int(peers.from_every_rank(max(self._by_iteration(), default=-1))[0])
-
-    def _prepare_folder(self) -> None:
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryFile(dir=self.folder, buffering=0) as probe:
-                probe.write(b"0")
-        except OSError as error:
-            raise SnapshotError(f"snapshots cannot be written to {self.folder}: {error}") from error
-        for path in self.folder.iterdir():
-            if re.fullmatch(rf"{self._name}\.[0-9a-f]{{8}}{PARTIAL}", path.name):
-                shutil.rmtree(path, ignore_errors=True)
-                message = f"an earlier run was killed while it wrote {path}, which has been removed"
-                warnings.warn(message, RuntimeWarning, stacklevel=2)
+    def _release(self) -> None:
+        lock, self._lock, self._checked = self._lock, None, False
+        if lock is not None:
+            lock.release()
 
     def on_step_start(self, solver: Solver) -> None:
+        if self._solver() is not solver:
+            raise SnapshotError(f"this solver's Snapshots has passed to a later one, and {self.folder} too")
         # Not at attaching, since a call to `restore` may follow that.
         if not self._checked and not solver.rank:
-            if later := [path for at, path in self._by_iteration().items() if at > solver.iteration]:
+            self._claim(solver)
+            files = self._files.sound()
+            if later := [at for at in files.keys() - self._own if at > solver.iteration]:
+                self._release()
                 raise SnapshotError(
-                    f"{later[-1]} is ahead of this run, which is at iteration {solver.iteration}, and would "
-                    "be lost. Resume from it, move it, or take another folder."
+                    f"{files[max(later)]} is ahead of this run, which is at iteration {solver.iteration}, "
+                    "and would be lost. Resume from it, move it, or take another folder."
                 )
             self._checked = True
 
@@ -141,6 +147,8 @@ class Snapshots(Callback):
         if self._taken_at != solver.iteration:
             self._take(solver)
         self._let_write_end()
+        self._own = set(self._files.by_iteration())
+        self._release()  # a solver that has finished often stays open. A further step claims the folder anew.
         peers = Peers(solver.comm, solver.stream, solver.timeout)
         with unhurried(together=True):  # a launcher ends all processes once one has gone
             if solver.stopped:
@@ -150,9 +158,11 @@ class Snapshots(Callback):
         self.wait()
 
     def on_close(self, solver: Solver) -> None:
-        vars(self).pop("_ballot", None)
-        self._let_write_end()
-        self.wait()
+        if self._solver() in (solver, None):
+            vars(self).pop("_ballot", None)
+            self._let_write_end()
+            self._release()
+            self.wait()
 
     def _let_write_end(self) -> None:
         if self._writing is not None:
@@ -165,15 +175,7 @@ class Snapshots(Callback):
         snapshot, self._taken_at = solver.snapshot(), solver.iteration
         if snapshot is not None:
             writer = ThreadPoolExecutor(1, "cudabind snapshot")  # which the interpreter waits for at exit
-            self._writing = writer.submit(self._write, snapshot)
+            self._writing = writer.submit(self._files.add, snapshot)
             writer.shutdown(wait=False)
         if earlier is not None:
             earlier.result()  # its failure must not cost this snapshot too
-
-    def _write(self, snapshot: Snapshot) -> None:
-        snapshot.write(self._path(snapshot.iteration))
-        if any(first_with_nan(own.buffers) for own in snapshot.ranks):
-            return  # the earlier ones may be the only sound ones
-        paths = [path for at, path in self._by_iteration().items() if at <= snapshot.iteration]
-        for path in paths[: -self._keep] if self._keep else ():
-            path.unlink(missing_ok=True)

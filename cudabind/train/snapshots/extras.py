@@ -94,12 +94,12 @@ class Extras:
         parts = peers.gather_bytes(safetensors.numpy.save(flattened(differing)) if peers.rank else b"")
         return [own, *(nested(safetensors.numpy.load(part)) for part in parts[1:])]
 
-    def restore(
-        self, source: object, first: States, own: States, weights_only: bool, undo: ExitStack
-    ) -> None:
-        """`first` is rank 0's. Whatever is assigned here, `undo` takes back."""
-        states, holders = first | own, self._holders()
-        if not weights_only:
+    def restore(self, source: object, ranks: list[States], weights_only: bool, undo: ExitStack) -> None:
+        """Whatever is assigned here, `undo` takes back."""
+        rank = self._peers.rank
+        own = ranks[0 if weights_only else rank % len(ranks)]
+        states, holders = ranks[0] | own, self._holders()
+        if not weights_only and rank < len(ranks):
             for name in sorted(own.keys() - holders.keys()):
                 if not name.startswith(_OURS):
                     _warn(

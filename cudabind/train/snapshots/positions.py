@@ -1,28 +1,124 @@
-"""Where a rank's batches go on, if the snapshot is from another number of ranks."""
+"""Where a rank's batches go on after a snapshot, which may have had another batch size or other ranks."""
 
+import warnings
 from collections.abc import Sequence
+from typing import Any
 
+from cudabind.train.snapshots.describing import progress_of
 from cudabind.train.snapshots.file import RankState
+from cudabind.train.sources.rows import Order, Start
+from cudabind.train.stepping.supply import Supply
+
+# Dealt batches that were read ahead are held by their numbers, so a new start takes numbers beyond those.
+_ROUNDS_UNUSED = 128
 
 
-def position_among(
-    size: int, saved: Sequence[RankState], batch_size: int | None, batches_per_epoch: int | None
-) -> int | None:
-    """The batch in which the ranks together reach the first row that they have not had.
-
-    With the same combined batch that is exact. Otherwise part of one step's rows come again.
-    """
-    positions = [own.position for own in saved if own.position is not None]
-    if not positions:
-        return None
-    if max(positions) - min(positions) > 1:
+def resumed_position(
+    saved: Sequence[RankState], rank: int, size: int, supply: Supply
+) -> tuple[int | None, Start | None]:
+    """What to seek so that no row is lost or repeated. Raises ValueError if nothing gives that."""
+    own, now = saved[rank % len(saved)], progress_of(supply, rank)
+    positions = [each.position for each in saved if each.position is not None]
+    if now["position"] is None or own.position is None:
+        return None, None
+    if not any(positions) and not (own.data or {}).get("start"):
+        return 0, None
+    old, new = own.data or {}, now["data"]
+    sizes = own.batch_size or now["batch_size"], now["batch_size"]  # early files do not say
+    same_cut = (len(saved), sizes[0]) == (size, sizes[1]) and _agree(old, new, "drop_last", "shards", "dealt")
+    if len(saved) != size and max(positions) - min(positions) > 1:
         raise ValueError(
             f"its ranks are at batches {positions}, which no other number of ranks can go on from"
         )
-    old_size, old_epoch = saved[0].batch_size, saved[0].batches_per_epoch
-    if not (batch_size and old_size):
-        return min(positions)
-    if not (batches_per_epoch and old_epoch):
-        return sum(positions) * old_size // (size * batch_size)
-    epoch, step = divmod(min(positions), old_epoch)
-    return epoch * batches_per_epoch + step * len(saved) * old_size // (size * batch_size)
+    _require_same_data(old, new, len(saved) == size)
+    if same_cut:
+        lengths = own.batches_per_epoch, now["batches_per_epoch"]
+        if not _agree(old, new, "batches") or (all(lengths) and lengths[0] != lengths[1]):
+            before, after = lengths if all(lengths) else (old["batches"], new["batches"])
+            raise ValueError(f"its data had {before} batches, and this has {after}")
+        if supply.order is not None or not old.get("start"):
+            return own.position, Start(*old["start"]) if old.get("start") else None
+    if supply.order is not None and (row := _first_unseen(saved, own, new, size, supply.order)):
+        return _position_at(*row, supply.order, supply.dealt_to)
+    return _among_ready_batches(saved, positions, now, size, supply.dealt_to > 1), None
+
+
+def _agree(old: dict[str, Any], new: dict[str, Any], *names: str) -> bool:
+    return all(old[name] == new[name] for name in names if name in old and name in new)
+
+
+def _require_same_data(old: dict[str, Any], new: dict[str, Any], same_ranks: bool) -> None:
+    # An iterable may be one rank's share, whose length follows from the number of ranks.
+    if not _agree(old, new, "rows") and (same_ranks or "next" in old or "next" in new):
+        raise ValueError(f"its data had {old['rows']} rows, and this has {new['rows']}")
+    if not _agree(old, new, "order"):
+        raise ValueError(f"its data was {old['order']}, and this is {new['order']}")
+
+
+def _first_unseen(
+    saved: Sequence[RankState], own: RankState, new: dict[str, Any], size: int, order: Order
+) -> tuple[int, int] | None:
+    """Its epoch, and its place in that epoch's order. None if the snapshot does not tell."""
+    if own.data is None:
+        return _from_batch_counts(saved, order) if new["shards"] == size else None
+    if "next" not in own.data:
+        return None
+    old_shards, shards = own.data["shards"], new["shards"]
+    if (old_shards, shards) != (len(saved), size):  # the ranks do not share one source
+        if (len(saved), old_shards) != (size, shards):
+            raise ValueError(
+                f"its {len(saved)} rank(s) split a source {old_shards} way(s), and these {size} split "
+                f"one {shards} way(s)"
+            )
+        saved = [own]
+    rows = [tuple(each.data["next"]) for each in saved if each.data]
+    positions = [each.position or 0 for each in saved]
+    # Of dealt batches, the first ranks may have had one more without leaving a gap.
+    in_turn = own.data["dealt"] and positions == sorted(positions, reverse=True)
+    if max(positions) - min(positions) > in_turn:
+        message = f"the snapshot's ranks were at batches {positions}, so the rows of those ahead come again"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return min(rows)
+
+
+def _from_batch_counts(saved: Sequence[RankState], order: Order) -> tuple[int, int] | None:
+    """For a file from before rows were recorded."""
+    batch_size, each_epoch = saved[0].batch_size, saved[0].batches_per_epoch
+    if not (batch_size and each_epoch):
+        return None
+    stride = batch_size * len(saved)
+    if each_epoch not in (order.rows // stride, -(-order.rows // stride)):
+        raise ValueError(
+            f"its data had {each_epoch} batches of {stride} rows, and this has {order.rows} rows"
+        )
+    epoch, step = divmod(min(each.position or 0 for each in saved), each_epoch)
+    return epoch, step * stride
+
+
+def _position_at(epoch: int, place: int, order: Order, dealt_to: int) -> tuple[int, Start | None]:
+    index = order.index_at(epoch, place)
+    if not (place % order.stride or index % dealt_to):
+        return index // dealt_to, None
+    position = index if dealt_to == 1 else index // dealt_to + _ROUNDS_UNUSED
+    return position, Start(position * dealt_to, epoch, place)
+
+
+def _among_ready_batches(
+    saved: Sequence[RankState], positions: list[int], now: dict[str, Any], size: int, dealt: bool
+) -> int:
+    """Such batches cannot be cut anew, so the old ones must end where a step of the new ones does."""
+    first, batch_size, each_epoch = saved[0], now["batch_size"], now["batches_per_epoch"]
+    old_size, old = first.batch_size or batch_size, first.data or {}
+    if not old.get("start"):
+        if not (old_size and batch_size) or old_size * len(saved) == batch_size * size:
+            return min(positions)
+        if each_epoch and first.batches_per_epoch:
+            epoch, step = divmod(min(positions), first.batches_per_epoch)
+            if not step:
+                return int(epoch * each_epoch)
+        if old_size == batch_size and (dealt or old.get("dealt")) and not sum(positions) % size:
+            return sum(positions) // size
+    raise ValueError(
+        f"it was at batch {min(positions)}, with {old_size} rows a batch on {len(saved)} rank(s), and these "
+        f"batches of {batch_size} on {size} cannot start at its first unseen row"
+    )

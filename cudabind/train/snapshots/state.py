@@ -16,10 +16,12 @@ from cudabind.core import Buffer, Stream
 from cudabind.errors import SnapshotError
 from cudabind.train.model import Model
 from cudabind.train.peers import Arrays, Peers
+from cudabind.train.snapshots.describing import progress_of
 from cudabind.train.snapshots.extras import Extras
 from cudabind.train.snapshots.file import RankState, Snapshot, first_with_nan
-from cudabind.train.snapshots.positions import position_among
+from cudabind.train.snapshots.positions import resumed_position
 from cudabind.train.snapshots.sections import Section, by_parameter, whole
+from cudabind.train.sources.rows import Start
 from cudabind.train.stepping.results import Results
 from cudabind.train.stepping.sharing import Exchanging
 from cudabind.train.stepping.supply import Supply
@@ -85,7 +87,6 @@ class State:
         """The stream must be idle."""
         sections, peers = self._sections(), self._peers
         own = {
-            "position": self._supply.position,
             "losses": list(self._results.window),
             "random_state": getattr(self._model, "random_state", None),
         }
@@ -94,7 +95,7 @@ class State:
         except Exception as error:
             peers.from_every_rank({"refused": str(error)})  # or the others would wait for this rank
             raise
-        fields = peers.from_every_rank(own | self._supply.strides)
+        fields = peers.from_every_rank(own | progress_of(self._supply, peers.rank))
         for rank, theirs in enumerate(fields):
             if "refused" in theirs:
                 raise SnapshotError(f"rank {rank} could not give its state: {theirs['refused']}")
@@ -143,17 +144,17 @@ class State:
                 own = snapshot.ranks[0 if weights_only else rank % len(snapshot.ranks)]
                 try:
                     arrays = self._fitted(snapshot, own, sections, weights_only)
-                    position = self._position(snapshot, own) if seek and not weights_only else None
+                    position = self._position(snapshot) if seek and not weights_only else (None, None)
                 except ValueError as error:
                     raise SnapshotError(f"{source} does not match this solver: {error}") from None
                 if not weights_only and rank < len(snapshot.ranks):  # a new rank keeps its own seed
                     self._set_random_state(source, own.random_state, undo)
-                self.extras.restore(source, snapshot.ranks[0].states, own.states, weights_only, undo)
+                self.extras.restore(source, [each.states for each in snapshot.ranks], weights_only, undo)
             except (SnapshotError, Warning) as error:
                 self._peers.from_every_rank({"refused": str(error)})  # or the others would wait for this rank
                 raise
             self._require_agreement(source, snapshot)
-            self._supply.seek(position)
+            self._supply.seek(*position)
             undo.pop_all()
         if not weights_only:
             self._update.start_afresh(snapshot.iteration, snapshot.updates)
@@ -164,13 +165,14 @@ class State:
             self._stream.copy(buffer, array, timeout=self._timeout)
         self._stream.synchronize(self._timeout)
 
-    def _position(self, snapshot: Snapshot, own: RankState) -> int | None:
-        if len(snapshot.ranks) == self._peers.size:
-            return own.position
+    def _position(self, snapshot: Snapshot) -> tuple[int | None, Start | None]:
         try:
-            return position_among(self._peers.size, snapshot.ranks, **self._supply.strides)
+            return resumed_position(snapshot.ranks, self._peers.rank, self._peers.size, self._supply)
         except ValueError as error:
-            raise ValueError(f"{error}. See seek=False.") from None
+            raise ValueError(
+                f"{error}. Resume with the data and the batches that it had, or give seek=False to keep all "
+                "else and start these batches where they are."
+            ) from None
 
     def _fitted(
         self, snapshot: Snapshot, own: RankState, sections: dict[str, Section], weights_only: bool

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any, Final, Self, TypedDict
+from typing import Any, Final, NamedTuple, Self, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,8 +26,16 @@ class OrderSettings(TypedDict, total=False):
     drop_last: bool
 
 
+class Start(NamedTuple):
+    """This `batch` begins at `place` in the order of `epoch`, where another batch size had left off."""
+
+    batch: int
+    epoch: int
+    place: int
+
+
 class Order:
-    """Any batch's rows follow from its number, so that resuming needs nothing else."""
+    """Any batch's rows follow from its number and `start`, so that resuming needs nothing else."""
 
     def __init__(
         self,
@@ -40,37 +48,61 @@ class Order:
         epochs: int | None = None,
         drop_last: bool = False,
     ) -> None:
-        self.rows, self.shuffle = rows, shuffle
+        self.rows, self.shuffle, self.drop_last = rows, shuffle, drop_last
         self.batch_size = at_least(1, "batch_size", batch_size)
         self.seed = at_least(0, "seed", seed)
         self.rank, self.size = checked_rank(rank, size)
         self.epochs = None if epochs is None else at_least(0, "epochs", epochs)
-        stride = self.batch_size * self.size
-        self.batches_per_epoch = rows // stride if drop_last else -(-rows // stride)
+        self.stride = self.batch_size * self.size
+        self.batches_per_epoch = self._batches_from(0)
         self._block_batches = max(_BLOCK_ROWS // self.batch_size, 1)
         # Each is replaced whole, so that several threads may read one source.
         self._shuffle: tuple[int, Shuffle] | None = None
-        self._block: tuple[int, int, NDArray[np.int64]] | None = None
+        self._block: tuple[tuple[int, int], NDArray[np.int64]] | None = None
+        self.start: Start | None = None
+
+    def _batches_from(self, place: int) -> int:
+        left = self.rows - place
+        return left // self.stride if self.drop_last else -(-left // self.stride)
+
+    def index_at(self, epoch: int, place: int) -> int:
+        """The number for a batch that begins there, such that its epoch ends at the usual one."""
+        return (epoch + 1) * self.batches_per_epoch - self._batches_from(place)
+
+    def locate(self, index: int) -> tuple[int, int, int]:
+        """A batch's epoch, the place from which that epoch is cut, and its number counted from there."""
+        start = self.start
+        if start is not None and index >= start.batch:
+            if (step := index - start.batch) < self._batches_from(start.place):
+                return start.epoch, start.place, step
+            index = self.index_at(start.epoch, start.place) + step
+        epoch, step = divmod(index, self.batches_per_epoch or 1)
+        return epoch, 0, step
+
+    def place_of(self, index: int) -> tuple[int, int]:
+        """A batch's epoch, and how many rows of that epoch's order all ranks have had before it."""
+        epoch, first, step = self.locate(index)
+        return epoch, first + step * self.stride
 
     def rows_of(self, index: int) -> NDArray[np.int64] | None:
         if not self.batches_per_epoch:
             return None
-        epoch, step = divmod(index, self.batches_per_epoch)
+        epoch, first, step = self.locate(index)
         if self.epochs is not None and epoch >= self.epochs:
             return None
-        number, place = divmod(step, self._block_batches)
-        block = self._block
-        if block is None or block[0] != epoch or block[1] != number:
-            block = self._block = epoch, number, self._look_up(epoch, number)
+        within = step % self._block_batches
+        key, block = (epoch, first + (step - within) * self.stride), self._block
+        if block is None or block[0] != key:
+            block = self._block = key, self._look_up(*key)
         # Now, while steps are queued: after an epoch, many loops let the device run dry.
         if step + 1 == self.batches_per_epoch > self._block_batches:
-            self._block = epoch + 1, 0, self._look_up(epoch + 1, 0)
-        return block[2][place * self.batch_size : (place + 1) * self.batch_size]
+            self._block = (epoch + 1, 0), self._look_up(epoch + 1, 0)
+        return block[1][within * self.batch_size : (within + 1) * self.batch_size]
 
-    def _look_up(self, epoch: int, block: int) -> NDArray[np.int64]:
+    def _look_up(self, epoch: int, place: int) -> NDArray[np.int64]:
         # Ranks take turns row by row, so that a short batch is shared evenly.
-        length = self._block_batches * self.batch_size * self.size
-        places = np.arange(block * length + self.rank, min((block + 1) * length, self.rows), self.size)
+        end = min(place + self._block_batches * self.stride, self.rows)
+        places = np.arange(place + self.rank, end, self.size)
         if not self.shuffle:
             return places
         shuffle = self._shuffle
@@ -121,7 +153,7 @@ class RowSource:
         """
         if (rows := self._rows_of(index)) is None:
             return None
-        self._load(rows, out, index // self.batches_per_epoch)
+        self._load(rows, out, self._order.locate(index)[0])
         return len(rows)
 
     def __iter__(self) -> Iterator[tuple[NDArray[Any], ...]]:

@@ -1,17 +1,37 @@
 """A solver's batches. One that has been taken is held until it is used, so that an exception loses none."""
 
 import operator
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from cudabind.core import Stream
 from cudabind.train.model import Batch, require_batch
 from cudabind.train.prefetch import Prefetcher
+from cudabind.train.sources.dealing import Hand
+from cudabind.train.sources.rows import Order, RowSource, Start
 
 
 def require_delivery(batches: object, stream: Stream) -> None:
     if isinstance(batches, Prefetcher) and batches.stream is not stream:
         raise ValueError("the Prefetcher must deliver to the solver's own stream")
+
+
+def _source_of(batches: Any) -> object:
+    if (source := getattr(batches, "_source", None)) is not None:
+        return source
+    # Until every Prefetcher has `_source`.
+    read = batches._open().slots.ring[0].read
+    held = [getattr(read, "func", None), *(cell.cell_contents for cell in getattr(read, "__closure__", ()))]
+    return next((each.__self__ for each in held if hasattr(each, "__self__")), None) or next(
+        (each for each in held if hasattr(each, "fields")), None
+    )
+
+
+def _forget(reference: weakref.ref[Order], start: Start) -> None:
+    """A start belongs to one prefetcher's count of batches, and the source may outlive that."""
+    if (order := reference()) is not None and order.start is start:
+        order.start = None
 
 
 class Supply:
@@ -21,6 +41,14 @@ class Supply:
         self.prefetched = isinstance(batches, Prefetcher)
         self._seekable = hasattr(batches, "seek") and hasattr(batches, "position")
         self.held: Batch | None = None
+        source = _source_of(batches) if self.prefetched else None
+        self.dealt_to = source.size if isinstance(source, Hand) else 1
+        self.source = source._dealer.source if isinstance(source, Hand) else source
+        """Behind a prefetcher, and behind the dealing of its batches to `dealt_to` ranks."""
+        self.order = self.source._order if isinstance(self.source, RowSource) else None
+        start = self.order.start if self.order else None
+        if start is not None and self._batches.position * self.dealt_to < max(start.batch, 1):
+            self.seek(self.position)  # the source is used again, after an earlier solver resumed it
 
     def peek(self, check: Callable[[], object]) -> Batch | None:
         """The next batch, or None at the end. `check` may raise while a prefetcher's source is late."""
@@ -42,7 +70,11 @@ class Supply:
         """How many batches are to come, if that is known. They may be infinitely many."""
         if self.prefetched:
             total: float | None = self._batches._total_batches
-            return None if total is None else total - self._batches.position
+            if total is None:
+                return None
+            if (order := self.order) is not None and order.start is not None:
+                total += (order.start.batch - order.index_at(*order.start[1:])) / self.dealt_to
+            return total - int(self._batches.position)
         return None if (left := operator.length_hint(self._iterator, -1)) < 0 else left
 
     @property
@@ -50,11 +82,16 @@ class Supply:
         """What a position means, if the batches say."""
         return {name: getattr(self._batches, name, None) for name in ("batch_size", "batches_per_epoch")}
 
-    def seek(self, position: int | None) -> None:
+    def seek(self, position: int | None, start: Start | None = None) -> None:
+        """`start` takes the place of the one that the source's order has."""
         if self._seekable and position is not None:
+            if self.order is not None:
+                if start is not None and start is not self.order.start:
+                    weakref.finalize(self._batches, _forget, weakref.ref(self.order), start)
+                self.order.start = start
             self._batches.seek(position)
             self._iterator, self.held = iter(self._batches), None
 
     def go_back(self, batches: int) -> None:
         if (position := self.position) is not None:
-            self.seek(position - batches)
+            self.seek(position - batches, self.order and self.order.start)

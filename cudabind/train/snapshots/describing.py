@@ -1,0 +1,55 @@
+"""What a snapshot records of a source, so that other data is noticed at a resume."""
+
+from contextlib import suppress
+from typing import Any
+
+from cudabind.train.sources import IterableSource, data_loaders
+from cudabind.train.sources.rows import Order
+from cudabind.train.stepping.supply import Supply
+
+_IN_ORDER = "not shuffled"
+
+
+def progress_of(supply: Supply, rank: int) -> dict[str, Any]:
+    """The fields of a `RankState` that say how far its batches have got."""
+    position, dealt_to = supply.position, supply.dealt_to
+    if supply.order is None or position is None:
+        data = _of_ready_batches(supply.source)
+    else:
+        data = _of_rows(supply.order, position * dealt_to + rank % dealt_to, dealt_to)
+    return supply.strides | {"position": position, "data": data | {"dealt": dealt_to > 1}}
+
+
+def _of_rows(order: Order, index: int, dealt_to: int) -> dict[str, Any]:
+    """`index` is the number of the source's next batch for this rank."""
+    return {
+        "rows": order.rows,
+        "order": f"shuffled with seed {order.seed}" if order.shuffle else _IN_ORDER,
+        "drop_last": bool(order.drop_last),
+        "shards": order.size * dealt_to,
+        "next": order.place_of(index),
+        "start": order.start,
+    }
+
+
+def _of_ready_batches(source: object) -> dict[str, Any]:
+    """Only what is known for certain. An IterableSource tells its iterable's length, and a loader's order."""
+    if not isinstance(source, IterableSource):
+        return {}
+    batches: Any = source._batches
+    known: dict[str, Any] = {}
+    with suppress(TypeError):
+        known["batches"] = len(batches)
+    if data_loaders.fails_by_the_batch(batches):  # a DataLoader of numbered rows
+        with suppress(TypeError):
+            known["rows"] = len(batches.dataset)
+        sampler = batches.sampler if batches.batch_size else None
+        if data_loaders.shuffles_anew(batches):
+            seed = f"with seed {source.seed}" if source._seeded else "without a seed"
+            known["order"] = f"shuffled by a DataLoader {seed}"
+        elif (kind := type(sampler).__name__) == "SequentialSampler":
+            known["order"] = _IN_ORDER
+        elif kind == "DistributedSampler":
+            shuffled = f"shuffled by a {kind} with seed {batches.sampler.seed}"
+            known["order"] = shuffled if batches.sampler.shuffle else _IN_ORDER
+    return known
