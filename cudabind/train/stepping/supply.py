@@ -22,7 +22,10 @@ def _source_of(batches: Any) -> object:
         return source
     # Until every Prefetcher has `_source`.
     read = batches._open().slots.ring[0].read
-    held = [getattr(read, "func", None), *(cell.cell_contents for cell in getattr(read, "__closure__", ()))]
+    held: list[Any] = [
+        getattr(read, "func", None),
+        *(cell.cell_contents for cell in getattr(read, "__closure__", ())),
+    ]
     return next((each.__self__ for each in held if hasattr(each, "__self__")), None) or next(
         (each for each in held if hasattr(each, "fields")), None
     )
@@ -47,7 +50,7 @@ class Supply:
         """Behind a prefetcher, and behind the dealing of its batches to `dealt_to` ranks."""
         self.order = self.source._order if isinstance(self.source, RowSource) else None
         start = self.order.start if self.order else None
-        if start is not None and self._batches.position * self.dealt_to < max(start.batch, 1):
+        if start is not None and (self.position or 0) * self.dealt_to < max(start.batch, 1):
             self.seek(self.position)  # the source is used again, after an earlier solver resumed it
 
     def peek(self, check: Callable[[], object]) -> Batch | None:
@@ -94,4 +97,4 @@ class Supply:
 
     def go_back(self, batches: int) -> None:
         if (position := self.position) is not None:
-            self.seek(position - batches, self.order and self.order.start)
+            self.seek(position - batches, self.order.start if self.order else None)
