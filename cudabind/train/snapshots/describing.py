@@ -14,7 +14,7 @@ def progress_of(supply: Supply, rank: int) -> dict[str, Any]:
     """The fields of a `RankState` that say how far its batches have got."""
     position, dealt_to = supply.position, supply.dealt_to
     if supply.order is None or position is None:
-        data = _of_ready_batches(supply.source)
+        data = _of_ready_batches(supply.iterable())
     else:
         data = _of_rows(supply.order, position * dealt_to + rank % dealt_to, dealt_to)
     return supply.strides | {"position": position, "data": data | {"dealt": dealt_to > 1}}
@@ -32,9 +32,9 @@ def _of_rows(order: Order, index: int, dealt_to: int) -> dict[str, Any]:
     }
 
 
-def _of_ready_batches(source: object) -> dict[str, Any]:
+def _of_ready_batches(source: IterableSource | None) -> dict[str, Any]:
     """Only what is known for certain. An IterableSource tells its iterable's length, and a loader's order."""
-    if not isinstance(source, IterableSource):
+    if source is None:
         return {}
     batches: Any = source._batches
     known: dict[str, Any] = {}

@@ -8,6 +8,7 @@ from typing import Any
 from cudabind.core import Stream
 from cudabind.train.model import Batch, require_batch
 from cudabind.train.prefetch import Prefetcher
+from cudabind.train.sources import IterableSource
 from cudabind.train.sources.dealing import Hand
 from cudabind.train.sources.rows import Order, RowSource, Start
 
@@ -46,9 +47,10 @@ class Supply:
         self.held: Batch | None = None
         source = _source_of(batches) if self.prefetched else None
         self.dealt_to = source.size if isinstance(source, Hand) else 1
-        self.source = source._dealer.source if isinstance(source, Hand) else source
-        """Behind a prefetcher, and behind the dealing of its batches to `dealt_to` ranks."""
-        self.order = self.source._order if isinstance(self.source, RowSource) else None
+        source = source._dealer.source if isinstance(source, Hand) else source
+        self.order = source._order if isinstance(source, RowSource) else None
+        # Weakly, so that closing the prefetcher still ends a DataLoader's workers.
+        self.iterable = weakref.ref(source) if isinstance(source, IterableSource) else lambda: None
         start = self.order.start if self.order else None
         if start is not None and (self.position or 0) * self.dealt_to < max(start.batch, 1):
             self.seek(self.position)  # the source is used again, after an earlier solver resumed it
