@@ -9,5 +9,6 @@ except ImportError as error:
 
 from cudabind.torch.model import TorchModel
 from cudabind.torch.optimizer import TorchOptimizer
+from cudabind.torch.snapshots import state_dict
 
-__all__ = ["TorchModel", "TorchOptimizer"]
+__all__ = ["TorchModel", "TorchOptimizer", "state_dict"]

@@ -131,6 +131,17 @@ class Binding:
                     master.copy_(each.parameter.detach())
                 each.parameter.data = each.weight
 
+    @contextmanager
+    def hiding_wide_gradients(self) -> Iterator[None]:
+        """`torch.compile`'s tracer refuses a parameter whose gradient has another dtype."""
+        try:
+            for each, _ in self._mastered:
+                each.parameter.grad = None
+            yield
+        finally:
+            if self._mastered:
+                self.show_gradients()
+
     def edits(self) -> object:
         """Changes if a weight that has a master is written."""
         return [(each.parameter._version, each.weight._version) for each, _ in self._mastered]

@@ -70,6 +70,8 @@ class TorchModel(FrameworkModel):
             seed = int(torch.randint(2**62, ())) + (this_thread.comm.rank if this_thread.comm else 0)
         self._generator = OwnGenerator(self._place, seed)
         self._forward = Forward(module, loss, metrics, self._place, autocast, target)
+        self.loss_prefix: Final = "loss." if "loss" in self._forward.modules else ""
+        """What the names of a loss module's own tensors start with, if there is such a module."""
         self._binding = Binding(self._forward.modules, device, self._place, lr_mult, decay_mult)
         self.parameters: Final = self._binding.parameters
         self._scales_loss = torch.float16 in (autocast, *self._binding.dtypes.values())
@@ -174,7 +176,8 @@ class TorchModel(FrameworkModel):
     @contextmanager
     def _tracing(self) -> Iterator[None]:
         # Another thread's pass on this device would find torch saying that it is compiling.
-        with unhurried(), self._on_stream(), self._generator.held():
+        hidden = self._binding.hiding_wide_gradients(), self._binding.discarding_others()
+        with unhurried(), self._on_stream(), self._generator.held(), hidden[0], hidden[1]:
             yield
 
     def _join(self, ranks: int) -> None:
@@ -240,7 +243,8 @@ class TorchModel(FrameworkModel):
             if not capturing or self._writes_batches:
                 fields = [field.clone() for field in fields]
             try:
-                yield fields
+                with binding.hiding_wide_gradients() if binding.masters else nullcontext():
+                    yield fields
             except BaseException:
                 if capturing:  # what was assigned has never been computed
                     binding.undo_assignments(places)
@@ -361,6 +365,7 @@ class TorchModel(FrameworkModel):
         modules = self._binding.with_extra_state()
         if odd := modules.keys() ^ state["modules"].keys():
             raise ValueError(f"it {'lacks' if min(odd) in modules else 'has an extra'} {min(odd)!r}")
+        self._touched = True
         for key, each in modules.items():
             each.set_extra_state(state["modules"][key])
         if self._scale is not None and state["loss scale"] is not None:

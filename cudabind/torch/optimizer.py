@@ -4,6 +4,7 @@ import copy
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ import torch
 from cudabind.torch.model import TorchModel
 from cudabind.train import Optimizer, Solver
 from cudabind.train.parameters import UNTOUCHED
+from cudabind.train.settings import settings_of
 from cudabind.train.stepping.update import Update
 
 _CLIP_EPS = 1e-6  # as `clip_grad_norm_` adds it
@@ -108,6 +110,12 @@ class _TorchUpdate(Update):
         raise ValueError(
             "this exchange splits the optimizer's state or lets it differ between ranks, which a "
             "TorchOptimizer's cannot: use AverageGradients, or one of cudabind's own rules"
+        )
+
+    def settings(self) -> dict[str, object]:
+        groups = (group for each in self.optimizers for group in each.param_groups)
+        return settings_of(
+            {f"group {at}": SimpleNamespace(**it | {"params": None}) for at, it in enumerate(groups)}
         )
 
     def rate(self, iteration: int) -> float:

@@ -3,8 +3,10 @@
 import re
 import sys
 import types
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -72,17 +74,8 @@ class Trace:
         self._forwards: dict[Any, object] = {}  # by class, since torch's guards leave these out
         found: list[Unsafe] = []
 
-        def backend(graph: torch.fx.GraphModule, inputs: object) -> Callable[..., object]:
-            try:
-                traced = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output
-                _check_python(traced)
-                self._forwards = {kind: kind.forward for kind in _module_classes(traced)}
-                self._read, self.on_host = check_graph(graph, call.place)
-            except Unsafe as unsafe:
-                found.append(unsafe)
-                raise
-            return _stop
-
+        # torch keeps every back end for good, so this one must hold neither the trace nor the pass.
+        backend = partial(_backend, weakref.ref(self), call.place, found)
         with tracer.judging(found):
             self._entries = torch._C._dynamo.eval_frame._debug_get_cache_entry_list
             function = types.FunctionType(self._code, scope)
@@ -98,6 +91,12 @@ class Trace:
                 why = _untraceable(error)
         if found or why:
             raise Unsafe(str(found.pop(0)) if found else why)
+
+    def _examine(self, graph: torch.fx.GraphModule, place: torch.device) -> None:
+        traced = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output
+        _check_python(traced)
+        self._forwards = {kind: kind.forward for kind in _module_classes(traced)}
+        self._read, self.on_host = check_graph(graph, place)
 
     def inputs(self, call: Call) -> Sequence[torch.Tensor] | None:
         """The tensors that the pass reads now, or None if anything else that it reads has changed."""
@@ -122,8 +121,19 @@ class Trace:
         return "something that its Python reads has changed"
 
 
+def _backend(
+    trace: Any, place: torch.device, found: list[Unsafe], graph: torch.fx.GraphModule, inputs: object
+) -> Callable[..., object]:
+    try:
+        trace()._examine(graph, place)
+    except Unsafe as unsafe:
+        found.append(Unsafe(str(unsafe)))  # without the traceback
+        raise
+    return _stop
+
+
 def _module_classes(traced: Any) -> set[Any]:
-    values = (getattr(each, "value", None) for each in traced.side_effects.id_to_variable.values())
+    values = (vars(each).get("value") for each in traced.side_effects.id_to_variable.values())
     return {type(each) for each in values if isinstance(each, torch.nn.Module)}
 
 
@@ -151,11 +161,11 @@ def _check_python(traced: Any) -> None:
 
 def _is_restored(effects: Any, variable: Any) -> bool:
     """Whether the pass leaves it as it was, as `self.buffer += 1` does, or a library's context variable."""
-    if hasattr(variable, "original_items"):
+    if "original_items" in vars(variable):
         before = {key.as_python_constant(): value for key, value in variable.original_items.items()}
         after = {key.vt.as_python_constant(): value for key, value in variable.items.items()}
         return list(before) == list(after) and all(map(_is_same, before.values(), after.values()))
-    owner, written = getattr(variable, "value", None), effects.store_attr_mutations.get(variable)
+    owner, written = vars(variable).get("value"), effects.store_attr_mutations.get(variable)
     return bool(written and type(owner).__name__ == "CompileableContextVar") and all(
         value.is_python_constant() and value.as_python_constant() is getattr(owner, name)
         for name, value in written.items()

@@ -94,7 +94,7 @@ class ChangeWatch:
         self._weights = self._weights or weights_of(model)
         untrained = untrained_of(model)
         own = model._settings() if isinstance(model, FrameworkModel) else settings_of({"": model})
-        rest = settings_of({"lr": solver.optimizer.lr})
+        rest = solver._update.settings()
         return own | rest | dict.fromkeys(untrained, Buffer), self._weights | untrained
 
     def _begin(self, solver: Solver) -> None:

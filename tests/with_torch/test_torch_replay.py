@@ -3,6 +3,7 @@
 import collections
 import copy
 import functools
+import gc
 import itertools
 import logging
 import os
@@ -10,6 +11,7 @@ import random
 import re
 import threading
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -452,6 +454,17 @@ def test_tracing_leaves_other_threads_draws_and_torchs_checks_alone(stream, monk
     draw()
     assert all(first != second for first, second in zip(*draws, strict=True))
     assert torch.distributions.Distribution._validate_args
+
+
+@pytest.mark.parametrize("extra", [None, counting])
+def test_tracing_does_not_keep_the_module_alive(stream, extra):
+    with long_run(stream, module := Net(extra), pairs()) as solver:
+        solver.step(8)
+    weight = weakref.ref(module.first.weight)
+    del module, solver
+    for _ in range(2):
+        gc.collect()
+    assert weight() is None
 
 
 def test_a_reset_of_torchs_compiler_does_no_harm(stream, place):

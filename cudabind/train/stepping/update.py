@@ -10,6 +10,7 @@ from cudabind.core import Buffer, Kernel, Stream
 from cudabind.train.model import Model
 from cudabind.train.optimizers import Optimizer
 from cudabind.train.parameters import ALIGNMENT, REALS, UNTOUCHED
+from cudabind.train.settings import settings_of
 from cudabind.train.stepping import norm_kernel
 from cudabind.train.stepping.norm_kernel import FINITE, ITERATION, MEASURE, STAMP, THREADS, UPDATES
 from cudabind.train.stepping.results import Results
@@ -54,7 +55,7 @@ class Update:
         timeout: float | None,
     ) -> None:
         parameters, self._iter_size, self._timeout = model.parameters, iter_size, timeout
-        self._rate, self._results = optimizer.rate, results
+        self._rate, self._lr, self._results = optimizer.rate, optimizer.lr, results
         device, dtype = stream.device, parameters.dtype
         self._stream, self._grads, self._traffic = stream, parameters.grads, sharded_over
         self.sharded = sharded_over is not None
@@ -113,6 +114,10 @@ class Update:
 
     def require_flat_state(self) -> None:
         """For an exchange that works on `state`."""
+
+    def settings(self) -> dict[str, object]:
+        """Those that a callback could change."""
+        return settings_of({"lr": self._lr})
 
     def rate(self, iteration: int) -> float:
         return self._rate(iteration)
