@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from cudabind._backends.host_memory import array_at
 from cudabind._native import Exporter
-from cudabind.core import exports, observers
+from cudabind.core import dlpack, exports, observers
 from cudabind.core.block import CLOSED, Block
 from cudabind.core.layout import ShapeLike, as_dtype, as_extents, as_shape
 from cudabind.core.resources import Closeable
@@ -31,6 +31,7 @@ class Buffer(Exporter, Closeable):
         "__weakref__",
         "_block",
         "_exported",
+        "_loan",
         "_ptr",
         "device",
         "dtype",
@@ -41,6 +42,7 @@ class Buffer(Exporter, Closeable):
     )
 
     _exported: object
+    _loan: object  # see `_lent`. Other buffers may leave it unset.
 
     def __init__(
         self,
@@ -52,6 +54,7 @@ class Buffer(Exporter, Closeable):
         pinned: bool,
     ) -> None:
         self._block = block
+        self._loan = None
         self._ptr: Final = ptr
         self.device: Final = device
         self.shape: Final = shape
@@ -72,6 +75,15 @@ class Buffer(Exporter, Closeable):
 
     def _over(self, block: Block) -> Buffer:
         return Buffer(self.device, block, self._ptr, self.shape, self.dtype, self.pinned)
+
+    def _lent(self, loan: object) -> Buffer:
+        """A view that refers to `loan`, as all its own views and exports will.
+
+        Streams and graphs hold only the block. So a lender can tell by `loan` whether its user is done.
+        """
+        view = self.view()
+        view._loan = loan
+        return view
 
     @property
     def readonly(self) -> bool:
@@ -106,13 +118,17 @@ class Buffer(Exporter, Closeable):
         else:
             raise IndexError(f"row {index} is outside {self}")
         ptr = self._ptr + first * math.prod(rest) * self.dtype.itemsize
-        return Buffer(self.device, self._open(), ptr, shape, self.dtype, self.pinned)
+        view = Buffer(self.device, self._open(), ptr, shape, self.dtype, self.pinned)
+        view._loan = getattr(self, "_loan", None)
+        return view
 
     def view(self, shape: ShapeLike | None = None, dtype: DTypeLike | None = None) -> Buffer:
         """The same bytes under another shape or dtype. One extent may be -1."""
         if shape is None and dtype is None:  # as a prefetcher asks for every batch
             layout = self.shape, self.dtype, self.size, self.nbytes
-            return self.device._buffer(self._open(), self._ptr, layout, self.pinned)
+            view = self.device._buffer(self._open(), self._ptr, layout, self.pinned)
+            view._loan = getattr(self, "_loan", None)
+            return view
         dtype = self.dtype if dtype is None else as_dtype(dtype)
         extents = self.shape if shape is None else as_extents(shape)
         if extents.count(-1) == 1 and 0 not in extents:
@@ -123,6 +139,7 @@ class Buffer(Exporter, Closeable):
             raise ValueError(f"size mismatch: {self} has {self.nbytes} bytes, but {view} needs {view.nbytes}")
         if self._ptr % dtype.alignment:
             raise ValueError(f"{self} is not aligned for dtype {dtype}")
+        view._loan = getattr(self, "_loan", None)
         return view
 
     def _on_host(self) -> bool:
@@ -178,16 +195,22 @@ class Buffer(Exporter, Closeable):
         A GPU consumer's stream waits on the device. For pinned memory and host devices this call waits.
         The consumer's stream is declared as by `used_on`, if cudabind, torch or CuPy knows it.
         """
-        return exports.to_dlpack(self, stream, max_version, dl_device, copy)
+        capsule = exports.to_dlpack(self, stream, max_version, dl_device, copy)
+        if (loan := getattr(self, "_loan", None)) is None:
+            return capsule
+        versioned = max_version is not None and max_version[0] >= 1
+        return dlpack.write(self, (self._open().anchor(), loan), self.__dlpack_device__(), versioned)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
         """Version 3, with a stream that is behind all pending work on this memory. Never waits."""
-        return exports.to_cuda_array_interface(self)
+        interface = exports.to_cuda_array_interface(self)
+        self._exported = self._exported, getattr(self, "_loan", None)
+        return interface
 
     def close(self) -> None:
         """Give up this buffer's share of the memory. Views and pending work keep theirs. Never waits."""
-        self._block = CLOSED
+        self._block, self._loan = CLOSED, None
         self.device._resources.collect()
 
     def __repr__(self) -> str:

@@ -12,7 +12,8 @@ from collections.abc import Callable
 from cudabind.core import span
 from cudabind.errors import Timeout
 from cudabind.train.bell import Bell
-from cudabind.train.prefetch.slots import Slot, Slots
+from cudabind.train.prefetch.slot import Slot
+from cudabind.train.prefetch.slots import Slots
 from cudabind.train.sources.loaders import this_reader
 
 _SLICE_SECONDS = 0.05
@@ -80,6 +81,7 @@ class ThreadFeed(Feed):
         super().__init__(slots, start)
         self._room, self._news = Bell(), Bell()
         self._previous = previous
+        self._asked = -1  # the latest value of `taken` at which the consumer has waited
         self.thread: threading.Thread | None = None
 
     def _run(self) -> None:
@@ -101,7 +103,7 @@ class ThreadFeed(Feed):
 
     def _keep_filled(self) -> None:
         while not (self.ended or self.stopped):
-            if self.filled < self.released + self.depth:
+            if self.filled < self.released + self.depth and not self._is_early():
                 (slot := self.ring[self.filled % self.depth]).stream.synchronize()
                 if not self.stopped:
                     with span("prefetch load"):
@@ -109,6 +111,9 @@ class ThreadFeed(Feed):
                 self._news.ring()
             else:
                 self._room.wait(None)
+
+    def _is_early(self) -> bool:
+        return self._asked < self.filled and self.slots.begins_epoch(self.start + self.filled)
 
     def begin(self) -> None:
         self._stop_previous()
@@ -132,14 +137,14 @@ class ThreadFeed(Feed):
     def wait(self, timeout: float | None, check: Callable[[], object] | None) -> None:
         if self.thread is None and not self.stopped:
             self.begin()  # Ctrl-C cut it short. A second thread would find nothing left to do.
-        began = time.monotonic()
+        began, self._asked = time.monotonic(), self.taken
         while self.filled == self.taken and not (self.ended or self.stopped):
             left = _SLICE_SECONDS if timeout is None else began + timeout - time.monotonic()
+            self._room.ring()  # for an epoch's first batch, or should Ctrl-C have cut `release` short
             if left <= 0:
                 raise Timeout
             if check is not None:
                 check()
-            self._room.ring()  # should Ctrl-C have cut `release` short
             self._news.wait(min(left, _SLICE_SECONDS))
 
     def stop(self) -> None:

@@ -4,20 +4,21 @@ import math
 import os
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any, Final, Self
-
-import numpy as np
 
 from cudabind.core import Stream, span
 from cudabind.errors import CaptureError, Closed, Timeout
 from cudabind.train.checks import at_least
 from cudabind.train.prefetch.feeds import Feed, ThreadFeed
-from cudabind.train.prefetch.slots import Slots, Wrap
+from cudabind.train.prefetch.lending import Wrap
+from cudabind.train.prefetch.slots import Slots
 from cudabind.train.prefetch.statistics import PrefetchStats
-from cudabind.train.prefetch.transforming import FittedTransform
-from cudabind.train.sources import Field, IterableSource, Source
-from cudabind.train.transform import Transform
+from cudabind.train.prefetch.transforming import Transforms, fitted
+from cudabind.train.sources import IterableSource, Source
+from cudabind.train.sources.columns import has_columns
+from cudabind.train.sources.filling import changes_shape
+from cudabind.train.sources.shards import shard_of
 
 _STOP_SECONDS = 0.25  # after which a thread that is stuck in its source is abandoned
 
@@ -25,14 +26,16 @@ _STOP_SECONDS = 0.25  # after which a thread that is stuck in its source is aban
 class Prefetcher:
     """Loads batches from a source, or from any iterable of ready ones, and uploads them ahead of `stream`.
 
-    Iterating yields tuples of device buffers. Each is ready in `stream`'s order, and is valid for work
-    enqueued there before the next one is asked for. All `depth` slots are allocated here, and kernels loaded.
+    Iterating yields batches of device buffers: tuples, or dicts where the source has mappings. Each is ready
+    in `stream`'s order, and is valid for work enqueued there for as long as anything refers to it.
+    The slots are allocated here, and kernels loaded. Only a larger batch, or one that is kept, needs more.
 
     Taking a batch waits until one is loaded, at most `timeout` seconds. An exception from the source is
     raised in its batch's place, and ends the iteration.
 
-    `transform` is for the first field, or a sequence with one, or None, for each. `wrap`, such as
-    `torch.from_dlpack`, is called once for each slot's buffers, and batches are then views of its results.
+    `transform` is for the first field, or a sequence with one, or None, for each, or a mapping by the batch's
+    keys. `wrap`, such as `torch.from_dlpack`, is called once for each slot's buffers of each shape, and
+    batches are then views of its results.
     `position` is the batch to start at. `in_place` says whether the GPU gathers an `ArraySource`'s rows
     itself, which page-locks the arrays; by default it does if that is faster and fits `pinned_limit`.
     """
@@ -43,7 +46,7 @@ class Prefetcher:
         stream: Stream,
         depth: int = 3,
         *,
-        transform: Transform | Sequence[Transform | None] | None = None,
+        transform: Transforms = None,
         wrap: Wrap | None = None,
         position: int = 0,
         in_place: bool | None = None,
@@ -59,15 +62,17 @@ class Prefetcher:
         # Such as a DataLoader, which a second loop would go through again.
         self._was_repeatable = not isinstance(source, Source | Iterator)
         source = _as_source(source)
+        self._source: Source | None = source
         self.stream: Final = stream
         self._timeout = timeout
         self.batches_per_epoch: Final[int | None] = getattr(source, "batches_per_epoch", None)
         self._total_batches: float | None = getattr(source, "_total_batches", None)
         self._ranks: int = getattr(source, "size", 1)  # among which the data is split
-        self.batch_size: Final = int(source.fields[0][0][0]) if source.fields else 0  # of a full batch
+        self.batch_size: Final = _batch_size_of(source)  # of a full batch
+        self._length = _length_of(source)
         # A framework on the CPU computes at once, and not in the stream's order.
         self._waits_on_host = wrap is not None and stream.device.kind == "host"
-        slots = Slots(source, stream, depth, _fitted(transform, source), in_place, wrap)
+        slots = Slots(source, stream, depth, fitted(transform, source), in_place, wrap)
         self._meter = slots.meter
         self._last_position = position
         self._feeds: list[Feed] = []  # the one in use, until `close`. A list, for the finalizer to share.
@@ -94,9 +99,23 @@ class Prefetcher:
                 "a batch cannot be taken during a capture: take it first, then capture its use"
             )
         if feed.released < feed.taken:
-            self.stream.record(feed.ring[feed.released % feed.depth].consumed)
+            feed.slots.take_back(feed.released % feed.depth, self.stream)
             feed.release()
         return feed
+
+    def __len__(self) -> int:
+        """The batches of one epoch, as for a DataLoader. Raises TypeError if the source does not say."""
+        if self._length is None:
+            raise TypeError("the Prefetcher has no len: its source has neither one nor batches_per_epoch")
+        return self._length
+
+    def __bool__(self) -> bool:
+        return True
+
+    @property
+    def _shard(self) -> list[int] | None:
+        """Equal on ranks whose sources would give the same rows. None where that is not known."""
+        return shard_of(self._source)
 
     def __iter__(self) -> Self:
         # One empty loop may follow a loop that began midway, since `islice` calls this for each few batches.
@@ -105,7 +124,7 @@ class Prefetcher:
         self._began_midway = not self._end_was_told and any(feed.taken for feed in self._feeds)
         return self
 
-    def take(self, *, check: Callable[[], object] | None = None) -> tuple[Any, ...]:
+    def take(self, *, check: Callable[[], object] | None = None) -> Any:
         """As `next`. While the source is late, `check` is called every 50 ms, and may raise to give up."""
         meter, stream, asked = self._meter, self.stream, time.perf_counter()
         feed = self._give_back()
@@ -151,7 +170,7 @@ class Prefetcher:
                 f"no batch came in {self._timeout:g} s: the source or the stream is stalled"
             ) from None
 
-    def epoch(self, *, check: Callable[[], object] | None = None) -> Iterator[tuple[Any, ...]]:
+    def epoch(self, *, check: Callable[[], object] | None = None) -> Iterator[Any]:
         """The batches that are left of the current epoch. For a source without epochs, all that are left.
 
         Past the source's last epoch it raises ValueError, since a loop would otherwise idle through the rest.
@@ -160,7 +179,7 @@ class Prefetcher:
         length, first = self.batches_per_epoch, self.position
         end = first + length - first % length if length else math.inf
 
-        def take() -> tuple[Any, ...] | None:
+        def take() -> Any:
             try:
                 batch = self.take(check=check) if self.position < end else None
             except StopIteration:
@@ -196,7 +215,7 @@ class Prefetcher:
         An array that was read in place stays locked and alive, until `Device.trim` or until another is.
         """
         for feed in self._feeds.copy():
-            feed.last = True
+            feed.last, self._source = True, None
             feed.stop()
             feed.slots.close()
             self._last_position = feed.start + feed.taken
@@ -243,6 +262,7 @@ def _as_source(given: Source | Iterable[object]) -> Source:
         if (
             isinstance(given, str | bytes | os.PathLike)
             or hasattr(given, "dtype")
+            or has_columns(given)
             or not isinstance(given, Iterable)
         ):
             raise TypeError(
@@ -251,19 +271,22 @@ def _as_source(given: Source | Iterable[object]) -> Source:
             )
         return IterableSource(given)
     rows = {tuple(shape[:1]) for shape, _ in given.fields}
-    if len(rows) > 1 or () in rows:
+    if (len(rows) > 1 or () in rows) and not changes_shape(given):
         raise ValueError(f"a source's fields must all have the same number of rows: {given.fields}")
     return given
 
 
-def _fitted(
-    given: Transform | Sequence[Transform | None] | None, source: Source
-) -> dict[int, FittedTransform]:
-    fields = [Field(tuple(shape), np.dtype(dtype)) for shape, dtype in source.fields]
-    each = given if isinstance(given, Sequence) else [given]
-    if not all(transform is None or isinstance(transform, Transform) for transform in each):
-        raise TypeError(f"transform must be a train.Transform, or a sequence of them and None, not {given!r}")
-    if isinstance(given, Sequence) and fields and len(each) != len(fields):
-        raise ValueError(f"there are {len(each)} transforms for {len(fields)} fields: give None to skip one")
-    pairs = enumerate(zip(each, fields, strict=False))
-    return {number: FittedTransform(it, field, source) for number, (it, field) in pairs if it is not None}
+def _batch_size_of(source: Source) -> int:
+    if hasattr(source, "_batch_size"):
+        return int(source._batch_size)
+    return int(source.fields[0][0][0]) if source.fields else 0
+
+
+def _length_of(source: Source) -> int | None:
+    if (length := getattr(source, "batches_per_epoch", None)) is not None:
+        return int(length)
+    batches = source._batches if isinstance(source, IterableSource) else source
+    try:
+        return len(batches) if isinstance(batches, Sized) else None
+    except TypeError:  # a DataLoader over a stream of samples
+        return None

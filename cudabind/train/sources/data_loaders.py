@@ -33,6 +33,14 @@ def _samplers(loader: object) -> list[Any]:
     return list({id(it): it for it in found if it is not None}.values())
 
 
+def share_of(loader: object) -> tuple[int, int] | None:
+    """The rank and size of a sampler that gives only a part of the rows, as a DistributedSampler does."""
+    for sampler in _samplers(loader):
+        if getattr(sampler, "num_replicas", 1) > 1 and hasattr(sampler, "rank"):
+            return sampler.rank, sampler.num_replicas
+    return None
+
+
 def shuffles_anew(loader: object) -> bool:
     """Whether each pass is known to have another order. A sampler with `set_epoch` is trusted to repeat."""
     samplers = _samplers(loader)

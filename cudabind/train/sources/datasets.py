@@ -1,17 +1,23 @@
 """Batches from an indexable dataset, loaded sample by sample."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import Any, Protocol, Unpack
+from typing import Any, Protocol, TypeVar, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cudabind.errors import Error
-from cudabind.train.sources.items import Form, arrays_in
+from cudabind.train.sources.filling import batches_of, read_through
+from cudabind.train.sources.forms import BatchForm, SampleForm
+from cudabind.train.sources.items import Parts
 from cudabind.train.sources.loaders import Loaders
+from cudabind.train.sources.protocol import Filled, Room, begins_epoch
 from cudabind.train.sources.rows import OrderSettings, RowSource, order_of
+from cudabind.train.sources.shards import checksum
 from cudabind.train.sources.shuffling import Purpose, random_bits
+
+_T = TypeVar("_T")
 
 
 class _Dataset(Protocol):
@@ -31,6 +37,14 @@ class _Loading:
 _loading: ContextVar[_Loading] = ContextVar("loading")
 
 
+def _apart(sample: object) -> Parts:
+    return Parts(sample, is_sample=True)
+
+
+def _as_it_is(sample: object) -> object:
+    return sample
+
+
 def sample_random() -> np.random.Generator:
     """Inside a dataset's `__getitem__`: this sample's own random stream.
 
@@ -46,9 +60,13 @@ def sample_random() -> np.random.Generator:
 class DatasetSource(RowSource):
     """Batches from anything with `len` and `[row]`, such as a torch Dataset. Keeps it alive.
 
-    A sample is an array or number, or tuples, lists and dicts of them, which are flattened into fields.
+    A sample is an array or number, or tuples, lists and mappings of them. Mappings keep their keys, and a
+    sample without any is flattened into a tuple. Text and other objects give a list for each batch.
     Sample 0 is loaded here, for its shapes and dtypes. Then `threads` threads call the dataset at once, and
     write each sample straight to its place in the batch. By default their number, from 1 to 16, is tuned.
+
+    For samples of several shapes, `collate` makes a ready batch of a list of them, as torch's `collate_fn`
+    does. It is first called here, with the first rows.
 
     A dataset that is not safe on several threads, such as one that seeks in a shared file, needs `threads=1`.
     So does one whose draws from a global generator are to repeat; `sample_random` repeats on any number.
@@ -61,6 +79,7 @@ class DatasetSource(RowSource):
         batch_size: int,
         *,
         threads: int | None = None,
+        collate: Callable[[list[Any]], object] | None = None,
         **order: Unpack[OrderSettings],
     ) -> None:
         if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
@@ -69,31 +88,82 @@ class DatasetSource(RowSource):
                 "Give an iterable of ready batches to the Prefetcher itself."
             )
         self._dataset, self._loaders = dataset, Loaders(threads)
-        rows = order_of(len(dataset), batch_size, order)
-        if rows.rows:
-            self._form = Form(self._sample(rows.seed, 0, 0), "sample 0", axis=0)
-        super().__init__(rows, self._form.rows if rows.rows else ())
+        self._collate = collate
+        self._form: SampleForm | BatchForm | None = None
+        self._paths: list[str] = []
+        rows, fields = order_of(len(dataset), batch_size, order), []
+        if rows.rows and collate is None:
+            first = self._sample(rows.seed, 0, 0, _apart)
+            self._form = SampleForm(first)
+            self._paths, fields = list(self._form.rows), list(self._form.rows.values())
+        elif rows.rows and collate is not None:
+            count = min(rows.rows, rows.batch_size)
+            batch = collate([self._sample(rows.seed, 0, row, _as_it_is) for row in range(count)])
+            self._form, first = BatchForm(batch), Parts(batch, is_sample=False)
+            self._paths = self._form.paths
+            fields = [it._replace(shape=it.shape[1:]) for it in self._form.fields[: len(self._paths)]]
+        self._checksum = checksum(first.arrays.values()) if rows.rows else 0
+        self._batch_size = rows.batch_size if rows.rows else 0
+        super().__init__(rows, fields)
 
-    def _sample(self, seed: int, epoch: int, row: int) -> dict[str, NDArray[Any]]:
+    def _sample(self, seed: int, epoch: int, row: int, then: Callable[[object], _T]) -> _T:
         token = _loading.set(_Loading(seed, epoch, row))
         try:
-            return arrays_in(self._dataset[row])
+            return then(self._dataset[row])
         except Exception as error:
             error.add_note(f"Raised while loading sample {row}, in epoch {epoch}.")
             raise
         finally:
             _loading.reset(token)
 
-    def _load(self, rows: NDArray[np.int64], out: Sequence[NDArray[Any]], epoch: int) -> None:
-        numbers = rows.tolist()
+    def _fill(self, index: int, room: Room) -> Filled | None:
+        if (rows := self._rows_of(index)) is None or (form := self._form) is None:
+            return None
+        numbers, epoch = rows.tolist(), index // self.batches_per_epoch
+        if isinstance(form, BatchForm):
+            return self._fill_collated(form, numbers, index, room)
+        out = room(self.fields)
+        objects: list[dict[str, object]] = [{}] * len(numbers)
 
         def load(place: int) -> None:
-            row = numbers[place]
-            arrays = self._form.in_order(self._sample(self.seed, epoch, row), f"sample {row}")
-            for batch, array in zip(out, arrays, strict=True):
+            parts = self._sample(self.seed, epoch, row := numbers[place], _apart)
+            for batch, array in zip(out, form.in_order(parts, f"sample {row}"), strict=True):
                 batch[place] = array
+            objects[place] = parts.objects
 
         self._loaders.run(load, len(numbers))
+        return Filled(form.builder(objects), None if len(numbers) == len(out[0]) else len(numbers))
+
+    def _fill_collated(self, form: BatchForm, numbers: list[int], index: int, room: Room) -> Filled:
+        assert self._collate is not None
+        # Few collators take an empty list. So a rank without rows collates row 0, and drops it.
+        wanted, epoch = numbers or [0], index // self.batches_per_epoch
+        samples: list[object] = [None] * len(wanted)
+
+        def load(place: int) -> None:
+            samples[place] = self._sample(self.seed, epoch, wanted[place], _as_it_is)
+
+        self._loaders.run(load, len(wanted))
+        batch = self._collate(samples)
+        return form.fill(batch if numbers else form.without_rows(batch), index, room)
+
+    def read(self, index: int, out: Sequence[NDArray[Any]]) -> int | None:
+        """Write batch `index` into the first rows of `out`, and return how many. Past the end, None.
+
+        Blocks until they are there.
+        """
+        if self._collate is not None:
+            return read_through(self._fill, index, out)
+        if (filled := self._fill(index, lambda fields: out)) is None:
+            return None
+        return len(out[0]) if filled.rows is None else filled.rows
+
+    def _begins_epoch(self, index: int) -> bool:
+        return begins_epoch(index, self.batches_per_epoch)
+
+    def __iter__(self) -> Iterator[Any]:
+        """Every batch from the first, in new arrays."""
+        return batches_of(self)
 
     def _release(self) -> None:
         self._loaders.close()

@@ -4,16 +4,19 @@ import threading
 from collections.abc import Iterable, Sequence
 from typing import Any, Final
 
-import numpy as np
 from numpy.typing import NDArray
 
 from cudabind.errors import Closed
+from cudabind.train.sources.filling import fill_of, new_arrays, read_through
+from cudabind.train.sources.forms import copy_into
 from cudabind.train.sources.loaders import raise_if_abandoned, this_reader
-from cudabind.train.sources.protocol import Source
+from cudabind.train.sources.protocol import Field, Filled, Room, Source
 
 _ROUNDS_KEPT = 4  # behind a rank's latest, so that it can seek back to a batch that it had fetched ahead
 _ROUNDS_APART = 16  # that the ranks' positions may be, after a stop while the source was stalled
 _ROUNDS_AHEAD = 64  # a request past so many is a seek, and the batches in between are not wanted
+
+_Batch = tuple[list[NDArray[Any]], Filled]
 
 
 class Dealer:
@@ -25,15 +28,16 @@ class Dealer:
     def __init__(self, source: Source, ranks: Iterable[int], size: int) -> None:
         self.source: Final = source
         self.size: Final = size
-        self._held: dict[int, dict[int, list[NDArray[Any]] | Exception | None]] = {rank: {} for rank in ranks}
+        self._held: dict[int, dict[int, _Batch | Exception | None]] = {rank: {} for rank in ranks}
+        self._fill = fill_of(source)
         self._next = 0
         self._failure: Exception | None = None  # which stands for all later batches too
         self._lock = threading.Lock()
 
-    def read(self, rank: int, index: int, out: Sequence[NDArray[Any]]) -> int | None:
+    def fill(self, rank: int, index: int, room: Room) -> Filled | None:
         wanted, own = index * self.size + rank, self._held[rank]
         if len(self._held) == 1:
-            return self.source.read(wanted, out)
+            return self._fill(wanted, room)
         if index not in own:  # looked at first, so that a slow read holds up no batch that is there
             with self._lock:
                 if index not in own:
@@ -46,9 +50,12 @@ class Dealer:
             raise batch
         if batch is None:
             return None
-        for target, array in zip(out, batch, strict=True):
-            target[: len(array)] = array
-        return len(batch[0])
+        arrays, filled = batch
+        for target, array in zip(
+            room(tuple(Field(it.shape, it.dtype) for it in arrays)), arrays, strict=True
+        ):
+            copy_into(target, array)
+        return filled
 
     def _read_up_to(self, rank: int, index: int) -> None:
         ahead, place = index * self.size + rank - self._next, (self._next, self._failure)
@@ -59,7 +66,7 @@ class Dealer:
             try:
                 raise_if_abandoned()
                 if turn not in self._held[taker]:
-                    self._held[taker][turn] = self._failure or self._batch(self._next)
+                    self._held[taker][turn] = self._failure or new_arrays(self._fill, self._next)
             except Exception as error:
                 if ahead < 0:  # this rank may have yet to follow the others' seek, so their place stands
                     self._next, self._failure = place
@@ -68,11 +75,6 @@ class Dealer:
                     raise
                 self._held[taker][turn] = self._failure = error
             self._next += 1
-
-    def _batch(self, number: int) -> list[NDArray[Any]] | None:
-        arrays = [np.empty(*field) for field in self.source.fields]
-        rows = self.source.read(number, arrays)
-        return None if rows is None else [array[:rows] for array in arrays]
 
 
 class Hand:
@@ -86,6 +88,17 @@ class Hand:
         self._dealer = dealer
         total = getattr(dealer.source, "_total_batches", None)
         self._total_batches = total and total / dealer.size
+        for name in ("_paths", "_batch_size"):
+            if hasattr(dealer.source, name):
+                setattr(self, name, getattr(dealer.source, name))
 
     def read(self, index: int, out: Sequence[NDArray[Any]]) -> int | None:
-        return self._dealer.read(self.rank, index, out)
+        return read_through(self._fill, index, out)
+
+    def _fill(self, index: int, room: Room) -> Filled | None:
+        return self._dealer.fill(self.rank, index, room)
+
+    def _begins_epoch(self, index: int) -> bool:
+        """For every rank of the round, since any of them may be the one that reads."""
+        begins = getattr(self._dealer.source, "_begins_epoch", None)
+        return begins is not None and any(map(begins, range(index * self.size, (index + 1) * self.size)))

@@ -1,30 +1,82 @@
-"""Takes a sample or a ready batch apart into arrays, and holds it to the form of the first."""
+"""Takes a sample or a ready batch apart into arrays and other objects, and puts a batch together again."""
 
-from collections.abc import Mapping
+import array as std_array
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from numbers import Number
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cudabind.core import as_numpy
-from cudabind.train.sources.protocol import Field, row_field
+from cudabind.train.sources.protocol import Build, Field
+from cudabind.train.trees import leaves, map_leaves
 
-_NESTED = (tuple, list, Mapping)
+_NUMBERS = (bool, int, float, complex)
+_ARRAY_PROTOCOLS = "__array__", "__array_interface__", "__dlpack__"
 
 
-def _collect(item: Any, path: str, arrays: dict[str, NDArray[Any]]) -> None:
-    if isinstance(item, (tuple, list)) and (_holds_arrays(item) if path else not _is_numbers(item)):
-        for number, value in enumerate(item):
-            _collect(value, f"{path}[{number}]", arrays)
-    elif isinstance(item, Mapping):
-        for key, value in item.items():
-            _collect(value, f"{path}[{key!r}]", arrays)
-    else:
-        array = arrays[path] = as_numpy(item)
-        if array.dtype.kind in "SU" and not isinstance(item, np.ndarray):
-            raise TypeError(
-                f"field {path or 0} is text of no fixed length: leave it out, or make it an array"
-            )
+class Parts:
+    """Leaves go by where they are in the item, such as "[0]" or "['label']". `outline` has those paths.
+
+    A sample's lone numbers become arrays, to be stacked. An empty list is an array only if it is `expected`.
+    """
+
+    def __init__(self, item: object, *, is_sample: bool, expected: Collection[str] = ()) -> None:
+        self.arrays: dict[str, NDArray[Any]] = {}
+        self.objects: dict[str, object] = {}
+        self.has_mapping = False
+        self._is_sample, self._expected = is_sample, expected
+        self.outline = self._collect(item, "")
+
+    def _collect(self, item: Any, path: str) -> Any:
+        if isinstance(item, Mapping):
+            self.has_mapping = True
+            return {key: self._collect(value, f"{path}[{key!r}]") for key, value in item.items()}
+        if not isinstance(item, tuple | list):
+            array = _as_array(item, self._is_sample)
+        elif not path and not _is_numbers(item):
+            return self._collect_each(item, path)
+        elif _is_numbers(item) or _nests_numbers(item) or (not item and path in self._expected):
+            try:
+                array = as_numpy(item)
+            except ValueError:  # rows of several lengths
+                return self._collect_each(item, path)
+        elif any(map(_has_structure, item)):
+            return self._collect_each(item, path)
+        else:
+            array = as_numpy(item) if self._is_sample and not item else None
+        if array is None:
+            self.objects[path] = item
+        else:
+            self.arrays[path] = array
+        return path
+
+    def _collect_each(self, items: Sequence[object], path: str) -> Sequence[object]:
+        each = [self._collect(value, f"{path}[{number}]") for number, value in enumerate(items)]
+        return tuple(each) if isinstance(items, tuple) else each
+
+    def shaped(self, flat: bool) -> Any:
+        """The outline of the batch that is made of these parts. A DataLoader makes a list of a tuple."""
+        if flat:
+            return tuple(leaves(self.outline))
+        return tuple(self.outline) if isinstance(self.outline, list) else self.outline
+
+
+def _is_array(item: object) -> bool:
+    if isinstance(item, str | bytes | type):
+        return False
+    return isinstance(item, np.ndarray | range | memoryview | bytearray | std_array.array) or any(
+        hasattr(item, name) for name in _ARRAY_PROTOCOLS
+    )
+
+
+def _as_array(item: object, numbers_too: bool) -> NDArray[Any] | None:
+    if not (_is_array(item) or (numbers_too and isinstance(item, Number))):
+        return None
+    return None if (array := as_numpy(item)).dtype.hasobject else array
 
 
 def _is_numbers(item: Any) -> bool:
@@ -32,55 +84,54 @@ def _is_numbers(item: Any) -> bool:
     kinds = set(map(type, item)) if isinstance(item, list) else set()
     if len(kinds) == 1 and isinstance(item[0], np.number | np.bool_):
         return True
-    return bool(kinds) and kinds <= {bool, int, float, complex}
+    return bool(kinds) and kinds.issubset(_NUMBERS)
 
 
-def _holds_arrays(item: Any) -> bool:
-    """Otherwise a list is an array itself, such as a list of tokens."""
-    if not isinstance(item, _NESTED):
-        return bool(getattr(item, "ndim", 0))
-    return isinstance(item, Mapping) or any(map(_holds_arrays, item))
+def _nests_numbers(item: Any) -> bool:
+    """Such a list is an array itself, as a list of tokens is."""
+    if not isinstance(item, tuple | list):
+        return isinstance(item, _NUMBERS) or (_is_array(item) and getattr(item, "ndim", None) == 0)
+    return any(map(_is_filled, item)) and all(_nests_numbers(each) for each in item if _is_filled(each))
 
 
-def arrays_in(item: object) -> dict[str, NDArray[Any]]:
-    """By where they are in the item, such as "[0]" or "['label']"."""
-    arrays: dict[str, NDArray[Any]] = {}
-    _collect(item, "", arrays)
-    return arrays
+def _is_filled(item: object) -> bool:
+    return not isinstance(item, tuple | list) or bool(item)
 
 
-class Form:
-    """The fields of the first item. A row's shape starts at `axis`."""
-
-    def __init__(self, arrays: dict[str, NDArray[Any]], what: str, axis: int) -> None:
-        if not arrays:
-            raise ValueError(f"{what} has no fields")
-        self._first, self._axis = what, axis
-        self._rows = {path: self._row_of(array, what + path) for path, array in arrays.items()}
-        self.rows = list(self._rows.values())
-
-    def _row_of(self, array: NDArray[Any], what: str) -> Field:
-        row = row_field(array.shape[self._axis :], array.dtype, what)
-        if array.ndim < self._axis:
-            raise ValueError(f"{what} is 0-d, and has no rows")
-        return row
-
-    def in_order(self, arrays: dict[str, NDArray[Any]], what: str) -> list[NDArray[Any]]:
-        if arrays.keys() != self._rows.keys():
-            raise ValueError(
-                f"{what} has the fields {list(arrays)}, but {self._first} had {list(self._rows)}"
-            )
-        for path, first in self._rows.items():
-            array = arrays[path]
-            if (array.shape[self._axis :], array.dtype) != first or array.ndim < self._axis:
-                require_like(self._row_of(array, what + path), what + path, first, self._first + path)
-        return [arrays[path] for path in self._rows]
+def _has_structure(item: object) -> bool:
+    if isinstance(item, tuple | list):
+        return _nests_numbers(item) or any(map(_has_structure, item))
+    return isinstance(item, Mapping) or _is_array(item)
 
 
-def require_like(row: Field, what: str, first: Field, first_what: str) -> None:
-    if row.dtype != first.dtype:
-        raise TypeError(f"the dtype changes: {what} is {row.dtype}, but {first_what} is {first.dtype}")
+def builder(outline: object, paths: Sequence[str], objects: Mapping[str, object]) -> Build | None:
+    """Puts the arrays, which come in the order of `paths`, and the objects in their places."""
+    return None if outline == tuple(paths) else partial(_build, outline, paths, objects)
+
+
+def _build(
+    outline: object, paths: Sequence[str], objects: Mapping[str, object], arrays: Sequence[Any]
+) -> Any:
+    return map_leaves(dict(zip(paths, arrays, strict=True), **objects).__getitem__, outline)
+
+
+def stacked(rows: Sequence[object]) -> NDArray[Any] | None:
+    """One array, if the rows are numeric and of one shape."""
+    with suppress(ValueError):
+        if (array := as_numpy(rows)).dtype.kind not in "OSU":
+            return array
+    return None
+
+
+def require_dtype(dtype: np.dtype[Any], what: str, first: np.dtype[Any], first_what: str) -> None:
+    if dtype != first:
+        raise TypeError(f"the dtype changes: {what} is {dtype}, but {first_what} is {first}")
+
+
+def require_like(row: Field, what: str, first: Field, first_what: str, remedy: str = "") -> None:
+    require_dtype(row.dtype, what, first.dtype, first_what)
     if row.shape != first.shape:
         raise ValueError(
             f"the shape changes: a row of {what} is {row.shape}, but one of {first_what} is {first.shape}"
+            + remedy
         )

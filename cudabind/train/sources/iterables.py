@@ -5,27 +5,24 @@ import secrets
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Final, Self
 
-import numpy as np
 from numpy.typing import NDArray
 
-from cudabind.core import RowGather
 from cudabind.errors import Closed
 from cudabind.train.checks import at_least
 from cudabind.train.sources import data_loaders
-from cudabind.train.sources.items import Form, arrays_in
+from cudabind.train.sources.filling import read_through
+from cudabind.train.sources.forms import BatchForm
 from cudabind.train.sources.loaders import raise_if_abandoned
 from cudabind.train.sources.passes import END, Pass
-from cudabind.train.sources.protocol import batched, checked_rank, total_batches
-
-_LEAST_THREADED = 1 << 20
+from cudabind.train.sources.protocol import Filled, Room, begins_epoch, checked_rank, total_batches
 
 
 class IterableSource:
     """Ready batches from an iterable, such as a torch DataLoader. For one prefetcher at a time.
 
-    A batch is an array, or tuples, lists and dicts of them, which are flattened into fields. The first is
-    taken here, for its shapes and dtypes. Later ones may have fewer rows, or up to `batch_size` if that is
-    given. To reach a position, the batches before it in its epoch are read and thrown away.
+    A batch is an array, or tuples, lists and mappings of arrays and other objects. The first is taken here,
+    for its fields and dtypes. Shapes may change; with `batch_size`, slots have room for so many rows from the
+    start. To reach a position, the batches before it in its epoch are read and thrown away.
 
     Other than one epoch needs an iterable with `len`, and calls its samplers' `set_epoch`.
     `seed`, `rank` and `size` are what a `Transform` draws by. Without a seed, it draws anew each time.
@@ -55,11 +52,13 @@ class IterableSource:
         self._batches: Iterable[object] | None = batches
         self._pass: Pass | None = self._begin(batches, 0)
         self._first = self._pass.take()
-        self._form = None
-        if self._first is not END:
-            self._form = Form(arrays := _arrays_in(self._first, 0), "batch 0", axis=1)
-            most = most or max(len(array) for array in arrays.values())
-        self.fields: Final = batched(self._form.rows if self._form else (), most or 0)
+        self._form = form = None if self._first is END else BatchForm(self._first)
+        self._paths = form.paths if form else []
+        self._batch_size = (most or form.rows) if form else 0
+        fields = form.fields if form else []
+        if form and form.is_even:
+            fields = [it._replace(shape=(self._batch_size, *it.shape[1:])) for it in fields]
+        self.fields: Final = tuple(fields)
 
     def _begin(self, batches: Iterable[object], epoch: int) -> Pass:
         if self.batches_per_epoch:
@@ -137,23 +136,15 @@ class IterableSource:
 
         Blocks while the iterable does.
         """
+        return read_through(self._fill, index, out)
+
+    def _fill(self, index: int, room: Room) -> Filled | None:
         if (batch := self._batch(index)) is END or self._form is None:
             return None
-        arrays = self._form.in_order(_arrays_in(batch, index), f"batch {index}")
-        rows = len(arrays[0])
-        if len({len(array) for array in arrays}) > 1:
-            raise ValueError(f"the fields of batch {index} differ in length: {list(map(len, arrays))}")
-        if rows > len(out[0]):
-            raise ValueError(
-                f"batch {index} has {rows} rows, but there is room for {len(out[0])}. "
-                "Give the largest size with IterableSource(batches, batch_size)."
-            )
-        for array, target in zip(arrays, out, strict=True):
-            if array.nbytes >= _LEAST_THREADED and array.flags.c_contiguous and array.dtype.isnative:
-                RowGather([array]).into([target])(np.arange(rows))
-            else:
-                target[:rows] = array
-        return rows
+        return self._form.fill(batch, index, room)
+
+    def _begins_epoch(self, index: int) -> bool:
+        return begins_epoch(index, self.batches_per_epoch)
 
     def close(self) -> None:
         """Let go of the iterable, as dropping the source does."""
@@ -171,14 +162,6 @@ def _cannot_resume(step: int, remedy: str) -> ValueError:
         f"cannot resume {step} batches into an epoch: the loader shuffles anew, and would lose or repeat "
         f"rows. Go on from the epoch's start, or {remedy}."
     )
-
-
-def _arrays_in(batch: object, index: int) -> dict[str, NDArray[Any]]:
-    try:
-        return arrays_in(batch)
-    except Exception as error:
-        error.add_note(f"Raised while taking batch {index} apart.")
-        raise
 
 
 def _length_of(batches: Any) -> int:

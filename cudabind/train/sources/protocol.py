@@ -1,7 +1,7 @@
 """What a prefetcher asks of a source."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
@@ -15,6 +15,17 @@ class Field(NamedTuple):
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
+
+
+Build = Callable[[Sequence[Any]], Any]  # makes a batch of its arrays
+Room = Callable[[tuple[Field, ...]], Sequence[NDArray[Any]]]  # gives the arrays to write a batch into
+
+
+class Filled(NamedTuple):
+    """What a built-in source's `_fill(index, room)` says of the batch that it has written."""
+
+    build: Build | None  # None for a flat tuple
+    rows: int | None = None  # if only the arrays' first rows are the batch
 
 
 @runtime_checkable
@@ -50,6 +61,11 @@ def bytes_of(field: Field) -> int:
 def total_batches(each_epoch: int | None, epochs: int | None) -> float | None:
     """A source's `_total_batches`, by which a solver tells a short run. None if it is not known."""
     return math.inf if epochs is None else each_epoch and each_epoch * epochs
+
+
+def begins_epoch(index: int, each_epoch: int | None) -> bool:
+    """A source's `_begins_epoch`. Such a batch is not fetched ahead, since the user may change the dataset."""
+    return bool(index and each_epoch and not index % each_epoch)
 
 
 def checked_rank(rank: int, size: int) -> tuple[int, int]:

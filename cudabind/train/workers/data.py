@@ -2,28 +2,54 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, cast
 
 from cudabind.train.checks import at_least
 from cudabind.train.sources import ArraySource, IterableSource, Source
+from cudabind.train.sources.columns import has_columns
+from cudabind.train.sources.data_loaders import share_of
 from cudabind.train.sources.dealing import Dealer, Hand
 from cudabind.train.workers.running import Worker
 
-Data = tuple[Any, ...] | Source | Iterable[object] | Callable[[Worker], Source | Iterable[object]]
-_FORMS = "a tuple of arrays, a source, an iterable of batches, or a function that gives a worker's own"
+Data = (
+    tuple[Any, ...]
+    | Mapping[Any, Any]
+    | Source
+    | Iterable[object]
+    | Callable[[Worker], Source | Iterable[object]]
+)
+_FORMS = (
+    "a tuple of arrays, a mapping of columns, a source, an iterable of batches, "
+    "or a function that gives a worker's own"
+)
 
 
 def _are_arrays(data: object) -> bool:
-    return isinstance(data, tuple) and all(hasattr(each, "shape") for each in data)
+    if not isinstance(data, tuple):
+        return has_columns(data)
+    # A tuple of nothing but mappings is one of batches.
+    arrays = [each for each in data if not isinstance(each, Mapping)]
+    return all(hasattr(each, "shape") for each in arrays) and bool(arrays or not data)
+
+
+def _share_of(data: object) -> tuple[int, int] | None:
+    """The rank and size for which the data is sharded already."""
+    if isinstance(data, IterableSource) and (share := share_of(data._batches)):
+        return share
+    if isinstance(data, Source):
+        return (getattr(data, "rank", 0), size) if (size := getattr(data, "size", 1)) > 1 else None
+    return None if _are_arrays(data) else share_of(data)
 
 
 def is_function(data: object) -> bool:
-    return not isinstance(data, Source | Iterable)
+    return not (isinstance(data, Source | Iterable) or has_columns(data))
 
 
 def require_data(name: str, data: object, forms: str = _FORMS) -> None:
+    if has_columns(data):
+        return
     if isinstance(data, str | bytes | os.PathLike) or hasattr(data, "shape"):
         problem = f"one {type(data).__name__}"
     elif isinstance(data, list) and data and all(hasattr(each, "shape") for each in data):
@@ -61,8 +87,10 @@ class Feeding:
                     f"not {batch_size}"
                 )
         elif batch_size is not None or shuffle is not None or drop_last:
-            raise ValueError("batch_size, shuffle and drop_last are for a tuple of arrays")
-        self._data: Any = data
+            raise ValueError(
+                "batch_size, shuffle and drop_last are for a tuple of arrays or a mapping of columns"
+            )
+        self._data: Any = _loaded(data)
         self._ranks, self._size, self._seed = list(ranks), size, seed
         self._rows, self._shuffle = (batch_size or 0) // size, shuffle is not False
         self._drop_last = drop_last
@@ -70,6 +98,20 @@ class Feeding:
         self._dealer: Dealer | None = None
         self._tests: list[object] = []
         self._lock = threading.Lock()
+        self._is_sharded = self.is_sharded("data", data)
+
+    def is_sharded(self, name: str, data: object) -> bool:
+        """Whether it is this process's own part. One that is another's, or one of several's, is refused."""
+        if self._size == 1 or (share := _share_of(data)) is None:
+            return False
+        if (self._ranks, self._size) == ([share[0]], share[1]):
+            return True
+        here = f"rank {self._ranks[0]} of" if len(self._ranks) == 1 else "all ranks of"
+        raise ValueError(
+            f"{name} is sharded already, for rank {share[0]} of {share[1]}, but this process runs {here} "
+            f"{self._size}, so rows would be lost. Give it unsharded, or give a function that makes each "
+            "worker's own from worker.rank and worker.size."
+        )
 
     def _epochs_of(self, data: Any) -> int | None:
         if self._epochs is not None:
@@ -94,8 +136,8 @@ class Feeding:
             return ArraySource(data, self._rows, *order, drop_last=self._drop_last)
         if is_function(data):
             return self._as_source(_own(data, worker), rank, size)
-        if size == 1:
-            return self._as_source(data, 0, 1)
+        if size == 1 or self._is_sharded:
+            return self._as_source(data, rank, size)
         with self._lock:
             self._dealer = self._dealer or Dealer(self._as_source(data, 0, 1), self._ranks, size)
         return Hand(self._dealer, rank)
@@ -118,12 +160,17 @@ class Feeding:
             cast(IterableSource, self._dealer.source).close()
 
 
+def _loaded(data: object) -> object:
+    """Once for all workers: an .npz reads a column each time that it is asked for one."""
+    return dict(data) if isinstance(data, Mapping) else data
+
+
 def _or_empty(function: Callable[[Worker], object], worker: Worker) -> object:
     return () if (data := function(worker)) is None and worker.rank else data
 
 
 def _own(function: Callable[[Worker], object], worker: Worker) -> object:
-    if _are_arrays(data := function(worker)) and data:
+    if _are_arrays(data := function(worker)) and (has_columns(data) or data):
         raise TypeError("a worker's own data must be a source or batches: put arrays in an ArraySource")
     require_data("a worker's own data", data, "a source or an iterable of batches")
     return data

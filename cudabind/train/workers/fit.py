@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, Self, TypedDict, TypeVar, Unpack, cast
@@ -22,15 +22,14 @@ from cudabind.train.model import Model
 from cudabind.train.optimizers import Optimizer
 from cudabind.train.parameters import Parameters
 from cudabind.train.prefetch import Prefetcher
+from cudabind.train.prefetch.transforming import Transforms
 from cudabind.train.snapshots.callback import Snapshots
 from cudabind.train.solver import Solver
-from cudabind.train.transform import Transform
 from cudabind.train.workers.crew import meet_workers
 from cudabind.train.workers.data import Data, Feeding, is_function, require_data
 from cudabind.train.workers.running import Run, Worker, join_threads
 
 _Model = TypeVar("_Model", bound=Model)
-_Transforms = Transform | Sequence[Transform | None] | None
 
 
 class _SolverSettings(TypedDict, total=False):
@@ -81,7 +80,7 @@ def fit(
     epochs: int | None = None,
     max_iter: int | None = None,
     steps: int | None = None,
-    transform: _Transforms = None,
+    transform: Transforms = None,
     test: Data | None = None,
     test_every: int | None = None,
     callbacks: Iterable[Callback] | Callable[[Worker], Iterable[Callback]] = (),
@@ -94,11 +93,12 @@ def fit(
 
     By default there is a worker for each GPU. Under torchrun, mpirun or srun there is one for each process.
 
-    `data` is a tuple of arrays, of which all workers together take `batch_size` rows a step; a source or an
-    iterable, whose batches are dealt to them in turn; or a function that gives a worker's own. Training ends
-    after `epochs`, at iteration `max_iter`, or `steps` after the snapshot that it resumes from. With none of
-    these, it goes to the data's end. `test` is evaluated `test_every` so many steps and at the end: by rank
-    0, or if it is a function of the worker, by each on its own part.
+    `data` is a tuple of arrays or a mapping of columns, of which all workers together take `batch_size` rows
+    a step; a source or an iterable, whose batches are dealt to them in turn; or a function that gives a
+    worker's own. Under a launcher, data that is sharded already, as by a `DistributedSampler`, is not dealt.
+    Training ends after `epochs`, at iteration `max_iter`, or `steps` after the snapshot that it resumes from.
+    With none of these, it goes to the data's end. `test` is evaluated `test_every` so many steps and at the
+    end: by rank 0, or if it is sharded or a function of the worker, by each on its own part.
 
     A list of callbacks runs on rank 0, where with several workers a change to the model raises. A function
     gives each worker's own. A `History` among them takes the place of the one that keeps every step. The
@@ -135,12 +135,13 @@ def fit(
         drop_last=drop_last,
         seed=seed,
     )
+    sharded = test is not None and (is_function(test) or feeding.is_sharded("test", test))
 
     def solver_for(worker: Worker, model: Model, stack: ExitStack) -> tuple[Solver, History]:
         stream = worker.stream
         batches = stack.enter_context(Prefetcher(feeding.training(worker), stream, transform=transform))
         own: list[Callback] = []
-        if test is not None and ((sharded := is_function(test)) or not worker.rank):
+        if test is not None and (sharded or not worker.rank):
             source = feeding.test(test, worker, batches.batch_size)
             tests = stack.enter_context(Prefetcher(source, stream, transform=_for_tests(transform)))
             own.append(Evaluate(tests, test_every, at_start=False, sharded=sharded))
@@ -228,7 +229,9 @@ def _for_rank(worker: Worker, first: int, callbacks: Iterable[Callback]) -> list
     return own
 
 
-def _for_tests(transform: _Transforms) -> _Transforms:
+def _for_tests(transform: Transforms) -> Transforms:
+    if isinstance(transform, Mapping):
+        return {key: each and dataclasses.replace(each, training=False) for key, each in transform.items()}
     if isinstance(transform, Sequence):
         return [each and dataclasses.replace(each, training=False) for each in transform]
     return transform and dataclasses.replace(transform, training=False)

@@ -1,0 +1,64 @@
+"""Takes arrays, mappings of columns and tables apart into columns."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cudabind.core import as_numpy
+from cudabind.train.sources.items import stacked
+
+
+def has_columns(data: object) -> bool:
+    """A mapping, such as an .npz, or a table of Arrow's, pandas' or Polars'."""
+    return isinstance(data, Mapping) or _names_of(data) is not None
+
+
+def _names_of(table: Any) -> list[Any] | None:
+    kind = type(table)  # since a Series offers its index's labels as attributes
+    if hasattr(kind, "column_names") and hasattr(kind, "column"):
+        return list(table.column_names)
+    return list(table.columns) if hasattr(kind, "columns") and hasattr(kind, "to_numpy") else None
+
+
+class Columns:
+    """By their paths in `outline`, as in `Parts`. Those of text and other objects stay on the host."""
+
+    def __init__(self, data: Any) -> None:
+        self.arrays: dict[str, NDArray[Any]] = {}
+        self.objects: dict[str, NDArray[Any]] = {}
+        self.outline: object
+        if has_columns(data):
+            self.outline = self._named(data, "")
+        else:
+            fields = enumerate(data if isinstance(data, tuple | list) else [data])
+            # A table among the arrays is one matrix, as in (frame[features], frame["label"]).
+            self.outline = tuple(
+                self._named(it, f"[{n}]") if isinstance(it, Mapping) else self._add(as_numpy(it), f"[{n}]")
+                for n, it in fields
+            )
+
+    def _named(self, data: Any, path: str) -> object:
+        if not has_columns(data):
+            return self._add(_column(data), path)
+        names = list(data) if isinstance(data, Mapping) else _names_of(data) or []
+        if len(set(names)) < len(names):
+            raise ValueError(f"a table's columns need names of their own, but it has {names}")
+        return {name: self._named(data[name], f"{path}[{name!r}]") for name in names}
+
+    def _add(self, array: NDArray[Any], path: str) -> str:
+        (self.objects if array.dtype == object else self.arrays)[path] = array
+        return path
+
+
+def _column(values: Any) -> NDArray[Any]:
+    if not isinstance(values, list | tuple):
+        if (array := as_numpy(values)).dtype.kind in "UT":
+            return array.astype(object)
+        if array.dtype != object or array.ndim != 1:
+            return array
+        values = array.tolist()  # as a table has a vector for each row
+    if not (values and isinstance(values[0], str | bytes)) and (whole := stacked(values)) is not None:
+        return whole
+    return np.fromiter(values, object, len(values))

@@ -1,0 +1,41 @@
+"""Tells whether two ranks' sources would give the same rows."""
+
+import zlib
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cudabind.train.sources.filling import is_built_in
+from cudabind.train.sources.protocol import Source, batched, bytes_of
+from cudabind.train.sources.rows import RowSource
+
+_MOST_BYTES, _MOST_ROWS, _LEAST_ROWS = 1 << 20, 1024, 4
+
+
+def checksum(arrays: Iterable[NDArray[Any]]) -> int:
+    total = 0
+    for array in arrays:
+        total = zlib.crc32(array.tobytes(), zlib.crc32(f"{array.shape}{array.dtype}".encode(), total))
+    return total
+
+
+def shard_of(source: Source | None) -> list[int] | None:
+    """The order's settings and a checksum of rows from all over the data. None if the rows are not known."""
+    if not (isinstance(source, RowSource) and is_built_in(source) and source.batches_per_epoch):
+        return None
+    order = source._order
+    # A dataset may not be safe to call beside the prefetch thread, so it has a checksum ready.
+    data = source._checksum if hasattr(source, "_checksum") else checksum(_some_rows(source))
+    return [order.rows, order.batch_size, order.rank, order.size, order.seed if order.shuffle else -1, data]
+
+
+def _some_rows(source: RowSource) -> list[NDArray[Any]]:
+    order = source._order
+    fitting = _MOST_BYTES * order.batch_size // max(sum(map(bytes_of, source.fields)), 1)
+    count = min(max(fitting, _LEAST_ROWS), _MOST_ROWS, order.rows)
+    rows = [field._replace(shape=field.shape[1:]) for field in source.fields]
+    out = [np.zeros(*field) for field in batched(rows, count)]
+    source._load(np.linspace(0, order.rows - 1, count).astype(np.int64), out, 0)
+    return out
