@@ -35,7 +35,7 @@ def test_samples_arrive_in_an_array_sources_order(stream, threads):
         list(source)
 
 
-def test_nested_samples_are_flattened_by_the_first_ones_keys():
+def test_nested_samples_keep_their_keys():
     def sample(row):
         parts = [
             ("views", [np.full(2, row), np.full(3, -row)]),
@@ -45,12 +45,8 @@ def test_nested_samples_are_flattened_by_the_first_ones_keys():
         return dict(parts[:: -1 if row else 1])
 
     [batch] = train.DatasetSource(Dataset(sample, 2), 2, epochs=1)
-    assert [it.tolist() for it in batch] == [
-        [[0, 0], [1, 1]],
-        [[0] * 3, [-1] * 3],
-        [[0, 7], [1, 7]],
-        [0, 0.5],
-    ]
+    expected = {"views": [[[0, 0], [1, 1]], [[0] * 3, [-1] * 3]], "tokens": [[0, 7], [1, 7]]}
+    np.testing.assert_equal(batch, expected | {"box": {"w": [0, 0.5]}})
 
 
 def test_samples_load_at_once_and_land_in_order_whichever_ends_first():
@@ -134,8 +130,7 @@ def test_an_empty_dataset_gives_no_batches(stream):
             r"dtype changes: sample 1\[1\] is float64, but sample 0\[1\] is int64",
         ),
         ([{"x": 1}, {"y": 1}], ValueError, "sample 1 has the fields .*'y'.*, but sample 0 had .*'x'"),
-        ([(1, None)], TypeError, r"sample 0\[1\] holds Python objects"),
-        ([(1, "cat.png")], TypeError, r"field \[1\] is text"),
+        ([(1, 2), (1, None)], ValueError, "sample 1 has the fields"),
         ([()], ValueError, "no fields"),
         (iter([]), TypeError, "__len__ and __getitem__"),
     ],

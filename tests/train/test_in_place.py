@@ -145,6 +145,7 @@ def test_the_cpu_gathers_only_while_the_consumer_is_far_ahead(stream, gate, monk
                 stream.device.synchronize()
             for copy, field in zip(copies, next(batches), strict=True):
                 stream.copy(copy, field)
+            del field  # or the spare slot would come into play
             if not 10 <= number < 15:
                 stream.device.synchronize()
     assert detours == [64]

@@ -17,7 +17,7 @@ def through(stream, source, **settings):
         return downloaded(stream, batches)
 
 
-@pytest.mark.parametrize("pack", [tuple, list, lambda arrays: dict(zip("xy", arrays, strict=True))])
+@pytest.mark.parametrize("pack", [tuple, list])
 def test_ready_batches_arrive_with_a_short_and_an_empty_one(stream, pack):
     random = np.random.default_rng(0)
     expected = [(random.random((rows, 40_000)), np.arange(rows)) for rows in (4, 4, 0, 1)]
@@ -40,25 +40,22 @@ def test_an_empty_iterable_gives_no_batches(stream):
     assert through(stream, []) == []
 
 
-def test_a_larger_batch_needs_its_size_given(stream):
+def test_a_later_batch_may_be_larger(stream):
     given = [np.ones(2), np.ones(3)]
-    with pytest.raises(ValueError, match="batch 1 has 3 rows, but there is room for 2"):
-        through(stream, given)
+    assert [len(x) for (x,) in through(stream, given)] == [2, 3]
     assert [len(x) for (x,) in through(stream, train.IterableSource(given, 3))] == [2, 3]
 
 
 @pytest.mark.parametrize(
     ("second", "error", "cause"),
     [
-        ((np.ones((2, 4)), np.ones(2)), ValueError, r"shape changes: a row of batch 1\[0\] is \(4,\)"),
         ((np.ones((2, 3)), np.ones(2, "int8")), TypeError, r"dtype changes: batch 1\[1\] is int8"),
-        ((np.ones((2, 3)), np.ones(1)), ValueError, r"batch 1 differ in length: \[2, 1\]"),
-        ((np.ones((2, 3)), 1.0), ValueError, "0-d"),
+        ((np.ones((2, 3)), 1.0), ValueError, "Only arrays count"),
         ((np.ones((2, 3)),), ValueError, "batch 1 has the fields"),
         (None, ValueError, "batch 1 has the fields"),
-        ((np.ones((2, 3)), np.array([{}, {}])), TypeError, "Python objects"),
-        ((np.ones((2, 3)), [[1], [1, 2]]), ValueError, "taking batch 1 apart"),
-        ((np.ones((2, 3)), ["a", "b"]), TypeError, "taking batch 1 apart"),
+        ((np.ones((2, 3)), np.array([{}, {}])), ValueError, "Only arrays count"),
+        ((np.ones((2, 3)), [[1], [1, 2]]), ValueError, "put the batch in a dict"),
+        ((np.ones((2, 3)), ["a", "b"]), ValueError, "Only arrays count"),
     ],
 )
 def test_a_batch_that_changes_is_named_after_the_good_ones(stream, second, error, cause):

@@ -85,7 +85,7 @@ def test_all_slots_are_allocated_before_the_thread_starts(device, stream):
     with train.Prefetcher(Counting(lambda _: held.append(live_bytes(device))), stream, 4) as batches:
         addresses = {next(batches)[0].ptr for _ in range(30)}
     assert len(addresses) == 4
-    assert set(held) == {(4096, 4096)}
+    assert set(held) == {(5120, 5120)}  # with the spare
 
 
 def test_a_sources_exception_comes_in_its_place(stream):
@@ -332,7 +332,7 @@ def test_wrapped_batches_are_new_slices_of_what_was_wrapped_once(device, stream)
 
     with train.Prefetcher(train.ArraySource(np.arange(6), 4, epochs=3), stream, 2, wrap=wrap) as batches:
         assert [stream.download(x).tolist() for (x,) in batches] == [[[0], [1], [2], [3]], [[4], [5]]] * 3
-    assert len(wrapped) == 2
+    assert len(wrapped) == 3  # with the spare
 
 
 def test_an_export_does_not_wait_for_later_batches(stream, gate):
@@ -360,7 +360,7 @@ def test_a_slot_outlives_the_prefetcher_for_work_that_cudabind_cannot_see(device
         next(batches)
         stream.synchronize()
         gate.stall(stream)
-    assert live_bytes(device)[0] == before + 1024
+    assert live_bytes(device)[0] == before + 2 * 1024
     gate.open()
     stream.synchronize()
     assert live_bytes(device)[0] == before
@@ -383,7 +383,7 @@ def test_memory_is_the_slots_whatever_the_epochs_and_the_datasets_size(device, s
         device.synchronize()
     images, numbers, cropped, constants = 32 * 3072, 256, 32 * 768 * 4, 2 * 3 * 4
     pinned = numbers if in_place else images + numbers
-    assert held == {(3 * (images + numbers * (1 + in_place) + cropped) + constants, 3 * pinned)}
+    assert held == {(4 * (images + numbers * (1 + in_place) + cropped) + constants, 4 * pinned)}
 
 
 def test_batches_go_on_coming_while_another_thread_captures(device, stream, other):

@@ -50,7 +50,8 @@ def test_a_slow_consumer_is_named_although_its_thread_waits(stream, gate):
         next(batches)
         gate.stall(stream)
         with pytest.raises(cb.Timeout):
-            list(batches)
+            while True:
+                next(batches)
         gate.open()
         next(batches)
         stream.synchronize()

@@ -3,6 +3,7 @@
 import operator
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -17,7 +18,10 @@ class Lender:
     def __init__(self, buffers: Sequence[Buffer], wrap: Wrap | None) -> None:
         self._loan = object()
         self._counters: list[Callable[[], int]] = [partial(sys.getrefcount, self._loan)]
-        self._viewers = [self._viewer(buffer._lent(self._loan), wrap) for buffer in buffers]
+        torch = sys.modules.get("torch") if wrap else None
+        # What is wrapped during an evaluation may serve a training step later.
+        with torch.inference_mode(False) if torch else nullcontext():
+            self._viewers = [self._viewer(buffer._lent(self._loan), wrap) for buffer in buffers]
         self._idle = sum(map(operator.call, self._counters))
 
     def views(self) -> tuple[Any, ...]:

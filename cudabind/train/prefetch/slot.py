@@ -14,6 +14,7 @@ from cudabind.train.prefetch.transforming import FittedTransform
 from cudabind.train.sources.protocol import Field, Filled, bytes_of
 
 _ALIGNMENT = 256
+_LEAST_APART_BYTES = 256 << 10  # beside a copy of this much, a further call does not show
 _MOST_LAYOUTS = 64  # that a slot remembers
 _FIRST = -100  # a priority, so that a batch's kernels do not queue behind the model's
 
@@ -32,12 +33,23 @@ def _split(whole: Buffer, fields: Sequence[Field]) -> list[Buffer]:
 
 
 class Layout:
-    """Views of a slot's memory, for one set of shapes. The fields lie end to end, so one copy moves them."""
+    """Views of a slot's memory, for one set of shapes.
 
-    def __init__(self, pinned: Buffer, on_device: Buffer, fields: Sequence[Field]) -> None:
-        used = bytes_for(fields)
-        self.pinned, self.on_device = pinned[:used], on_device[:used]
-        self.loaded, self.raw = _split(pinned, fields), _split(on_device, fields)
+    Small fields lie end to end, so that one copy moves them. Those that are `apart` have device memory of
+    their own, or whoever keeps the labels would keep the images too.
+    """
+
+    def __init__(
+        self, pinned: Buffer, part: Callable[[object, int], Buffer], fields: Sequence[Field], apart: list[int]
+    ) -> None:
+        together = [number for number in range(len(fields)) if number not in apart]
+        small, order = [fields[number] for number in together], together + apart
+        loaded = dict(zip(order, _split(pinned, [fields[number] for number in order]), strict=True))
+        self.pinned, self.on_device = pinned[: bytes_for(small)], part("small", bytes_for(small))
+        raw = dict(zip(together, _split(self.on_device, small), strict=True))
+        raw |= {number: part(number, bytes_of(fields[number])).view(*fields[number]) for number in apart}
+        self.loaded, self.raw = ([each[number] for number in range(len(fields))] for each in (loaded, raw))
+        self.copies = [(self.on_device, self.pinned)] * bool(small) + [(raw[n], loaded[n]) for n in apart]
         self.arrays = tuple(field.numpy() for field in self.loaded)
         self.buffers = self.raw  # which the consumer gets
         self.transforms: dict[int, FittedTransform] = {}
@@ -48,7 +60,8 @@ class Slot:
     """It has a stream of its own. A transform then overlaps the next upload, and an export of the batch,
     which is ordered behind the streams that use its memory, does not wait for later batches.
 
-    `fields` are those that the CPU loads. With a `reader`, they never change.
+    `fields` are those that the CPU loads. With a `reader`, they never change. All slots share `sizes`, the
+    bytes that each part of their device memory has grown to.
     """
 
     def __init__(
@@ -58,9 +71,10 @@ class Slot:
         reader: in_place.ArrayReader | None,
         transforms: dict[int, FittedTransform],
         wrap: Wrap | None,
+        sizes: dict[object, int],
     ) -> None:
         self._consumer, self._transforms, self._wrap = consumer, transforms, wrap
-        self.reader, self._fields = reader, fields
+        self.reader, self._fields, self._sizes = reader, fields, sizes
         self._device = device = consumer.device
         self.stream = device.stream(_FIRST, name="prefetch slot")
         self.ready, self.consumed = device.event(), device.event()
@@ -76,26 +90,31 @@ class Slot:
 
     def renew(self) -> None:
         """Leave the device memory to whoever holds it, and take new."""
-        self._on_device, self._layouts = self._empty(self.pinned.nbytes), dict[object, Layout]()
-        self._outputs: dict[int, Buffer] = {}
+        self._renewing = True  # so that a renewal which Ctrl-C cuts short is done again
+        self._parts, self._layouts = dict[object, Buffer](), dict[object, Layout]()
         self._lay_out(self._fields)
         if self.detour is not None and self.reader is not None:
             pairs = zip(self.reader.placed, self.detour.copies, strict=True)
             copies = [(self.layout.raw[number], pinned) for number, (_, pinned) in pairs]
             self.detour = self.detour._replace(copies=copies)
-        self._lent = None  # last, so that a renewal which was cut short is done again
+        self._lent, self._renewing = None, False
 
-    def _empty(self, nbytes: int) -> Buffer:
-        buffer = self._device.empty(nbytes, np.uint8)
-        buffer.used_on(self._consumer)  # where another framework's kernels may outlast the slot's use of it
-        return buffer
+    def _part(self, name: object, nbytes: int) -> Buffer:
+        if (part := self._parts.get(name)) is None or part.nbytes < nbytes:
+            size = self._sizes.get(name, 0)
+            size = size if size >= nbytes else max(nbytes, 2 * size)
+            part = self._device.empty(size, np.uint8)
+            part.used_on(self._consumer)  # where another framework's kernels may outlast the slot's use of it
+            self._layouts.clear()  # which would keep the old memory
+            self._parts[name], self._sizes[name] = part, size
+        return part[:nbytes]
 
     def grow(self, nbytes: int) -> None:
         """The old memory goes first, since both may not fit the pinned cap."""
-        self._fields, self._lent, self.pinned = (), None, self._device.pinned(0, np.uint8)
-        self.renew()
-        pinned = self._device.pinned(nbytes, np.uint8)
-        self._on_device, self.pinned, self._layouts = self._empty(nbytes), pinned, {}
+        self.pinned = self._device.pinned(0, np.uint8)
+        self._layouts.clear()
+        self._lay_out(())
+        self.pinned = self._device.pinned(nbytes, np.uint8)
 
     def room(self, fields: tuple[Field, ...]) -> Sequence[NDArray[Any]]:
         """Pinned arrays for the next batch, which must fit."""
@@ -106,8 +125,11 @@ class Slot:
         return self.layout.arrays
 
     def _lay_out(self, fields: tuple[Field, ...]) -> None:
-        layout = Layout(self.pinned, self._on_device, fields)
-        if (reader := self.reader) is not None:
+        reader = self.reader
+        large = [number for number, it in enumerate(fields) if bytes_of(it) >= _LEAST_APART_BYTES]
+        # A gather kernel brings all that the CPU has loaded along, in one piece.
+        layout = Layout(self.pinned, self._part, fields, [] if reader and reader.placed else large)
+        if reader is not None:
             layout.raw = reader.complete(self._device, layout.raw)
             for buffer in layout.raw:
                 buffer.used_on(self._consumer)
@@ -117,17 +139,11 @@ class Slot:
         for number, first in self._transforms.items() if fields else ():
             raw = layout.raw[number]
             transform = layout.transforms[number] = first.for_field(Field(raw.shape, raw.dtype))
-            layout.buffers[number] = self._output(number, transform)
+            output = self._part(("transformed", number), transform.nbytes)
+            layout.buffers[number] = output.view(transform.shape, transform.dtype)
         if len(self._layouts) >= _MOST_LAYOUTS:
             del self._layouts[next(iter(self._layouts))]
         self._fields, self.layout, self._layouts[fields] = fields, layout, layout
-
-    def _output(self, number: int, transform: FittedTransform) -> Buffer:
-        old, needed = self._outputs.get(number), transform.nbytes
-        if old is None or old.nbytes < needed:
-            self._outputs[number] = self._empty(max(needed, 2 * old.nbytes) if old else needed)
-            self._layouts.clear()  # which would keep the old memory
-        return self._outputs[number][:needed].view(transform.shape, transform.dtype)
 
     def batch(self) -> Any:
         layout, (build, rows) = self.layout, self.filled
@@ -137,4 +153,4 @@ class Slot:
 
     def is_held(self) -> bool:
         """Whether anything of the consumer's refers to the latest batch. Pending work and graphs do not."""
-        return self._lent is not None and self._lent.is_held()
+        return self._renewing or (self._lent is not None and self._lent.is_held())

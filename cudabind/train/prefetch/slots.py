@@ -45,7 +45,8 @@ class Slots:
         self.begins_epoch: Callable[[int], bool] = getattr(source, "_begins_epoch", _never)
         self._most_rows = source.fields[0][0][0] if arrays else 0
         fields = fields_of(arrays or source)
-        self._all = [Slot(consumer, fields, arrays, transforms, wrap) for _ in range(depth + 1)]
+        sizes: dict[object, int] = {}
+        self._all = [Slot(consumer, fields, arrays, transforms, wrap, sizes) for _ in range(depth + 1)]
         *self.ring, self._spare = self._all
         self._capacity = bytes_for(fields)
         for transform in transforms.values():
@@ -113,8 +114,7 @@ class Slots:
             for gather in slot.gathers:
                 gather(rows)
         else:
-            stream.copy(layout.on_device, layout.pinned)
-            for target, pinned in detour.copies if detour else ():
+            for target, pinned in layout.copies + detour.copies if detour else layout.copies:
                 stream.copy(target, pinned)
         if timed:
             meter.link.stop(stream)

@@ -98,7 +98,7 @@ def fitted(given: Transforms, source: Source) -> dict[int, FittedTransform]:
         raise TypeError(
             f"transform must be a train.Transform, or a sequence or mapping of them and None, not {given!r}"
         )
-    if not (fields or getattr(source, "_batch_size", 0)):
+    if not fields and not getattr(source, "_batch_size", None):
         return {}
     if isinstance(given, Sequence) and len(each) != len(fields):
         raise ValueError(f"there are {len(each)} transforms for {len(fields)} fields: give None to skip one")

@@ -1,18 +1,30 @@
 """Takes arrays, mappings of columns and tables apart into columns."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cudabind.core import as_numpy
-from cudabind.train.sources.items import stacked
+from cudabind.train.trees import map_leaves
 
 
 def has_columns(data: object) -> bool:
-    """A mapping, such as an .npz, or a table of Arrow's, pandas' or Polars'."""
-    return isinstance(data, Mapping) or _names_of(data) is not None
+    """A mapping, such as an .npz, or a table."""
+    return isinstance(data, Mapping) or is_table(data)
+
+
+def is_table(data: object) -> bool:
+    """Of Arrow's or pandas', or one like those."""
+    return _names_of(data) is not None
+
+
+def table_as_dict(table: object) -> dict[Any, object]:
+    columns = Columns(table)
+    found = columns.arrays | {path: column.tolist() for path, column in columns.objects.items()}
+    return dict(map_leaves(found.__getitem__, columns.outline))
 
 
 def _names_of(table: Any) -> list[Any] | None:
@@ -59,6 +71,8 @@ def _column(values: Any) -> NDArray[Any]:
         if array.dtype != object or array.ndim != 1:
             return array
         values = array.tolist()  # as a table has a vector for each row
-    if not (values and isinstance(values[0], str | bytes)) and (whole := stacked(values)) is not None:
-        return whole
+    if not (values and isinstance(values[0], str | bytes)):
+        with suppress(ValueError):  # rows of several shapes
+            if (whole := as_numpy(values)).dtype.kind not in "OSU":
+                return whole
     return np.fromiter(values, object, len(values))

@@ -1,6 +1,6 @@
 """What the first sample or ready batch fixes for all that follow."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,10 +24,8 @@ def _require_arrays(parts: Parts, what: str) -> None:
         raise ValueError(f"{what} has no fields that are arrays")
 
 
-def _other_fields(parts: Parts, what: str, first: str, paths: Sequence[str], remedy: str = "") -> ValueError:
-    return ValueError(
-        f"{what} has the fields {[*parts.arrays, *parts.objects]}, but {first} had {list(paths)}{remedy}"
-    )
+def _other_fields(found: Iterable[str], what: str, first: str, had: Iterable[str], remedy: str) -> ValueError:
+    return ValueError(f"{what} has the fields {list(found)}, but {first} had {list(had)}{remedy}")
 
 
 class SampleForm:
@@ -40,8 +38,10 @@ class SampleForm:
         self._outline = first.shaped(flat=not first.has_mapping)
 
     def in_order(self, parts: Parts, what: str) -> list[NDArray[Any]]:
-        if parts.arrays.keys() != self.rows.keys() or parts.objects.keys() != self._objects.keys():
-            raise _other_fields(parts, what, "sample 0", [*self.rows, *self._objects], _COLLATE)
+        if parts.arrays.keys() != self.rows.keys():
+            raise _other_fields(parts.arrays, what, "sample 0", self.rows, _COLLATE)
+        if parts.objects.keys() != self._objects.keys():
+            raise _other_fields(parts.objects, what, "sample 0", self._objects, _COLLATE)
         for path, first in self.rows.items():
             if ((array := parts.arrays[path]).shape, array.dtype) != first:
                 row = row_field(array.shape, array.dtype, what + path)
@@ -68,19 +68,23 @@ class BatchForm:
         self.is_even = len(lengths) == 1 and () not in lengths
         self._flat = self.is_even and not first.has_mapping
         outline = first.outline
-        self._is_list = (
-            not self.is_even and isinstance(outline, list) and all(isinstance(it, dict) for it in outline)
-        )
-        lists = [] if self.is_even else [outline] if self._is_list else _lists_in(outline, top=True)
+        self._is_list = self._is_list_of_rows(first)
+        lists = [] if self._flat else [outline] if self._is_list else _lists_in(outline, top=True)
         listed, paths = set(leaves(lists)), list(self._first)
         self.fields = list(self._first.values())
         # The fields that have the same number in every batch.
         self.paths = paths[: next((n for n, path in enumerate(paths) if path in listed), None)]
         self._listed, self._outline = listed, first.shaped(self._flat)
-        if self.paths:
+        if self.paths or (self.is_even and not self._is_list):
             self.rows = next((shape[0] for shape, _ in self.fields if shape), 1)
         else:
             self.rows = next(len(each) for each in lists if paths[0] in leaves(each))
+
+    def _is_list_of_rows(self, first: Parts) -> bool:
+        """Rather than a DataLoader's list of fields, whose dicts hold only columns of one length."""
+        if not (isinstance(first.outline, list) and all(isinstance(it, dict) for it in first.outline)):
+            return False
+        return not (self.is_even and all(isinstance(it, tuple | list) for it in first.objects.values()))
 
     def without_rows(self, batch: Any, top: bool = True) -> Any:
         if isinstance(batch, Mapping):
@@ -98,14 +102,13 @@ class BatchForm:
         outline = parts.outline if self._is_list else parts.shaped(self._flat)
         if self._flat and outline != self._outline:
             remedy = ". If a list has an item for each row, put the batch in a dict, which is not flattened."
-            raise _other_fields(parts, what, "batch 0", self._outline, remedy)
+            raise _other_fields(outline, what, "batch 0", self._outline, remedy)
         if not fields.keys() >= set(self.paths):
-            raise _other_fields(parts, what, "batch 0", list(self._first))
-        for path, first in self._first.items():
-            # An empty list has no dtype of its own.
-            if path in fields and path not in self._listed and fields[path].dtype != first.dtype:
-                if parts.arrays[path].size and 0 not in first.shape:
-                    require_dtype(fields[path].dtype, what + path, first.dtype, "batch 0" + path)
+            raise _other_fields(fields, what, "batch 0", self._first, ". Only arrays count.")
+        for path in self.paths:
+            first, field = self._first[path], fields[path]
+            if field.dtype != first.dtype and 0 not in field.shape + first.shape:  # [] has no dtype
+                require_dtype(field.dtype, what + path, first.dtype, "batch 0" + path)
         paths = list(dict.fromkeys([*self.paths, *fields]))
         for path, target in zip(paths, room(tuple(fields[path] for path in paths)), strict=True):
             copy_into(target, parts.arrays[path])
@@ -121,7 +124,7 @@ def _lists_in(outline: Any, top: bool = False) -> list[Sequence[object]]:
     return [outline]
 
 
-def _apart(batch: object, index: int, expected: Any) -> Parts:
+def _apart(batch: object, index: int, expected: Collection[str]) -> Parts:
     try:
         return Parts(batch, is_sample=False, expected=expected)
     except Exception as error:

@@ -2,7 +2,6 @@
 
 import array as std_array
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
 from functools import partial
 from numbers import Number
 from typing import Any
@@ -11,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cudabind.core import as_numpy
+from cudabind.train.sources.columns import is_table, table_as_dict
 from cudabind.train.sources.protocol import Build, Field
 from cudabind.train.trees import leaves, map_leaves
 
@@ -29,7 +29,7 @@ class Parts:
         self.objects: dict[str, object] = {}
         self.has_mapping = False
         self._is_sample, self._expected = is_sample, expected
-        self.outline = self._collect(item, "")
+        self.outline = self._collect(table_as_dict(item) if is_table(item) else item, "")
 
     def _collect(self, item: Any, path: str) -> Any:
         if isinstance(item, Mapping):
@@ -39,7 +39,7 @@ class Parts:
             array = _as_array(item, self._is_sample)
         elif not path and not _is_numbers(item):
             return self._collect_each(item, path)
-        elif _is_numbers(item) or _nests_numbers(item) or (not item and path in self._expected):
+        elif _nests_numbers(item) or (path in self._expected and not list(leaves(item))):
             try:
                 array = as_numpy(item)
             except ValueError:  # rows of several lengths
@@ -89,9 +89,12 @@ def _is_numbers(item: Any) -> bool:
 
 def _nests_numbers(item: Any) -> bool:
     """Such a list is an array itself, as a list of tokens is."""
+    if _is_numbers(item):
+        return True
     if not isinstance(item, tuple | list):
         return isinstance(item, _NUMBERS) or (_is_array(item) and getattr(item, "ndim", None) == 0)
-    return any(map(_is_filled, item)) and all(_nests_numbers(each) for each in item if _is_filled(each))
+    filled = list(filter(_is_filled, item))
+    return bool(filled) and all(map(_nests_numbers, filled))
 
 
 def _is_filled(item: object) -> bool:
@@ -113,14 +116,6 @@ def _build(
     outline: object, paths: Sequence[str], objects: Mapping[str, object], arrays: Sequence[Any]
 ) -> Any:
     return map_leaves(dict(zip(paths, arrays, strict=True), **objects).__getitem__, outline)
-
-
-def stacked(rows: Sequence[object]) -> NDArray[Any] | None:
-    """One array, if the rows are numeric and of one shape."""
-    with suppress(ValueError):
-        if (array := as_numpy(rows)).dtype.kind not in "OSU":
-            return array
-    return None
 
 
 def require_dtype(dtype: np.dtype[Any], what: str, first: np.dtype[Any], first_what: str) -> None:

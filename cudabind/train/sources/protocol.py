@@ -64,7 +64,7 @@ def total_batches(each_epoch: int | None, epochs: int | None) -> float | None:
 
 
 def begins_epoch(index: int, each_epoch: int | None) -> bool:
-    """A source's `_begins_epoch`. Such a batch is not fetched ahead, since the user may change the dataset."""
+    """A source's `_begins_epoch`. Such a batch is not read ahead, as the user may change the dataset."""
     return bool(index and each_epoch and not index % each_epoch)
 
 

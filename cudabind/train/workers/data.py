@@ -87,9 +87,7 @@ class Feeding:
                     f"not {batch_size}"
                 )
         elif batch_size is not None or shuffle is not None or drop_last:
-            raise ValueError(
-                "batch_size, shuffle and drop_last are for a tuple of arrays or a mapping of columns"
-            )
+            raise ValueError("batch_size, shuffle and drop_last are for a tuple of arrays, or for columns")
         self._data: Any = _loaded(data)
         self._ranks, self._size, self._seed = list(ranks), size, seed
         self._rows, self._shuffle = (batch_size or 0) // size, shuffle is not False

@@ -1,0 +1,261 @@
+"""Mappings, objects and changing shapes, from sources through a prefetcher."""
+
+import json
+from collections import UserDict
+
+import numpy as np
+import pytest
+
+import cudabind as cb
+from cudabind import train
+from support.ledger import live_bytes
+
+
+def on_host(stream, batch):
+    if isinstance(batch, dict):
+        return {key: on_host(stream, each) for key, each in batch.items()}
+    if isinstance(batch, tuple | list):
+        return type(batch)(on_host(stream, each) for each in batch)
+    return stream.download(batch) if isinstance(batch, cb.Buffer) else batch
+
+
+def through(stream, source, **settings):
+    with train.Prefetcher(source, stream, **settings) as batches:
+        return [on_host(stream, batch) for batch in batches]
+
+
+def assert_same(got, expected):
+    assert type(got) is type(expected)
+    if isinstance(expected, dict):
+        assert got.keys() == expected.keys()
+        got, expected = [got[key] for key in expected], list(expected.values())
+    if isinstance(expected, tuple | list):
+        for pair in zip(got, expected, strict=True):
+            assert_same(*pair)
+    else:
+        np.testing.assert_array_equal(got, expected, strict=True)
+
+
+def numbers(*shape, dtype="float32"):
+    return np.random.default_rng(shape).integers(0, 200, shape).astype(dtype)
+
+
+FORMS = {
+    "dict": lambda n: dict([("ids", numbers(2, n)), ("mask", numbers(2, n + 1))][:: -1 if n % 2 else 1]),
+    "nested": lambda n: ({"a": {"b": numbers(n, 3)}, "pair": (numbers(n), numbers(n, 1))}, numbers(n)),
+    "objects": lambda n: {"x": numbers(n), "names": ["a"] * n, "step": n, "no": None, "sum": numbers()},
+    "text in a tuple": lambda n: (numbers(n, 2), ["a"] * n),
+    "boxes": lambda n: (numbers(n, 3), [numbers(row, 4) for row in range(n)]),
+    "targets": lambda n: ([numbers(3, 5 + r) for r in range(n)], [{"box": numbers(r, 4)} for r in range(n)]),
+    "list of rows": lambda n: [{"image": numbers(3, n, 4), "name": str(row)} for row in range(n)],
+    "time first": lambda n: (numbers(n, 2), numbers(2 * n, 2)),
+    "large": lambda n: (numbers(n), numbers(n, 20_000), numbers(n, 3), numbers(n, 70_000)),
+}
+
+
+@pytest.mark.checked
+@pytest.mark.parametrize("form", FORMS)
+def test_batches_come_as_they_were_given(stream, form):
+    given = [FORMS[form](n) for n in (3, 2, 7, 1, 4, 9, 3, 3, 2)]
+    assert_same(through(stream, given), given)
+
+
+def test_a_data_loaders_list_becomes_a_tuple_and_any_mapping_a_dict(stream):
+    x, y = numbers(2, 3), numbers(2)
+    assert_same(through(stream, [[UserDict(x=x, ids=[[1], [2]]), y]]), [({"x": x, "ids": np.c_[1:3]}, y)])
+    assert_same(through(stream, [[[x, x], y]]), [(x, x, y)])
+
+
+def test_a_key_that_goes_missing_is_named(stream):
+    with pytest.raises(ValueError, match=r"batch 1 has the fields .*'b'.* batch 0 had .*'a'"):
+        through(stream, [{"a": numbers(2)}, {"b": numbers(2)}])
+
+
+@pytest.mark.parametrize("kind", ["dict", "npz", "pandas", "pyarrow"])
+def test_columns_keep_their_names_and_dtypes(stream, tmp_path, kind):
+    x, y, names = numbers(5, 3), numbers(5, dtype="int16"), list("abcde")
+    data = {"x": x, "y": y, "name": names}
+    if kind == "npz":
+        np.savez(tmp_path / "data.npz", **data)
+        with np.load(tmp_path / "data.npz") as data:
+            source = train.ArraySource(data, 3, epochs=1)
+    else:
+        if kind != "dict":
+            module = pytest.importorskip(kind)
+            data = (module.DataFrame if kind == "pandas" else module.table)(data | {"x": list(x)})
+            assert_same(through(stream, [data]), [{"x": x, "y": y, "name": names}])
+        source = train.ArraySource(data, 3, epochs=1)
+    expected = [{"x": x[rows], "y": y[rows], "name": names[rows]} for rows in (slice(3), slice(3, 5))]
+    assert_same(list(source), expected)
+    assert_same(through(stream, source), expected)
+    assert_same(through(stream, source, in_place=True), expected)
+
+
+def test_columns_of_unequal_length_are_named():
+    with pytest.raises(ValueError, match=r"differ in length.*'name'"):
+        train.ArraySource({"x": numbers(3), "name": ["a"]}, 2)
+
+
+def test_a_datasets_text_follows_its_rows(stream):
+    source = train.DatasetSource([(row, f"#{row}") for row in range(9)], 4, shuffle=True, epochs=1)
+    for rows, names in through(stream, source):
+        assert names == [f"#{row}" for row in rows]
+
+
+def padded(samples):
+    width = max(map(len, samples))
+    return {"ids": np.array([it + [0] * (width - len(it)) for it in samples])}
+
+
+def test_samples_of_several_shapes_need_a_collate_function(stream):
+    samples = [[7] * n for n in (1, 2, 5, 3, 4)]
+    with pytest.raises(ValueError, match=r"shape changes.*`collate`"):
+        list(train.DatasetSource(samples, 2, epochs=1))
+    expected = [padded(samples[first : first + 2]) for first in (0, 2, 4)]
+    assert_same(through(stream, train.DatasetSource(samples, 2, collate=padded, epochs=1)), expected)
+    second = train.DatasetSource(samples, 2, collate=padded, epochs=1, rank=1, size=2)
+    assert [len(batch["ids"]) for batch in through(stream, second)] == [2, 0]
+
+
+def test_a_transform_takes_images_of_any_size_by_their_key(stream):
+    given = [{"y": numbers(2), "image": numbers(2, n, n + 1, 3, dtype="uint8")} for n in (5, 300, 6, 9, 5)]
+    got = through(stream, given, transform={"image": train.Transform(mean=(1, 2, 3))})
+    means = np.float32([1, 2, 3])
+    assert_same(got, [it | {"image": (it["image"] - means).transpose(0, 3, 1, 2)} for it in given])
+    with pytest.raises(ValueError, match="transform for 'photo'"):
+        through(stream, given, transform={"photo": train.Transform()})
+    with pytest.raises(ValueError, match="list of rows"):
+        through(stream, [FORMS["targets"](2)], transform=train.Transform())
+
+
+def test_slots_grow_geometrically_and_then_allocate_nothing(device, stream, ledger):
+    widths = [*range(1, 301), *np.random.default_rng(0).integers(1, 301, 100)]
+    with train.Prefetcher((np.full((256, n), n, "int32") for n in widths), stream) as batches:
+        for number, (x,) in enumerate(batches):
+            assert (stream.download(x[0]) == widths[number]).all()
+            if number == 310:
+                assert len(ledger.calls("allocate_pinned")) <= 4 * 11
+                ledger.forget_calls()
+    assert not ledger.calls("allocate") + ledger.calls("allocate_pinned")
+
+
+def test_slots_grow_within_the_pinned_cap(device, stream):
+    given, limit = [np.ones(n << 10, "uint8") for n in (900, *[1000] * 9, 9000, 10)], device.pinned_limit
+    device.trim()
+    device.pinned_limit = device.memory().locked_bytes + (5 << 20)
+    try:
+        with train.Prefetcher(given, stream) as batches:
+            assert [len(next(batches)[0]) >> 10 for _ in range(10)] == [900, *[1000] * 9]
+            with pytest.raises(cb.OutOfMemory, match="pinned_limit"):
+                next(batches)
+            batches.seek(11)
+            assert len(next(batches)[0]) == 10 << 10
+    finally:
+        device.pinned_limit = limit
+
+
+@pytest.mark.checked
+@pytest.mark.parametrize("depth", [1, 3])
+@pytest.mark.parametrize("way", ["thread", "no thread", "in place"])
+@pytest.mark.parametrize("keep", [lambda x: x, lambda x: x[1:], lambda x: x.view(-1, "int32")])
+def test_kept_batches_stay_valid(stream, depth, way, keep):
+    source = train.ArraySource(np.arange(12, dtype="int32").repeat(4), 4, epochs=1)
+    source, in_place = iter(source) if way == "thread" else source, way == "in place"
+    with train.Prefetcher(source, stream, depth, in_place=in_place) as batches:
+        kept = [keep(x) for (x,) in batches]
+    assert [set(stream.download(x)) for x in kept] == [{number} for number in range(12)]
+
+
+def test_an_export_keeps_its_batch(device, stream):
+    with train.Prefetcher(train.ArraySource(np.arange(9), 1, epochs=1), stream) as batches:
+        export = np.from_dlpack if device.kind == "host" else lambda x: device.wrap(Interface(x))
+        kept = [export(x) for (x,) in batches]
+    assert [(x if device.kind == "host" else stream.download(x))[0] for x in kept] == list(range(9))
+
+
+class Interface:
+    def __init__(self, buffer):
+        self.buffer, self.__cuda_array_interface__ = buffer, buffer.__cuda_array_interface__
+        buffer.close()
+
+
+@pytest.mark.only("host")
+def test_views_of_wrapped_arrays_keep_their_batch(stream):
+    source = train.ArraySource(np.arange(9), 1, epochs=1)
+    with train.Prefetcher(source, stream, wrap=lambda it: np.from_dlpack(it).reshape(-1, 1)) as batches:
+        assert np.ravel([x.T for (x,) in batches]).tolist() == list(range(9))
+
+
+@pytest.mark.checked
+def test_late_work_on_a_held_batch_is_not_overtaken(device, stream, gate):
+    seen = device.zeros(1, "int64")
+    with train.Prefetcher(train.ArraySource(np.arange(9), 1), stream, 1) as batches:
+        (first,) = next(batches)
+        (second,) = next(batches)
+        gate.stall(stream)
+        stream.copy(seen, first)
+        del first
+        (third,) = next(batches)
+        gate.open()
+        assert [stream.download(x)[0] for x in (seen, second, third)] == [0, 1, 2]
+
+
+@pytest.mark.parametrize("depth", [1, 3])
+def test_a_plain_loop_reuses_its_slots_although_graphs_and_streams_use_them(device, stream, depth):
+    seen, graphs = device.zeros(1, "int64"), {}
+    with train.Prefetcher(train.ArraySource(np.arange(40), 1, epochs=1), stream, depth) as batches:
+        before = live_bytes(device)[0]
+        for number, (x,) in enumerate(batches):
+            if x.ptr not in graphs:
+                with stream.capture() as graphs[x.ptr]:
+                    stream.copy(seen, x)
+            stream.replay(graphs[x.ptr])
+            stream.submit(id, x)
+            assert stream.download(seen)[0] == number
+        assert (len(graphs), live_bytes(device)[0]) == (depth + 1, before)
+
+
+def test_kept_labels_do_not_keep_the_images(device, stream):
+    source = train.ArraySource((np.ones((20, 1 << 18), "uint8"), np.arange(20)), 1, epochs=1)
+    before = live_bytes(device)[0]
+    with train.Prefetcher(source, stream, in_place=False) as batches:
+        kept = [y for _, y in batches]
+        device.synchronize()
+        assert [stream.download(y)[0] for y in kept] == list(range(20))
+        assert live_bytes(device)[0] - before < 6 << 18
+
+
+def test_len_is_that_of_an_epoch(stream):
+    given = [numbers(2)] * 5
+    for source in (given, train.IterableSource(given, epochs=None), train.ArraySource(numbers(9), 2)):
+        with train.Prefetcher(source, stream) as batches:
+            next(batches)
+            assert len(batches) == 5
+    with train.Prefetcher(iter(given), stream) as batches:
+        assert batches
+        with pytest.raises(TypeError, match="no len"):
+            len(batches)
+
+
+@pytest.mark.parametrize("ready", [False, True])
+def test_a_change_between_epochs_applies_from_the_first_batch(stream, ready):
+    data = [np.zeros(1)] * 4
+    source = train.IterableSource(data, epochs=None) if ready else train.DatasetSource(data, 2)
+    with train.Prefetcher(source, stream) as batches:
+        for epoch in range(5):
+            assert {stream.download(x).max() for (x,) in batches.epoch()} == {epoch}
+            data[:] = [np.full(1, epoch + 1.0)] * 4
+
+
+@pytest.mark.parametrize("kind", ["arrays", "dataset", "file"])
+def test_shards_are_equal_only_for_the_same_rows(stream, tmp_path, kind):
+    def shard(data, **order):
+        np.save(path := tmp_path / f"{len(list(tmp_path.iterdir()))}.npy", data)
+        make = {"arrays": train.ArraySource, "dataset": train.DatasetSource, "file": train.NpySource}[kind]
+        with train.Prefetcher(make(path if kind == "file" else data, 2, **order), stream) as batches:
+            return json.dumps(batches._shard)
+
+    data = numbers(8, 2)
+    assert shard(data) == shard(data.copy(), seed=1, epochs=2)
+    others = [{}, {"size": 2}, {"size": 2, "rank": 1}, {"shuffle": True}, {"shuffle": True, "seed": 1}]
+    assert len({shard(data + 1), *(shard(data, **order) for order in others)}) == 6

@@ -1,0 +1,44 @@
+"""`fit` on columns, and on data that is sharded already."""
+
+import threading
+
+import numpy as np
+import pytest
+
+import cudabind as cb
+from cudabind import train
+from support.crews import free_address
+from support.rules import caffe, samples
+from support.running import all_succeed
+from support.sharing import MOMENTUM, RATE, SGD, Layered, joined
+
+DATA = samples(48)
+PARTS = list(train.ArraySource(DATA, 4, epochs=1))
+
+
+def weights_of(*args, model=Layered, **settings):
+    with train.fit(lambda worker: model(worker.stream), *args, **settings) as fitted:
+        return fitted.model.weights(fitted.stream)
+
+
+def after_rounds(size):
+    rounds = [joined(PARTS[first : first + size]) for first in range(0, len(PARTS), size)]
+    return caffe(rounds, "SGD", RATE, mu=MOMENTUM)[0]
+
+
+class Sharded:
+    """As a DataLoader with a DistributedSampler."""
+
+    def __init__(self, rank, size):
+        self.sampler, self.rank, self.num_replicas = self, rank, size
+
+    def __iter__(self):
+        return iter(PARTS[self.rank :: self.num_replicas])
+
+
+@pytest.mark.parametrize("data", [Sharded(0, 2), train.ArraySource(DATA, 4, size=2, epochs=1)])
+def test_sharded_data_is_not_dealt_to_threads(team, data):
+    with pytest.raises(ValueError, match="data is sharded already, for rank 0 of 2"):
+        weights_of(data, SGD, team(2))
+    with pytest.raises(ValueError, match="test is sharded already"):
+        weights_of(PARTS, SGD, team(2), test=data)
