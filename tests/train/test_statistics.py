@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections import deque
 from types import SimpleNamespace
 
 import numpy as np
@@ -50,8 +51,7 @@ def test_a_slow_consumer_is_named_although_its_thread_waits(stream, gate):
         next(batches)
         gate.stall(stream)
         with pytest.raises(cb.Timeout):
-            while True:
-                next(batches)
+            deque(map(len, batches), 0)  # which holds no batch, so the spare slot stays out
         gate.open()
         next(batches)
         stream.synchronize()

@@ -42,3 +42,34 @@ def test_sharded_data_is_not_dealt_to_threads(team, data):
         weights_of(data, SGD, team(2))
     with pytest.raises(ValueError, match="test is sharded already"):
         weights_of(PARTS, SGD, team(2), test=data)
+
+
+@pytest.mark.only("host")
+def test_under_a_launcher_sharded_data_is_each_ranks_own(stand_in, team, monkeypatch):
+    """Threads stand in for the processes."""
+    place, address = threading.local(), free_address()
+    monkeypatch.setattr(cb.Comm, "launched", lambda: (place.rank, 2, place.rank))
+    monkeypatch.setattr(
+        cb.Comm, "from_env", lambda it, **named: cb.Comm.connect(it, address, place.rank, 2, **named)
+    )
+
+    def script(rank):
+        place.rank = rank
+        with pytest.raises(ValueError, match=f"this process runs rank {rank} of 2"):
+            weights_of(Sharded(1 - rank, 2), SGD, team(2))
+        return weights_of(Sharded(rank, 2), SGD, team(2))
+
+    np.testing.assert_allclose(all_succeed(script, range(2)), [after_rounds(2)] * 2)
+
+
+class Named(Layered):
+    def forward_backward(self, stream, batch):
+        return super().forward_backward(stream, tuple(batch[key] for key in sorted(batch)))
+
+
+def test_columns_and_dealt_mappings_keep_their_keys(team):
+    def named(arrays):
+        return dict(reversed(list(zip("abc", arrays, strict=False))))
+
+    for data, settings in [(named(DATA), {"batch_size": 8, "shuffle": False}), (list(map(named, PARTS)), {})]:
+        np.testing.assert_allclose(weights_of(data, SGD, team(2), model=Named, **settings), after_rounds(2))

@@ -40,7 +40,12 @@ class Layout:
     """
 
     def __init__(
-        self, pinned: Buffer, part: Callable[[object, int], Buffer], fields: Sequence[Field], apart: list[int]
+        self,
+        pinned: Buffer,
+        on_host: NDArray[np.uint8],
+        part: Callable[[object, int], Buffer],
+        fields: Sequence[Field],
+        apart: list[int],
     ) -> None:
         together = [number for number in range(len(fields)) if number not in apart]
         small, order = [fields[number] for number in together], together + apart
@@ -50,7 +55,10 @@ class Layout:
         raw |= {number: part(number, bytes_of(fields[number])).view(*fields[number]) for number in apart}
         self.loaded, self.raw = ([each[number] for number in range(len(fields))] for each in (loaded, raw))
         self.copies = [(self.on_device, self.pinned)] * bool(small) + [(raw[n], loaded[n]) for n in apart]
-        self.arrays = tuple(field.numpy() for field in self.loaded)
+        # Not through `numpy`, since a slot may be renewed while its upload is pending.
+        self.arrays = tuple(
+            np.ndarray(it.shape, it.dtype, on_host, it.ptr - pinned.ptr) for it in self.loaded
+        )
         self.buffers = self.raw  # which the consumer gets
         self.transforms: dict[int, FittedTransform] = {}
         self.lender: Lender | None = None  # made on the consumer's thread, where its framework is at home
@@ -79,7 +87,7 @@ class Slot:
         self.stream = device.stream(_FIRST, name="prefetch slot")
         self.ready, self.consumed = device.event(), device.event()
         self.arrived = device.event() if transforms else self.ready
-        self.pinned = device.pinned(bytes_for(fields), np.uint8)
+        self._pin(bytes_for(fields))
         self.gathers: list[Callable[[int], None]] = []
         self.detour: in_place.Detour | None = None
         self.filled = Filled(None)
@@ -87,6 +95,10 @@ class Slot:
         self.renew()
         self.read = reader.into(self.layout.arrays) if reader else None
         self.layout.lender = Lender(self.layout.buffers, wrap)
+
+    def _pin(self, nbytes: int) -> None:
+        self.pinned = self._device.pinned(nbytes, np.uint8)
+        self._on_host = self.pinned.numpy()
 
     def renew(self) -> None:
         """Leave the device memory to whoever holds it, and take new."""
@@ -111,10 +123,10 @@ class Slot:
 
     def grow(self, nbytes: int) -> None:
         """The old memory goes first, since both may not fit the pinned cap."""
-        self.pinned = self._device.pinned(0, np.uint8)
+        self._pin(0)
         self._layouts.clear()
         self._lay_out(())
-        self.pinned = self._device.pinned(nbytes, np.uint8)
+        self._pin(nbytes)
 
     def room(self, fields: tuple[Field, ...]) -> Sequence[NDArray[Any]]:
         """Pinned arrays for the next batch, which must fit."""
@@ -128,7 +140,8 @@ class Slot:
         reader = self.reader
         large = [number for number, it in enumerate(fields) if bytes_of(it) >= _LEAST_APART_BYTES]
         # A gather kernel brings all that the CPU has loaded along, in one piece.
-        layout = Layout(self.pinned, self._part, fields, [] if reader and reader.placed else large)
+        apart = [] if reader and reader.placed else large
+        layout = Layout(self.pinned, self._on_host, self._part, fields, apart)
         if reader is not None:
             layout.raw = reader.complete(self._device, layout.raw)
             for buffer in layout.raw:

@@ -64,13 +64,18 @@ class Columns:
         return path
 
 
+def _unnested(value: Any) -> Any:
+    """Arrow gives a list of lists as an array of arrays."""
+    return list(map(_unnested, value)) if isinstance(value, np.ndarray) and value.dtype == object else value
+
+
 def _column(values: Any) -> NDArray[Any]:
     if not isinstance(values, list | tuple):
         if (array := as_numpy(values)).dtype.kind in "UT":
             return array.astype(object)
         if array.dtype != object or array.ndim != 1:
             return array
-        values = array.tolist()  # as a table has a vector for each row
+        values = _unnested(array)  # as a table has a vector for each row
     if not (values and isinstance(values[0], str | bytes)):
         with suppress(ValueError):  # rows of several shapes
             if (whole := as_numpy(values)).dtype.kind not in "OSU":

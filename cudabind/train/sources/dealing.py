@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any, Final
 
 from numpy.typing import NDArray
@@ -33,6 +34,9 @@ class Dealer:
         self._next = 0
         self._failure: Exception | None = None  # which stands for all later batches too
         self._lock = threading.Lock()
+
+    def read(self, rank: int, index: int, out: Sequence[NDArray[Any]]) -> int | None:
+        return read_through(partial(self.fill, rank), index, out)
 
     def fill(self, rank: int, index: int, room: Room) -> Filled | None:
         wanted, own = index * self.size + rank, self._held[rank]
@@ -93,7 +97,7 @@ class Hand:
                 setattr(self, name, getattr(dealer.source, name))
 
     def read(self, index: int, out: Sequence[NDArray[Any]]) -> int | None:
-        return read_through(self._fill, index, out)
+        return self._dealer.read(self.rank, index, out)
 
     def _fill(self, index: int, room: Room) -> Filled | None:
         return self._dealer.fill(self.rank, index, room)

@@ -13,6 +13,8 @@ from cudabind.train.sources.protocol import Field, Filled, Room, Source
 
 Fill = Callable[[int, Room], Filled | None]
 
+_FULL_TUPLE = Filled(None)  # made once, for the hot path
+
 
 def is_built_in(source: Source) -> bool:
     """A subclass with a `read` of its own must be read through that."""
@@ -42,7 +44,8 @@ def filled_by(source: Any, index: int, rows: int | None, most: int) -> Filled | 
     if not 0 <= (rows := operator.index(rows)) <= most:
         raise ValueError(f"the source reported {rows} rows for a batch of {most}")
     builder = getattr(source, "_builder", None)
-    return Filled(builder and builder(index), None if rows == most else rows)
+    build = builder and builder(index)
+    return _FULL_TUPLE if build is None and rows == most else Filled(build, None if rows == most else rows)
 
 
 def new_arrays(fill: Fill, index: int) -> tuple[list[NDArray[Any]], Filled] | None:
