@@ -1,0 +1,83 @@
+"""Takes arrays, mappings of columns and tables apart into columns."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cudabind.core import as_numpy
+from cudabind.train.trees import map_leaves
+
+
+def has_columns(data: object) -> bool:
+    """A mapping, such as an .npz, or a table."""
+    return isinstance(data, Mapping) or is_table(data)
+
+
+def is_table(data: object) -> bool:
+    """Of Arrow's or pandas', or one like those."""
+    return _names_of(data) is not None
+
+
+def table_as_dict(table: object) -> dict[Any, object]:
+    columns = Columns(table)
+    found = columns.arrays | {path: column.tolist() for path, column in columns.objects.items()}
+    return dict(map_leaves(found.__getitem__, columns.outline))
+
+
+def _names_of(table: Any) -> list[Any] | None:
+    kind = type(table)  # since a Series offers its index's labels as attributes
+    if hasattr(kind, "column_names") and hasattr(kind, "column"):
+        return list(table.column_names)
+    return list(table.columns) if hasattr(kind, "columns") and hasattr(kind, "to_numpy") else None
+
+
+class Columns:
+    """By their paths in `outline`, as in `Parts`. Those of text and other objects stay on the host."""
+
+    def __init__(self, data: Any) -> None:
+        self.arrays: dict[str, NDArray[Any]] = {}
+        self.objects: dict[str, NDArray[Any]] = {}
+        self.outline: object
+        if has_columns(data):
+            self.outline = self._named(data, "")
+        else:
+            fields = enumerate(data if isinstance(data, tuple | list) else [data])
+            # A table among the arrays is one matrix, as in (frame[features], frame["label"]).
+            self.outline = tuple(
+                self._named(it, f"[{n}]") if isinstance(it, Mapping) else self._add(as_numpy(it), f"[{n}]")
+                for n, it in fields
+            )
+
+    def _named(self, data: Any, path: str) -> object:
+        if not has_columns(data):
+            return self._add(_column(data), path)
+        names = list(data) if isinstance(data, Mapping) else _names_of(data) or []
+        if len(set(names)) < len(names):
+            raise ValueError(f"a table's columns need names of their own, but it has {names}")
+        return {name: self._named(data[name], f"{path}[{name!r}]") for name in names}
+
+    def _add(self, array: NDArray[Any], path: str) -> str:
+        (self.objects if array.dtype == object else self.arrays)[path] = array
+        return path
+
+
+def _unnested(value: Any) -> Any:
+    """Arrow gives a list of lists as an array of arrays."""
+    return list(map(_unnested, value)) if isinstance(value, np.ndarray) and value.dtype == object else value
+
+
+def _column(values: Any) -> NDArray[Any]:
+    if not isinstance(values, list | tuple):
+        if (array := as_numpy(values)).dtype.kind in "UT":
+            return array.astype(object)
+        if array.dtype != object or array.ndim != 1:
+            return array
+        values = _unnested(array)  # as a table has a vector for each row
+    if not (values and isinstance(values[0], str | bytes)):
+        with suppress(ValueError):  # rows of several shapes
+            if (whole := as_numpy(values)).dtype.kind not in "OSU":
+                return whole
+    return np.fromiter(values, object, len(values))
