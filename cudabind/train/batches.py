@@ -67,8 +67,14 @@ def require_batch(batch: Any) -> None:
         return
     parts = list(leaves(batch)) if isinstance(batch, tuple | list | Mapping) else []
     arrays = [each for each in parts if getattr(each, "shape", None) or isinstance(each, Buffer)]
-    if not arrays or not all(isinstance(each, Buffer) or each.dtype == object for each in arrays):
+    is_empty = isinstance(batch, tuple | Mapping) and bool(batch) and not parts
+    if not (arrays or is_empty) or not all(map(_is_delivered, arrays)):
         raise TypeError(
             "a batch must be a tuple of Buffers, or a mapping of them: put a Prefetcher between a source and "
             "the solver, without wrap="
         )
+
+
+def _is_delivered(array: Any) -> bool:
+    """Text and objects stay on the host."""
+    return isinstance(array, Buffer) or getattr(array.dtype, "kind", None) in ("O", "S", "U", "T")

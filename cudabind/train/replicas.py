@@ -11,6 +11,7 @@ from cudabind.core import Buffer, Stream
 from cudabind.train.checksums import Checksums
 from cudabind.train.model import Model, note_new_weights, untrained_of, weights_of
 from cudabind.train.peers import Peers, aborting_at_timeout
+from cudabind.train.prefetch import Prefetcher
 from cudabind.train.workers.crew import in_unison
 
 
@@ -45,6 +46,16 @@ class Replicas:
         self._broadcast((parameters.weights, *extra.values()), 0)
         # The model's kernels load in the first step, which would wait for a pending collective.
         self._stream.synchronize(self._timeout)
+
+    def require_own_rows(self, batches: object) -> None:
+        shard = batches._shard if isinstance(batches, Prefetcher) and self._comm.size > 1 else None
+        shards = self._peers.from_every_rank(shard)
+        for rank, each in enumerate(shards):
+            if each is not None and (first := shards.index(each)) < rank:
+                raise ValueError(
+                    f"ranks {first} and {rank} would train on the same rows: give each one's source its "
+                    "`rank` and `size`"
+                )
 
     def _broadcast(self, buffers: Iterable[Buffer], root: int) -> None:
         for buffer in buffers:

@@ -156,6 +156,7 @@ class Solver:
                 if comm is not None:
                     self._wishes.meeting = meet_workers(comm)
                     self._replicas.start(settings)
+                    self._replicas.require_own_rows(batches)
                 for each in callbacks:
                     each._prepare(self)
                 self._hooks.call("on_attach", self)

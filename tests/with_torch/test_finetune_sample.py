@@ -3,8 +3,6 @@
 import itertools
 import os
 import signal
-import subprocess
-import sys
 
 import pytest
 import tokenizers
@@ -14,6 +12,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 import finetune_text
 from cudabind import train
+from support.launching import lines_of, torchrun
 from support.running import ROOT
 
 WORDS = "the a cat dog bird sat ran flew on under over mat tree house and then slept".split()  # noqa: SIM905
@@ -114,15 +113,11 @@ def test_it_goes_on_after_ctrl_c(device, place, tiny, text, tmp_path, monkeypatc
     assert_trained_as(tmp_path / "out", by_torch(tiny, place, 40, 4, 1e-2), tiny)
 
 
-def test_two_ranks_under_torchrun_train_as_one_does_on_both_batches(device, place, tiny, text, tmp_path):
-    ranks = 2 if place == "cpu" else 1  # processes share a GPU only with a host id each
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    argv = arguments(tiny, text, tmp_path / "out", device, 12, 4 // ranks, 1e-2)
-    command = [*launcher, f"--nproc-per-node={ranks}", ROOT / "samples/finetune_text.py", *argv]
-    if ranks > 1:
-        pytest.skip("processes cannot join on host devices")
-    subprocess.run(command, check=True, timeout=90)
-    assert_trained_as(tmp_path / "out", by_torch(tiny, place, 12, 4, 1e-2), tiny)
+@pytest.mark.only("cuda")  # host devices join from threads alone
+def test_two_ranks_under_torchrun_train_as_one_does_on_both_batches(device, tiny, text, tmp_path):
+    argv = arguments(tiny, text, tmp_path / "out", device, 12, 2, 1e-2)
+    assert lines_of(torchrun(2), ROOT / "samples/finetune_text.py", *argv)[-1].endswith("after 12 steps")
+    assert_trained_as(tmp_path / "out", by_torch(tiny, "cuda", 12, 4, 1e-2), tiny)
 
 
 @pytest.mark.parametrize(("encoding", "end"), [("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-8", " \n\n")])

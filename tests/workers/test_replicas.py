@@ -139,3 +139,8 @@ def test_all_ranks_score_rank_0s_model_and_then_train_their_own(team):
     shared, same = run(lambda worker: train.ArraySource(DATA, 4, rank=worker.rank, size=worker.size))
     assert shared == {iteration: pytest.approx(metrics) for iteration, metrics in alone.items()}
     np.testing.assert_array_equal(weights, same)
+
+
+def test_ranks_whose_sources_would_give_the_same_rows_are_refused(team):
+    with pytest.raises(ValueError, match="ranks 0 and 1 would train on the same rows"):
+        train.fit(Remembering, lambda worker: train.ArraySource(DATA, 4, epochs=1), SGD, team(2))

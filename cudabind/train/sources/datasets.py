@@ -12,7 +12,7 @@ from cudabind.train.sources.filling import batches_of, read_through
 from cudabind.train.sources.forms import BatchForm, SampleForm
 from cudabind.train.sources.items import Parts
 from cudabind.train.sources.loaders import Loaders
-from cudabind.train.sources.protocol import Filled, Room, begins_epoch
+from cudabind.train.sources.protocol import Filled, Room
 from cudabind.train.sources.rows import OrderSettings, RowSource, order_of
 from cudabind.train.sources.shards import checksum
 from cudabind.train.sources.shuffling import Purpose, random_bits
@@ -119,7 +119,7 @@ class DatasetSource(RowSource):
     def _fill(self, index: int, room: Room) -> Filled | None:
         if (rows := self._rows_of(index)) is None or (form := self._form) is None:
             return None
-        numbers, epoch = rows.tolist(), index // self.batches_per_epoch
+        numbers, epoch = rows.tolist(), self._order.locate(index)[0]
         if isinstance(form, BatchForm):
             return self._fill_collated(form, numbers, index, room)
         out = room(self.fields)
@@ -137,7 +137,7 @@ class DatasetSource(RowSource):
     def _fill_collated(self, form: BatchForm, numbers: list[int], index: int, room: Room) -> Filled:
         assert self._collate is not None
         # Few collators take an empty list. So a rank without rows collates row 0, and drops it.
-        wanted, epoch = numbers or [0], index // self.batches_per_epoch
+        wanted, epoch = numbers or [0], self._order.locate(index)[0]
         samples: list[object] = [None] * len(wanted)
 
         def load(place: int) -> None:
@@ -159,7 +159,7 @@ class DatasetSource(RowSource):
         return len(out[0]) if filled.rows is None else filled.rows
 
     def _begins_epoch(self, index: int) -> bool:
-        return begins_epoch(index, self.batches_per_epoch)
+        return index > 0 and self._order.locate(index)[0] != self._order.locate(index - 1)[0]
 
     def __iter__(self) -> Iterator[Any]:
         """Every batch from the first, in new arrays."""

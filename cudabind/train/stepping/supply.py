@@ -10,26 +10,12 @@ from cudabind.train.batches import Batch, require_batch
 from cudabind.train.prefetch import Prefetcher
 from cudabind.train.sources import IterableSource
 from cudabind.train.sources.dealing import Hand
-from cudabind.train.sources.rows import Order, RowSource, Start
+from cudabind.train.sources.rows import RowSource, Start
 
 
 def require_delivery(batches: object, stream: Stream) -> None:
     if isinstance(batches, Prefetcher) and batches.stream is not stream:
         raise ValueError("the Prefetcher must deliver to the solver's own stream")
-
-
-def _source_of(batches: Any) -> object:
-    if (source := getattr(batches, "_source", None)) is not None:
-        return source
-    # Until every Prefetcher has `_source`.
-    read = batches._open().slots.ring[0].read
-    held: list[Any] = [
-        getattr(read, "func", None),
-        *(cell.cell_contents for cell in getattr(read, "__closure__", ())),
-    ]
-    return next((each.__self__ for each in held if hasattr(each, "__self__")), None) or next(
-        (each for each in held if hasattr(each, "fields")), None
-    )
 
 
 def _forget(reference: weakref.ref[Order], start: Start) -> None:
@@ -45,7 +31,7 @@ class Supply:
         self.prefetched = isinstance(batches, Prefetcher)
         self._seekable = hasattr(batches, "seek") and hasattr(batches, "position")
         self.held: Batch | None = None
-        source = _source_of(batches) if self.prefetched else None
+        source = self._batches._source if self.prefetched else None
         self.dealt_to = source.size if isinstance(source, Hand) else 1
         source = source._dealer.source if isinstance(source, Hand) else source
         self.order = source._order if isinstance(source, RowSource) else None
