@@ -10,7 +10,7 @@ from cudabind.train.batches import Batch, require_batch
 from cudabind.train.prefetch import Prefetcher
 from cudabind.train.sources import IterableSource
 from cudabind.train.sources.dealing import Hand
-from cudabind.train.sources.rows import RowSource, Start
+from cudabind.train.sources.rows import Order, RowSource, Start
 
 
 def require_delivery(batches: object, stream: Stream) -> None:
@@ -31,7 +31,7 @@ class Supply:
         self.prefetched = isinstance(batches, Prefetcher)
         self._seekable = hasattr(batches, "seek") and hasattr(batches, "position")
         self.held: Batch | None = None
-        source = self._batches._source if self.prefetched else None
+        source: Any = batches._source if isinstance(batches, Prefetcher) else None
         self.dealt_to = source.size if isinstance(source, Hand) else 1
         source = source._dealer.source if isinstance(source, Hand) else source
         self.order = source._order if isinstance(source, RowSource) else None
