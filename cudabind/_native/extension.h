@@ -74,13 +74,13 @@ typedef struct {
     int64_t row_bytes;
 } cb_field;
 
-enum { CB_GATHERED = -1, CB_OVERLAP = -2 };
+enum { CB_GATHERED = -1, CB_OVERLAP = -2, CB_UNREADABLE = -3 };
 
 /* out[i] = field[rows[i]] for every field, on at most `threads` threads. Nothing is written if it
    returns CB_OVERLAP, or the position of a row outside [0, src_rows). With `cold`, mapped rows are
-   asked of the disk first. */
+   asked of the disk first. CB_UNREADABLE: a mapped file could not give one of the rows. */
 int64_t cb_gather(const cb_field *fields, char *const *outs, int field_count, int64_t src_rows,
-                  const int64_t *rows, int64_t count, int threads, int cold);
+                  const int64_t *rows, int64_t count, int threads, int mapped, int cold);
 
 /* move.c. Copies between pageable and pinned memory, on at most `threads` threads. */
 

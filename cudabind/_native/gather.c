@@ -5,6 +5,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "bus_errors.h"
 #include "extension.h"
 #include "pool.h"
 
@@ -131,7 +132,7 @@ static int overlaps(const char *out, int64_t nbytes, const cb_field *field) {
 }
 
 int64_t cb_gather(const cb_field *fields, char *const *outs, int field_count, int64_t src_rows,
-                  const int64_t *rows, int64_t count, int threads, int cold) {
+                  const int64_t *rows, int64_t count, int threads, int mapped, int cold) {
     for (int64_t i = 0; i < count; i++)
         if (rows[i] < 0 || rows[i] >= src_rows) return i;
     int64_t row_bytes = 0, longest = 0;
@@ -145,9 +146,9 @@ int64_t cb_gather(const cb_field *fields, char *const *outs, int field_count, in
     gather all = {fields, outs, field_count, rows, (longest + PIECE_BYTES - 1) / PIECE_BYTES};
     int64_t share = SHARE_BYTES / row_bytes + 1;
     if (cold) cb_share(ask_for_rows, &all, count, share, threads, 1);
-    if (all.pieces > 1)
-        cb_share(copy_pieces, &all, count * all.pieces, 1, threads, 1);
-    else
-        cb_share(copy_rows, &all, count, share, threads, 1);
+    cb_task *copy = copy_rows;
+    if (all.pieces > 1) copy = copy_pieces, count *= all.pieces, share = 1;
+    if (mapped) return cb_share_mapped(copy, &all, count, share, threads) ? CB_GATHERED : CB_UNREADABLE;
+    cb_share(copy, &all, count, share, threads, 1);
     return CB_GATHERED;
 }

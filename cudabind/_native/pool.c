@@ -87,6 +87,7 @@ static void start_helpers(int wanted) {
     /* Helpers inherit this mask, so that Ctrl-C goes to a thread that can act on it. */
     sigset_t all, saved;
     sigfillset(&all);
+    sigdelset(&all, SIGBUS); /* which would kill the process if it were blocked: see bus_errors.c */
     pthread_sigmask(SIG_SETMASK, &all, &saved);
     for (pthread_t thread; helpers < wanted && !pthread_create(&thread, NULL, help, NULL); helpers++)
         pthread_detach(thread);

@@ -1,5 +1,7 @@
 /* The helper threads that gather.c and move.c share. */
 
+#pragma once
+
 #include <stdint.h>
 
 typedef void cb_task(const void *argument, int64_t first, int64_t end);

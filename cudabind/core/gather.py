@@ -1,5 +1,6 @@
 """Gathers rows of host arrays on several C threads."""
 
+import errno
 import itertools
 import math
 import mmap
@@ -19,7 +20,7 @@ _BYTES_A_THREAD = 96 << 10  # less than this is gathered sooner than a thread wa
 _COLD_READS = 16  # for how long a file counts as not cached, once the disk has been at work
 
 _BYTES, _POINTERS, _INDICES = map(ffi.typeof, ("char[]", "char *[]", "int64_t[]"))
-_OVERLAP = lib.CB_OVERLAP
+_OVERLAP, _UNREADABLE = lib.CB_OVERLAP, lib.CB_UNREADABLE
 
 
 def _is_mapped(array: object) -> bool:
@@ -68,7 +69,8 @@ class RowGather:
 
     Each field is an array, or a list of arrays that count as joined end to end. All fields have the same
     number of rows. Any layout and byte order will do, but only contiguous rows in this machine's byte
-    order take the threaded path. `mapped` says whether a read may have to wait for a file.
+    order take the threaded path, where a mapped file that has shrunk raises OSError and not SIGBUS. `mapped`
+    says whether a read may have to wait for a file.
     """
 
     def __init__(self, fields: Sequence[NDArray[Any] | Sequence[NDArray[Any]]]) -> None:
@@ -121,13 +123,14 @@ class RowGather:
                 threads_for(count * self._row_bytes, _BYTES_A_THREAD),
             )
             # One C call for all, since each release of the GIL may cost a wait to get it back.
-            code = lib.cb_gather(
-                *head, len(kept), self._length, numbers, count, threads, self.mapped and self._is_cold()
-            )
+            cold = self.mapped and self._is_cold()
+            code = lib.cb_gather(*head, len(kept), self._length, numbers, count, threads, self.mapped, cold)
             if code >= 0:
                 raise IndexError(f"row {indices[code]} is outside an array of {self._length} rows")
             if code == _OVERLAP:
                 raise ValueError("an out overlaps an array")
+            if code == _UNREADABLE:
+                raise OSError(errno.EIO, "a mapped file has been truncated, or its disk has failed")
             for out, column in others:
                 column.index_into(out, indices)
 

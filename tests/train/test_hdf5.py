@@ -1,3 +1,4 @@
+import fcntl
 import os
 import sys
 
@@ -279,3 +280,95 @@ def test_a_truncated_raw_file_is_refused(tmp_path):
     os.truncate(second, 15)
     with pytest.raises(OSError, match="second.bin is truncated: it has 15 bytes, and 'x' in .* needs 16"):
         train.HDF5Source(path, "x", 4)
+
+
+@pytest.mark.parametrize("storage", STORAGE)
+def test_a_file_that_is_overwritten_in_use_is_named(save, storage):
+    batches = iter(train.HDF5Source(path := save(storage), "x", 8))
+    next(batches)
+    target = path.with_name(f"{path.name}.x") if storage == "linked" else path
+    target.write_bytes(target.read_bytes()[::-1])
+    with pytest.raises(OSError, match=f"{target.name} was written to while in use"):
+        next(batches)
+
+
+def test_the_files_behind_a_dataset_must_not_change_either(save, tmp_path):
+    part, raw = save(name="part.h5"), tmp_path / "raw.bin"
+    with h5py.File(path := tmp_path / "whole.h5", "w") as file:
+        layout = h5py.VirtualLayout(LABELS.shape, float)
+        layout[:] = h5py.VirtualSource(part.name, "y", LABELS.shape)
+        file.create_virtual_dataset("virtual", layout)
+        file.create_dataset("raw", data=LABELS, external=[(raw, 0, h5py.h5f.UNLIMITED)])
+    for name, behind in {"virtual": part, "raw": raw}.items():
+        source = train.HDF5Source(path, name, 8)
+        behind.write_bytes(bytes(behind.stat().st_size))
+        with pytest.raises(OSError, match=f"{behind.name} was written to while in use"):
+            next(iter(source))
+
+
+def test_a_file_that_is_open_for_writing_is_refused(save):
+    path = save()
+    with (
+        h5py.File(path, "r+"),
+        pytest.raises(OSError, match="données.h5 is open for writing in this process"),
+    ):
+        train.HDF5Source(path, "x", 8)
+    with open(path) as file:
+        fcntl.flock(file, fcntl.LOCK_EX)  # as HDF5 does in another process
+        with pytest.raises(OSError, match="données.h5 is open for writing elsewhere"):
+            train.HDF5Source(path, "x", 8)
+
+
+def test_a_broken_link_is_named_as_one(save):
+    with h5py.File(path := save(), "r+") as file:
+        file["far"] = file["samples/0"] = h5py.ExternalLink("gone.h5", "/inner")
+        file.update({"near": h5py.SoftLink("/gone"), "through": h5py.SoftLink("/far")})
+    for name in ("far", "/far/x", "samples", "through"):
+        with pytest.raises(KeyError, match="broken external link: .* points to '/inner' in gone.h5"):
+            train.HDF5Source(path, name, 8)
+    with pytest.raises(KeyError, match="broken soft link, which points to '/gone'"):
+        train.HDF5Source(path, "near", 8)
+    with pytest.raises(KeyError, match="no dataset 'x/deeper'"):
+        train.HDF5Source(path, "x/deeper", 8)
+
+
+@pytest.fixture
+def listed(save, tmp_path, monkeypatch):
+    """Reads data/train.txt with this text, from the folder above it."""
+    (tmp_path / "data").mkdir()
+    save(name="data/a.h5", x=IMAGES[:9])
+    save(name="data/b 2.h5", x=IMAGES[9:])
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+
+    def listed(text, encoding="utf-8"):
+        (tmp_path / "data/train.txt").write_bytes(text.encode(encoding))
+        return train.HDF5Source("~/data/train.txt", "x", 8, **ORDER)
+
+    return listed
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "data/a.h5\ndata/b 2.h5\n",
+        "a.h5\n./b 2.h5",
+        "\ufeffdata\\a.h5\r\n\r\n data\\b 2.h5\t\r\n",
+        "# Shards\r~/data/a.h5  # the first\r'b 2.h5'\r",
+        'a.h5 "b 2.h5"',
+    ],
+)
+def test_caffes_list_of_files_is_read(listed, text):
+    assert_same_batches(listed(text), as_indexed([IMAGES], 8, **ORDER))
+
+
+def test_a_bad_list_is_named_with_its_line(listed, save):
+    with pytest.raises(FileNotFoundError, match="line 2 of .*train.txt names 'c 3.h5'.* has a.h5, b 2.h5"):
+        listed("a.h5\nc 3.h5")
+    with pytest.raises(OSError, match="train.txt .* lists no files"):
+        listed("\n")
+    with pytest.raises(OSError, match="train.txt .* must be UTF-8"):
+        listed("a.h5", "utf-16")
+    save(name="a.h5")
+    with pytest.raises(ValueError, match="line 1 of .*train.txt is ambiguous"):
+        listed("a.h5")

@@ -1,11 +1,13 @@
 import os
 import resource
+import signal
 
 import numpy as np
 import pytest
 
 from cudabind import train
 from support.feeding import as_indexed, assert_same_batches, downloaded
+from support.running import PATIENCE, start_python
 
 ORDER = {"shuffle": True, "seed": 2, "epochs": 2, "rank": 1, "size": 2}
 IMAGES = np.random.default_rng(0).integers(0, 999, (23, 5, 4), "int16")
@@ -85,6 +87,59 @@ def test_a_file_that_shrinks_in_use_raises_and_does_not_kill_the_process(save):
     np.save(path, np.ones(1))
     with pytest.raises(OSError, match="images.npy was truncated while in use"):
         next(batches)
+
+
+@pytest.mark.parametrize("again", [IMAGES + 1, IMAGES / 2], ids=["the same size", "larger"])
+def test_a_file_that_is_saved_again_is_named(save, again):
+    batches = iter(train.NpySource(path := save("images.npy", IMAGES), 4))
+    next(batches)
+    np.save(path.rename(path.with_name("moved.npy")), again)
+    with pytest.raises(OSError, match="images.npy was written to while in use"):
+        next(batches)
+
+
+def test_a_file_that_is_replaced_or_deleted_gives_its_old_rows(save):
+    source = train.NpySource(path := save("images.npy", IMAGES), 4, **ORDER)
+    path.chmod(0o444)
+    save("new.npy", IMAGES / 2).replace(path)
+    assert_same_batches(source, as_indexed([IMAGES], 4, **ORDER))
+    path.unlink()
+    assert_same_batches(source, as_indexed([IMAGES], 4, **ORDER))
+
+
+SHRINKING = """
+import faulthandler, os, sys
+import numpy as np
+from cudabind import train
+from cudabind.core import gather
+
+def shrink_first(*_):  # which is called just ahead of the copy
+    os.truncate(path, 128)
+    return threads
+
+faulthandler.enable()
+gather.threads_for, path, rows = shrink_first, sys.argv[1], np.ones((64, 9000))
+for threads, array in [(1, rows), (4, rows), (1, np.asfortranarray(rows)), (4, rows.astype(">f8"))]:
+    np.save(path, array)
+    mapped = np.load(path, "r")
+    try:
+        next(iter(train.NpySource(path, 64)))
+    except OSError as error:
+        print(error, flush=True)
+mapped.sum()
+"""
+
+
+def test_a_file_that_shrinks_during_a_read_raises_and_other_faults_stay_fatal(tmp_path):
+    with start_python("-c", SHRINKING, str(tmp_path / "images.npy")) as process:
+        out, err = process.communicate(timeout=PATIENCE)
+    assert out.count("images.npy was truncated while in use") == 4
+    assert (process.returncode, "Fatal Python error: Bus error" in err) == (-signal.SIGBUS, True)
+
+
+def test_a_tilde_is_the_home_folder(save, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(save("images.npy", IMAGES).parent))
+    assert_same_batches(train.NpySource("~/images.npy", 4, **ORDER), as_indexed([IMAGES], 4, **ORDER))
 
 
 def test_other_bad_files_are_named(save, tmp_path):

@@ -1,48 +1,25 @@
-"""What sources on disk share: fields that run through several files, and errors that say what is there."""
+"""What sources on disk share: fields that run through several files, none of which may change."""
 
 import errno
-import itertools
-import mmap
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cudabind.core import RowGather
+from cudabind.train.sources.file_changes import WatchedFile
 from cudabind.train.sources.items import require_like
 from cudabind.train.sources.loaders import Loaders
+from cudabind.train.sources.mapped_rows import MappedRows, is_plain
+from cudabind.train.sources.paths import listing
 from cudabind.train.sources.protocol import Field
 from cudabind.train.sources.rows import OrderSettings, RowSource, order_of
 
-PathLike = str | os.PathLike[str]
 Task = Callable[[], object]
 Numbers = NDArray[np.int64]
-
-_MOST_LISTED = 20
-
-
-def listing(names: Iterable[str]) -> str:
-    first = list(itertools.islice(names, _MOST_LISTED + 1))
-    return ", ".join(first[:_MOST_LISTED]) + ", and more" * (len(first) > _MOST_LISTED) or "nothing"
-
-
-def existing_files(paths: PathLike | Iterable[PathLike]) -> list[Path]:
-    """One path or several, each of a file that is there."""
-    found = [Path(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
-    if not found:
-        raise ValueError("the list of files is empty")
-    for path in found:
-        if not path.is_file():
-            folder = next(each for each in (path, *path.parents) if each.is_dir())
-            cause = f"No such file ({folder} has {listing(sorted(os.listdir(folder)))})"
-            raise FileNotFoundError(errno.ENOENT, cause, str(path))
-    return found
 
 
 @contextmanager
@@ -55,17 +32,6 @@ def opening() -> Iterator[None]:
                 "A source keeps each of its files open, some twice: raise the limit with `ulimit -n`."
             )
         raise
-
-
-@dataclass(frozen=True, eq=False)
-class MappedFile:
-    path: Path
-    mapping: mmap.mmap
-
-    def require_whole(self) -> None:
-        """Reading past the end of a file that has shrunk would kill the process, or give zeros."""
-        if (size := self.mapping.size()) < len(self.mapping):
-            raise OSError(f"{self.path} was truncated while in use, from {len(self.mapping)} to {size} bytes")
 
 
 class Reader(Protocol):
@@ -82,14 +48,9 @@ class Part:
     """A field's rows in one file."""
 
     name: str
-    file: MappedFile
+    files: Sequence[WatchedFile]  # all that its bytes come from
     row: Field
     rows: NDArray[Any] | Reader
-
-    def tasks(self, rows: Numbers, out: NDArray[Any], places: Numbers) -> Iterable[Task]:
-        if isinstance(self.rows, np.ndarray):
-            return [partial(out.__setitem__, places, self.rows[rows])]
-        return self.rows.tasks(rows, out, places)
 
 
 class _Column:
@@ -99,18 +60,23 @@ class _Column:
         self.parts = parts
         self.starts = np.cumsum([0, *(len(part.rows) for part in parts)])
         self.arrays = [part.rows for part in parts if isinstance(part.rows, np.ndarray)]
-        self.all_arrays = len(self.arrays) == len(parts)
+        self.all_arrays = len(self.arrays) == len(parts) and all(map(is_plain, self.arrays))
+        self._readers = [] if self.all_arrays else [_reader_of(part.rows) for part in parts]
 
     def _numbers(self, rows: Numbers) -> Numbers:
         return np.searchsorted(self.starts, rows, side="right") - 1
 
-    def files_with(self, rows: Numbers) -> list[MappedFile]:
+    def files_with(self, rows: Numbers) -> list[WatchedFile]:
         numbers = set(self._numbers(rows).tolist()) if len(self.parts) > 1 else {0}
-        return [self.parts[number].file for number in numbers]
+        return [file for number in numbers for file in self.parts[number].files]
 
     def tasks(self, rows: Numbers, out: NDArray[Any]) -> Iterator[Task]:
         for number, places in grouped(self._numbers(rows)):
-            yield from self.parts[number].tasks(rows[places] - self.starts[number], out, places)
+            yield from self._readers[number].tasks(rows[places] - self.starts[number], out, places)
+
+
+def _reader_of(rows: NDArray[Any] | Reader) -> Reader:
+    return MappedRows(rows) if isinstance(rows, np.ndarray) else rows
 
 
 def grouped(numbers: Numbers) -> Iterator[tuple[int, Numbers]]:
@@ -121,16 +87,28 @@ def grouped(numbers: Numbers) -> Iterator[tuple[int, Numbers]]:
 
 
 class _Contents:
-    """Mapped fields go through one threaded gather, and the others through the loaders."""
+    """Plain arrays go through one threaded gather, and the others through the loaders."""
 
     def __init__(self, columns: Sequence[_Column], threads: int | None) -> None:
         self._columns, self._loaders = columns, Loaders(threads)
         mapped = [column.arrays for column in columns if column.all_arrays]
         self._gather = RowGather(mapped) if mapped else None
+        self._has_readers = len(mapped) < len(columns)
 
     def load(self, rows: Numbers, out: Sequence[NDArray[Any]]) -> None:
-        for file in {file for column in self._columns for file in column.files_with(rows)}:
-            file.require_whole()
+        files = {file for column in self._columns for file in column.files_with(rows)}
+        if self._has_readers:  # HDF5 is not to parse a file that has changed under it
+            _require_unchanged(files)
+        try:
+            self._read(rows, out)
+        except Exception as error:
+            _require_unchanged(files)  # which would be the cause
+            if isinstance(error, OSError) and error.errno == errno.EIO:
+                error.add_note(f"The batch is from {listing(sorted(str(file.path) for file in files))}.")
+            raise
+        _require_unchanged(files)
+
+    def _read(self, rows: Numbers, out: Sequence[NDArray[Any]]) -> None:
         pairs = list(zip(self._columns, out, strict=True))
         if self._gather is not None:
             self._gather.into([array for column, array in pairs if column.all_arrays])(rows)
@@ -139,6 +117,11 @@ class _Contents:
         ]
         if tasks:
             self._loaders.run(lambda number: tasks[number](), len(tasks))
+
+
+def _require_unchanged(files: Iterable[WatchedFile]) -> None:
+    for file in files:
+        file.require_unchanged()
 
 
 class FileSource(RowSource):

@@ -4,12 +4,13 @@ import itertools
 import os
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from cudabind.train.sources.files import Part, existing_files, listing
+from cudabind.train.sources.files import Part
 from cudabind.train.sources.hdf5_readers import Samples
+from cudabind.train.sources.paths import existing_files, listing
 
 _Words = list[str | int]
 
@@ -18,20 +19,31 @@ def open_file(path: Path) -> Any:
     import h5py
 
     try:
-        return h5py.File(path, "r")
+        file = h5py.File(path, "r")
     except OSError as error:
+        if isinstance(error, BlockingIOError) or "already open for write" in str(error):
+            raise type(error)(
+                f"{path} is open for writing elsewhere: close it there first. {error}"
+            ) from error
         raise type(error)(f"{path} cannot be read as HDF5: {error}") from error
+    require_no_writer(file)
+    return file
 
 
-def require_data(dataset: Any, what: str) -> None:
-    """Of a dataset whose bytes lie elsewhere."""
+def require_no_writer(file: Any) -> None:
+    """HDF5 lets a process read what it is writing, but its caches have rows that the file lacks."""
+    if file.mode != "r":
+        raise OSError(f"{file.filename} is open for writing in this process: close that h5py.File first")
+
+
+def require_data(dataset: Any, what: str) -> list[Path]:
+    """Of a dataset whose bytes lie elsewhere. Returns the files that hold them."""
     if dataset.is_virtual:
-        _require_virtual_sources(dataset, what)
-    elif dataset.external:
-        _require_external_bytes(dataset, what)
+        return list(_virtual_sources(dataset, what))
+    return list(_raw_files(dataset, what)) if dataset.external else []
 
 
-def _require_virtual_sources(virtual: Any, what: str) -> None:
+def _virtual_sources(virtual: Any, what: str) -> Iterator[Path]:
     """HDF5 would give the fill value for the rows of a file or a dataset that is not there."""
     folder = Path(virtual.file.filename).parent
     by_file = defaultdict[str, set[str]](set)
@@ -49,16 +61,22 @@ def _require_virtual_sources(virtual: Any, what: str) -> None:
                     raise KeyError(
                         f"no dataset {name!r} in {path}, which has {listing(file)}: {what} needs it"
                     )
-                require_data(source, what)
+                yield from require_data(source, what)
+        if file_name != ".":
+            yield path
 
 
-def _require_external_bytes(dataset: Any, what: str) -> None:
+def _raw_files(dataset: Any, what: str) -> Iterator[Path]:
     """HDF5 would give zeros for what a raw file lacks. It does report a missing one."""
     folder, left = Path(os.fsdecode(dataset.id.get_access_plist().get_efile_prefix())), dataset.nbytes
     for name, offset, size in dataset.external:
         path, needed = folder / name, min(size, left)
-        if needed and path.is_file() and (found := path.stat().st_size) < offset + needed:
-            raise OSError(f"{path} is truncated: it has {found} bytes, and {what} needs {offset + needed}")
+        if needed and path.is_file():
+            if (found := path.stat().st_size) < offset + needed:
+                raise OSError(
+                    f"{path} is truncated: it has {found} bytes, and {what} needs {offset + needed}"
+                )
+            yield path
         left -= needed
 
 

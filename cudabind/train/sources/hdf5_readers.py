@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cudabind.train.sources.files import Numbers, Task, grouped
+from cudabind.train.sources.hdf5_links import require_no_broken_link
 from cudabind.train.sources.items import require_like
 from cudabind.train.sources.loaders import raise_if_abandoned
 from cudabind.train.sources.protocol import Field, row_field
@@ -148,6 +149,7 @@ class Samples:
         try:
             dataset = h5d.open(self._group.id, self.names[number].encode(errors="surrogateescape"))
         except KeyError as error:
+            require_no_broken_link(self._group, self.names[number], self._name(number))
             raise ValueError(f"{self._name(number)} is not a dataset") from error
         if dataset.shape is None:
             raise ValueError(f"{self._name(number)} has no data")

@@ -1,6 +1,5 @@
 """Batches from .npy files."""
 
-import mmap
 import zipfile
 from collections.abc import Iterable
 from pathlib import Path
@@ -8,15 +7,9 @@ from typing import Unpack
 
 import numpy as np
 
-from cudabind.train.sources.files import (
-    FileSource,
-    MappedFile,
-    Part,
-    PathLike,
-    existing_files,
-    listing,
-    opening,
-)
+from cudabind.train.sources.file_changes import MappedFile
+from cudabind.train.sources.files import FileSource, Part, opening
+from cudabind.train.sources.paths import PathLike, existing_files, listing
 from cudabind.train.sources.protocol import row_field
 from cudabind.train.sources.rows import OrderSettings
 
@@ -25,7 +18,8 @@ class NpySource(FileSource):
     """Batches from .npy files, which are mapped and so may be larger than memory.
 
     `fields` is a tuple with one entry for each field, or one such entry: a path, or a list of paths whose
-    files count as joined end to end. The keywords are as for `ArraySource`. Files stay mapped until `close`.
+    files count as joined end to end. The keywords are as for `ArraySource`. Files stay mapped until `close`,
+    and reading one that has been written to raises OSError.
     """
 
     def __init__(
@@ -47,20 +41,24 @@ class NpySource(FileSource):
 
 def _map(path: Path) -> Part:
     try:
+        file = MappedFile(path)  # first, so that a write from here on is noticed
         array = np.lib.format.open_memmap(path, "r")
     except ValueError as error:
         raise _explained(path, str(error)) from error
     if not array.ndim:
         raise ValueError(f"{path} is 0-d, and has no rows")
-    assert isinstance(array.base, mmap.mmap)
     row = row_field(array.shape[1:], array.dtype, str(path))
-    return Part(str(path), MappedFile(path, array.base), row, np.asarray(array))
+    file.require_unchanged()
+    rows = np.ndarray(
+        array.shape, array.dtype, file.mapping, array.offset, order="F" if np.isfortran(array) else "C"
+    )
+    return Part(str(path), [file], row, rows)
 
 
 def _explained(path: Path, cause: str) -> Exception:
     if "Python objects" in cause:
         return TypeError(f"{path} holds Python objects: convert it to a dtype of fixed size")
-    if "EOF" in cause or "greater than file size" in cause:
+    if any(sign in cause for sign in ("EOF", "empty file", "greater than file size")):
         return ValueError(f"{path} is truncated: it ends after {path.stat().st_size} bytes")
     if zipfile.is_zipfile(path):
         return ValueError(

@@ -1,0 +1,51 @@
+"""Reads a text file that names data files, as the `source` of Caffe's HDF5Data layer does."""
+
+import os
+import re
+from pathlib import Path
+
+from cudabind.train.sources.paths import expanded, missing_file
+
+_WORD = re.compile(r"""#.*|"([^"]*)"|'([^']*)'|(\S+)""")
+
+
+def listed_files(path: Path) -> list[Path]:
+    found = []
+    try:
+        with open(path, encoding="utf-8-sig") as lines:
+            for number, line in enumerate(lines, 1):
+                if "\0" in line:
+                    raise UnicodeError
+                found += _files_on(line.strip(), path.parent, f"line {number} of {path}")
+    except UnicodeError:
+        raise OSError(f"{path} cannot be read as HDF5, nor as a list of files, which must be UTF-8") from None
+    if not found:
+        raise OSError(f"{path} cannot be read as HDF5, and lists no files")
+    return found
+
+
+def _files_on(line: str, folder: Path, where: str) -> list[Path]:
+    """Caffe splits at any white space, but a line that names one file may have spaces in it."""
+    if not line or line.startswith("#"):
+        return []
+    if whole := _find(line, folder, where):
+        return [whole]
+    names = [name for groups in _WORD.findall(line) if (name := "".join(groups))]
+    files = [_find(name, folder, where) for name in names]
+    if None in files:
+        name = names[files.index(None)] if any(files) or len(names) == 1 else line
+        raise missing_file(folder / expanded(name), f"{where} names {name!r}. ")
+    return [file for file in files if file]
+
+
+def _find(name: str, folder: Path, where: str) -> Path | None:
+    """Caffe starts from the working directory, and a list that travels with its data from its own folder."""
+    for path in map(expanded, (name, name.replace("\\", "/"))):
+        if places := [place for place in (path, folder / path) if os.path.isfile(place)]:
+            if not places[0].samefile(places[-1]):
+                raise ValueError(
+                    f"{where} is ambiguous: {name!r} is both in the working directory, {Path.cwd()}, and "
+                    "beside the list. Write the whole path."
+                )
+            return places[0]
+    return None
