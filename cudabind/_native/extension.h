@@ -66,6 +66,7 @@ typedef struct {
     int64_t first_row, stride;
     const char *start, *low, *high;
     int mapped;
+    int64_t width, step; /* of a row's elements, if they do not lie end to end. Otherwise 0. */
 } cb_part;
 
 typedef struct {

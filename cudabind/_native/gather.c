@@ -74,11 +74,27 @@ static void ask_for_rows(const void *argument, int64_t first, int64_t end) {
         for (int64_t i = first; i < end; i++) {
             const cb_part *part = part_with(field, all->rows[i]);
             const char *row = address_of(part, all->rows[i]);
-            if (!part->mapped) continue;
+            if (!part->mapped || part->width) continue;
             if (row != run_end) ask_for(run, run_end), run = row;
             run_end = row + field->row_bytes;
         }
         ask_for(run, run_end);
+    }
+}
+
+static inline void copy_apart(char *dst, const char *src, int64_t first, int64_t end, int64_t step, int64_t width) {
+    for (int64_t i = first; i < end; i++) memcpy(dst + i * width, src + i * step, width);
+}
+
+/* Those of a row that start in these of its bytes. A constant width makes each copy one instruction. */
+static void copy_elements(char *dst, const char *src, const cb_part *part, int64_t offset, int64_t nbytes) {
+    int64_t width = part->width, first = (offset + width - 1) / width, end = (offset + nbytes + width - 1) / width;
+    switch (width) {
+    case 1: copy_apart(dst, src, first, end, part->step, 1); break;
+    case 2: copy_apart(dst, src, first, end, part->step, 2); break;
+    case 4: copy_apart(dst, src, first, end, part->step, 4); break;
+    case 8: copy_apart(dst, src, first, end, part->step, 8); break;
+    default: copy_apart(dst, src, first, end, part->step, width);
     }
 }
 
@@ -90,7 +106,9 @@ static void copy_piece(const gather *all, int field_number, int64_t place, int64
     if (nbytes > PIECE_BYTES) nbytes = PIECE_BYTES;
     char *dst = all->outs[field_number] + place * field->row_bytes + offset;
     const char *src = address_of(part, all->rows[place]) + offset;
-    if (nbytes >= LONG_BYTES)
+    if (part->width)
+        copy_elements(dst - offset, src - offset, part, offset, nbytes);
+    else if (nbytes >= LONG_BYTES)
         stream_row(dst, src, nbytes);
     else
         memcpy(dst, src, nbytes);

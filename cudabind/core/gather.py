@@ -48,7 +48,10 @@ class _Column:
         self.parts = [part for part in parts if len(part)]
         self.starts = [0, *itertools.accumulate(map(len, self.parts))]
         self.row_bytes = math.prod(self.shape) * self.dtype.itemsize
-        self.plain = all(part.dtype == self.dtype and part[:1].flags.c_contiguous for part in self.parts)
+        self.plain = all(
+            part.dtype == self.dtype and (part.ndim == 2 or part[:1].flags.c_contiguous)
+            for part in self.parts
+        )
         self.mapped = any(map(_is_mapped, self.parts))
         self.table = ffi.new("cb_part[]", list(map(_described, self.parts, self.starts)))
 
@@ -61,16 +64,17 @@ class _Column:
 
 def _described(part: NDArray[Any], first_row: int) -> tuple[object, ...]:
     addresses = (ffi.cast("char *", address) for address in (part.ctypes.data, *byte_bounds(part)))
-    return first_row, part.strides[0], *addresses, _is_mapped(part)
+    elements = (0, 0) if part[:1].flags.c_contiguous else (part.itemsize, part.strides[-1])
+    return first_row, part.strides[0], *addresses, _is_mapped(part), *elements
 
 
 class RowGather:
     """Copies chosen rows out of host arrays, on several threads and without the GIL. Keeps the arrays alive.
 
     Each field is an array, or a list of arrays that count as joined end to end. All fields have the same
-    number of rows. Any layout and byte order will do, but only contiguous rows in this machine's byte
-    order take the threaded path, where a mapped file that has shrunk raises OSError and not SIGBUS. `mapped`
-    says whether a read may have to wait for a file.
+    number of rows. Any layout and byte order will do, but only contiguous or one-dimensional rows in this
+    machine's byte order take the threaded path, where a mapped file that has shrunk raises OSError and not
+    SIGBUS. `mapped` says whether a read may have to wait for a file.
     """
 
     def __init__(self, fields: Sequence[NDArray[Any] | Sequence[NDArray[Any]]]) -> None:

@@ -14,6 +14,8 @@ IMAGES = np.random.default_rng(0).integers(0, 999, (23, 5, 4), "int16")
 SAVED = {
     "plain": IMAGES,
     "fortran": np.asfortranarray(IMAGES),
+    "fortran, big-endian": np.asfortranarray(IMAGES.astype(">f8")),
+    "fortran, long rows of text": np.asfortranarray(np.arange(3 * 60_000).astype("S7").reshape(3, -1)),
     "big-endian": IMAGES.astype(">i2"),
     "records": np.array([(row, row / 2) for row in range(23)], [("número", ">i4"), ("b", "f8")]),
     "fewer than a batch": IMAGES[:3],

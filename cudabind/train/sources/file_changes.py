@@ -5,6 +5,7 @@ import mmap
 import os
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 _TICK_SECONDS = 0.02  # before Linux 6.13, writes within one tick of its clock get the same time
@@ -44,22 +45,19 @@ class MappedFile(WatchedFile):
 
     def _status(self) -> os.stat_result:
         """The mapping has a descriptor, but hides it. One more would halve the files that fit `ulimit -n`."""
-        if status := self._status_at(self._descriptor):
-            return status
-        for descriptor in _descriptors_from(self._descriptor):
-            if status := self._status_at(descriptor):
-                self._descriptor = descriptor
-                return status
-        raise OSError(errno.ESTALE, "The file was removed from its server while in use", str(self.path))
-
-    def _status_at(self, descriptor: int) -> os.stat_result | None:
+        opened = self._opened
         try:
-            status = os.fstat(descriptor)
+            status = os.fstat(self._descriptor)
+            if status.st_ino == opened.st_ino and status.st_dev == opened.st_dev:
+                return status
         except OSError:
-            return None
-        return (
-            status if status.st_ino == self._opened.st_ino and status.st_dev == self._opened.st_dev else None
-        )
+            pass
+        for descriptor in _descriptors_from(self._descriptor):
+            with suppress(OSError):
+                if os.path.samestat(status := os.fstat(descriptor), opened):
+                    self._descriptor = descriptor
+                    return status
+        raise OSError(errno.ESTALE, "The file was removed from its server while in use", str(self.path))
 
 
 def _descriptors_from(guess: int) -> Iterator[int]:

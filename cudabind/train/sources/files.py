@@ -93,11 +93,11 @@ class _Contents:
         self._columns, self._loaders = columns, Loaders(threads)
         mapped = [column.arrays for column in columns if column.all_arrays]
         self._gather = RowGather(mapped) if mapped else None
-        self._has_readers = len(mapped) < len(columns)
+        self._has_unmapped = any(len(column.arrays) < len(column.parts) for column in columns)
 
     def load(self, rows: Numbers, out: Sequence[NDArray[Any]]) -> None:
         files = {file for column in self._columns for file in column.files_with(rows)}
-        if self._has_readers:  # HDF5 is not to parse a file that has changed under it
+        if self._has_unmapped:  # HDF5 is not to parse a file that has changed under it
             _require_unchanged(files)
         try:
             self._read(rows, out)

@@ -1,16 +1,14 @@
 """Reads a mapped array of any layout through RowGather. NumPy would die of SIGBUS if the file shrank."""
 
 import math
-from collections.abc import Iterator
-from functools import cached_property, partial
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cudabind.core import RowGather
-
-_MOST_PIECES = 1 << 18  # in one gather, since each takes an index
 
 
 def is_plain(array: NDArray[Any]) -> bool:
@@ -19,36 +17,24 @@ def is_plain(array: NDArray[Any]) -> bool:
 
 
 class MappedRows:
-    """Gathers raw pieces: the rows of an array in C order, or the elements of one in Fortran order."""
+    """Gathers the rows' raw elements in the file's order, and converts that copy."""
 
     def __init__(self, array: NDArray[Any]) -> None:
-        self._array, elements = array, math.prod(array.shape[1:])
-        self._pieces_a_row = 1 if array.flags.c_contiguous else elements
-        self._piece_bytes = array.itemsize * elements // self._pieces_a_row
-        pieces = array.ravel("K").view(np.uint8).reshape(len(array) * self._pieces_a_row, self._piece_bytes)
-        self._gather = RowGather([pieces])
-
-    @cached_property
-    def _first_row(self) -> NDArray[np.int64]:
-        """The numbers of its pieces. Each later row's are one higher."""
-        if self._pieces_a_row == 1:
-            return np.zeros(1, np.int64)
-        return (
-            len(self._array) * np.arange(self._pieces_a_row).reshape(self._array.shape[1:], order="F").ravel()
-        )
+        self._array, self._is_fortran = array, np.isfortran(array)
+        table = array.reshape(len(array), math.prod(array.shape[1:]), order="A")
+        self._raw = table.view(f"S{array.itemsize}")
+        self._gather = RowGather([self._raw])
 
     def __len__(self) -> int:
         return len(self._array)
 
     def tasks(
         self, rows: NDArray[np.int64], out: NDArray[Any], places: NDArray[np.int64]
-    ) -> Iterator[partial[None]]:
-        step = max(_MOST_PIECES // self._pieces_a_row, 1)
-        for start in range(0, len(rows), step):
-            yield partial(self._read, rows[start : start + step], out, places[start : start + step])
+    ) -> list[Callable[[], None]]:
+        return [partial(self._read, rows, out, places)]
 
     def _read(self, rows: NDArray[np.int64], out: NDArray[Any], places: NDArray[np.int64]) -> None:
-        numbers = (rows[:, None] + self._first_row).ravel()
-        raw = np.empty((len(numbers), self._piece_bytes), np.uint8)
-        self._gather.into([raw])(numbers)
-        out[places] = np.ndarray((len(rows), *self._array.shape[1:]), self._array.dtype, raw)
+        raw = np.empty((len(rows), self._raw.shape[1]), self._raw.dtype)
+        self._gather.into([raw])(rows)
+        shape = len(rows), *self._array.shape[1:]
+        out[places] = raw.view(self._array.dtype).reshape(shape, order="F" if self._is_fortran else "C")
