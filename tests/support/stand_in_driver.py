@@ -18,7 +18,7 @@ from cuda.bindings import driver as real
 
 from cudabind._backends import cuda, driver, host
 from cudabind._backends.compiler import Cubin
-from cudabind._backends.protocol import NOT_READY
+from cudabind._backends.protocol import LEGACY_STREAM, NOT_READY
 from cudabind._native import lib
 from cudabind.comm import nccl_library
 from cudabind.core import Kernel
@@ -69,6 +69,8 @@ class _Gpu:
     def __init__(self, index):
         self.index, self.host = index, _Host(index)
         self.open_to, self.faulted = {index}, False
+        self.default_stream = self.host.create_stream(0)
+        host._streams[self.default_stream]._thread.name = "stand-in stream"
 
 
 class _Driver:
@@ -76,7 +78,7 @@ class _Driver:
 
     def __init__(self):
         self.gpus = [_Gpu(0), _Gpu(1)]
-        self.owners = {}  # of streams, events and graphs
+        self.owners = {gpu.default_stream: gpu for gpu in self.gpus}  # of streams, events and graphs
         self.memory = {}  # the size and the GPU of each range. Pinned ones have none.
         self.graphs = {}
         self.thread = _Thread()
@@ -97,6 +99,10 @@ class _Driver:
         """The current GPU, which must be the handle's."""
         _require((gpu := self._current()) is self._owner(handle), INVALID_HANDLE)
         return gpu
+
+    def _stream(self, handle):
+        """The default stream is the current GPU's, and orders nothing here: cudabind's are non-blocking."""
+        return self._current().default_stream if handle == LEGACY_STREAM else handle
 
     def _made(self, handle):
         self.owners[handle] = self._current()
@@ -211,15 +217,18 @@ class _Driver:
         del self.owners[stream]
 
     def cuStreamGetCtx(self, stream):
+        stream = self._stream(stream)
         return _FIRST_CONTEXT + self._owner(stream).index
 
     def cuStreamQuery(self, stream):
+        stream = self._stream(stream)
         _require(self._owner(stream).host.poll_stream(stream, 0), NOT_READY)
 
     def cuStreamSynchronize(self, stream):
         self._owner(stream).host.poll_stream(stream, 60)
 
     def cuStreamWaitEvent(self, stream, event, flags):
+        stream = self._stream(stream)
         self._owner(stream).host.wait(stream, event)
 
     def cuEventCreate(self, flags):
@@ -230,6 +239,7 @@ class _Driver:
         del self.owners[event]
 
     def cuEventRecord(self, event, stream):
+        stream = self._stream(stream)
         _require((gpu := self._owner(stream)) is self._owner(event), INVALID_HANDLE)
         gpu.host.record(stream, event)
 
@@ -302,6 +312,7 @@ class _Driver:
         self._own(stream).host.begin_capture(stream)
 
     def cuStreamIsCapturing(self, stream, out):
+        stream = self._stream(stream)
         out[0] = self._owner(stream).host.is_capturing(stream)
 
     def cuStreamEndCapture(self, stream):
