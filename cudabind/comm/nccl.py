@@ -19,6 +19,7 @@ from cudabind.comm.supervisor import Supervisor, supervisors
 from cudabind.comm.transport import Settings, Transport
 from cudabind.core import waits
 from cudabind.core.buffer import Buffer
+from cudabind.core.clock import running_time
 from cudabind.core.device import Device
 from cudabind.core.graph import Graph
 from cudabind.core.watch import Watchers
@@ -92,10 +93,10 @@ class NcclTransport(Transport):
             self.note(operation, code)
             return code
 
-        start = time.monotonic()
+        start = running_time()
         note(code)
         while note(self._state()) == IN_PROGRESS:
-            waited = time.monotonic() - start
+            waited = running_time() - start
             for each in (self, *others):
                 # On a full queue, the call to blame is the one at its head.
                 head = waited > each.timeout and each.supervisor.unfinished()

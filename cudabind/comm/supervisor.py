@@ -20,6 +20,7 @@ from cudabind._native import lib
 from cudabind.comm import networks
 from cudabind.comm.nccl_library import IN_PROGRESS
 from cudabind.core import waits
+from cudabind.core.clock import running_time
 from cudabind.core.lane import Lane
 from cudabind.errors import Aborted, Error, NcclError
 
@@ -132,7 +133,7 @@ class Supervisor:
         while not self.ending.wait(_ROUND_SECONDS):
             if transport.failed:  # and Ctrl-C has cut the abort short
                 self.end()
-            now = time.monotonic()
+            now = running_time()
             oldest = [(watch.trail, *each) for watch in transport.watches() if (each := watch.trail.oldest())]
             first_seen = {key: first_seen.get(key, now) for key in oldest}
             for (_, _, operation), since in first_seen.items():

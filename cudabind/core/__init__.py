@@ -2,6 +2,7 @@
 
 from cudabind.core import observers, shortcuts
 from cudabind.core.buffer import Buffer
+from cudabind.core.clock import running_time
 from cudabind.core.device import Device, devices
 from cudabind.core.event import Event
 from cudabind.core.gather import RowGather
@@ -29,6 +30,7 @@ __all__ = [
     "Stream",
     "as_numpy",
     "devices",
+    "running_time",
     "span",
     "trace",
     "unchecked",

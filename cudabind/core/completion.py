@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from cudabind._backends.protocol import refuse_forked
 from cudabind.core import watch
+from cudabind.core.clock import running_time
 from cudabind.errors import Error
 
 THREAD_NAME = "cudabind completion"
@@ -50,7 +51,7 @@ class _Pending(NamedTuple):
         if not future.cancelled():
             try:
                 done = self.poll(seconds)
-                watch.check(self.watches, 0 if done else time.monotonic() - self.since)
+                watch.check(self.watches, 0 if done else running_time() - self.since)
                 if not done:
                     return False
             except Exception as error:
@@ -125,7 +126,7 @@ os.register_at_fork(after_in_child=_completer.forget)
 
 
 def future_of(poll: Callable[[float], bool], watches: watch.Watches) -> Future[None]:
-    pending = _Pending(_Future(), poll, watches, time.monotonic())
+    pending = _Pending(_Future(), poll, watches, running_time())
     if not pending.settle():
         _completer.add(pending)
     return pending.future

@@ -1,10 +1,10 @@
 """The one loop behind every host wait. It works in slices, so that Ctrl-C and failures get through."""
 
 import math
-import time
 from collections.abc import Callable
 
 from cudabind._backends.protocol import SPIN_SECONDS
+from cudabind.core.clock import running_time
 from cudabind.errors import Timeout
 
 SLICE_SECONDS = 0.02
@@ -26,8 +26,8 @@ def countdown(timeout: float | None) -> Callable[[], float]:
     """Return a function that gives the seconds left, for several waits under one deadline."""
     if timeout is None:
         return forever
-    deadline = time.monotonic() + seconds_allowed(timeout)
-    return lambda: max(0.0, deadline - time.monotonic())
+    deadline = running_time() + seconds_allowed(timeout)
+    return lambda: max(0.0, deadline - running_time())
 
 
 def wait(
@@ -38,10 +38,10 @@ def wait(
 ) -> None:
     """`check(seconds_waited)` may raise. It is called after every slice, the last included."""
     allowed = seconds_allowed(timeout)
-    start = time.monotonic()
+    start = running_time()
     waited = 0.0
     while not poll(min(SLICE_SECONDS if waited else SPIN_SECONDS, allowed - waited)):
-        waited = time.monotonic() - start
+        waited = running_time() - start
         if check:
             check(waited)
         if waited >= allowed:

@@ -1,9 +1,9 @@
 """Lets a higher layer fail the waits that stand behind its work, for as long as that work is in doubt."""
 
-import time
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, Protocol
 
+from cudabind.core.clock import running_time
 from cudabind.core.resources import Resource
 
 
@@ -64,7 +64,7 @@ class Trail:
         while last < number - 1 and self._has_passed(last + 1, 0):
             last += 1
         if last > known:
-            self.moved = time.monotonic()
+            self.moved = running_time()
             if last > self._finished:  # or another thread was quicker
                 self._finished = last
             pop = self._pending.pop
@@ -101,7 +101,7 @@ class Watch(NamedTuple):
         finished = self.poll(0)
         oldest = None if finished else trail.oldest()
         operation = oldest[1] if oldest else self.operation
-        stalled = 0 if finished else min(waited, time.monotonic() - trail.moved)
+        stalled = 0 if finished else min(waited, running_time() - trail.moved)
         if not self.reported:
             if self.watcher.check(operation, stalled) and finished:
                 trail.succeeded = max(trail.succeeded, self.number)

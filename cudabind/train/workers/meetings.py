@@ -1,9 +1,9 @@
 """Lets the worker threads of one process wait for each other on the host."""
 
 import math
-import time
 
 from cudabind.comm import Comm
+from cudabind.core import running_time
 from cudabind.errors import Timeout
 from cudabind.train.bell import Bell
 
@@ -36,13 +36,13 @@ class Meetings:
         if min(counts.values()) >= number:
             self._ring_all_but(rank)
             return number
-        began = time.monotonic()
+        began = running_time()
         while True:
             self._bells[rank].wait(_SLICE_SECONDS)
             if not (late := [other for other, theirs in counts.items() if theirs < number]):
                 return number
             comm.raise_if_failed()
-            if time.monotonic() - began > comm.timeout:
+            if running_time() - began > comm.timeout:
                 cause = f"worker {', '.join(map(str, late))} was not ready in {comm.timeout:g} s"
                 comm.abort(timeout=0, reason=cause)  # the counts are out of step from here on
                 raise Late(cause)
