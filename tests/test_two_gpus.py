@@ -19,7 +19,7 @@ from cudabind.core import foreign_streams
 from support.collectives import check_everything
 from support.kernels import AXPY, axpy
 from support.rules import samples
-from support.running import GLANCE, PATIENCE, all_succeed, output_of, start_python
+from support.running import GLANCE, PATIENCE, all_succeed, output_of, run_python, start_python
 from support.sharing import EXCHANGES, SGD, Layered
 from support.stand_in_nccl import REMOTE_ERROR
 
@@ -419,6 +419,53 @@ def test_workers_prefetch_from_one_array_that_is_locked_in_place(pair):
 
     both = np.concatenate(train.run_workers(pair, work, timeout=PATIENCE))
     assert (both[np.argsort(both[:, 0])] == rows).all()
+
+
+@pytest.mark.parametrize("writeable", [True, False])
+def test_only_copies_take_registered_memory_that_kernels_cannot_address(
+    pair, streams, monkeypatch, writeable
+):
+    """As under WSL2."""
+    device, stream, array = pair[0], streams[0], VALUES.copy()
+    monkeypatch.setattr(device._backend, "addresses_registered", False)
+    rows = np.ones((300, 4096), "uint8")
+    with train.Prefetcher(train.ArraySource(rows, 64), stream) as batches:
+        assert not batches.stats().in_place
+    with pytest.raises(ValueError, match="can address registered memory"):
+        train.Prefetcher(train.ArraySource(rows, 64), stream, in_place=True)
+    array.flags.writeable = writeable
+    with device.register(array) as host, cb.Comm.init_all([device], transport="in-process")[0] as comm:
+        assert (host.pinned, host.readonly) == (True, not writeable)
+        total = stream.upload(host)
+        for refused in (
+            lambda: axpy(stream, total, host),
+            lambda: axpy(stream, total[1:], device.wrap(array[1:])),
+            lambda: stream.fill(host, 0),
+            lambda: comm.all_reduce(host, total, stream=stream),
+        ):
+            with pytest.raises(ValueError, match="cannot address"):
+                refused()
+        assert (stream.download(total, PATIENCE) == VALUES).all()
+        with nullcontext() if writeable else pytest.raises(ValueError, match="read-only"):
+            stream.copy(host, stream.upload(-VALUES))
+        stream.synchronize(PATIENCE)
+        assert array[1] == (-1 if writeable else 1)
+
+
+@pytest.mark.only("host")
+def test_the_driver_is_asked_whether_kernels_can_address_registered_memory():
+    code = """
+        import cudabind as cb
+        from support import stand_in_driver as it
+
+        usual = it._Driver.cuDeviceGetAttribute
+        it._Driver.cuDeviceGetAttribute = lambda self, attribute, index: (
+            0 if index and attribute.name.endswith("FOR_REGISTERED_MEM") else usual(self, attribute, index)
+        )
+        it.install()
+        print([device.addresses_registered for device in cb.devices()])
+    """
+    assert run_python(code) == "[False, False]"
 
 
 @pytest.mark.only("host")

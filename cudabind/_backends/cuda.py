@@ -59,15 +59,20 @@ class CudaBackend:
         self._functions: dict[tuple[str, str, tuple[str, ...]], int] = {}
         self.capacity = int(driver.call("cuDeviceTotalMem", self._device))
         self.pooled = bool(self._attribute("MEMORY_POOLS_SUPPORTED"))
+        # Of all GPUs, since page-locked memory serves them all.
+        self.addresses_registered = all(
+            self._attribute("CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM", driver.call("cuDeviceGet", each))
+            for each in range(driver.call("cuDeviceGetCount"))
+        )
         self._index, self._open_to = index, {index}
         # Carries allocations and frees only, so waiting for it never waits for anybody's work.
         self._pool_stream = self.create_stream(0)
         if self.pooled:
             self._create_pool(index)
 
-    def _attribute(self, name: str) -> int:
+    def _attribute(self, name: str, device: object = None) -> int:
         attribute = getattr(self._cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-        return int(driver.call("cuDeviceGetAttribute", attribute, self._device))
+        return int(driver.call("cuDeviceGetAttribute", attribute, self._device if device is None else device))
 
     def _create_pool(self, index: int) -> None:
         """A pool of our own, so that its threshold and trimming leave other frameworks alone."""
@@ -160,6 +165,12 @@ class CudaBackend:
         if kind == _HOST and not managed:
             return "pinned" if address + nbytes <= int(start) + size else None
         return None if kind == _PAGEABLE else f"cuda:{index}"
+
+    def addresses(self, address: int) -> bool:
+        if self.addresses_registered:
+            return True
+        wanted = [self._cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_POINTER]
+        return int(self._call("cuPointerGetAttributes", 1, wanted, address)[0]) == address
 
     def _pool_bytes(self, which: str) -> int:
         attribute = getattr(self._cu.CUmemPool_attribute, f"CU_MEMPOOL_ATTR_{which}_MEM_CURRENT")

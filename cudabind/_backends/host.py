@@ -93,7 +93,7 @@ def _twin_argument(parameter: Parameter, value: Any) -> Any:
 
 
 class HostBackend:
-    pooled = strict = True
+    pooled = strict = addresses_registered = True
     capability: tuple[int, ...] = ()
 
     def __init__(self, index: int) -> None:
@@ -134,6 +134,9 @@ class HostBackend:
 
     def locate(self, address: int, nbytes: int) -> str | None:
         return self._name  # any memory can stand in for a host device's
+
+    def addresses(self, address: int) -> bool:
+        return True
 
     def cached_bytes(self) -> int:
         return self._memory.quarantined_bytes

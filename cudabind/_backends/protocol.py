@@ -76,6 +76,7 @@ class Backend(Protocol):
 
     capacity: int  # bytes of device memory
     capability: tuple[int, ...]  # a GPU's compute capability
+    addresses_registered: bool  # whether kernels may use the host's address of registered memory
     pooled: bool  # or else `free` may wait for the whole device
     strict: bool  # whether memory that goes into a cache is to be poisoned
     packed: PackedCalls
@@ -110,6 +111,9 @@ class Backend(Protocol):
 
     def locate(self, address: int, nbytes: int) -> str | None:
         """The name of the device whose memory this is, or "pinned", or None for pageable memory."""
+
+    def addresses(self, address: int) -> bool:
+        """Whether kernels may use this address of memory that another library has page-locked."""
 
     def cached_bytes(self) -> int:
         """Device memory that has been freed, but not yet given back to the system."""

@@ -23,7 +23,7 @@ def as_side(stream: Stream, array: object, writing: bool = False) -> Buffer | ND
     if type(array) is np.ndarray:
         return array
     if isinstance(array, Buffer):
-        return array.numpy() if array._block.reader is None else array  # which raises if it is closed
+        return array.numpy() if array._open().reader is None and not array.pinned else array
     if imports.is_on_gpu(array):
         stream._open()
         strict.check_operation("copy", [stream])  # already, since the producer makes the stream wait

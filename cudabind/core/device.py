@@ -189,9 +189,21 @@ class Device:
         """Page-lock a C-contiguous host array in place, and return it as a pinned buffer.
 
         The array is kept alive until it is unlocked. That waits for the whole device, so it is left to
-        `trim`, to reaching `pinned_limit`, or to registering an array that overlaps this one in part.
+        `unregister`, `trim`, reaching `pinned_limit`, or registering an array that overlaps this one in part.
         """
         return imports.register(self, array)
+
+    def unregister(self, array: object, *, timeout: float | None = None) -> bool:
+        """Unlock a registered array, unless a buffer still refers to it. Returns False if it stays locked.
+
+        First waits for the pending work of all devices of this kind, if the array is registered.
+        """
+        return imports.unregister(self, array, timeout)
+
+    @property
+    def addresses_registered(self) -> bool:
+        """Whether kernels, fills and collectives take registered arrays. Under WSL2 only copies do."""
+        return self._backend.addresses_registered
 
     def wrap(self, array: object, stream: Stream | None = None, *, timeout: float | None = None) -> Buffer:
         """Another framework's C-contiguous array as a buffer, which shares its memory and keeps it alive.

@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
 from cudabind._backends.protocol import LEGACY_STREAM
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
     from cudabind.core.stream import Stream
 
 _ON_GPU, _ON_HOST = (dlpack.CUDA, dlpack.CUDA_MANAGED), (dlpack.CPU, dlpack.CUDA_PINNED)
+# The writer of a read-only block that has no reader, since `Buffer.readonly` looks whether the two differ.
+_NOBODY = cast("Device", object())
 
 
 def is_on_gpu(array: Any) -> bool:
@@ -134,6 +137,13 @@ def register(device: Device, array: object) -> Buffer:
     return _following(array, _as_buffer(device, described, claim, pinned=True))
 
 
+def unregister(device: Device, array: object, timeout: float | None) -> bool:
+    if isinstance(array, Buffer) or is_on_gpu(array):
+        raise TypeError(f"unregister takes the array that was registered, not a {type(array).__name__}")
+    low, high = byte_bounds(host_view(array))
+    return device._allocator.unregister(low, high - low, timeout)
+
+
 def _following(array: object, buffer: Buffer) -> Buffer:
     while isinstance(array, np.ndarray) and isinstance(array.base, np.ndarray):
         array = array.base
@@ -172,7 +182,16 @@ def _require_plain(described: Described) -> None:
         raise ValueError(f"the array is not aligned for dtype {dtype}")
 
 
+def _is_addressable(device: Device, address: int, claim: object) -> bool:
+    """If not, as under WSL2, copies work, but the address would fault in a kernel, a fill or a collective."""
+    backend = device._backend
+    return backend.addresses(address) if claim is None else backend.addresses_registered
+
+
 def _as_buffer(device: Device, described: Described, claim: object, pinned: bool) -> Buffer:
-    block = WrappedBlock((described.owner, claim), device, None if described.readonly else device)
+    if pinned and described.nbytes and not _is_addressable(device, described.address, claim):
+        block = WrappedBlock((described.owner, claim), None, _NOBODY if described.readonly else None)
+    else:
+        block = WrappedBlock((described.owner, claim), device, None if described.readonly else device)
     leases.join(block, described.address, described.nbytes)
     return Buffer(device, block, described.address, described.shape, described.dtype, pinned)

@@ -298,6 +298,12 @@ class Lane:
         if (fence := fence or self.fence()) is not None:
             self._wait_for(fence, timeout, partial(watch.check, self.watches))
 
+    def outlast(self, timeout: float | None) -> None:
+        """As `drain`, but waits for work that has failed too, and reports no failure."""
+        if (fence := self.fence()) is not None:
+            waits.wait(partial(_passed, self.backend, fence.event), timeout, None, self)
+            self.release(fence.ticket)
+
     def _wait_for(self, fence: Fence, timeout: float | None, check: Callable[[float], None]) -> None:
         with observers.timed("host wait", "wait", stream=self.name):
             waits.wait(partial(self.backend.poll_event, fence.event.value, spin=True), timeout, check, self)

@@ -95,6 +95,17 @@ class Allocator:
             self.pinned, nbytes, nbytes, add, waits.forever
         )
 
+    def unregister(self, address: int, nbytes: int, timeout: float | None) -> bool:
+        left = waits.countdown(timeout)
+        if self.registry.overlaps(address, nbytes):
+            # The driver would wait for every GPU, with no deadline, and hold up all other threads meanwhile.
+            for lane in lanes():
+                if type(lane.backend) is type(self.backend):
+                    lane.outlast(left())
+            self.reclaim(everywhere=True)
+            self.registry.unlock_unused(address, nbytes)
+        return not self.registry.overlaps(address, nbytes)
+
     def trim(self) -> None:
         """May wait for the whole device."""
         self.reclaim(everywhere=True)

@@ -107,6 +107,13 @@ class Registry:
             it.certain = True
             return it.share(self._resources)
 
+    def unlock_unused(self, address: int, nbytes: int) -> None:
+        """Whichever device locked them. May wait for the whole device."""
+        with _lock:
+            for it in self._overlapping(address, nbytes):
+                if not it.users:
+                    it.unlock()
+
     def _own(self, used: bool) -> list[_Range]:
         return [it for it in _ranges.copy() if it.heap is self._heap and bool(it.users) == used]
 

@@ -114,10 +114,67 @@ def test_what_cannot_be_read_in_place_is_refused_when_that_is_demanded(stream):
         train.Prefetcher([np.ones(3)], stream, in_place=True)
 
 
+def is_locked(device, array):
+    """For an array that is larger than all the slots."""
+    return device.memory().locked_bytes >= array.nbytes
+
+
+def test_the_last_to_close_unlocks_the_array(device, stream):
+    source = train.ArraySource(array := images(), 64)
+    with train.Prefetcher(source, stream, in_place=True) as first:
+        with train.Prefetcher(source, stream, in_place=True) as second:
+            next(second)
+        assert device.memory().registered_bytes == array.nbytes
+        (kept,) = next(first)
+    assert not is_locked(device, array)
+    assert (stream.download(kept) == array[:64]).all()
+
+
+def test_closing_leaves_the_programs_own_registration(device, stream):
+    with device.register(array := images()):
+        train.Prefetcher(train.ArraySource(array, 64), stream, in_place=True).close()
+        assert not device.unregister(array)
+        assert is_locked(device, array)
+    assert device.unregister(array[5:9])
+    assert not is_locked(device, array)
+
+
+def test_a_refused_prefetcher_leaves_nothing_locked(stream):
+    array = images()
+    with pytest.raises(ValueError, match="array 1 cannot be read in place"):
+        train.Prefetcher(train.ArraySource((array, np.ones(300, ">f4")), 2), stream, in_place=True)
+    assert not is_locked(stream.device, array)
+
+
+def test_closing_behind_a_stalled_stream_says_that_the_array_stays_locked(stream, gate, monkeypatch):
+    monkeypatch.setattr(in_place, "_UNLOCK_SECONDS", GLANCE)
+    batches = train.Prefetcher(train.ArraySource(array := images(), 64), stream, in_place=True)
+    gate.stall(stream)
+    with pytest.warns(RuntimeWarning, match="stay page-locked"):
+        batches.close()
+    gate.open()
+    assert stream.device.unregister(array)
+
+
+@pytest.mark.only("host")
+def test_several_workers_unlock_once_none_can_be_in_a_collective(device):
+    array = images()
+
+    def work(worker):
+        source = train.ArraySource(array, 8, rank=worker.rank, size=worker.size)
+        with train.Prefetcher(source, worker.stream, in_place=True) as batches:
+            next(batches)
+        worker.comm.barrier()
+        return is_locked(device, array)
+
+    assert train.run_workers([device, device], work) == [True, True]
+    assert not is_locked(device, array)
+
+
 def test_a_loop_over_shards_does_not_pile_them_up(device, locked):
     for _ in range(4):
         nbytes = locked(images(1000))
-        assert nbytes <= device.memory().locked_bytes < 2 * nbytes
+        assert device.memory().locked_bytes < nbytes
 
 
 def test_the_cpu_gathers_only_while_the_consumer_is_far_ahead(stream, gate, monkeypatch):

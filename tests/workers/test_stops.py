@@ -11,6 +11,7 @@ import pytest
 import cudabind as cb
 from cudabind import train
 from cudabind.train.workers import crew as crews
+from cudabind.train.workers import running
 from support.rules import samples
 from support.running import PATIENCE
 from support.sharing import EXCHANGES, SGD, At, Layered, solve
@@ -139,7 +140,7 @@ def test_a_stop_waits_for_a_slow_snapshot(team, tmp_path, monkeypatch, by_hand):
     looks, write, is_overdue = threading.Semaphore(0), train.Snapshot.write, crews.Crew.is_overdue
 
     def slowly(snapshot, path):
-        monkeypatch.setattr(crews, "_GRACE_SECONDS", -100)
+        monkeypatch.setattr(running, "_SECONDS_FOR_A_CANCEL", -100)
         monkeypatch.setattr(crews.Crew, "is_overdue", lambda *args: looks.release() or is_overdue(*args))
         assert all(looks.acquire(timeout=PATIENCE) for _ in range(10))
         monkeypatch.undo()
@@ -202,3 +203,52 @@ def test_a_handler_may_cancel_solvers_that_take_no_signals(team):
     finally:
         signal.signal(signal.SIGTERM, usual)
     assert (first, first[1]) == (second, True)
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_signal_gets_its_snapshot_however_slow_a_callback_is(team, tmp_path, monkeypatch, capfd, workers):
+    """The callback takes until the root has looked ten times whether the stop is overdue."""
+    looks, is_overdue = threading.Semaphore(0), crews.Crew.is_overdue
+    monkeypatch.setattr(running, "_SECONDS_FOR_A_CANCEL", -100)
+    monkeypatch.setattr(running, "_SECONDS_OF_SILENCE", 0)
+    monkeypatch.setattr(crews.Crew, "is_overdue", lambda *args: looks.release() or is_overdue(*args))
+
+    def dawdle():
+        os.kill(os.getpid(), signal.SIGTERM)
+        assert all(looks.acquire(timeout=PATIENCE) for _ in range(10))
+
+    def work(worker):
+        solve(worker, callbacks=[At(5, dawdle)] * (not worker.rank) + [train.Snapshots(tmp_path)])
+
+    with pytest.raises(SystemExit, match="143"):
+        train.run_workers(team(workers), work)
+    assert train.Snapshot.read(*tmp_path.iterdir()).iteration >= 5
+    assert capfd.readouterr().err.count("A second signal gives up") == 1
+
+
+@pytest.mark.parametrize("way", ["a second signal", "did not stop in 0.01 s"])
+def test_a_stop_that_is_given_up_says_so(team, capfd, monkeypatch, way):
+    released, looked, is_overdue = threading.Event(), threading.Event(), crews.Crew.is_overdue
+    monkeypatch.setattr(crews.Crew, "is_overdue", lambda *args: looked.set() or is_overdue(*args))
+    monkeypatch.setattr(running, "_SECONDS_AFTER_A_STOP", 0)
+
+    def work(worker):
+        def stick():
+            os.kill(os.getpid(), signal.SIGINT)
+            assert looked.wait(PATIENCE)
+            if "second" in way:
+                os.kill(os.getpid(), signal.SIGINT)
+            else:
+                worker.comm.timeout = 0.01
+            released.wait(PATIENCE)
+
+        solve(worker, callbacks=[At(5, stick)])
+
+    with pytest.raises(KeyboardInterrupt):
+        train.run_workers(team(1), work)
+    released.set()
+    for thread in workers_alive():
+        thread.join(PATIENCE)
+    said = capfd.readouterr().err
+    assert way in said
+    assert "snapshot may be missing" in said

@@ -1,7 +1,9 @@
 """Lets the GPU gather an ArraySource's rows itself, where that is faster and safe."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,11 +14,13 @@ from cudabind.errors import CudaError, OutOfMemory, Timeout
 from cudabind.train.prefetch.gather_kernel import GATHER, bound_gather
 from cudabind.train.sources import ArraySource, Field, Source
 from cudabind.train.sources.protocol import bytes_of
+from cudabind.train.workers.crew import apart_from_collectives
 
 # For shorter rows, the GPU's misses in its page tables make it no faster than the CPU.
 _LEAST_ROW_BYTES = 256
 _LEAST_BATCH_BYTES = 16 << 10  # the CPU gathers less than this sooner than the GPU starts
 _TRIM_SECONDS = 1.0
+_UNLOCK_SECONDS = 5.0  # that closing waits for pending work
 _SHARE_OF_CAP = 0.9  # the rest is for the program's own pinned buffers and copies
 
 
@@ -63,6 +67,10 @@ class ArrayReader:
 
         return read
 
+    def close(self) -> None:
+        """Unlock the arrays, once no more gathers are launched. Waits for pending work, for a few seconds."""
+        _let_go(self._source, self.placed)
+
     def complete(self, device: Device, landed: Sequence[Buffer]) -> list[Buffer]:
         """A buffer for each of the source's fields, given those for this one's."""
         staged = iter(landed[bool(self.placed) :])
@@ -97,17 +105,46 @@ def reader_for(source: Source, device: Device, depth: int, wanted: bool | None) 
                 f"in_place=True needs an ArraySource with its own `read`, not {type(source).__name__}"
             )
         return None
-    placed, choosing = {}, wanted is None and has_a_link(device)
-    for number, array in enumerate(source._arrays):
-        if wanted and array.size:
-            placed[number] = _place(array, device.register(_span(array, number)))
-        elif choosing and array.size and _is_faster(source.fields[number]):
-            with suppress(ValueError, OutOfMemory, CudaError, Timeout):
-                if (whole := _lock_if_fitting(source, number, device, depth)) is not None:
-                    placed[number] = _place(array, whole)
+    if wanted and not device.addresses_registered:
+        raise ValueError(
+            f"in_place=True needs kernels that can address registered memory, and {device} has none"
+        )
+    placed: dict[int, _Placed] = {}
+    choosing = wanted is None and has_a_link(device) and device.addresses_registered
+    try:
+        for number, array in enumerate(source._arrays):
+            if wanted and array.size:
+                placed[number] = _place(array, device.register(_span(array, number)))
+            elif choosing and array.size and _is_faster(source.fields[number]):
+                with suppress(ValueError, OutOfMemory, CudaError, Timeout):
+                    if (whole := _lock_if_fitting(source, number, device, depth)) is not None:
+                        placed[number] = _place(array, whole)
+        if placed:
+            GATHER.load(device)
+        return ArrayReader(source, placed)
+    except BaseException:
+        _let_go(source, placed)
+        raise
+
+
+def _let_go(source: ArraySource, placed: dict[int, _Placed]) -> None:
+    """A locked array makes its owner's `non_blocking` copies asynchronous, and `pin_memory()` an alias."""
+    for each in placed.values():
+        each.whole.close()
     if placed:
-        GATHER.load(device)
-    return ArrayReader(source, placed)
+        device = next(iter(placed.values())).whole.device
+        arrays = [source._arrays[number] for number in placed]
+        apart_from_collectives(partial(_unlock, device, arrays), _UNLOCK_SECONDS)
+
+
+def _unlock(device: Device, arrays: Sequence[NDArray[Any]], timeout: float) -> None:
+    try:
+        with suppress(CudaError):  # after a fault, which the program's own calls report
+            for array in arrays:
+                device.unregister(array, timeout=timeout)
+    except Timeout as error:
+        message = f"a Prefetcher's arrays stay page-locked until device.trim(), since {error}"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
 
 
 def has_a_link(device: Device) -> bool:
@@ -152,7 +189,7 @@ def _lock_if_fitting(source: ArraySource, number: int, device: Device, depth: in
         return None
     if (
         memory.cached_pinned_bytes > span.nbytes // 2
-    ):  # or a loop over shards would pile up those it is done with
+    ):  # or a loop over shards would pile up those of prefetchers that it only drops
         device.trim(timeout=_TRIM_SECONDS)
     return device.register(span)
 

@@ -1,12 +1,24 @@
 """Holds Ctrl-C and SIGTERM back until a step is over."""
 
+import os
 import signal
 import threading
 import time
+from contextlib import suppress
 from types import FrameType
 from typing import Any, Self
 
 _ECHO_SECONDS = 1.0  # in which a launcher forwards the SIGTERM that its whole group has had
+
+
+def announce(message: str) -> None:
+    """Unbuffered: a handler may have interrupted a write to sys.stderr, or be about to end the process."""
+    with suppress(OSError):
+        os.write(2, f"cudabind: {message}\n".encode())
+
+
+def _ends_the_program(handler: object) -> bool:
+    return handler in (signal.SIG_DFL, signal.default_int_handler)
 
 
 class Signals:
@@ -30,8 +42,7 @@ class Signals:
     @property
     def fatal(self) -> bool:
         """Whether one was caught that is going to end the program, which has no handler of its own for it."""
-        handler = self._previous.get(self.caught or 0)
-        return handler in (signal.SIG_DFL, signal.default_int_handler)
+        return _ends_the_program(self._previous.get(self.caught or 0))
 
     def _take(self, number: int) -> None:
         self._previous[number] = signal.getsignal(number)
@@ -46,6 +57,9 @@ class Signals:
         elif number == signal.SIGINT or (
             number == signal.SIGTERM and time.monotonic() - self._caught_at > _ECHO_SECONDS
         ):
+            if _ends_the_program(self._previous.get(number)):
+                name = signal.Signals(number).name
+                announce(f"a second signal, {name}, cut the stop short. Its snapshot may be missing.")
             self._put_back()
             signal.raise_signal(number)
 

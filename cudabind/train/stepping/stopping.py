@@ -4,7 +4,7 @@ import threading
 from contextlib import AbstractContextManager, nullcontext
 
 from cudabind.train.stepping.pacing import Pace
-from cudabind.train.stepping.signals import Signals
+from cudabind.train.stepping.signals import Signals, announce
 from cudabind.train.workers.crew import this_thread
 
 
@@ -67,4 +67,8 @@ class Wishes:
     def close(self, error: BaseException | None) -> None:
         if self.crew is not None:
             self.crew.wishes.discard(self)
+        if error is None and self.signals.deferred and self.signals.fatal:
+            announce(
+                "the solver was closed before all ranks had heard of the signal, so it took no snapshot."
+            )
         self.signals.deliver(error)

@@ -1,18 +1,18 @@
 """Starts worker threads, and sees them to their end."""
 
 import threading
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import Final, Generic, TypeVar
 
 from cudabind.comm import DEFAULT_TIMEOUT, Comm
-from cudabind.core import Device
+from cudabind.core import Device, running_time
 from cudabind.errors import Aborted, Closed, Error, NcclError, Timeout
 from cudabind.libs import Blas, Random
 from cudabind.train.bell import Bell
 from cudabind.train.checks import at_least
+from cudabind.train.stepping.signals import announce
 from cudabind.train.stepping.stopping import Interrupted
 from cudabind.train.workers.crew import Crew, this_thread
 from cudabind.train.workers.meetings import Late
@@ -22,6 +22,9 @@ _Result = TypeVar("_Result")
 _SLICE_SECONDS = 0.02
 # After an abort, a worker that is stuck in its own code is abandoned. Either way, all is over within 2 s.
 _SECONDS_AFTER_A_FAILURE, _SECONDS_AFTER_A_STOP = 1.7, 0.7
+_SECONDS_FOR_A_CANCEL = 1.0  # which, unlike a signal, cannot be sent again to give up
+_SECONDS_OF_SILENCE = 5.0  # after which a signal would seem to have been ignored
+_SECONDS_TO_TIDY, _SECONDS_TO_TIDY_AN_ABORT = 5.0, 0.1
 
 
 class Worker:
@@ -63,7 +66,8 @@ def run_workers(
 
     A device may be listed more than once. `timeout` is the communicator's. An exception in a worker ends all
     of them, and the first real cause is raised, with its rank. `cancel`, Ctrl-C and SIGTERM stop the workers'
-    solvers at one iteration. If that takes more than a second and a few steps, the workers are aborted.
+    solvers at one iteration. The workers are aborted if that takes more than a few steps and `timeout` or,
+    for `cancel`, a second.
     """
     run = Run(fn, seed, cancel)
     return run.on(join_threads(devices, timeout))
@@ -98,6 +102,7 @@ class Run(Generic[_Result]):
         try:
             with self._crew.signals:
                 late = self._run()
+                self._do_postponed()
                 if self._causes or (self._effects and late is None):
                     raise self._blamed(*(self._causes or self._effects)[0])
             if len(self._results) < len(comms):
@@ -122,27 +127,48 @@ class Run(Generic[_Result]):
             for comm in self._comms:
                 comm.abort(timeout=0, reason="told to stop")  # does nothing to a worker that has finished
             failed = late is None and (self._causes or self._effects)
-            deadline = time.monotonic() + (_SECONDS_AFTER_A_FAILURE if failed else _SECONDS_AFTER_A_STOP)
+            deadline = running_time() + (_SECONDS_AFTER_A_FAILURE if failed else _SECONDS_AFTER_A_STOP)
             for number, comm in enumerate(self._comms):
                 if number < len(threads) and threads[number].ident is not None:
-                    threads[number].join(max(deadline - time.monotonic(), 0))
+                    while threads[number].is_alive() and running_time() < deadline:
+                        threads[number].join(_SLICE_SECONDS)
                 else:
                     comm.close()
         return late
 
+    def _do_postponed(self) -> None:
+        postponed, self._crew.postponed = self._crew.postponed, None
+        aborted = self._causes or self._effects or len(self._ended) < len(self._comms)
+        for action in postponed or ():
+            action(_SECONDS_TO_TIDY_AN_ABORT if aborted else _SECONDS_TO_TIDY)
+
     def _supervise(self) -> list[int] | None:
         crew, wished_at = self._crew, None
+        signalled = patient = announced = False
         while len(self._ended) < len(self._comms) and not (self._causes or self._effects):
             caught = crew.signals.caught is not None
             if caught and not (crew.takes_signals or crew.signals.fatal or wished_at):
                 crew.signals.deliver(None)  # the program's own handler, which may cancel
                 crew.signals.__enter__()
-            if wished_at is None and (crew.signals.caught is not None or self._cancel.is_set()):
+                caught = self._cancel.is_set()
+            signalled |= caught
+            patient |= signalled and bool(crew.wishes)  # there is a snapshot to lose
+            if wished_at is None and (signalled or self._cancel.is_set()):
                 # Without a solver, nothing would hear of a signal.
-                wished_at = time.monotonic()
+                wished_at = running_time()
                 hopeless = not (crew.takes_signals or self._cancel.is_set())
-            if wished_at is not None and (hopeless or crew.is_overdue(wished_at)):
-                return [comm.rank for comm in self._comms if comm.rank not in self._ended]
+            if wished_at is not None:
+                seconds = self._comms[0].timeout if patient else _SECONDS_FOR_A_CANCEL
+                if hopeless or crew.is_overdue(wished_at, seconds):
+                    if patient:
+                        why = "no solver takes signals" if hopeless else f"they did not stop in {seconds:g} s"
+                        announce(
+                            f"the workers were aborted, since {why}. The stop's snapshot may be missing."
+                        )
+                    return [comm.rank for comm in self._comms if comm.rank not in self._ended]
+                if patient and not announced and running_time() - wished_at > _SECONDS_OF_SILENCE:
+                    announced = True
+                    announce("waiting for the workers to stop. A second signal gives up their snapshot.")
             if (comm := self._comms[0]).size > len(self._comms):  # another process may fail meanwhile
                 try:
                     comm.raise_if_failed()
