@@ -142,10 +142,6 @@ class Binding:
             if self._mastered:
                 self.show_gradients()
 
-    def edits(self) -> object:
-        """Changes if a weight that has a master is written."""
-        return [(each.parameter._version, each.weight._version) for each, _ in self._mastered]
-
     def aliases(self) -> dict[str, str]:
         """The further names of tied tensors, each with the first."""
         first: dict[int, str] = {}

@@ -56,6 +56,18 @@ def check_graph(graph: torch.fx.GraphModule, place: torch.device) -> tuple[list[
     return list(read), [at for at, node in enumerate(read.values()) if node in on_host]
 
 
+def writes_weights(graph: torch.fx.GraphModule) -> bool:
+    """Whether it may. What goes through `.data` leaves no version behind."""
+    inputs = (node.meta.get("example_value") for node in graph.graph.find_nodes(op="placeholder"))
+    written = any(isinstance(each, torch.Tensor) and each.requires_grad and each._version for each in inputs)
+    return written or any(_name_of(node) == "_get_data_attr" or _renorms(node) for node in graph.graph.nodes)
+
+
+def _renorms(node: torch.fx.Node) -> bool:
+    max_norm = node.args[3] if len(node.args) > 3 else node.kwargs.get("max_norm")
+    return _name_of(node).startswith("embedding") and max_norm is not None
+
+
 def _is_shape(node: torch.fx.Node) -> bool:
     """An input that only tells the batch's extents."""
     extent = isinstance(node.meta.get("example_value"), torch.SymInt)

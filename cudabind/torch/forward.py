@@ -75,8 +75,10 @@ class Forward:
         if self._only_argument is None or self._only_argument in inputs:
             return self.module(**inputs)
         # As `forward(self, x)` wants its one input under any name, and `forward(self, batch)` all of them.
-        single = len(inputs) == 1 and self._only_argument not in _WHOLE_BATCHES
-        return self.module(next(iter(inputs.values())) if single else inputs)
+        if self._only_argument in _WHOLE_BATCHES:
+            return self.module(inputs)
+        arrays = [each for each in inputs.values() if torch.is_tensor(each)]
+        return self.module(arrays[0] if len(arrays) == 1 else inputs)
 
     def _loss(self, batch: Batch, counter: Counter | None) -> tuple[Any, Any, Mean]:
         inputs, target = self._split(batch, self.loss is not None)
@@ -120,9 +122,11 @@ class Forward:
         results: dict[str, Mean | Sum] = {}
         with self._autocasting():
             output, target, results["loss"] = self._loss(batch, counters["loss"])
-            for name, metric in self.metrics.items():
-                with counters[name] or nullcontext():
-                    results[name] = _metric(metric(output, target), name)
+        if self._autocast is not None and torch.is_tensor(output) and output.dtype == self._autocast:
+            output = output.float()  # under autocast, a metric's counts would be rounded
+        for name, metric in self.metrics.items():
+            with counters[name] or nullcontext():
+                results[name] = _metric(metric(output, target), name)
         self.stateful.update(output, target)
         for name, counter in counters.items():
             if counter and isinstance(mean := results[name], Mean) and mean.count is None:

@@ -18,32 +18,35 @@ from cudabind.train.parameters import REALS
 # Larger ones are added by autograd as they come, so that they are not all held until the end.
 _MOST_ELEMENTS = 1 << 20
 _MOST_BYTES_UNREPORTED = 1 << 20
-_A_LAUNCH, _THREADS, _MOST_BLOCKS = 16, 256, 512
+_A_LAUNCH, _THREADS, _MOST_BLOCKS = 16, 256, 1024
 
 _PARAMETERS = ", ".join(f"size_t from{k}, size_t to{k}, int count{k}" for k in range(_A_LAUNCH))
-_CASES = "".join(
-    f"case {k}: return add(grads + to{k}, from{k}, count{k}, type, by);" for k in range(_A_LAUNCH)
-)
+_CASES = "".join(f"case {k}: from = from{k}, to = to{k}, count = count{k}; break;" for k in range(_A_LAUNCH))
 _TYPES = {torch.bfloat16: 1, torch.float16: 2}  # and 0 for REAL
 _SOURCE = f"""
 {CONVERSIONS}
-constexpr int LANES = 16 / sizeof(REAL);
+constexpr int LANES = 16 / sizeof(REAL), UNROLL = 4;
 struct alignas(16) Vector {{ REAL lane[LANES]; }};
 
 // Adding 0 takes the sign off a zero, which would pass for an unused parameter. Without `part`, that is all.
-__device__ __noinline__ void add(REAL* __restrict__ sum, size_t part, int count, int type, REAL by) {{
+__device__ void add(REAL* __restrict__ sum, size_t part, int count, int type, REAL by) {{
     int first = blockIdx.x * blockDim.x + threadIdx.x, stride = gridDim.x * blockDim.x;
     int vectors = part % 16 || (type && LANES != 4) ? 0 : count / LANES;
-    for (int i = first; i < vectors; i += stride) {{
-        Vector a = ((Vector*)sum)[i], b;
-        if (type) {{
-            Halves halves = ((const Halves*)part)[i];
-            for (int k = 0; k < LANES; k++) b.lane[k] = widened(halves.lane[k], type == 2);
-        }} else {{
-            b = ((const Vector*)part)[i];
+    for (int at = first; at < vectors; at += UNROLL * stride) {{
+        Vector a[UNROLL], b[UNROLL];
+        Halves halves[UNROLL];
+        #pragma unroll
+        for (int u = 0, i = at; u < UNROLL && i < vectors; u++, i += stride) {{
+            a[u] = ((Vector*)sum)[i];
+            if (type) halves[u] = ((const Halves*)part)[i];
+            else b[u] = ((const Vector*)part)[i];
         }}
-        for (int k = 0; k < LANES; k++) a.lane[k] += b.lane[k] * by + (REAL)0;
-        ((Vector*)sum)[i] = a;
+        #pragma unroll
+        for (int u = 0, i = at; u < UNROLL && i < vectors; u++, i += stride) {{
+            for (int k = 0; k < LANES; k++)
+                a[u].lane[k] += (type ? widened(halves[u].lane[k], type == 2) : b[u].lane[k]) * by + (REAL)0;
+            ((Vector*)sum)[i] = a[u];
+        }}
     }}
     for (int i = vectors * LANES + first; i < count; i += stride) {{
         REAL b = !part ? 0 : type ? widened(((unsigned short*)part)[i], type == 2) : ((REAL*)part)[i];
@@ -59,7 +62,10 @@ __global__ void add_gradients(REAL* grads, REAL* outputs, size_t loss, size_t co
         outputs[1] = counted ? *(REAL*)counted : number;
     }}
     REAL by = scale ? 1 / *(const float*)scale : 1;
+    size_t from = 0, to = 0;
+    int count = 0;
     switch (blockIdx.y - 1) {{ {_CASES} }}
+    add(grads + to, from, count, type, by);
 }}
 """
 ADD_GRADIENTS = {dtype: Kernel(_SOURCE.replace("REAL", real)) for dtype, real in REALS.items()}
@@ -189,7 +195,8 @@ class Gradients:
         with unchecked():  # it leaves alone the gradients that were reported, which an exchange may have
             for start in range(0, len(parts) or 1, length):
                 some = parts[start : start + length]
-                blocks = min(-(-max(some[2::3], default=1) // (4 * _THREADS)), _MOST_BLOCKS)
+                most = max(some[2::3], default=1)  # a small launch is quickest with a vector a thread
+                blocks = min(-(-most // ((4 if most <= _MOST_ELEMENTS else 16) * _THREADS)), _MOST_BLOCKS)
                 grid, padding = (blocks, 1 + len(some) // 3), [0] * (length - len(some))
                 self._stream.launch(self._kernel, grid, _THREADS, *operands, *head, *some, *padding)
 

@@ -87,6 +87,7 @@ class Guards:
         self._cases: dict[Hashable, _Case] = {}
         self._families: dict[Hashable, _Family] = {}
         self._steps = 0
+        self.writes_weights = False  # whether any pass that was traced may
         self.nodes = 0  # of a training pass's autograd graph
 
     def start_afresh(self) -> None:
@@ -185,6 +186,7 @@ class Guards:
         for traces in (case.traces, *[case.family.traces] * general):
             _put_first(traces, made)
         case.resume_at = None
+        self.writes_weights |= made.writes_weights
         return self._state(made, inputs)
 
     def _state(self, trace: Trace, inputs: Sequence[torch.Tensor]) -> Hashable:

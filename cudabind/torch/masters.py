@@ -35,12 +35,14 @@ struct alignas(8) Halves { unsigned short lane[4]; };
 _SOURCE = """
 struct alignas(16) Floats { float lane[4]; };
 
-__global__ void reconcile(float* masters, void* weights, void* rounded, size_t quads, bool ieee) {
+__global__ void reconcile(float* masters, void* weights, void* rounded, size_t quads, bool ieee,
+                          bool may_be_set) {
     size_t i = blockIdx.x * (size_t)blockDim.x + threadIdx.x;
     if (i >= quads) return;
     Floats master = ((Floats*)masters)[i];
-    Halves weight = ((Halves*)weights)[i], last = ((Halves*)rounded)[i];
-    bool set = false, moved = false;
+    Halves weight = {}, last = {};
+    if (may_be_set) weight = ((Halves*)weights)[i], last = ((Halves*)rounded)[i];
+    bool set = false, moved = !may_be_set;
     for (int k = 0; k < 4; k++) {
         if (weight.lane[k] != last.lane[k]) master.lane[k] = widened(weight.lane[k], ieee), set = true;
         weight.lane[k] = narrowed(master.lane[k], ieee);
@@ -53,8 +55,16 @@ __global__ void reconcile(float* masters, void* weights, void* rounded, size_t q
 
 
 @np.errstate(all="ignore")
-def _reconcile(masters: NDArray[Any], weights: NDArray[Any], rounded: NDArray[Any], *sizes: int) -> None:
-    np.copyto(masters, weights, "unsafe", where=weights.view(np.uint16) != rounded.view(np.uint16))
+def _reconcile(
+    masters: NDArray[Any],
+    weights: NDArray[Any],
+    rounded: NDArray[Any],
+    quads: int,
+    ieee: bool,
+    may_be_set: bool,
+) -> None:
+    if may_be_set:
+        np.copyto(masters, weights, "unsafe", where=weights.view(np.uint16) != rounded.view(np.uint16))
     weights[...] = rounded[...] = masters.astype(weights.dtype)
 
 
@@ -84,11 +94,12 @@ class Masters:
         start, span = part[0], self._parameters.span(name)
         return part[2][span.start - start : span.stop - start].view(self._parameters.shapes[name])
 
-    def reconcile(self, stream: Stream) -> None:
-        """Enqueue what takes a change on either side to the other."""
+    def reconcile(self, stream: Stream, may_be_set: bool) -> None:
+        """Enqueue what takes a change on either side to the other. Only `may_be_set` reads the weights."""
         for dtype, (_, masters, weights, rounded) in self._parts.items():
             quads, ieee = masters.size // _LANES, dtype == torch.float16
-            stream.launch(RECONCILE, -(-quads // _THREADS), _THREADS, masters, weights, rounded, quads, ieee)
+            arguments = masters, weights, rounded, quads, ieee, may_be_set
+            stream.launch(RECONCILE, -(-quads // _THREADS), _THREADS, *arguments)
 
     def close(self) -> None:
         self._parts.clear()

@@ -85,7 +85,7 @@ class TorchModel(FrameworkModel):
         self._outputs: dict[str, tuple[torch.Tensor, torch.Tensor | None]] = {}  # metrics' values and counts
         self._metrics: dict[str, Mean | Sum] = {}  # the same, as buffers
         self._wrapped: dict[str, Buffer] = {}
-        self._closed = self._touched = self._writes_batches = self._writes_weights = False
+        self._closed = self._touched = self._writes_batches = False
         self._promised = True  # without guards, graphs need buffers to stay in place
         self._outline: object = None
         self._wait_for_torch()
@@ -154,7 +154,7 @@ class TorchModel(FrameworkModel):
         self._guards.start_afresh()
 
     def _weights_changed(self, finite: Buffer | None = None) -> None:
-        self._binding.masters.reconcile(self._stream)
+        self._binding.masters.reconcile(self._stream, finite is None)  # an update follows a `refresh`
         if finite is not None and self._scale is not None:
             self._scale.adapt(finite)
 
@@ -192,11 +192,8 @@ class TorchModel(FrameworkModel):
         self._submit(
             stream, self._train, batch, (self.parameters.grads, self._gradients.loss, self.loss_count)
         )
-        if self._binding.masters:
-            if not self._guards.nodes:  # a host device's first pass has yet to tell
-                self._give_control(None)
-            if self._writes_weights:  # before the update, which would otherwise be lost for what was written
-                self._weights_changed()
+        if self._binding.masters and (self._promised or self._guards.writes_weights or not stream.capturing):
+            self._weights_changed()  # before the update, which would otherwise be lost for what was written
         return self._gradients.loss
 
     def evaluate(self, stream: Stream, batch: Batch) -> Mapping[str, Buffer]:
@@ -254,15 +251,12 @@ class TorchModel(FrameworkModel):
                 self._touched = True
 
     def _train(self, buffers: Sequence[Buffer], nest: Callable[[Sequence[object]], Batch]) -> None:
-        edits = self._binding.edits()
         with self._pass(buffers, True, capturing := self._is_capturing()) as fields:
             loss = self._forward.train(nest(fields))
-            nodes = self._guards.nodes or count_nodes(loss.value)
+            self._guards.nodes = self._guards.nodes or count_nodes(loss.value)
             with self._binding.discarding_others() if capturing else nullcontext():
                 self._gradients.backward(loss.value, loss.count)
             self._binding.accept_gradients()
-        self._writes_weights |= edits != self._binding.edits()
-        self._guards.nodes = nodes
 
     def _measure(self, buffers: Sequence[Buffer], nest: Callable[[Sequence[object]], Batch]) -> None:
         with self._forward.evaluation_mode(), self._pass(buffers, False, self._is_capturing()) as fields:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 from cudabind.torch import tracer
-from cudabind.torch.effects import Unsafe, check_graph, explained
+from cudabind.torch.effects import Unsafe, check_graph, explained, writes_weights
 from cudabind.train.batches import Flat, unflatten
 from cudabind.train.model import user_line
 
@@ -69,6 +69,7 @@ class Trace:
     def __init__(self, call: Call, varying: Iterable[tuple[int, int]]) -> None:
         # A code object of its own, so that the guards go with it and count against no limit.
         self._code, scope = _traced.__code__.replace(), dict(globals())
+        self.writes_weights = False
         self._read: list[int] = []  # which of the graph's inputs are tensors that the pass reads
         self.on_host: list[int] = []  # the inputs whose value a graph would freeze
         self._forwards: dict[Any, object] = {}  # by class, since torch's guards leave these out
@@ -97,6 +98,7 @@ class Trace:
         _check_python(traced)
         self._forwards = {kind: kind.forward for kind in _module_classes(traced)}
         self._read, self.on_host = check_graph(graph, place)
+        self.writes_weights = writes_weights(graph)
 
     def inputs(self, call: Call) -> Sequence[torch.Tensor] | None:
         """The tensors that the pass reads now, or None if anything else that it reads has changed."""

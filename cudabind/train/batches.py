@@ -53,13 +53,21 @@ def unflatten(structure: Structure, arrays: Sequence[object], objects: Sequence[
 
 
 def rows_of(batch: Batch) -> int:
-    """The length of its first field that has one: an array, or a list with an item for each row."""
-    for field in batch.values() if isinstance(batch, Mapping) else batch:
+    """The commonest length of its arrays and lists, or the first among equals. 0 only if all are empty."""
+    if type(batch) is tuple and len(batch) < 3 and type(batch[0]) is Buffer and batch[0].shape[:1] > (0,):
+        return batch[0].shape[0]
+    lengths = [length for length in _lengths(batch) if length]
+    return max(lengths, key=lengths.count, default=0)
+
+
+def _lengths(fields: Any) -> list[int]:
+    lengths = []
+    for field in fields.values() if isinstance(fields, Mapping) else fields:
         if isinstance(field, list) or getattr(field, "shape", None):
-            return len(field)
-        if isinstance(field, tuple | Mapping) and (rows := rows_of(field)):
-            return rows
-    return 0
+            lengths.append(len(field))
+        elif isinstance(field, tuple | Mapping):
+            lengths += _lengths(field)
+    return lengths
 
 
 def require_batch(batch: Any) -> None:

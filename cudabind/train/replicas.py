@@ -48,13 +48,20 @@ class Replicas:
         self._stream.synchronize(self._timeout)
 
     def require_own_rows(self, batches: object) -> None:
-        shard = batches._shard if isinstance(batches, Prefetcher) and self._comm.size > 1 else None
-        shards = self._peers.from_every_rank(shard)
-        for rank, each in enumerate(shards):
-            if each is not None and (first := shards.index(each)) < rank:
+        size = self._comm.size
+        shards = self._peers.from_every_rank(batches._shard if isinstance(batches, Prefetcher) else None)
+        known = {rank: each for rank, each in enumerate(shards) if each is not None}
+        for rank, (taken, marks) in known.items():
+            if marks == ["sampler"] and taken[1] != size:
                 raise ValueError(
-                    f"ranks {first} and {rank} would train on the same rows: give each one's source its "
-                    "`rank` and `size`"
+                    f"rank {rank}'s sampler splits its data {taken[1]} ways, but there are {size} rank(s), "
+                    "so rows would be lost or repeated"
+                )
+            first = next(at for at, it in known.items() if it[0] == taken and set(it[1]) & set(marks))
+            if first < rank:
+                raise ValueError(
+                    f"ranks {first} and {rank} would train on the same rows: give each one's source or "
+                    "sampler its own rank, and the number of ranks"
                 )
 
     def _broadcast(self, buffers: Iterable[Buffer], root: int) -> None:

@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 
 import numpy as np
 import torch
@@ -43,14 +43,15 @@ def fused_adamw(module):
 
 
 @contextmanager
-def torch_loop(module, data, workers):
+def torch_loop(module, data, workers, autocast=False):
     optimizer = fused_adamw(module.cuda())
     batches = iter(DataLoader(data, None, num_workers=workers, pin_memory=True))
 
     def run():
         for batch in itertools.islice(batches, STEPS):
             optimizer.zero_grad()
-            loss = module(**{name: each.cuda(non_blocking=True) for name, each in batch.items()}).loss
+            with torch.autocast("cuda", torch.bfloat16) if autocast else nullcontext():
+                loss = module(**{name: each.cuda(non_blocking=True) for name, each in batch.items()}).loss
             loss.backward()
             optimizer.step()
         return loss.item()
@@ -83,6 +84,7 @@ def test_bert_base(score, device):
     loops = {
         f"torch, {workers} workers": torch_loop(copy.deepcopy(bert), recurring, workers) for workers in (0, 2)
     }
+    loops["autocast, torch"] = torch_loop(copy.deepcopy(bert).float(), recurring, 2, autocast=True)
     for name, optimizer in (
         ("cudabind", train.AdamW(LR)),
         ("with TorchOptimizer", TorchOptimizer(fused_adamw)),
@@ -93,6 +95,8 @@ def test_bert_base(score, device):
     best = min(time for name, time in times.items() if name.startswith("torch"))
     score.hold("BERT: speed against torch's eager loop", best / times["cudabind"], at_least=3)
     score.hold("BERT: the same with TorchOptimizer", best / times["with TorchOptimizer"])
+
+    score.hold("BERT: against torch with float32 weights too", times["autocast, torch"] / times["cudabind"])
 
     shapes = list(itertools.product(range(ROWS - 3, ROWS + 1), range(32, 129)))
     unique = Padded([shapes[at] for at in np.random.default_rng(0).permutation(len(shapes))])

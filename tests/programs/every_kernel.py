@@ -256,7 +256,9 @@ def torch_gradients(stream, kernels):
             tail(stream, 1028, half, 0),
             stream.device.zeros(1028, half, stream),
         )
-        stream.launch(kernels["reconcile", ""], 2, 256, masters, weights, rounded, 257, half == "float16")
+        stream.launch(
+            kernels["reconcile", ""], 2, 256, masters, weights, rounded, 257, half == "float16", True
+        )
         assert (stream.download(masters) == 1).all()
     stream.launch(
         kernels["adapt_scale", ""], 1, 1, tail(stream, 2, "float32", 0), tail(stream, 1, "float32", 1)

@@ -107,7 +107,11 @@ def test_a_timeout_loses_no_batch(stream):
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_closing_does_not_wait_for_a_stalled_stream_and_spoils_no_batch(device, stream, gate, way):
+@pytest.mark.filterwarnings("ignore:.*stay page-locked")
+def test_closing_does_not_wait_for_a_stalled_stream_and_spoils_no_batch(
+    device, stream, gate, way, monkeypatch
+):
+    monkeypatch.setattr("cudabind.train.prefetch.in_place._UNLOCK_SECONDS", 0)
     seen = device.zeros((4, 256), "int32")
     with counting(way, stream, 2) as batches:
         gate.stall(stream)

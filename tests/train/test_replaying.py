@@ -57,6 +57,18 @@ def test_one_that_cannot_be_captured_runs_eagerly_and_says_where(stream):
     assert_trained(model, stream, 6)
 
 
+def test_an_exception_of_the_models_own_is_raised_from_a_capture_too(stream):
+    class FailsOnce(LeastSquares):
+        def forward_backward(self, stream, batch):
+            loss = super().forward_backward(stream, batch)
+            if self.calls == 2:
+                raise KeyError("once")
+            return loss
+
+    with solver_for(FailsOnce(stream), stream) as solver, pytest.raises(KeyError, match="once"):
+        solver.step(3)
+
+
 def test_work_on_a_stream_outside_the_capture_is_not_dropped(stream, other):
     class Straying(LeastSquares):
         def forward_backward(self, stream, batch):

@@ -32,7 +32,8 @@ class Mean(Holding):
 
 
 def solver_for(stream, *callbacks, model=None, **settings):
-    batches = train.Prefetcher(train.ArraySource(samples(29), 8), stream)
+    share = {"rank": comm.rank, "size": comm.size} if (comm := settings.get("comm")) else {}
+    batches = train.Prefetcher(train.ArraySource(samples(29), 8, **share), stream)
     model = model or Regression(stream)
     return train.Solver(model, batches, train.SGD(0.01), stream=stream, callbacks=callbacks, **settings)
 

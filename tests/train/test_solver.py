@@ -63,13 +63,13 @@ def test_steps_do_not_wait_until_run_ahead_is_used_up(stream, gate):
     np.testing.assert_allclose(model.weights(stream), reference([data(8)] * 7, 0.1)[0], atol=1e-5)
 
 
-def test_batches_that_never_settle_get_a_bounded_number_of_graphs(stream):
+def test_batches_that_never_settle_share_one_graph(stream):
     count = MOST_GRAPHS + 5
     batches = [next(resident(stream)) for _ in range(count)]
     model = LeastSquares(stream)
     with train.Solver(model, batches * 3, train.SGD(0.01), stream=stream) as solver:
         solver.solve()
-    assert model.calls == 2 * count + 5
+    assert model.calls == 8 + 2  # those at the first eight addresses, then one eagerly and one captured
     np.testing.assert_allclose(model.weights(stream), reference([data(8)] * 3 * count, 0.01)[0], atol=1e-5)
 
 

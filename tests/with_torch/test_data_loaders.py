@@ -169,3 +169,65 @@ def test_a_loaders_timeout_does_not_count_as_a_batch(stream):
         released.set()
         batches.seek(9)
         assert rows_of(stream, batches) == [9, 10, 11]
+
+
+class Rows:
+    """A model that notes the rows that it is given."""
+
+    def __init__(self, worker):
+        self.parameters, self.loss = (
+            train.Parameters(worker.device, {"w": 1}),
+            worker.device.zeros(1, "float32"),
+        )
+        self.seen = []
+
+    def forward_backward(self, stream, batch):
+        self.seen += stream.download(batch[0]).tolist()
+        return self.loss
+
+
+NUMBERS = torch.utils.data.TensorDataset(torch.arange(100))
+
+
+@pytest.mark.parametrize(
+    ("workers", "message"), [(2, "ranks 0 and 1 would train on the same"), (1, "2 ways")]
+)
+def test_samplers_that_would_lose_rows_are_refused(team, workers, message):
+    def loader(worker):
+        return torch.utils.data.DataLoader(
+            NUMBERS, 5, sampler=torch.utils.data.DistributedSampler(NUMBERS, 2, 0)
+        )
+
+    with pytest.raises(ValueError, match=message):
+        train.fit(Rows, loader, train.SGD(1), team(workers))
+
+
+def test_a_loader_resumes_with_another_batch_size(team, tmp_path):
+    seen = []
+    for batch_size, max_iter in ((10, 4), (20, None)):
+        settings = {"max_iter": max_iter, "epochs": 2, "callbacks": [train.Snapshots(tmp_path, resume=True)]}
+        with train.fit(
+            Rows, torch.utils.data.DataLoader(NUMBERS, batch_size, True), train.SGD(1), team(1), **settings
+        ) as it:
+            seen += it.model.seen
+    assert sorted(seen[:100]) == sorted(seen[100:]) == list(range(100))
+
+
+def test_rows_in_another_order_are_not_resumed(team, tmp_path):
+    rows, settings = (
+        torch.arange(100).numpy(),
+        {"batch_size": 10, "callbacks": [train.Snapshots(tmp_path, resume=True)]},
+    )
+    train.fit(Rows, (rows,), train.SGD(1), team(1), max_iter=3, **settings).close()
+    with pytest.raises(cb.SnapshotError, match="in another order"):
+        train.fit(Rows, (rows[::-1],), train.SGD(1), team(1), **settings)
+
+
+def test_kept_labels_keep_no_more_memory_than_their_own(device, stream):
+    batches = [(torch.zeros(64, 784), torch.arange(64))] * 50
+    with train.Prefetcher(batches, stream) as prefetcher:
+        kept = [labels for _, labels in prefetcher]
+    del prefetcher
+    device.trim()
+    assert device.memory().device_bytes < 10 * batches[0][0].nbytes
+    assert stream.download(kept[-1]).tolist() == list(range(64))

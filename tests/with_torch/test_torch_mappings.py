@@ -101,6 +101,26 @@ def test_a_string_that_the_module_reads_takes_effect(stream, graphs):
     assert replayed[9:11] == [graphs == "auto", False]
 
 
+def test_a_module_of_one_input_is_not_given_the_text_beside_it(stream):
+    batches = [{"path": ["a", "b"], "image": torch.randn(2, 3), "label": torch.arange(2)}] * 3
+    trained_alike(
+        stream,
+        nn.Linear(3, 2),
+        cross_entropy,
+        batches,
+        lambda it, own: cross_entropy(it(own["image"]), own["label"]),
+    )
+
+
+def test_a_batch_whose_first_field_is_empty_is_trained_on(stream):
+    class Detecting(nn.Linear):
+        def forward(self, boxes, x):
+            return super().forward(x).square().mean() + boxes.sum()
+
+    batches = [{"boxes": torch.ones(step % 2, 4), "x": torch.randn(4, 3)} for step in range(1, 5)]
+    trained_alike(stream, Detecting(3, 2), None, batches, lambda it, batch: it(**batch))
+
+
 def test_a_mapping_without_a_known_target_is_refused(stream):
     with pytest.raises(Exception, match=r"name its target with TorchModel\(..., target=\)"):
         solve(
@@ -163,9 +183,10 @@ def test_many_shapes_get_a_bounded_number_of_graphs(stream, monkeypatch, graphs)
 
     captures, capture = [], TorchModel.capture
     monkeypatch.setattr(TorchModel, "capture", lambda *args: captures.append(1) or capture(*args))
-    batches = [(torch.randn(2, width, 3),) for width in range(2, 102)] * 5
+    batches = [(torch.randn(2, width, 3),) for width in range(2, 82)] * 5
     trained_alike(stream, Pooling(3, 2), None, batches, lambda it, batch: it(*batch), graphs=graphs)
     assert len(captures) == MOST_GRAPHS
+    assert solve(stream, Pooling(3, 2), None, batches + [(torch.randn(2, 99, 3),)] * 80, graphs=graphs)[-1]
 
 
 def test_batches_at_ever_new_addresses_are_replayed(stream):

@@ -223,11 +223,15 @@ def sharing_memory():
 @pytest.mark.parametrize(
     ("build", "settings", "message"),
     [
-        (lambda: mlp().bfloat16(), {}, "0.weight is torch.bfloat16.*autocast"),
+        (
+            lambda: mlp(nn.Linear(10, 10)).append(nn.Linear(3, 3)),
+            {},
+            "all float64.*4.weight is torch.float32",
+        ),
         (lambda: mlp().requires_grad_(False), {}, "no parameter that requires"),
         (lambda: nn.LazyLinear(3), {}, "weight has no values yet"),
         (sharing_memory, {}, "0.weight and 1.weight share memory"),
-        (mlp, {"autocast": torch.float16}, "no loss scaling"),
+        (mlp, {"autocast": torch.int8}, "autocast must be"),
         (mlp, {"loss": nn.CrossEntropyLoss}, "loss must be a function"),
         (mlp, {"lr_mult": {"bias": 2}}, "matches none of: 0.weight"),
     ],

@@ -88,6 +88,19 @@ def test_what_a_callback_writes_replaces_the_master(stream, place):
     )
 
 
+@pytest.mark.parametrize("write", [lambda it: it.data.mul_(0.5), torch.no_grad()(lambda it: it.mul_(0.5))])
+def test_a_weight_that_forward_writes_is_still_updated(stream, write):
+    class Shrinking(nn.Linear):
+        def forward(self, x):
+            write(self.bias)
+            return super().forward(x.to(self.bias))
+
+    expected = copy.deepcopy(module := Shrinking(6, 3).bfloat16()).float()
+    solve(stream, expected, 0.5)
+    assert solve(stream, module, 0.5)[1]
+    torch.testing.assert_close(module.bias.float(), expected.bias, rtol=0, atol=3e-3)
+
+
 def test_a_run_resumes_with_its_masters_and_its_scale(stream):
     modules = [copy.deepcopy(first := Mixed(torch.float16)), copy.deepcopy(first), Mixed(torch.float16)]
     batches = [(x * 1000, y) for x, y in BATCHES]
@@ -120,7 +133,7 @@ def test_float16_autocast_skips_and_rescales_as_torchs_scaler_does(stream, place
 
 
 def test_a_gradient_that_no_scale_makes_finite_still_raises(stream):
-    with pytest.raises(cb.NonFiniteGradient):
+    with pytest.warns(RuntimeWarning, match="not finite"), pytest.raises(cb.NonFiniteGradient):
         solve(
             stream, nn.Linear(6, 3), 0.1, [(x * torch.nan, y) for x, y in BATCHES * 3], autocast=torch.float16
         )

@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from cudabind.core import span
+from cudabind.core import running_time, span
 from cudabind.errors import Timeout
 from cudabind.train.bell import Bell
 from cudabind.train.prefetch.slot import Slot
@@ -137,9 +137,9 @@ class ThreadFeed(Feed):
     def wait(self, timeout: float | None, check: Callable[[], object] | None) -> None:
         if self.thread is None and not self.stopped:
             self.begin()  # Ctrl-C cut it short. A second thread would find nothing left to do.
-        began, self._asked = time.monotonic(), self.taken
+        began, self._asked = running_time(), self.taken
         while self.filled == self.taken and not (self.ended or self.stopped):
-            left = _SLICE_SECONDS if timeout is None else began + timeout - time.monotonic()
+            left = _SLICE_SECONDS if timeout is None else began + timeout - running_time()
             self._room.ring()  # for an epoch's first batch, or should Ctrl-C have cut `release` short
             if left <= 0:
                 raise Timeout

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any, Final, Self
 
-from cudabind.core import Stream, span
+from cudabind.core import Stream, running_time, span
 from cudabind.errors import CaptureError, Closed, Timeout
 from cudabind.train.checks import at_least
 from cudabind.train.prefetch.feeds import Feed, ThreadFeed
@@ -113,8 +113,7 @@ class Prefetcher:
         return True
 
     @property
-    def _shard(self) -> list[int] | None:
-        """Equal on ranks whose sources would give the same rows. None where that is not known."""
+    def _shard(self) -> list[Any] | None:
         return shard_of(self._source)
 
     def __iter__(self) -> Self:
@@ -127,6 +126,7 @@ class Prefetcher:
     def take(self, *, check: Callable[[], object] | None = None) -> Any:
         """As `next`. While the source is late, `check` is called every 50 ms, and may raise to give up."""
         meter, stream, asked = self._meter, self.stream, time.perf_counter()
+        deadline = running_time() + self._timeout if self._waits_on_host and self._timeout else 0
         feed = self._give_back()
         late = (feed.filled == feed.taken and not feed.slots.quick) or meter.late_stalls.running
         stalls = meter.late_stalls if late else meter.stalls
@@ -138,7 +138,7 @@ class Prefetcher:
                 if came := feed.filled > feed.taken and not feed.stopped:
                     slot = feed.ring[feed.taken % feed.depth]
                     if self._waits_on_host:
-                        left = self._timeout and max(asked + self._timeout - time.perf_counter(), 0)
+                        left = self._timeout and max(deadline - running_time(), 0)
                         slot.ready.synchronize(left)
                     stream.wait(slot.ready)
             if came and timed:
@@ -212,7 +212,7 @@ class Prefetcher:
     def close(self) -> None:
         """Stop loading, and wait for the source at most 0.25 s. Pending work keeps its batches.
 
-        An array that was read in place stays locked and alive, until `Device.trim` or until another is.
+        An array that was read in place is unlocked, which waits up to 5 s for the GPUs' pending work.
         """
         for feed in self._feeds.copy():
             feed.last, self._source = True, None
@@ -221,6 +221,8 @@ class Prefetcher:
             self._last_position = feed.start + feed.taken
             self._feeds.clear()
             feed.join(_STOP_SECONDS)
+            if feed.slots.arrays is not None:
+                feed.slots.arrays.close()
 
     def __enter__(self) -> Self:
         return self

@@ -46,9 +46,12 @@ class Layout:
         part: Callable[[object, int], Buffer],
         fields: Sequence[Field],
         apart: list[int],
+        all_apart: bool,
     ) -> None:
         together = [number for number in range(len(fields)) if number not in apart]
-        small, order = [fields[number] for number in together], together + apart
+        order = together + apart  # in pinned memory, which stays as it is when the device's is renewed
+        together, apart = ([], order) if all_apart else (together, apart)
+        small = [fields[number] for number in together]
         loaded = dict(zip(order, _split(pinned, [fields[number] for number in order]), strict=True))
         self.pinned, self.on_device = pinned[: bytes_for(small)], part("small", bytes_for(small))
         raw = dict(zip(together, _split(self.on_device, small), strict=True))
@@ -92,6 +95,7 @@ class Slot:
         self.detour: in_place.Detour | None = None
         self.filled = Filled(None)
         self._lent: Lender | None = None
+        self._is_kept = False  # whether the consumer has been seen to keep a batch
         self.renew()
         self.read = reader.into(self.layout.arrays) if reader else None
         self.layout.lender = Lender(self.layout.buffers, wrap)
@@ -103,6 +107,8 @@ class Slot:
     def renew(self) -> None:
         """Leave the device memory to whoever holds it, and take new."""
         self._renewing = True  # so that a renewal which Ctrl-C cuts short is done again
+        if self._lent is not None:  # so what it keeps should be no larger than it needs to be
+            self._is_kept, self._sizes = True, {}
         self._parts, self._layouts = dict[object, Buffer](), dict[object, Layout]()
         self._lay_out(self._fields)
         if self.detour is not None and self.reader is not None:
@@ -140,8 +146,8 @@ class Slot:
         reader = self.reader
         large = [number for number, it in enumerate(fields) if bytes_of(it) >= _LEAST_APART_BYTES]
         # A gather kernel brings all that the CPU has loaded along, in one piece.
-        apart = [] if reader and reader.placed else large
-        layout = Layout(self.pinned, self._on_host, self._part, fields, apart)
+        apart, all_apart = ([], False) if reader and reader.placed else (large, self._is_kept)
+        layout = Layout(self.pinned, self._on_host, self._part, fields, apart, all_apart)
         if reader is not None:
             layout.raw = reader.complete(self._device, layout.raw)
             for buffer in layout.raw:

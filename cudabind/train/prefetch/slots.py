@@ -43,6 +43,7 @@ class Slots:
         self._source: Source | None = source
         self._fill, self._device = fill_of(source), consumer.device
         self.begins_epoch: Callable[[int], bool] = getattr(source, "_begins_epoch", _never)
+        self.arrays = arrays
         self._most_rows = source.fields[0][0][0] if arrays else 0
         fields = fields_of(arrays or source)
         sizes: dict[object, int] = {}

@@ -5,6 +5,7 @@ from typing import Any
 
 from cudabind.train.sources import IterableSource, data_loaders
 from cudabind.train.sources.rows import Order
+from cudabind.train.sources.shards import contents_of
 from cudabind.train.stepping.supply import Supply
 
 _IN_ORDER = "not shuffled"
@@ -17,6 +18,8 @@ def progress_of(supply: Supply, rank: int) -> dict[str, Any]:
         data = _of_ready_batches(supply.iterable())
     else:
         data = _of_rows(supply.order, position * dealt_to + rank % dealt_to, dealt_to)
+        if (source := supply.arrays()) is not None:
+            data["contents"] = contents_of(source)
     return supply.strides | {"position": position, "data": data | {"dealt": dealt_to > 1}}
 
 

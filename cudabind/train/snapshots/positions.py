@@ -51,6 +51,8 @@ def _require_same_data(old: dict[str, Any], new: dict[str, Any], same_ranks: boo
     # An iterable may be one rank's share, whose length follows from the number of ranks.
     if not _agree(old, new, "rows") and (same_ranks or "next" in old or "next" in new):
         raise ValueError(f"its data had {old['rows']} rows, and this has {new['rows']}")
+    if not _agree(old, new, "contents"):
+        raise ValueError("its data had other rows than this, or had them in another order")
     if not _agree(old, new, "order"):
         raise ValueError(f"its data was {old['order']}, and this is {new['order']}")
 
@@ -116,6 +118,11 @@ def _among_ready_batches(
             epoch, step = divmod(min(positions), first.batches_per_epoch)
             if not step:
                 return int(epoch * each_epoch)
+        # A loader's order does not depend on its batch size.
+        if "order" in old and "order" in now["data"] and len(saved) == size and not (dealt or old["dealt"]):
+            epoch, step = divmod(min(positions), first.batches_per_epoch or min(positions) + 1)
+            if not step * old_size % batch_size and (each_epoch or not epoch):
+                return int(epoch * (each_epoch or 0) + step * old_size // batch_size)
         if old_size == batch_size and (dealt or old.get("dealt")) and not sum(positions) % size:
             return sum(positions) // size
     raise ValueError(

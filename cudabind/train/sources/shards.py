@@ -1,5 +1,6 @@
 """Tells whether two ranks' sources would give the same rows."""
 
+import os
 import zlib
 from collections.abc import Iterable
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from cudabind.train.sources import data_loaders
 from cudabind.train.sources.filling import is_built_in
 from cudabind.train.sources.protocol import Source, batched, bytes_of
 from cudabind.train.sources.rows import RowSource
@@ -21,14 +23,24 @@ def checksum(arrays: Iterable[NDArray[Any]]) -> int:
     return total
 
 
-def shard_of(source: Source | None) -> list[int] | None:
-    """The order's settings and a checksum of rows from all over the data. None if the rows are not known."""
+def shard_of(source: Source | None) -> list[Any] | None:
+    """What it takes of which data, and marks that are equal on the same data. None if that is not known."""
+    if share := data_loaders.share_of(getattr(source, "_batches", None)):
+        return [share, ["sampler"]]
     if not (isinstance(source, RowSource) and is_built_in(source) and source.batches_per_epoch):
         return None
     order = source._order
-    # A dataset may not be safe to call beside the prefetch thread, so it has a checksum ready.
-    data = source._checksum if hasattr(source, "_checksum") else checksum(_some_rows(source))
-    return [order.rows, order.batch_size, order.rank, order.size, order.seed if order.shuffle else -1, data]
+    settings = [order.rows, order.batch_size, order.rank, order.size, order.seed if order.shuffle else -1]
+    if not hasattr(source, "_checksum"):
+        return [settings, [contents_of(source)]]
+    dataset = vars(source)["_dataset"]
+    # A dataset may not be safe to call beside the prefetch thread, and may augment at random.
+    return [settings, [source._checksum, f"{os.uname().nodename} {os.getpid()} {id(dataset)}"]]
+
+
+def contents_of(source: RowSource) -> int:
+    """A checksum of rows from all over arrays or files."""
+    return checksum(_some_rows(source))
 
 
 def _some_rows(source: RowSource) -> list[NDArray[Any]]:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
+from cudabind.core import running_time
 from cudabind.train.batches import Batch, rows_of
 from cudabind.train.hooks import Hooks
 from cudabind.train.stepping.passes import Passes
@@ -164,8 +164,8 @@ class Loop:
             if not self._passes.count:
                 raise Stopped
         elif self._idle_since is None:  # until the stream is, it may be what the source waits for
-            self._idle_since = time.monotonic() if self._stream.done() else None
-        elif time.monotonic() - self._idle_since > _STALLED_SECONDS:
+            self._idle_since = running_time() if self._stream.done() else None
+        elif running_time() - self._idle_since > _STALLED_SECONDS:
             self._wishes.asked |= not self.stopping  # or going without might pass for the end of the batches
             raise Stopped
 

@@ -18,7 +18,7 @@ Graphs = bool | Literal["auto"]
 
 _DEFAULT_STREAM = 1
 _SWITCH = "To run every step eagerly, use Solver(..., graphs=False), or set solver.graphs = False and go on."
-_LEAST_MISSES = 64  # for want of room, before graphs of an earlier state of the model are dropped
+_LEAST_MISSES = 64  # for want of room, before graphs that are no longer used are dropped
 
 _Result = TypeVar("_Result")
 
@@ -40,7 +40,7 @@ class ModelSegment(Segment):
         self._training = False  # whether the latest pass is
         self._staging = Staging(stream), Staging(stream)  # for evaluation, and for training
         self._refusals: dict[Hashable, str] = {}
-        self._misses, self._most_misses = 0, _LEAST_MISSES
+        self._misses, self._misses_in_a_row, self._most_misses = 0, 0, _LEAST_MISSES
         self.began = False  # whether the latest pass has enqueued anything, as a failed capture has not
         self.caller_had_control = True
         self.passes_ahead: Callable[[], float] = float
@@ -98,7 +98,7 @@ class ModelSegment(Segment):
         if training:
             self.why_eager = why
         if made:  # it holds no collective, so worker threads need not meet
-            self.began = True
+            self.began, self._misses_in_a_row = True, 0
             self._stream.replay(made[0])
             return cast(_Result, made[1])
         if self._graphs and self._capturing is not None and self._capturing.needs_room():
@@ -142,12 +142,11 @@ class ModelSegment(Segment):
         """Return why a pass that may be replayed has no graph."""
         if self._counts[training] < MOST_GRAPHS:
             return "a batch at these addresses and of these shapes has not come before"
-        self._misses += 1
-        if self._misses >= self._most_misses and any(
-            kind == training and theirs != state for kind, (theirs, _) in self._graphs
-        ):
+        self._misses, self._misses_in_a_row = self._misses + 1, self._misses_in_a_row + 1
+        stale = any(kind == training and theirs != state for kind, (theirs, _) in self._graphs)
+        if (self._misses if stale else self._misses_in_a_row) >= self._most_misses:
             self.clear()
-            self._misses, self._most_misses = 0, 2 * self._most_misses
+            self._misses, self._misses_in_a_row, self._most_misses = 0, 0, 2 * self._most_misses
         return f"there are {MOST_GRAPHS} graphs already, for batches of other shapes"
 
     def _capture(self, enqueue: Callable[..., object], args: tuple[Any, ...]) -> tuple[Graph, Any]:
@@ -176,10 +175,12 @@ class ModelSegment(Segment):
         try:
             return super()._capture(enqueue, args)
         except Exception as error:
-            if self._graphs_wanted == "auto":  # a fault that is not the capture's comes again at once
+            # Frameworks have no common type for a refused capture, but most of them say the word.
+            refused = isinstance(error, CaptureError) or "captur" in str(error).lower()
+            # A guarded pass has no state, so a fault that is not the capture's comes again at once.
+            if self._graphs_wanted == "auto" and (refused or self._framework is not None):
                 raise _Refused(f"it cannot be captured: {_cause(error, ', ')}") from None
-            # Frameworks have no common type for a refused capture, but each of them says the word.
-            if isinstance(error, CaptureError) or "captur" in str(error).lower():
+            if refused:
                 cause = _cause(error, "\n  ")
                 raise CaptureError(f"the step cannot be captured: {cause}\n{_SWITCH}") from error
             error.add_note(f"Raised while the step was being captured. {_SWITCH}")

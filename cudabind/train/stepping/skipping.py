@@ -24,9 +24,10 @@ class Skips:
         iteration, run = result.iteration, self._run
         self._run = range(run.start if run.stop == iteration else iteration, iteration + 1)
         overflow = self._scaled and len(self._run) <= _MOST_OVERFLOWS
-        if overflow and (math.isfinite(result.loss or 0) or not spoiled_buffer()):
+        if overflow and math.isfinite(result.loss or 0):
             return
-        if self._raises or spoiled_buffer():
+        # No scale causes a bad loss. But float16 may, now and then, and torch's scaler goes on after that.
+        if (self._raises and not overflow) or spoiled_buffer():
             self.pending.append(iteration)
         else:
             warnings.warn(_skipping([iteration]), RuntimeWarning, stacklevel=3)

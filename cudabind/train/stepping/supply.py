@@ -10,6 +10,7 @@ from cudabind.train.batches import Batch, require_batch
 from cudabind.train.prefetch import Prefetcher
 from cudabind.train.sources import IterableSource
 from cudabind.train.sources.dealing import Hand
+from cudabind.train.sources.filling import is_built_in
 from cudabind.train.sources.rows import Order, RowSource, Start
 
 
@@ -35,6 +36,8 @@ class Supply:
         self.dealt_to = source.size if isinstance(source, Hand) else 1
         source = source._dealer.source if isinstance(source, Hand) else source
         self.order = source._order if isinstance(source, RowSource) else None
+        plain = self.order and self.order.rows and is_built_in(source) and not hasattr(source, "_checksum")
+        self.arrays = weakref.ref(source) if plain else lambda: None  # a source of arrays or files
         # Weakly, so that closing the prefetcher still ends a DataLoader's workers.
         self.iterable = weakref.ref(source) if isinstance(source, IterableSource) else lambda: None
         start = self.order.start if self.order else None
