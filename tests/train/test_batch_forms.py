@@ -253,7 +253,8 @@ def test_shards_are_equal_only_for_the_same_rows(stream, tmp_path, kind):
         np.save(path := tmp_path / f"{len(list(tmp_path.iterdir()))}.npy", data)
         make = {"arrays": train.ArraySource, "dataset": train.DatasetSource, "file": train.NpySource}[kind]
         with train.Prefetcher(make(path if kind == "file" else data, 2, **order), stream) as batches:
-            return json.dumps(batches._shard)
+            taken, (contents, *_) = batches._shard
+            return json.dumps([taken, contents])
 
     data = numbers(8, 2)
     assert shard(data) == shard(data.copy(), seed=1, epochs=2)

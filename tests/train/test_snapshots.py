@@ -105,7 +105,8 @@ def test_ranks_have_sections_of_their_own(team, tmp_path):
 @pytest.mark.parametrize("theirs", ["missing", "other"])
 def test_no_rank_restores_unless_all_can(team, tmp_path, theirs):
     def work(worker):
-        with solver_for(Regression(worker.stream), worker.stream, comm=worker.comm) as solver:
+        share = {"rank": worker.rank, "size": worker.size, "comm": worker.comm}
+        with solver_for(Regression(worker.stream), worker.stream, **share) as solver:
             for name in ("ours", "other"):
                 solver.step(2)
                 solver.save(tmp_path / name)

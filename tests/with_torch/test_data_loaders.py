@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.utils import data
 
+import cudabind as cb
 from cudabind import train
 from support.feeding import downloaded
 from support.running import GLANCE, PATIENCE
