@@ -221,6 +221,10 @@ class Binding:
             and not other.gradients_count
         )
 
+    def is_taken(self) -> bool:
+        """Whether a later TorchModel, on another thread, has one of its parameters."""
+        return any((other := _owners.get(each)) and other._home[1] != self._home[1] for each in self.trained)
+
     def is_anothers(self, parameter: torch.Tensor) -> bool:
         """Whether another TorchModel trains it, and would drop a gradient that it is given now."""
         return self._may_discard_for(_owners.get(id(parameter)))

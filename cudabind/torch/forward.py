@@ -184,7 +184,11 @@ def _mean(given: object, what: str, any_shape: bool = False) -> Mean:
     if not isinstance(value, torch.Tensor) or not (any_shape or value.numel() == 1):
         raise TypeError(
             f"{what} must be the batch's mean, as a one-element tensor, but is {_described(value)}"
-            + ("" if what == "the loss" else ". For an array, see train.Sum and train.Mean.")
+            + (
+                ""
+                if what == "the loss"
+                else ". Leave `.item()` out; for an array, see train.Sum and train.Mean."
+            )
         )
     if isinstance(count, torch.Tensor):
         sound = count.numel() == 1

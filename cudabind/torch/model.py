@@ -181,6 +181,10 @@ class TorchModel(FrameworkModel):
             yield
 
     def _join(self, ranks: int) -> None:
+        if ranks > 1 and self._binding.is_taken():
+            raise ValueError(
+                "several workers were given the same module: make each its own, as with copy.deepcopy(module)"
+            )
         require_replicable(self._binding.submodules, ranks)
 
     def _settings(self) -> dict[str, object]:

@@ -96,8 +96,9 @@ class _TorchUpdate(Update):
                     f"scheduler must give one that steps without a metric, not {type(each).__name__}: "
                     "step that in a callback, on `TorchOptimizer.optimizers_of(solver)`"
                 )
+        self._as_made = copy.deepcopy(self._settings())
         self.rule = "+".join(f"torch.{type(each).__name__}" for each in self.optimizers)
-        self.terms = [self.rule, *(_settings(each) for each in self.optimizers)]
+        self.terms = [self.rule, *(_terms(each) for each in self.optimizers)]
         self.terms += [type(each).__name__ for each in self._schedulers]
 
     @contextmanager
@@ -142,19 +143,38 @@ class _TorchUpdate(Update):
                 binding.accept_gradients()
         self._stream.fill(self._grads, UNTOUCHED)
 
+    def _settings(self) -> list[dict[str, Any]]:
+        """Of each group and each scheduler."""
+        groups = [it | {"params": None} for each in self.optimizers for it in each.param_groups]
+        return [*groups, *(each.state_dict() for each in self._schedulers)]
+
     @property
     def extra_state(self) -> dict[str, Any]:
         parts = {"optimizers": self.optimizers, "schedulers": self._schedulers}
-        return {name: [each.state_dict() for each in part] for name, part in parts.items()}
+        state = {name: [each.state_dict() for each in part] for name, part in parts.items()}
+        return state | {"as made": self._as_made}
 
     @extra_state.setter
     def extra_state(self, state: dict[str, Any]) -> None:
         if len(state["schedulers"]) != len(self._schedulers):
             raise ValueError(f"it has {len(state['schedulers'])} scheduler(s), not {len(self._schedulers)}")
         saved = copy.deepcopy([*state["optimizers"], *state["schedulers"]])
+        groups = [group for each in saved[: len(self.optimizers)] for group in each["param_groups"]]
+        for settings in zip(
+            [*groups, *saved[len(self.optimizers) :]], state["as made"], self._as_made, strict=False
+        ):
+            _keep_new_settings(*settings)
         with self._on_masters():
             for each, own in zip((*self.optimizers, *self._schedulers), saved, strict=True):
                 each.load_state_dict(own)
+
+
+def _keep_new_settings(saved: dict[str, Any], old: dict[str, Any], new: dict[str, Any]) -> None:
+    """A setting that the resuming program has changed is its own, as it is with cudabind's rules."""
+    changed = {name: new[name] for name in old.keys() & new.keys() if repr(old[name]) != repr(new[name])}
+    if "initial_lr" in old and "initial_lr" in new:  # the schedule has moved the rate since
+        changed["lr"] = saved["lr"] * (new["initial_lr"] / old["initial_lr"] if old["initial_lr"] else 1)
+    saved |= copy.deepcopy(changed)
 
 
 def _step(optimizer: Any) -> None:
@@ -168,7 +188,7 @@ def _parameters_of(optimizer: Any) -> list[torch.Tensor]:
     return [each for group in optimizer.param_groups for each in group["params"]]
 
 
-def _settings(optimizer: Any) -> list[object]:
+def _terms(optimizer: Any) -> list[object]:
     groups = optimizer.param_groups
     return [(name, len(value) if name == "params" else value) for it in groups for name, value in it.items()]
 

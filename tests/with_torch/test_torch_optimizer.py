@@ -149,3 +149,23 @@ def test_a_snapshot_of_another_optimizer_is_refused(team, tmp_path):
     fit(Net(), TorchOptimizer(*CASES["NAdam"]), team(1), max_iter=2, callbacks=[train.Snapshots(tmp_path)])
     with pytest.raises(cb.SnapshotError, match="torch.NAdam, not torch.AdamW"):
         fit(Net(), TorchOptimizer(in_groups), team(1), callbacks=[train.Snapshots(tmp_path, resume=True)])
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "factor"), [(None, 1), (lambda it: lr_scheduler.StepLR(it, 2, 0.5), 0.25)]
+)
+def test_a_resumed_run_has_the_rate_that_it_is_given(team, tmp_path, scheduler, factor):
+    for lr, max_iter in ((0.1, 4), (0.001, 5)):
+        optimizer = TorchOptimizer(lambda net, lr=lr: optim.SGD(net.parameters(), lr, 0.9), scheduler)
+        rates = fit(
+            Net(), optimizer, team(1), max_iter=max_iter, callbacks=[train.Snapshots(tmp_path, resume=True)]
+        )[1]
+    assert rates == [pytest.approx(0.001 * factor)]
+
+
+def test_one_module_for_several_workers_is_refused(team):
+    net = Net()
+    with pytest.raises(ValueError, match="given the same module"):
+        train.fit(
+            lambda it: TorchModel(net, cross_entropy, it.stream), DATA, train.SGD(0.1), team(2), batch_size=16
+        )

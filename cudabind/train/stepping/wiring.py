@@ -16,7 +16,10 @@ def require_wired(
             f"{type(model).__name__} has no forward_backward: see Model, and cudabind.torch.TorchModel."
         )
     if not isinstance(optimizer, Optimizer):
-        raise TypeError(f"optimizer must be train.SGD, train.Adam or another rule, not {optimizer!r}")
+        raise TypeError(
+            "optimizer must be train.SGD, train.Adam or another rule, or for torch's a cudabind.torch."
+            f"TorchOptimizer, not {optimizer if isinstance(optimizer, type) else type(optimizer)}"
+        )
     if model.parameters.device is not stream.device:
         raise ValueError(
             f"device mismatch: the parameters are on {model.parameters.device}, but not {stream}"
