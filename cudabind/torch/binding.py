@@ -13,13 +13,13 @@ import torch
 
 from cudabind.core import Device
 from cudabind.torch.aliases import move_aliases_away
+from cudabind.torch.layouts import Named, address, memory_order, usual_order
 from cudabind.torch.masters import HALVES, Masters
 from cudabind.train import Parameters
 from cudabind.train.parameters import UNTOUCHED
 
 _SINGLE = (torch.float32, *HALVES)  # which all have float32 masters
 
-Named = dict[str, torch.Tensor]
 # Where a module keeps a tensor and by what name, the tensor, and an alias that stays if `data` is replaced.
 Place = tuple[dict[str, torch.Tensor], str, torch.Tensor, torch.Tensor]
 
@@ -37,28 +37,6 @@ class Bound(NamedTuple):
 _owners: weakref.WeakValueDictionary[int, "Binding"] = weakref.WeakValueDictionary()  # by a parameter's id
 _values_of = operator.methodcaller("values")  # a scripted module's registries are no dicts
 _address_of, _grad_of, _version_of = torch.Tensor.data_ptr, *map(operator.attrgetter, ("grad", "_version"))
-
-
-def memory_order(tensor: torch.Tensor) -> list[int]:
-    """Its axes, outermost first. Keeping them keeps channels_last."""
-    axes = range(tensor.ndim)
-    return (
-        list(axes)
-        if _address(tensor) is None or tensor.is_contiguous()
-        else sorted(axes, key=lambda axis: -tensor.stride(axis))
-    )
-
-
-def in_memory_order(tensor: torch.Tensor) -> torch.Tensor | None:
-    """A contiguous view, or None if it is sparse or expanded."""
-    if tensor.layout != torch.strided:
-        return None
-    return view if (view := tensor.detach().permute(memory_order(tensor))).is_contiguous() else None
-
-
-def usual_order(tensor: torch.Tensor) -> tuple[int, ...]:
-    """Undoes `memory_order`."""
-    return tuple(np.argsort(memory_order(tensor)).tolist())
 
 
 class Binding:
@@ -194,7 +172,7 @@ class Binding:
         return (
             [(id(each), each.training) for each in self.submodules.values()],
             [each.requires_grad for each in self._tensors],
-            [(_address(each), each.shape) for *_, each in self.places()],
+            [(address(each), each.shape) for *_, each in self.places()],
         )
 
     def take_gradients(self, wanted: bool) -> None:
@@ -202,7 +180,7 @@ class Binding:
         found = list(map(_grad_of, self._tensors))
         if not _are_same(found, self._aliases) or list(map(_address_of, found)) != self._grad_addresses:
             for at, (new, grad) in enumerate(zip(found, self._grads, strict=True)):
-                if new is None or _address(new) != grad.data_ptr():
+                if new is None or address(new) != grad.data_ptr():
                     if wanted:
                         new = None if new is None else new.detach().clone()  # it may be a view of `grad`
                         grad.fill_(UNTOUCHED) if new is None else grad.zero_().add_(new)
@@ -301,7 +279,7 @@ class Binding:
             new = registry.get(name)
             if new is None or not _alike(new, alias):
                 complete = False
-            elif _address(new) != _address(alias):
+            elif address(new) != address(alias):
                 moved.append((place, new.detach().clone()))  # first, since one may be another's old value
         for (registry, name, tensor, alias), value in moved:
             alias.copy_(value)
@@ -332,17 +310,13 @@ class Binding:
         for _, parameter, weight, grad, _ in self.bound:
             if parameter.data_ptr() == weight.data_ptr():  # or another TorchModel has it by now
                 parameter.data = weight.clone()
-            if parameter.grad is not None and _address(parameter.grad) == grad.data_ptr():
+            if parameter.grad is not None and address(parameter.grad) == grad.data_ptr():
                 parameter.grad = None
             if _owners.get(id(parameter)) is self:
                 del _owners[id(parameter)]
         for each in (self.bound, self._tensors, self._grads, self._aliases, self._mastered):
             each.clear()
         self.masters.close()
-
-
-def _address(tensor: torch.Tensor) -> int | None:
-    return tensor.data_ptr() if tensor.layout == torch.strided else None
 
 
 def _are_same(first: Sequence[object], second: Sequence[object]) -> bool:

@@ -1,12 +1,47 @@
-"""Metrics that keep their own state over an evaluation, as torchmetrics' objects do."""
+"""Where an evaluation leaves its metrics: in buffers, or in objects of their own, as torchmetrics' are."""
 
 import copy
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 
+from cudabind.core import Buffer, Stream
+from cudabind.train import Mean, Sum
+
 Gather = Callable[[object], list[Any]]  # every rank's value, of what JSON can hold
+
+
+class Outputs:
+    """Each metric's value and count, in memory that stays, so that a graph can write them."""
+
+    def __init__(self, place: torch.device) -> None:
+        self._new = partial(torch.empty, dtype=torch.float64, device=place)
+        self._tensors: dict[str, tuple[torch.Tensor, torch.Tensor | None]] = {}
+        self.metrics: dict[str, Mean | Sum] = {}  # the same as buffers, after `wrap`
+
+    def write(self, metrics: Mapping[str, Mean | Sum]) -> None:
+        for name, metric in metrics.items():
+            shape = (1,) if metric.value.numel() == 1 else metric.value.shape
+            if name not in self._tensors:
+                self._tensors[name] = self._new(shape), self._new(()) if isinstance(metric, Mean) else None
+            value, count = self._tensors[name]
+            if value.shape != shape or (count is None) != isinstance(metric, Sum):
+                raise ValueError(f"the metric {name!r} must keep its kind, and its shape of {value.shape}")
+            value.copy_(metric.value.reshape(shape))
+            if isinstance(metric, Mean) and count is not None:
+                number = metric.count
+                count.copy_(number.reshape(())) if torch.is_tensor(number) else count.fill_(number)
+
+    def wrap(self, stream: Stream) -> None:
+        wrap = partial(stream.device.wrap, stream=stream)
+        for name, (value, count) in self._tensors.items():
+            self.metrics[name] = Sum(wrap(value)) if count is None else Mean(wrap(value), wrap(count))
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [each for metric in self.metrics.values() for each in vars(metric).values()]
 
 
 def is_stateful(metric: object) -> bool:

@@ -10,16 +10,16 @@ import torch
 from cudabind.core import Buffer, Graph, Stream
 from cudabind.errors import Closed, Error
 from cudabind.torch import graphs, streams
-from cudabind.torch.binding import Binding, Named, in_memory_order
+from cudabind.torch.binding import Binding
 from cudabind.torch.forward import Forward, Measure
 from cudabind.torch.generators import OwnGenerator
 from cudabind.torch.gradients import Gradients
 from cudabind.torch.guards import Guards, count_nodes
+from cudabind.torch.layouts import Named, as_buffers, as_bytes
 from cudabind.torch.masters import HALVES
-from cudabind.torch.metrics import Gather, is_stateful
+from cudabind.torch.metrics import Gather, Outputs, is_stateful
 from cudabind.torch.replicas import require_replicable, settings_of_modules
 from cudabind.torch.scaling import LossScale
-from cudabind.train import Mean, Sum
 from cudabind.train.batches import Batch, Flat, flatten, unflatten
 from cudabind.train.model import FrameworkModel
 from cudabind.train.workers.crew import this_thread, unhurried
@@ -82,8 +82,7 @@ class TorchModel(FrameworkModel):
         self.loss_count: Final = self._gradients.count
         """What the latest training pass's loss counted."""
         self._guards = Guards(self._binding, self._place)
-        self._outputs: dict[str, tuple[torch.Tensor, torch.Tensor | None]] = {}  # metrics' values and counts
-        self._metrics: dict[str, Mean | Sum] = {}  # the same, as buffers
+        self._outputs = Outputs(self._place)
         self._wrapped: dict[str, Buffer] = {}
         self._closed = self._touched = self._writes_batches = False
         self._promised = True  # without guards, graphs need buffers to stay in place
@@ -206,14 +205,11 @@ class TorchModel(FrameworkModel):
         On a host device the first call waits, to learn their shapes.
         """
         self._require(stream)
-        outputs = [each for metric in self._metrics.values() for each in vars(metric).values()]
-        self._submit(stream, self._measure, batch, outputs)
-        if not self._metrics:
+        self._submit(stream, self._measure, batch, self._outputs.buffers)
+        if not self._outputs.metrics:
             self._give_control(None)
-            wrap = partial(stream.device.wrap, stream=stream)
-            for name, (value, count) in self._outputs.items():
-                self._metrics[name] = Sum(wrap(value)) if count is None else Mean(wrap(value), wrap(count))
-        return {name: each.value for name, each in self._metrics.items()}
+            self._outputs.wrap(stream)
+        return {name: each.value for name, each in self._outputs.metrics.items()}
 
     def _submit(
         self, stream: Stream, run: Callable[..., None], batch: Batch, writes: Sequence[Buffer]
@@ -223,7 +219,7 @@ class TorchModel(FrameworkModel):
         stream.submit(run, tuple(buffers), nest, reads=(*buffers, self.parameters.weights), writes=writes)
 
     def _with_counts(self, means: Mapping[str, Any]) -> Mapping[str, Any]:
-        ours = {id(each.value): each for each in self._metrics.values()}
+        ours = {id(each.value): each for each in self._outputs.metrics.values()}
         return {name: ours.get(id(mean), mean) for name, mean in means.items()}
 
     def _as_tensor(self, buffer: Buffer) -> torch.Tensor:
@@ -264,20 +260,7 @@ class TorchModel(FrameworkModel):
 
     def _measure(self, buffers: Sequence[Buffer], nest: Callable[[Sequence[object]], Batch]) -> None:
         with self._forward.evaluation_mode(), self._pass(buffers, False, self._is_capturing()) as fields:
-            for name, metric in self._forward.evaluate(nest(fields)).items():
-                new = partial(torch.empty, dtype=torch.float64, device=self._place)
-                shape = (1,) if metric.value.numel() == 1 else metric.value.shape
-                if name not in self._outputs:
-                    self._outputs[name] = new(shape), new(()) if isinstance(metric, Mean) else None
-                value, count = self._outputs[name]
-                if value.shape != shape or (count is None) != isinstance(metric, Sum):
-                    raise ValueError(
-                        f"the metric {name!r} must keep its kind, and its shape of {value.shape}"
-                    )
-                value.copy_(metric.value.reshape(shape))
-                if isinstance(metric, Mean) and count is not None:
-                    number = metric.count
-                    count.copy_(number.reshape(())) if torch.is_tensor(number) else count.fill_(number)
+            self._outputs.write(self._forward.evaluate(nest(fields)))
 
     @contextmanager
     def capture(self, stream: Stream) -> Iterator[Graph]:
@@ -298,34 +281,12 @@ class TorchModel(FrameworkModel):
         return self._on_gpu and graphs.needs_room(self._theirs)
 
     def _untrained(self) -> dict[str, Buffer]:
-        known, self._wrapped = self._wrapped, {}
-        for name, tensor in self._binding.untrained().items():
-            if (
-                tensor.layout != torch.strided
-                or tensor.device != self._place
-                or tensor.is_conj()
-                or tensor.is_neg()
-            ):
-                continue
-            if (old := known.get(name)) and (old.ptr, old.nbytes) == (tensor.data_ptr(), tensor.nbytes):
-                self._wrapped[name] = old
-            elif (dense := in_memory_order(tensor)) is not None:
-                self._wrapped[name] = self._stream.device.wrap(
-                    dense.as_strided([dense.numel()], [1]).view(torch.uint8), self._stream
-                )
+        self._wrapped = as_bytes(self._binding.untrained(), self._stream, self._place, self._wrapped)
         return self._wrapped
 
     def _as_buffers(self, tensors: Named) -> dict[str, Buffer]:
         self._require()
-        buffers = {}
-        for name, tensor in tensors.items():
-            if (dense := in_memory_order(tensor)) is None:
-                raise ValueError(
-                    f"{name} is sparse or expanded, and cannot be saved or shared: make it contiguous, "
-                    "or register it with persistent=False"
-                )
-            buffers[name] = self._stream.device.wrap(dense, self._stream)
-        return buffers
+        return as_buffers(tensors, self._stream)
 
     @property
     def buffers(self) -> dict[str, Buffer]:
@@ -388,7 +349,7 @@ class TorchModel(FrameworkModel):
         self._wait_for_torch()
         self.loss_count.close()
         self._scale = None
-        del self._gradients, self._outputs, self._metrics, self._wrapped
+        del self._gradients, self._outputs, self._wrapped
         self._guards.start_afresh()
         self.parameters.close()
         self._stream.close()
