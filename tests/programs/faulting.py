@@ -97,7 +97,7 @@ def wait_behind_its_back(stream):
         time.sleep(0.001)
 
 
-def source():
+def source(seed=0):
     """Too large to be loaded on the consumer's thread."""
     return train.ArraySource((np.zeros((64, 64, 64), "uint8"),), 32, shuffle=True, seed=seed)
 
@@ -206,7 +206,9 @@ def fit(device, devices=None):
 
     with tempfile.TemporaryDirectory() as folder:
         settings = {"max_iter": 10**9, "callbacks": [train.Snapshots(folder, 10)]}
-        train.fit(build, lambda worker: source(worker.rank), train.SGD(0.1), devices or [device] * 3, **settings)
+        train.fit(
+            build, lambda worker: source(worker.rank), train.SGD(0.1), devices or [device] * 3, **settings
+        )
 
 
 def nccl(device, captured=False):
