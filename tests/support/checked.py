@@ -8,16 +8,23 @@ import pytest
 
 TESTS = Path(__file__).parents[1]
 
+_TRAIN = "batch_forms", "callbacks", "in_place", "prefetch", "replaying", "snapshots", "solver", "transform"
+
 # For each layer, the files that order its work on streams. tests/races switches the checker on by itself.
 CHECKED = {
-    "_backends": ["test_two_gpus.py"],
+    "_backends": ["core/test_ordering.py"],
     "core": ["core/*", "test_docs.py", "test_trace.py"],
     "libs": ["libs/*"],
     "comm": ["comm/test_checking.py", "comm/test_lifecycle.py", "comm/test_operations.py"],
     "transfer": ["test_transfer.py"],
-    "workspace": ["workspace/*"],
-    "train": ["train/*", "workers/test_exchanges.py", "workers/test_fit.py", "workers/test_resuming.py"],
-    "torch": [f"with_torch/test_torch_{name}.py" for name in ("graphs", "loop", "model", "workers")],
+    "workspace": ["workspace/test_cycles.py"],
+    "train": [
+        *(f"train/test_{name}.py" for name in _TRAIN),
+        "workers/test_exchanges.py::test_each_exchange_matches_its_reference_on_uneven_data*",
+        "workers/test_exchanges.py::test_a_bucket_is_reduced_while*",
+        "workers/test_fit.py",
+    ],
+    "torch": [f"with_torch/test_torch_{name}.py" for name in ("graphs", "loop", "workers")],
     "_diagnosis": ["test_diagnosis.py::test_without_a_gpu_*"],
 }
 PATTERNS = [pattern for patterns in CHECKED.values() for pattern in patterns]

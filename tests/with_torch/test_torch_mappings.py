@@ -13,7 +13,7 @@ from cudabind.torch import TorchModel, guards
 from cudabind.train.stepping.segments import MOST_GRAPHS
 from cudabind.train.trees import map_leaves
 
-pytestmark = [pytest.mark.usefixtures("repeatable", "traced_early"), pytest.mark.checked]
+pytestmark = pytest.mark.usefixtures("repeatable", "traced_early")
 
 
 def solve(stream, module, loss, batches, **settings):

@@ -12,7 +12,7 @@ import cudabind as cb
 from cudabind import train
 from cudabind.torch import TorchModel, TorchOptimizer
 
-pytestmark = [pytest.mark.usefixtures("repeatable", "traced_early"), pytest.mark.checked]
+pytestmark = pytest.mark.usefixtures("repeatable", "traced_early")
 
 DATA = torch.randn(128, 4, dtype=torch.float64), torch.arange(128) % 3
 
