@@ -175,8 +175,13 @@ class TorchModel(FrameworkModel):
     @contextmanager
     def _tracing(self) -> Iterator[None]:
         # Another thread's pass on this device would find torch saying that it is compiling.
-        hidden = self._binding.hiding_wide_gradients(), self._binding.discarding_others()
-        with unhurried(), self._on_stream(), self._generator.held(), hidden[0], hidden[1]:
+        with (
+            unhurried(),
+            self._on_stream(),
+            self._generator.held(),
+            self._binding.hiding_wide_gradients(),
+            self._binding.discarding_others(),
+        ):
             yield
 
     def _join(self, ranks: int) -> None:

@@ -96,7 +96,7 @@ class _TorchUpdate(Update):
                     f"scheduler must give one that steps without a metric, not {type(each).__name__}: "
                     "step that in a callback, on `TorchOptimizer.optimizers_of(solver)`"
                 )
-        self._as_made = copy.deepcopy(self._settings())
+        self._as_made = copy.deepcopy([*self._groups(), *(each.state_dict() for each in self._schedulers)])
         self.rule = "+".join(f"torch.{type(each).__name__}" for each in self.optimizers)
         self.terms = [self.rule, *(_terms(each) for each in self.optimizers)]
         self.terms += [type(each).__name__ for each in self._schedulers]
@@ -114,10 +114,7 @@ class _TorchUpdate(Update):
         )
 
     def settings(self) -> dict[str, object]:
-        groups = (group for each in self.optimizers for group in each.param_groups)
-        return settings_of(
-            {f"group {at}": SimpleNamespace(**it | {"params": None}) for at, it in enumerate(groups)}
-        )
+        return settings_of({f"group {at}": SimpleNamespace(**it) for at, it in enumerate(self._groups())})
 
     def rate(self, iteration: int) -> float:
         return float(self.optimizers[0].param_groups[0]["lr"])
@@ -143,10 +140,9 @@ class _TorchUpdate(Update):
                 binding.accept_gradients()
         self._stream.fill(self._grads, UNTOUCHED)
 
-    def _settings(self) -> list[dict[str, Any]]:
-        """Of each group and each scheduler."""
-        groups = [it | {"params": None} for each in self.optimizers for it in each.param_groups]
-        return [*groups, *(each.state_dict() for each in self._schedulers)]
+    def _groups(self) -> list[dict[str, Any]]:
+        """The settings of each parameter group."""
+        return [it | {"params": None} for each in self.optimizers for it in each.param_groups]
 
     @property
     def extra_state(self) -> dict[str, Any]:

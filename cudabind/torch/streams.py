@@ -7,13 +7,13 @@ from typing import Any
 import torch
 
 from cudabind.core import Stream
+from cudabind.train.model import DEFAULT_STREAM
 
-_DEFAULT_STREAM = 1  # which torch knows as 0
 _AS_IT_IS = nullcontext()
 
 
 def as_torch_stream(stream: Stream, place: torch.device) -> Any:
-    if stream.handle == _DEFAULT_STREAM:
+    if stream.handle == DEFAULT_STREAM:  # which torch knows as 0
         return torch.cuda.default_stream(place)
     return torch.cuda.ExternalStream(stream.handle, place)
 

@@ -16,10 +16,8 @@ from cudabind.train.settings import differing, settings_of
 if TYPE_CHECKING:
     from cudabind.train.solver import Solver
 
-_AFTER_TRAINING = (
-    "on_finish",
-    "on_close",
-)  # no step follows, and `fit` broadcasts what the first has changed
+# No step follows these, and `fit` broadcasts what the first has changed.
+_AFTER_TRAINING = ("on_finish", "on_close")
 
 
 class OnOneRank(Callback):
@@ -52,10 +50,8 @@ class ChangeWatch:
         self._name, self._checksums = type(callback).__name__, checksums
         self._weights: dict[str, Buffer] = {}
         self._before: dict[str, object] | None = None  # while the callback runs
-        self._latest: tuple[int, dict[str, object]] = (
-            0,
-            {},
-        )  # the iteration and the settings when it last ended
+        # The iteration and the settings when it last ended.
+        self._latest: tuple[int, dict[str, object]] = (0, {})
         self._suspects: set[str] = set()
         self._written_by_passes: set[str] = set()
 

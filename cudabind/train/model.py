@@ -13,6 +13,7 @@ from cudabind.train.batches import Batch, Flat
 from cudabind.train.parameters import Parameters
 
 _PACKAGE = PurePath(__file__).parents[1]
+DEFAULT_STREAM = 1  # the handle of CUDA's legacy default stream
 _LIBRARIES = {"torch", "cupy", "cupyx", "cupy_backends"}
 
 

@@ -9,14 +9,13 @@ from cudabind.core import Graph, Stream
 from cudabind.errors import CaptureError
 from cudabind.train.batches import Batch, Flat, flatten, unflatten
 from cudabind.train.checksums import Checksums
-from cudabind.train.model import Capturing, FrameworkModel, Model, user_line
+from cudabind.train.model import DEFAULT_STREAM, Capturing, FrameworkModel, Model, user_line
 from cudabind.train.stepping.segments import MOST_GRAPHS, Segment
 from cudabind.train.stepping.staging import Staging
 from cudabind.train.workers.meetings import Unison
 
 Graphs = bool | Literal["auto"]
 
-_DEFAULT_STREAM = 1
 _SWITCH = "To run every step eagerly, use Solver(..., graphs=False), or set solver.graphs = False and go on."
 _LEAST_MISSES = 64  # for want of room, before graphs that are no longer used are dropped
 
@@ -24,7 +23,7 @@ _Result = TypeVar("_Result")
 
 
 def can_capture(stream: Stream) -> bool:
-    return stream.device.kind == "host" or stream.handle != _DEFAULT_STREAM
+    return stream.device.kind == "host" or stream.handle != DEFAULT_STREAM
 
 
 class ModelSegment(Segment):
@@ -155,7 +154,7 @@ class ModelSegment(Segment):
         if not (promised and self._training) or self._escapes is None or self._counts[True]:
             return self._try_capture(enqueue, args)
         # A capture runs nothing. So a gradient that changes meanwhile was written from outside it.
-        with self._stream.device.wrap_stream(_DEFAULT_STREAM) as default:
+        with self._stream.device.wrap_stream(DEFAULT_STREAM) as default:
             self._escapes.add(grads)
             default.wait(self._stream)
             try:
