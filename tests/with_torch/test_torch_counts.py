@@ -96,6 +96,23 @@ def test_a_loss_counts_its_targets(team, name, workers, iter_size):
     assert_as_one_batch(build, module, lambda x, y: value(loss(module(x), y)), data, team(workers), iter_size)
 
 
+def test_a_mean_over_rows_overrides_the_targets_of_a_mixed_loss(team):
+    start, (x, y) = nn.Linear(5, 3).double(), rows()
+    module, y[::4] = copy.deepcopy(start), 0  # so that no batch's cross-entropy is NaN
+
+    def mixed(out, target):
+        return train.Mean(out.square().mean() + 0.01 * cross_entropy(out, target), len(out))
+
+    def by_rows(x, y):
+        batches = zip(module(x).split(4), y.split(4), strict=True)
+        return torch.stack([mixed(*batch).value for batch in batches]).mean()
+
+    def build(worker):
+        return TorchModel(copy.deepcopy(start), mixed, worker.stream)
+
+    assert_as_one_batch(build, module, by_rows, (x, y), team(1), 4)
+
+
 @pytest.mark.checked
 @pytest.mark.parametrize("iter_size", [1, 2])
 def test_buckets_are_weighted_as_they_come(threaded, iter_size):
