@@ -71,6 +71,6 @@ def test_a_missing_docstring_is_noticed(monkeypatch):
     def bare(self):
         pass
 
-    monkeypatch.setattr(cb.Graph, "bare", bare, raising=False)
-    assert "Graph.bare" in api.undocumented(api.exported("cudabind"))
+    monkeypatch.setattr(cb.Kernel, "bare", bare, raising=False)
+    assert "Kernel.bare" in api.undocumented(api.exported("cudabind"))
     assert "+- `bare()`" in api.differences("cudabind", ".md")

@@ -143,5 +143,3 @@ class Backend(Protocol):
 
     def take_graph(self, graph: int) -> Any:
         """Hand over the body, for `replay`. Python objects in it must not be rooted in the back end."""
-
-    def replay(self, stream: int, body: Any) -> None: ...

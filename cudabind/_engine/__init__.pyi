@@ -14,13 +14,13 @@ from cudabind._engine.observers import Clock
 from cudabind._engine.values import DTypeLike, ShapeLike
 
 # The engine imports none of these, but users' type checkers must see what its methods take and give.
-from cudabind.core import Device, Graph, Kernel, Recorder
+from cudabind.core import Device, Kernel, Recorder
 from cudabind.errors import Error
 
 Work: TypeAlias = Mapping[PendingCollectives, WorkHandle]
 
 def set_policy(given: object) -> None:
-    """Give the engine the Python above it, which has the routes, the graphs and the slow ways to memory."""
+    """Give the engine the Python above it, which has the routes, the captures and the slow ways to memory."""
 
 # resources.pxi
 
@@ -277,6 +277,8 @@ class StreamState:
     def refuse_capture(self, what: str) -> int: ...
     def another_handle(self) -> Stream | None:
         """A `Stream` that keeps this one alive whatever becomes of the others, unless all are closed."""
+    def hold(self, kept: tuple[object, ...]) -> None:
+        """Keep storages, and anything else, until the work so far is done."""
     def reclaim(self) -> None:
         """Let go of finished work, and mark the rest for a later call. Never waits."""
     def fence(self) -> Fence | None:
@@ -329,6 +331,8 @@ def enqueue_call(
     `label` is its name and kind, for the observers. `issuers` has the name of each one's collective.
     """
 
+# graph.pxi
+
 class Capture:
     """What has gone into a graph so far. It holds operands in place of the capturing streams."""
 
@@ -336,13 +340,20 @@ class Capture:
     thread: Final[int]
     reads: Final[dict[object, Buffer]]
     writes: Final[dict[object, Buffer]]
-    issuers: Final[dict[Issuer, str]]
-    kept: Final[list[object]]
     marks: Final[list[Event]]
-    names: Final[list[str]]
     history: Any
     def __init__(self, graph: Graph) -> None: ...
+    def finish(self, owner: Resource, body: object, launch: Callable[[int], object] | None = None) -> None:
+        """Make the graph replayable: by the back end from `body`, or else as `launch(stream_handle)`."""
     def end(self) -> None: ...
+
+class Graph(Closeable):
+    """Work captured by `Stream.capture`, for `Stream.replay`. Keeps alive all that it captured."""
+
+    device: Final[Device]
+    def __init__(self, device: Device) -> None: ...
+    def close(self) -> None:
+        """Release the graph. Replays in flight finish, and keep their memory. Never waits."""
 
 # event.pxi
 
@@ -372,8 +383,6 @@ class Event(Closeable):
         """Release the event. Waits that streams have already enqueued still hold. Never waits."""
 
 def new_event(home: DeviceState, timing: bool, blocking: bool) -> Event: ...
-def recorded_by_replay(mark: Event, stream: Stream, clock: Clock | None) -> None:
-    """The graph's own collectives may come before it."""
 
 # stream.pxi
 
@@ -540,6 +549,7 @@ class Collective:
     src: Buffer | None
     dst: Buffer | None
     scale: Buffer | None
+    factor: Final[bytes | None]
     count: int
     dtype: Final[np.dtype[Any] | None]
     reads: Final[tuple[Buffer, ...]]
@@ -556,6 +566,7 @@ class Collective:
     def take(self, array: object, role: str) -> Buffer: ...
     def read(self, array: object) -> Buffer: ...
     def write(self, array: object) -> Buffer: ...
+    def scale_by(self, number: object) -> None: ...
     def write_alike(self, out: object) -> Buffer:
         """To an array like the one that it reads, or else in place."""
     def require_share(self, share: Buffer, whole: Buffer) -> None:

@@ -22,6 +22,7 @@ cdef extern from "backend.h" nogil:
         int (*copy)(uintptr_t, uintptr_t, uintptr_t, uintptr_t, size_t) except -1 nogil
         int (*fill)(uintptr_t, uintptr_t, uintptr_t, const char*, size_t, size_t) except -1 nogil
         int (*launch)(uintptr_t, uintptr_t, const cb_launch*) except -1 nogil
+        int (*replay)(uintptr_t, uintptr_t, uintptr_t) except -1 nogil
         int (*gpu_of)(uintptr_t) noexcept nogil
         int (*enter)(uintptr_t, int*) noexcept nogil
         void (*leave)(int) noexcept nogil
@@ -70,11 +71,16 @@ cdef int host_launch(uintptr_t host, uintptr_t stream, const cb_launch* launch) 
     return 0
 
 
+cdef int host_replay(uintptr_t host, uintptr_t stream, uintptr_t body) except -1 with gil:
+    (<object><void*>host).replay(stream, <object><void*>body)
+    return 0
+
+
 # The other entries are only for arrays on a GPU.
 cdef cb_backend HOST
 HOST.record, HOST.wait, HOST.capturing = host_record, host_wait, host_capturing
 HOST.poll_stream, HOST.poll_event = host_poll_stream, host_poll_event
-HOST.copy, HOST.fill, HOST.launch = host_copy, host_fill, host_launch
+HOST.copy, HOST.fill, HOST.launch, HOST.replay = host_copy, host_fill, host_launch, host_replay
 
 
 cdef inline int check(int code, str function) except -1:

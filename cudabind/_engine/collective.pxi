@@ -73,6 +73,7 @@ cdef class Collective:
     cdef readonly Stream stream
     cdef readonly StreamState state
     cdef public Buffer src, dst, scale
+    cdef readonly bytes factor  # a scale that is a number, as one element
     cdef public Py_ssize_t count  # elements in the buffer or, where it is shared out, in one rank's part
     cdef readonly object dtype
     cdef public object op, root, peer
@@ -113,6 +114,12 @@ cdef class Collective:
         require_writable(self.dst)
         self.count, self.dtype = self.dst.layout.size, self.dst.layout.element.dtype
         return self.dst
+
+    def scale_by(self, number):
+        cdef char[8] packed
+        cdef Element element = self.src.layout.element
+        is_packed = pack_fill(element, number, packed)
+        self.factor = packed[: element.itemsize] if is_packed else values.as_element(number, element.dtype)
 
     def write_alike(self, out):
         """To an array like the one that it reads, or else in place."""

@@ -31,6 +31,13 @@ cdef as_side(Stream stream, array, bint writing):
     return host_view(array) if writing else host_values(array)
 
 
+cdef in_device_memory(Stream stream, array, side):
+    """On a host device, another framework's CPU array stands for the GPU array that it would otherwise be."""
+    if stream.state.owner.is_gpu or isinstance(array, (Buffer, ndarray)) or not hasattr(array, "__dlpack__"):
+        return side
+    return take_host_array(stream.state.owner, side if frameworks.laziness(array) else array)
+
+
 cdef copy_sides(Stream stream, dst, src, timeout):
     if type(dst) is Buffer:
         require_writable(<Buffer>dst)
@@ -56,6 +63,8 @@ cdef admit_staged(Stream stream, Buffer buffer, array, dst, src, timeout):
         waits.seconds_allowed(timeout)
     if stream.is_capturing():
         raise CaptureError("a copy to or from pageable memory cannot be captured in a graph")
+    if written_arrays and array is src:
+        wait_for_writes(stream, array, timeout)
     if observed:
         observers.check_ahead("copy", stream.state, dst, src)
 

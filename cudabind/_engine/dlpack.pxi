@@ -48,33 +48,42 @@ cdef const char* LEGACY_CAPSULE = "dltensor"
 cdef const char* VERSIONED_CAPSULE = "dltensor_versioned"
 cdef const char* EXCHANGE_CAPSULE = "dlpack_exchange_api"
 
-cdef dict dlpack_elements = {}  # by code and bits
+cdef list recent_layouts = [None] * 251  # by a hash, since programs pass the same few shapes again and again
 
 
-cdef Element element_in(const DLTensor* tensor):
-    key = tensor.code << 8 | tensor.bits
-    element = dlpack_elements.get(key)
-    if element is None or tensor.lanes != 1:
-        if (name := values.DLPACK_NAMES.get((tensor.code, tensor.bits))) is None or tensor.lanes != 1:
-            raise TypeError(
-                f"no dtype matches DLPack's type code {tensor.code} with {tensor.bits} bits "
-                f"and {tensor.lanes} lane(s)"
-            )
-        element = dlpack_elements[key] = element_of(name)
-    return element
-
-
+@cython.cdivision(True)
 cdef Layout layout_in(const DLTensor* tensor):
-    cdef Element element = element_in(tensor)
-    cdef tuple shape = PyTuple_New(tensor.ndim)
+    cdef uint64_t key = tensor.code << 8 | tensor.bits
     cdef Py_ssize_t size = 1, axis
     cdef bint contiguous = True
     for axis in range(tensor.ndim - 1, -1, -1):
-        put(shape, axis, tensor.shape[axis])
         if tensor.strides != NULL and tensor.shape[axis] != 1 and tensor.strides[axis] != size:
             contiguous = False
-        size *= tensor.shape[axis]
+        size, key = size * tensor.shape[axis], key * 31 + tensor.shape[axis]
+    cdef Layout layout = recent_layouts[key % 251]
+    if contiguous and layout is not None and describes(layout, tensor):
+        return layout
+    if (name := values.DLPACK_NAMES.get((tensor.code, tensor.bits))) is None or tensor.lanes != 1:
+        raise TypeError(
+            f"no dtype matches DLPack's type code {tensor.code} with {tensor.bits} bits "
+            f"and {tensor.lanes} lane(s)"
+        )
+    cdef Element element = element_of(name)
+    cdef tuple shape = tuple([tensor.shape[axis] for axis in range(tensor.ndim)])
     if contiguous:
-        return new_layout(shape, size, element)
+        recent_layouts[key % 251] = layout = new_layout(shape, size, element)
+        return layout
     strides = [tensor.strides[axis] * element.itemsize for axis in range(tensor.ndim)]
     return strided_layout(shape, strides, element)
+
+
+cdef inline bint describes(Layout layout, const DLTensor* tensor) except -1:
+    cdef Py_ssize_t axis
+    if layout.element.dlpack_code != tensor.code or 8 * layout.element.itemsize != tensor.bits:
+        return False
+    if tensor.lanes != 1 or len(layout.shape) != tensor.ndim:
+        return False
+    for axis in range(tensor.ndim):
+        if <int64_t>layout.shape[axis] != tensor.shape[axis]:
+            return False
+    return True

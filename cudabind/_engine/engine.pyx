@@ -21,12 +21,13 @@ from libc.string cimport memcmp, memcpy, memset
 import itertools
 import threading
 import weakref
-from collections import deque
+from collections import Counter, deque
 from copy import copy as copied
 from functools import partial
 from math import prod as product
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from cudabind._backends import protocol
 from cudabind._backends.cuda import driver
@@ -55,7 +56,7 @@ cdef uintptr_t PER_THREAD_STREAM = protocol.PER_THREAD_STREAM
 
 
 def set_policy(given):
-    """Give the engine the Python above it, which has the routes, the graphs and the slow ways to memory."""
+    """Give the engine the Python above it, which has the routes, the captures and the slow ways to memory."""
     global policy
     policy = given
 
@@ -72,6 +73,7 @@ include "stream_state.pxi"
 include "enqueue.pxi"
 include "event.pxi"
 include "stream.pxi"
+include "graph.pxi"
 include "ring.pxi"
 include "copy.pxi"
 include "launch.pxi"

@@ -15,7 +15,7 @@ cdef int enqueue(
     """
     cdef Resource resource = stream.open()  # held, since another thread may close the stream
     cdef StreamState state = stream.state
-    cdef tuple kept = storages_of(operands, read, keep)
+    cdef tuple kept = storages_of(state, operands, read, keep, issue != NULL)
     cdef list events = state.events_for(issuers) if issuers else None
     if observed and label is not None:
         sides = [[each for each in side if each is not None] for side in (operands[:read], operands[read:])]
@@ -41,13 +41,13 @@ cdef inline int issue_and_keep(
         if state.capture is not None:
             state.capture.add(kept, operands, read, label, issuers)
         else:
-            state.held.append(kept)
+            state.hold(kept)
             if events:
                 state.add_collectives(events)
     return 0
 
 
-cdef inline tuple storages_of(tuple operands, Py_ssize_t read, keep):
+cdef inline tuple storages_of(StreamState state, tuple operands, Py_ssize_t read, keep, bint is_work):
     """And then `keep`. Another thread may close a buffer, but cannot take these away."""
     cdef Py_ssize_t count = len(operands), at
     cdef tuple kept = PyTuple_New(count + 1)
@@ -56,11 +56,27 @@ cdef inline tuple storages_of(tuple operands, Py_ssize_t read, keep):
     for at in range(count):
         buffer = operands[at]
         storage = None if buffer is None else buffer.open()
-        if at >= read and storage is not None and not storage.writable:
-            require_writable(buffer)
         put(kept, at, storage)
+        if storage is not None and (storage.foreign or not storage.writable):
+            admit_foreign(state, buffer, storage, at >= read, is_work)
     put(kept, count, keep)
     return kept
+
+
+cdef inline int admit_foreign(
+    StreamState state, Buffer buffer, Storage storage, bint written, bint is_work
+) except -1:
+    if written and not storage.writable:
+        require_writable(buffer)
+    if written and storage.end:
+        written_arrays.add(weakref.ref(storage, written_arrays.discard))
+    if storage.resizable is not None and is_work:
+        if storage.enqueued:  # or it has only just been taken
+            require_in_place(buffer)
+        if not state.owner.is_gpu:  # where freed memory would crash the process
+            state.owner.backend.submit(state.handle, partial(require_in_place, buffer.over(storage)))
+    storage.enqueued = True
+    return 0
 
 
 cdef inline void put(tuple new, Py_ssize_t at, item) noexcept:
@@ -87,42 +103,3 @@ cpdef enqueue_call(Stream stream, call, args, reads=(), writes=(), label=None, k
     cdef tuple arguments = (call, args)
     operands = tuple(reads) + tuple(writes)
     enqueue(stream, issue_call, <void*>arguments, operands, len(reads), label, keep, issuers)
-
-
-@cython.final
-cdef class Capture:
-    """What has gone into a graph so far. It holds operands in place of the capturing streams."""
-
-    cdef readonly object graph  # None once the capture has ended
-    cdef readonly object thread
-    cdef readonly dict reads, writes  # views of its own, since the user may close the buffers
-    cdef readonly dict issuers
-    cdef readonly list kept, marks, names
-    cdef public object history  # the race checker's
-    cdef list streams
-
-    def __init__(self, graph):
-        self.graph, self.thread = graph, threading.get_ident()
-        self.clear()
-
-    cdef clear(self):
-        self.reads, self.writes, self.issuers, self.history = {}, {}, {}, None
-        self.kept, self.marks, self.names, self.streams = [], [], [], []
-
-    cdef add(self, tuple kept, tuple operands, Py_ssize_t read, label, dict issuers):
-        cdef Buffer buffer
-        for at, buffer in enumerate(operands):
-            if buffer is not None:
-                views = self.reads if at < read else self.writes
-                views[kept[at], buffer.address, buffer.layout.nbytes] = buffer.over(kept[at])
-        self.kept.append(kept[-1])
-        self.names += label[:1] if label else (issuers or NO_WORK).values()
-        for issuer, operation in (issuers or NO_WORK).items():
-            self.issuers.setdefault(issuer, f"a replay of {operation}")
-
-    def end(self):
-        cdef Stream stream
-        for stream in self.streams:
-            stream.state.leave_capture()
-        self.graph = None
-        self.clear()  # events go on referring to a capture, and must not keep its contents alive

@@ -111,8 +111,3 @@ def poll_event(Event event, seconds):
 cdef inline bint may_skip_loop(dict work, timeout) except -1:
     """The usual wait is short and has nothing to check, and the loop's overhead would show."""
     return not (observed or work) and (timeout is None or timeout > 1)
-
-
-def recorded_by_replay(Event mark not None, Stream stream not None, clock):
-    """The graph's own collectives may come before it."""
-    mark.work, mark.clock = stream.state.work, clock

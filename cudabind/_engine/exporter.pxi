@@ -19,6 +19,8 @@ cdef export(Buffer buffer, stream, max_version, dl_device, copy):
     cdef tuple place = dlpack_device(buffer)
     cdef bint versioned = max_version is not None and max_version[0] >= 1
     buffer.home.refuse_forked()
+    if storage.resizable is not None:
+        require_in_place(buffer)
     if copy:
         raise BufferError("cudabind exports without copying: use stream.copy to make a copy")
     if dl_device is not None and tuple(dl_device) != place:

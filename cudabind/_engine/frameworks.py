@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from cudabind._backends.protocol import Backend
@@ -34,6 +34,15 @@ def is_plain(kind: type) -> bool:
     """Of a tensor's type."""
     torch = sys.modules["torch"]
     return kind in (torch.Tensor, torch.nn.Parameter)
+
+
+def storage_under(array: Any, address: int) -> object:
+    """A tensor's storage, unless what was exported at `address` is other memory."""
+    if is_tensor(array):
+        with suppress(RuntimeError):  # a subclass may have none
+            if 0 <= address - (storage := array.untyped_storage()).data_ptr() < storage.nbytes():
+                return storage
+    return None
 
 
 def for_export(tensor: Any) -> Any:

@@ -13,16 +13,22 @@ cdef class Producer:
 
     cdef const DLExchange* table
     cdef bint is_tensor  # torch's
+    cdef object is_neg, untyped_storage  # a tensor's methods, which are quicker to call unbound
+    cdef bint is_numpy
     cdef bint is_immutable  # as JAX's arrays are, which its capsules do not say
 
 
-cdef Producer producer_of(array):
+cdef inline Producer producer_of(array):
+    cdef Producer producer = producers.get(type(array))
+    return new_producer(array) if producer is None else producer
+
+
+cdef Producer new_producer(array):
     kind = type(array)
-    cdef Producer producer = producers.get(kind)
-    if producer is not None:
-        return producer
-    producer = Producer.__new__(Producer)
-    producer.is_tensor = frameworks.is_tensor(array)
+    cdef Producer producer = Producer.__new__(Producer)
+    producer.is_tensor, producer.is_numpy = frameworks.is_tensor(array), isinstance(array, ndarray)
+    if producer.is_tensor:
+        producer.is_neg, producer.untyped_storage = kind.is_neg, kind.untyped_storage
     producer.is_immutable = kind.__module__.partition(".")[0] in ("jax", "jaxlib")
     capsule = getattr(kind, "__dlpack_c_exchange_api__", None)
     # A subclass of a tensor may export in a way of its own, or have no memory.
@@ -85,11 +91,11 @@ cdef Described read_table(Producer producer, array):
             return None
         described.read(&borrowed)
         # A lazily zeroed tensor has no memory, so its address is only its offset.
-        may_be_lazy = borrowed.code == DL_COMPLEX or described.address < LOWEST_GPU_ADDRESS or array.is_neg()
-        if may_be_lazy and frameworks.laziness(array) is not None:
-            return None
+        if borrowed.code == DL_COMPLEX or described.address < LOWEST_GPU_ADDRESS or producer.is_neg(array):
+            if frameworks.laziness(array) is not None:
+                return None
         # Not the tensor, which holds its autograd graph, and whose `data` can be replaced.
-        described.owner, described.trusted = array.untyped_storage(), borrowed.device_type == DL_CUDA
+        described.owner, described.trusted = producer.untyped_storage(array), borrowed.device_type == DL_CUDA
         return described
     if producer.is_tensor or producer.table.from_python(<void*>array, &described.managed):
         described.managed = NULL
@@ -137,9 +143,9 @@ cdef Described read_interface(array, interface):
 
 cdef int device_type_of(array, int* index) except -1:
     """The CUDA array interface names no GPU, and neither does managed memory."""
-    if not hasattr(array, "__dlpack_device__"):
+    if (ask := getattr(array, "__dlpack_device__", None)) is None:
         return DL_CUDA_MANAGED if hasattr(array, "__cuda_array_interface__") else DL_CPU
-    kind, index[0] = array.__dlpack_device__()
+    kind, index[0] = ask()
     return kind
 
 
@@ -156,9 +162,9 @@ cpdef bint is_on_gpu(array) except -1:
 
 cdef Buffer take_gpu_array(Stream stream, array, str operation, bint for_values):
     """None for a host array. The buffer is ready in the stream's order, and `for_values` may be of a copy."""
-    if isinstance(array, ndarray):
-        return None
     cdef Producer producer = producer_of(array)
+    if producer.is_numpy:
+        return None
     cdef Described described = read_table(producer, array)
     cdef int index = 0 if described is None else described.device_id
     cdef int kind = device_type_of(array, &index) if described is None else described.device_type
@@ -180,8 +186,11 @@ cdef Buffer take_gpu_array(Stream stream, array, str operation, bint for_values)
         theirs = <uintptr_t>current or LEGACY_STREAM
     else:
         state.refuse_capture(WRAP)
-        described = export_on(home, producer, array, resource.value, for_values, &theirs)
+        described = export_on(home, producer, array, kind, resource.value, for_values, &theirs)
     cdef Buffer buffer = adopt(home, described)
+    if producer.is_tensor:
+        known = described.owner if described.trusted else frameworks.storage_under(array, described.address)
+        buffer.storage.resizable = known
     if theirs != state.handle:
         state.refuse_capture(WRAP)
         event = home.event()
@@ -193,7 +202,7 @@ cdef Buffer take_gpu_array(Stream stream, array, str operation, bint for_values)
 
 
 cdef Described export_on(
-    DeviceState home, Producer producer, array, stream, bint for_values, uintptr_t* theirs
+    DeviceState home, Producer producer, array, int kind, stream, bint for_values, uintptr_t* theirs
 ):
     """A producer orders its export after the current device's current stream, so make that the array's."""
     if producer.is_tensor:
@@ -203,7 +212,7 @@ cdef Described export_on(
     cdef int mode
     check(home.table.enter(home.context, &mode), "cuCtxPushCurrent")
     try:
-        if hasattr(array, "__dlpack_device__"):
+        if kind == DL_CUDA or hasattr(array, "__dlpack_device__"):
             return read_capsule(producer, array, stream)
         interface = array.__cuda_array_interface__
     finally:
@@ -267,6 +276,8 @@ cpdef Buffer take_host_array(DeviceState home, array, place=None):
     address, readonly = view.__array_interface__["data"]
     described = described_as(address, view.shape, view.strides, view.dtype, readonly, view)
     cdef Buffer buffer = adopt(home, described, place)
+    buffer.storage.start, buffer.storage.end = address, address + view.nbytes
+    buffer.storage.resizable, buffer.storage.enqueued = frameworks.storage_under(array, address), True
     while isinstance(array, ndarray) and isinstance(array.base, ndarray):
         array = array.base
     if type(array).__weakrefoffset__:
@@ -282,7 +293,7 @@ cdef Buffer adopt(DeviceState home, Described described, place=None):
     if layout.gaps is not None:
         raise ValueError(
             f"an array of shape {layout.shape} and strides {layout.gaps} is not C-contiguous, "
-            "as a buffer must be: make a contiguous copy first"
+            "as a buffer must be: use a contiguous copy, and copy it back if it is written"
         )
     if layout.nbytes and address % layout.element.alignment:
         raise ValueError(f"the array is not aligned for dtype {layout.dtype}")
@@ -309,12 +320,16 @@ cdef Buffer adopt(DeviceState home, Described described, place=None):
 cpdef Buffer operand(Stream stream, array, str role, str of=""):
     """Any array as a buffer that the stream can address, ready in its order. Errors name `of + role`."""
     cdef DeviceState home = stream.state.owner
-    cdef Buffer buffer = array if type(array) is Buffer else take_gpu_array(stream, array, WRAP, False)
-    if buffer is None:
-        try:
+    cdef Buffer buffer
+    try:
+        buffer = array if type(array) is Buffer else take_gpu_array(stream, array, WRAP, False)
+        if buffer is None:
             buffer = take_host_array(home, array)
-        except TypeError as error:
-            raise TypeError(f"{of}{role} must be a Buffer or an array: {error}") from None
+    except TypeError as error:
+        raise TypeError(f"{of}{role} must be a Buffer or an array: {error}") from None
+    except ValueError as error:
+        error.add_note(f"That array is {of}{role}.")
+        raise
     require_addressable(home, buffer, role, of)
     return buffer
 

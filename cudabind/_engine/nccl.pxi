@@ -12,7 +12,8 @@ cdef extern from "nccl_batch.h":
         void* scale
         void** comm
         uint64_t count
-        int32_t kind, dtype, op, rank
+        char factor[8]
+        int32_t kind, dtype, op, rank, scaled
 
     ctypedef struct cb_nccl_batch:
         const void* functions
@@ -49,6 +50,9 @@ cdef class NcclCalls:
         step.src, step.dst, step.scale = <void*>src.address, <void*>dst.address, <void*>scale
         step.comm, step.count = <void**>self.cell, count
         step.kind, step.dtype, step.op, step.rank = kind, dtype, op, rank
+        step.scaled = call.scale is not None or call.factor is not None
+        if call.factor is not None:
+            memcpy(step.factor, <char*>call.factor, len(call.factor))
         return (<char*>&step)[: sizeof(step)]
 
     def transfer(self, Collective call not None, int kind, Buffer piece not None, int peer):

@@ -159,8 +159,6 @@ def replay(
 ) -> tuple[Sequence[Clock | None], AbstractContextManager[None]]:
     """As `operation`. It also returns the clocks of the graph's marks."""
     clocks: Sequence[Clock | None] = [None] * marks
-    if not active:
-        return clocks, NOTHING
     strict.check_operation("a replay", [stream])
     if checking := checker():
         clocks = checking.replay(stream, operands, history if _access_checker() else None, marks)

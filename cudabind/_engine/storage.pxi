@@ -1,6 +1,8 @@
 # What a buffer and its views share: the memory's owner, and who may use it.
 
-cdef set leases = set()  # of weak references
+# Sets of weak references.
+cdef set leases = set()
+cdef set written_arrays = set()  # the storages of other libraries' host arrays that an operation has written
 
 
 @cython.final
@@ -12,7 +14,10 @@ cdef class Storage:
     cdef readonly bint addressable  # by a device's work. If not, only the host can use it.
     cdef readonly bint foreign  # whether it is another library's
     cdef readonly object array  # a weak reference. The race checker remembers uses while that one lives.
-    cdef bint writable
+    cdef bint writable, enqueued
+    cdef uint64_t held_by  # has the bit of each stream that may hold it
+    cdef uintptr_t start, end  # of another library's host array, or else 0
+    cdef object resizable  # a tensor's storage, which torch may give other memory
     cdef DeviceState home
     cdef Resource declared
     cdef object __weakref__
@@ -24,7 +29,7 @@ cdef class Storage:
     cpdef Storage another(self):
         """Of the same memory, which keeps it whatever becomes of this one, and can be revoked by itself."""
         cdef Storage other = new_storage(self.owner, self.home, self.writable)
-        other.addressable = self.addressable
+        other.addressable, other.resizable = self.addressable, self.resizable
         return other
 
     cpdef object anchor(self):
@@ -42,7 +47,14 @@ cdef class Storage:
         """The streams with pending work on this memory and, if asked, those that were declared for it."""
         cdef StreamState state
         cdef Stream stream
-        users = [state for state in all_streams if state.uses(self)]
+        cdef list users = []
+        cdef uint64_t held_by = 0
+        if self.held_by:
+            for state in all_streams:
+                if state.bit & self.held_by and state.uses(self):
+                    held_by |= state.bit
+                    users.append(state)
+            self.held_by = held_by
         if declared and self.declared is not None:
             users += [stream.state for stream in list(self.declared.value[1].values())]
         return users
@@ -52,8 +64,26 @@ cdef class Storage:
         cdef StreamState state
         self.fault = fault
         for state in users:
-            state.held.append((self.owner,))
+            state.hold((self.owner,))
         self.owner = self.declared = None
+
+
+def require_in_place(Buffer buffer):
+    """Holding a tensor's storage does not stop `resize_` from freeing its memory."""
+    theirs = buffer.storage.resizable
+    if buffer.layout.nbytes and theirs is not None:
+        if not 0 <= <object>buffer.address - theirs.data_ptr() <= theirs.nbytes() - buffer.layout.nbytes:
+            raise Closed(f"{buffer} is of a tensor whose memory torch has since freed, as `resize_` does")
+
+
+cdef wait_for_writes(Stream stream, array, timeout):
+    """Before the host reads an array for a stream, if that may have to come after work which writes it."""
+    cdef Storage storage
+    low, high = byte_bounds(array)
+    for reference in written_arrays.copy():
+        storage = reference()
+        if storage is not None and storage.start < high and low < storage.end and storage.users():
+            return stream.synchronize(timeout)
 
 
 cdef inline Storage new_storage(owner, DeviceState home, bint writable):
@@ -66,7 +96,7 @@ def hand_over(tuple declared):
     cdef Stream stream
     owner, streams = declared
     for stream in streams.values():
-        stream.state.held.append((owner,))
+        stream.state.hold((owner,))
     for stream in streams.values():  # apart, so that Ctrl-C in one leaves no stream out
         stream.state.reclaim()
 

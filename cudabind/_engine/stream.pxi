@@ -58,7 +58,10 @@ cdef class Stream(Closeable):
         while the ring is full. Such a destination always waits. `timeout` bounds those waits.
         """
         self.open()
-        copy_sides(self, as_side(self, dst, True), as_side(self, src, False), timeout)
+        target, source = as_side(self, dst, True), as_side(self, src, False)
+        if type(target) is not Buffer and type(source) is not Buffer:
+            target, source = in_device_memory(self, dst, target), in_device_memory(self, src, source)
+        copy_sides(self, target, source, timeout)
 
     def upload(self, array, *, timeout=None):
         """Copy an array into a new device buffer, which is ready in this stream's order. See `copy`."""
@@ -69,7 +72,7 @@ cdef class Stream(Closeable):
 
     def download(self, buffer, timeout=None):
         """Wait for this stream's work, and return the contents of a buffer or GPU array as a new array."""
-        source = as_side(self, buffer, False)
+        source = in_device_memory(self, buffer, as_side(self, buffer, False))
         if type(source) is not Buffer:
             raise TypeError(
                 f"download takes a Buffer or a GPU array, not pageable memory in a {type(buffer).__name__}"
@@ -98,7 +101,8 @@ cdef class Stream(Closeable):
         """
         if not callable(fn):
             raise TypeError(f"submit takes a function, not {type(fn).__name__}")
-        cdef list read = [operand(self, each, "an operand of submit") for each in reads], given = list(writes)
+        cdef list read = [operand(self, each, "an operand of submit") for each in listed(reads)]
+        cdef list given = listed(writes)
         find_buffers(args, read, given, set())
         written = [operand(self, each, "an operand of submit") for each in given]
         work = partial(fn, *own_views(args))
@@ -210,7 +214,7 @@ cdef class Stream(Closeable):
 
     def replay(self, graph):
         """Run a graph's work, on the addresses and with the scalars that it captured."""
-        policy.replay(self, graph)
+        replay(self, graph)
 
     def close(self):
         """Release the stream once its pending work is done. Never waits."""
@@ -272,6 +276,12 @@ cpdef follow(Stream stream, StreamState other, Fence fence):
     cdef Resource resource = stream.open()
     stream.state.owner.wait(resource.value, fence.event)
     stream.state.inherit(other.work)
+
+
+cdef list listed(operands):
+    """One array stands for itself, and not for its rows."""
+    is_array = hasattr(operands, "__dlpack__") or hasattr(operands, "__cuda_array_interface__")
+    return [operands] if is_array else list(operands)
 
 
 cdef find_buffers(arg, list but, list found, set seen):

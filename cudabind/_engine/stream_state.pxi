@@ -65,6 +65,7 @@ cdef class StreamState:
     cdef object by_issuer  # its PendingCollectives
     cdef object told  # by PendingCollectives, the last number whose failure was raised
     cdef object markers  # events, each with a sequence number
+    cdef uint64_t bit  # which some other streams have too
     cdef Py_ssize_t released
     cdef int until_reclaim
     cdef bint retired
@@ -95,6 +96,13 @@ cdef class StreamState:
 
     cdef inline Py_ssize_t sequence_number(self) except -1:
         return self.released + len(self.held)
+
+    cpdef hold(self, tuple kept):
+        """Keep storages, and anything else, until the work so far is done."""
+        self.held.append(kept)
+        for each in kept:
+            if type(each) is Storage:
+                (<Storage>each).held_by |= self.bit
 
     cdef release(self, Py_ssize_t number):
         """Let go of the operations up to a sequence number."""
@@ -300,6 +308,7 @@ def adopt_stream(DeviceState owner not None, handle, *, name=None, owners=None):
     state.owner, state.handle, state.owners, state.number = owner, handle, owners, next(stream_numbers)
     if owners is not None:  # to the observers, it is the same stream however often it is wrapped
         state.number = borrowed_numbers.setdefault((owner, handle), state.number)
+    state.bit = 1 << state.number % 64
     state.identity, state.name = object(), name or f"stream {state.number}"
     state.shown = f"Stream({repr(name) if name else state.number}, on {owner.device})"
     state.held, state.work, state.markers, state.until_reclaim = [], NO_WORK, deque(), BATCH

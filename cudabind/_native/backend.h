@@ -25,6 +25,7 @@ typedef struct {
     int (*fill)(uintptr_t context, uintptr_t stream, uintptr_t dst, const char *pattern, size_t width,
                 size_t count);
     int (*launch)(uintptr_t context, uintptr_t stream, const cb_launch *launch);
+    int (*replay)(uintptr_t context, uintptr_t stream, uintptr_t graph);
     /* The number of the GPU whose memory this is, or CB_NO_GPU. */
     int (*gpu_of)(uintptr_t address);
     /* Make the context current, and relax the thread's capture mode, saving the old one. */

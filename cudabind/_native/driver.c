@@ -123,7 +123,7 @@ static int gpu_of(uintptr_t address) {
     return result || type != CU_MEMORYTYPE_DEVICE ? CB_NO_GPU : gpu;
 }
 
-int cb_replay(uintptr_t context, uintptr_t stream, uintptr_t graph) {
+static int replay(uintptr_t context, uintptr_t stream, uintptr_t graph) {
     RETURN_IN_CONTEXT(context, cuGraphLaunch((CUgraphExec)graph, (CUstream)stream));
 }
 
@@ -174,8 +174,8 @@ static int poll_event(uintptr_t context, uintptr_t event, double seconds, int sp
 const cb_backend *cb_driver_table(void) {
     static const cb_backend table = {
         .record = record, .wait = wait_for, .poll_stream = poll_stream, .poll_event = poll_event,
-        .capturing = capturing, .copy = copy, .fill = fill, .launch = launch, .gpu_of = gpu_of,
-        .enter = cb_enter, .leave = cb_leave,
+        .capturing = capturing, .copy = copy, .fill = fill, .launch = launch, .replay = replay,
+        .gpu_of = gpu_of, .enter = cb_enter, .leave = cb_leave,
     };
     return &table;
 }

@@ -18,7 +18,6 @@ const cb_backend *cb_driver_table(void);
 int cb_enter(uintptr_t context, int *saved_mode);
 void cb_leave(int saved_mode);
 
-int cb_replay(uintptr_t context, uintptr_t stream, uintptr_t graph);
 
 /* nccl.c */
 

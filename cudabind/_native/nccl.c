@@ -36,7 +36,9 @@ static int call_scaled(const cb_nccl_functions *nccl, const cb_nccl_step *it) {
     ncclRedOp_t op;
     void *comm = *it->comm;
     if (!comm) return ncclInvalidUsage;
-    int result = NCCL(ncclRedOpCreatePreMulSum)(&op, it->scale, it->dtype, ncclScalarDevice, comm);
+    void *scale = it->scale ? it->scale : (void *)it->factor;
+    int result = NCCL(ncclRedOpCreatePreMulSum)(&op, scale, it->dtype,
+                                                it->scale ? ncclScalarDevice : ncclScalarHostImmediate, comm);
     if (failed(result)) return result;
     result = call(nccl, it, op);
     if (*it->comm) NCCL(ncclRedOpDestroy)(op, comm);
@@ -46,7 +48,7 @@ static int call_scaled(const cb_nccl_functions *nccl, const cb_nccl_step *it) {
 static int call_in_context(const cb_nccl_functions *nccl, const cb_nccl_step *it, const void *current) {
     int mode, foreign = it->stream.context != current;
     if (foreign && cb_enter((uintptr_t)it->stream.context, &mode)) return ncclUnhandledCudaError;
-    int result = it->scale ? call_scaled(nccl, it) : call(nccl, it, it->op);
+    int result = it->scaled ? call_scaled(nccl, it) : call(nccl, it, it->op);
     if (foreign) cb_leave(mode);
     return result;
 }
@@ -54,7 +56,7 @@ static int call_in_context(const cb_nccl_functions *nccl, const cb_nccl_step *it
 static int call_all(const cb_nccl_functions *nccl, const cb_nccl_batch *batch) {
     const cb_nccl_step *steps = batch->steps;
     /* A scaled op must be destroyed before the launch, after which the communicator is busy. */
-    if (batch->count == 1 && !steps->scale) return call(nccl, steps, steps->op);
+    if (batch->count == 1 && !steps->scaled) return call(nccl, steps, steps->op);
     int result = NCCL(ncclGroupStart)();
     if (failed(result)) return result;
     for (uint64_t i = 0; i < batch->count && !failed(result); i++)

@@ -13,7 +13,8 @@ typedef struct {
     void *src, *dst, *scale;
     void *volatile *comm; /* holds NULL once the communicator is about to be freed */
     uint64_t count;
-    int32_t kind, dtype, op, rank;
+    char factor[8]; /* the scale itself, if `scale` is NULL */
+    int32_t kind, dtype, op, rank, scaled;
 } cb_nccl_step;
 
 typedef struct {

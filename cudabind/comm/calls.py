@@ -49,7 +49,7 @@ class Call(Collective):
     def signature(self) -> dict[str, str]:
         """What the ranks must agree on."""
         name = self.name if self.peer is None else "transfer"
-        op = self.op if self.scale is None else "scaled sum"
+        op = self.op if self.scale is None and self.factor is None else "scaled sum"
         fields = {"operation": name, "count": self.count, "dtype": self.dtype, "op": op, "root": self.root}
         return {field: str(value) for field, value in fields.items()}
 

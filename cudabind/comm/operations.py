@@ -15,6 +15,8 @@ from cudabind.comm.calls import DTYPES, FIRST_FLOAT8, OPS, Call, type_code
 from cudabind.comm.ranks import as_rank
 from cudabind.comm.transport import Transport
 
+_Number = int | float | np.generic
+
 
 class Operations:
     """Each operation enqueues on `stream`, which keeps the operands alive. It takes buffers, and the arrays
@@ -175,15 +177,17 @@ def _reducing(call: Call, src: Buffer, op: str, scale: object) -> None:
         raise TypeError(f"{call.name} cannot reduce dtype {src.dtype}, only {', '.join(DTYPES)}")
     call.op = op
     if scale is not None:
-        _scaling(call, src, scale)
+        _scaling(call, src, scale, code < FIRST_FLOAT8 and call.transport.scales_by_value)
     if code >= FIRST_FLOAT8:
         call.transport.prepare_float8(call, src)
 
 
-def _scaling(call: Call, src: Buffer, scale: object) -> None:
+def _scaling(call: Call, src: Buffer, scale: object, by_value: bool) -> None:
     if call.op != "sum":
         raise ValueError(f'only op "sum" takes a scale, not {call.op!r}')
-    if isinstance(scale, int | float | np.generic):
+    if by_value and isinstance(scale, _Number):
+        call.scale_by(scale)
+    elif isinstance(scale, _Number):
         call.scale = call.stream.device.empty(1, src.dtype, call.stream)
         call.stream.fill(call.scale, scale)
     else:

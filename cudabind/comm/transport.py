@@ -33,6 +33,7 @@ class Transport(Issuer, ABC):
 
     name: ClassVar[str]
     capturable: ClassVar[bool]
+    scales_by_value: ClassVar[bool] = False  # or else a scale must be in memory
 
     def __init__(self, device: Device, rank: int, size: int, settings: Settings) -> None:
         super().__init__(device, rank, size)

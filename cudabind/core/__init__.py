@@ -1,17 +1,16 @@
-"""Devices, kernels and graphs, and the policy that the engine's streams, events and buffers follow."""
+"""Devices, kernels and captures, and the policy that the engine's streams, events and buffers follow."""
 
-from cudabind._engine import Buffer, Event, Stream, as_numpy, set_policy
+from cudabind._engine import Buffer, Event, Graph, Stream, as_numpy, set_policy
 from cudabind._engine.clock import running_time
 from cudabind._engine.observers import unchecked
 from cudabind._engine.waits import wait_until
 from cudabind.core import policy
+from cudabind.core.capture import Recorder
 from cudabind.core.copy.rows import RowGather
 from cudabind.core.copy.transferer import Transferer
 from cudabind.core.device import Device, devices
-from cudabind.core.graph import Graph
 from cudabind.core.kernel import Kernel
 from cudabind.core.memory.allocator import Memory
-from cudabind.core.recorders import Recorder
 from cudabind.core.spans import span
 
 set_policy(policy)

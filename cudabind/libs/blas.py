@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 import threading
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from cudabind._backends.host.memory import array_at
 from cudabind._engine import Buffer, Stream, enqueue_call, operand, overlap, stream_state
 from cudabind._native.libraries import Library
-from cudabind.libs.handle import Calls, StreamBound, dtype_name
+from cudabind.libs.handle import Calls, StreamBound
 
 _TYPES = {"float32": "CUDA_R_32F", "float16": "CUDA_R_16F", "bfloat16": "CUDA_R_16BF"}
 _ROLES = "gemm's a", "gemm's b", "gemm's out"
@@ -18,14 +18,32 @@ _GEMM = "gemm", "kernel"
 _WORKSPACE_BYTES = 32 << 20  # what cuBLAS asks for on Hopper
 
 
-class _Product(NamedTuple):
-    a: Buffer
-    b: Buffer
-    out: Buffer
-    transpose_a: bool
-    transpose_b: bool
-    alpha: float
-    beta: float
+class _Plan(NamedTuple):
+    """A product that has been checked, as cuBLAS takes it: column-major, and so as b' a' = (a b)'."""
+
+    transposed: tuple[bool, bool]
+    extents: tuple[int, int, int]
+    strides: tuple[int, ...]  # from row to row of a, b and out, in elements
+    types: tuple[str, str]  # of the inputs, and of the output
+
+
+@lru_cache(1024)
+def _plan(transpose_a: bool, transpose_b: bool, *layouts: Any) -> _Plan:
+    """`layouts` are the shapes of a, b and out, and then their dtypes."""
+    (a, b, out), (of_a, of_b, of_out) = shapes, _ = layouts[:3], layouts[3:]
+    for role, shape in zip(_ROLES, shapes, strict=True):
+        if len(shape) != 2 or max(shape) >= 2**31:
+            raise ValueError(f"{role} must be a matrix with extents below 2**31, not of shape {shape}")
+    if of_a.name not in _TYPES or of_b != of_a or of_out not in (of_a, np.float32):
+        raise TypeError(
+            f"dtype mismatch: gemm cannot multiply {of_a} by {of_b} into {of_out}. "
+            f"The inputs must share one of {', '.join(_TYPES)}, and the output must have that or float32."
+        )
+    left, right = a[:: -1 if transpose_a else 1], b[:: -1 if transpose_b else 1]
+    if left[1] != right[0] or out != (left[0], right[1]):
+        raise ValueError(f"size mismatch: gemm cannot multiply {left} by {right} into {out}")
+    strides, types = tuple(max(shape[1], 1) for shape in shapes), (_TYPES[of_a.name], _TYPES[of_out.name])
+    return _Plan((transpose_b, transpose_a), (out[1], out[0], left[1]), strides, types)
 
 
 class Blas(StreamBound):
@@ -56,22 +74,14 @@ class Blas(StreamBound):
         all three alive.
         """
         engine = self._open()
-        a, b, out = (operand(self.stream, *pair) for pair in zip((a, b, out), _ROLES, strict=True))
-        for role, matrix in zip(_ROLES, (a, b, out), strict=True):
-            if len(matrix.shape) != 2 or max(matrix.shape) >= 2**31:
-                raise ValueError(f"{role} must be a matrix with extents below 2**31, not {matrix}")
-        if dtype_name(a.dtype) not in _TYPES or b.dtype != a.dtype or out.dtype not in (a.dtype, np.float32):
-            raise TypeError(
-                f"dtype mismatch: gemm cannot multiply {a.dtype} by {b.dtype} into {out.dtype}. "
-                f"The inputs must share one of {', '.join(_TYPES)}, and the output must have that or float32."
-            )
-        left, right = a.shape[:: -1 if transpose_a else 1], b.shape[:: -1 if transpose_b else 1]
-        if left[1] != right[0] or out.shape != (left[0], right[1]):
-            raise ValueError(f"size mismatch: gemm cannot multiply {left} by {right} into {out.shape}")
+        stream, (role_a, role_b, role_out) = self.stream, _ROLES
+        a, b, out = operand(stream, a, role_a), operand(stream, b, role_b), operand(stream, out, role_out)
+        layouts = a.shape, b.shape, out.shape, a.dtype, b.dtype, out.dtype
+        plan = _plan(bool(transpose_a), bool(transpose_b), *layouts)
         if overlap(out, a) or overlap(out, b):
             raise ValueError("gemm's out overlaps an input")
         if out.size:
-            engine.gemm(_Product(a, b, out, transpose_a, transpose_b, float(alpha), float(beta)))
+            engine.gemm(plan, a, b, out, float(alpha), float(beta))
 
 
 def _status_name(library: Library, code: int) -> str:
@@ -84,6 +94,7 @@ class _Cublas:
         self._call = call = Calls("cublas", stream.device, _status_name)
         self._compute = call.lib.CUBLAS_COMPUTE_32F_FAST_TF32 if tf32 else call.lib.CUBLAS_COMPUTE_32F
         self._lock = threading.Lock()  # two products at once would interleave in the workspace
+        self._alpha, self._beta = call.ffi.new("float *"), call.ffi.new("float *")
         self._handle = call.handle("cublasHandle_t", "cublasCreate_v2", "cublasDestroy_v2")
         # Without a workspace of ours, cuBLAS would allocate inside graphs. Setting the stream resets it.
         self._workspace = stream.device.empty(_WORKSPACE_BYTES, np.uint8)
@@ -92,47 +103,33 @@ class _Cublas:
         call("cublasSetStream_v2", handle, cast("cudaStream_t", stream.handle))
         call("cublasSetWorkspace_v2", handle, cast("void *", self._workspace.ptr), _WORKSPACE_BYTES)
 
-    def gemm(self, product: _Product) -> None:
-        reads, writes = (product.a, product.b), (product.out, self._workspace)
+    def gemm(self, plan: _Plan, a: Buffer, b: Buffer, out: Buffer, alpha: float, beta: float) -> None:
+        call, (inputs, output), strides = self._call, plan.types, plan.strides
+        lib, cast, kind = call.lib, call.ffi.cast, getattr(call.lib, inputs)
+        # A bool is a cublasOperation_t.
+        args = (
+            self._handle.value, *plan.transposed, *plan.extents, self._alpha,
+            cast("void *", b.ptr), kind, strides[1], cast("void *", a.ptr), kind, strides[0], self._beta,
+            cast("void *", out.ptr), getattr(lib, output), strides[2], self._compute, lib.CUBLAS_GEMM_DEFAULT,
+        )  # fmt: skip
         with self._lock:
-            enqueue_call(self._stream, self._gemm, product, reads, writes, _GEMM, self._handle)
+            self._alpha[0], self._beta[0] = alpha, beta
+            enqueue_call(self._stream, self._gemm, args, (a, b), (out, self._workspace), _GEMM, self._handle)
 
-    def _matrix(self, buffer: Buffer) -> tuple[object, int, int]:
-        kind = getattr(self._call.lib, _TYPES[dtype_name(buffer.dtype)])
-        return self._call.ffi.cast("void *", buffer.ptr), kind, max(buffer.shape[1], 1)
-
-    def _gemm(
-        self, _: int, a: Buffer, b: Buffer, out: Buffer, flip_a: bool, flip_b: bool, alpha: float, beta: float
-    ) -> None:
-        lib, new = self._call.lib, self._call.ffi.new
-        # cuBLAS is column-major, so it sees every matrix transposed, and computes b' a' = (a b)'.
-        self._call(
-            "cublasGemmEx",
-            self._handle.value,
-            *(lib.CUBLAS_OP_T if flip else lib.CUBLAS_OP_N for flip in (flip_b, flip_a)),
-            out.shape[1],
-            out.shape[0],
-            a.shape[0 if flip_a else 1],
-            new("float *", alpha),
-            *self._matrix(b),
-            *self._matrix(a),
-            new("float *", beta),
-            *self._matrix(out),
-            self._compute,
-            lib.CUBLAS_GEMM_DEFAULT,
-        )
+    def _gemm(self, _: int, *args: object) -> None:
+        self._call("cublasGemmEx", *args)
 
 
 class _Numpy:
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
 
-    def gemm(self, product: _Product) -> None:
-        a, b, out = (array_at(each.ptr, each.shape, each.dtype, each.nbytes) for each in product[:3])
-        left, right = a.T if product.transpose_a else a, b.T if product.transpose_b else b
-        work = partial(_multiply, left, right, out, product.alpha, product.beta)
+    def gemm(self, plan: _Plan, a: Buffer, b: Buffer, out: Buffer, alpha: float, beta: float) -> None:
+        x, y, result = (array_at(each.ptr, each.shape, each.dtype, each.nbytes) for each in (a, b, out))
+        flip_b, flip_a = plan.transposed
+        work = partial(_multiply, x.T if flip_a else x, y.T if flip_b else y, result, alpha, beta)
         submit = stream_state(self._stream).owner.backend.submit
-        enqueue_call(self._stream, submit, (work,), (product.a, product.b), (product.out,), _GEMM)
+        enqueue_call(self._stream, submit, (work,), (a, b), (out,), _GEMM)
 
 
 def _multiply(a: NDArray[Any], b: NDArray[Any], out: NDArray[Any], alpha: float, beta: float) -> None:

@@ -3,7 +3,7 @@ from __future__ import annotations
 import math
 import operator
 import threading
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -50,6 +50,16 @@ SHAPE = {
     dtype: Kernel(_SHAPE.replace("REAL", real), twin=_shape)
     for dtype, real in (("float32", "float"), ("float64", "double"))
 }
+
+
+@lru_cache(64)
+@np.errstate(over="ignore", invalid="ignore")
+def _range(dtype: np.dtype[Any], low: float, high: float) -> tuple[float, float]:
+    """Its width, and its largest number."""
+    first, end = dtype.type(low), dtype.type(high)
+    if not 0 < end - first < math.inf:
+        raise ValueError(f"[{low}, {high}) is not a finite, non-empty range of {dtype}")
+    return float(end - first), float(np.nextafter(end, first))
 
 
 class Random(StreamBound):
@@ -111,13 +121,9 @@ class Random(StreamBound):
     def uniform(self, out: object, low: float = 0.0, high: float = 1.0) -> None:
         """Enqueue a fill from [low, high). The stream keeps `out` alive."""
         engine, out = self._checked(out)
-        real = out.dtype.type
-        with np.errstate(over="ignore", invalid="ignore"):
-            if not 0 < real(high) - real(low) < math.inf:
-                raise ValueError(f"[{low}, {high}) is not a finite, non-empty range of {out.dtype}")
+        width, most = _range(out.dtype, float(low), float(high))
         if out.size:
-            below_high = np.nextafter(real(high), real(low))
-            self._draw(engine, out, False, low, real(high) - real(low), below_high)
+            self._draw(engine, out, False, low, width, most)
 
     def normal(self, out: object, mean: float = 0.0, std: float = 1.0) -> None:
         """Enqueue a fill from a normal distribution. The stream keeps `out` alive."""

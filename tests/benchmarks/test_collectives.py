@@ -3,12 +3,14 @@
 from contextlib import closing
 from functools import partial
 
+import numpy as np
 import pytest
 
 from support.crews import Processes, free_address
 from support.timing import race
 
 MODES = ("non-blocking", "blocking")
+HALF = np.float32([0.5])
 
 
 def time_rank(address, calls, rounds, me):
@@ -51,6 +53,15 @@ def time_rank(address, calls, rounds, me):
             f"torch's method, {mode}": f"group{blocking}.allreduce(tensors, options)",
         }
 
+    # A scale needs a kernel, even on a lone rank. NCCL's bare calls for it are the limit.
+    names |= {"half": dist._make_nccl_premul_sum(0.5), "factor": HALF.ctypes.data}
+    statements["torch's function, with a scale"] = "dist.all_reduce(tensor, half, group=group1)"
+    statements["nccl4py's bare bindings, with a scale"] = (
+        "op = bindings.red_op_create_pre_mul_sum(factor, 7, 1, raw1)\n"
+        "bindings.all_reduce(ptr, ptr, 256, 7, op, raw1, handle)\n"
+        "bindings.red_op_destroy(op, raw1)"
+    )
+
     def settle_all():
         stream.synchronize()
         names["theirs"].synchronize()
@@ -68,8 +79,8 @@ def test_enqueuing_a_small_all_reduce(score, size, calls, rounds):
     times = {name: sum(each[name] for each in every_ranks) / size for name in every_ranks[0]}
     work = f"all-reduce of 1 KiB, {size} rank{'s' * (size > 1)}"
     score.show(work, {name: time * 1e6 for name, time in times.items()}, "us")
-    for way in ("on a tensor", "on a tensor with a scale"):
-        ratio = times[f"cudabind, {way}"] / times["torch's function, blocking"]
+    for way, theirs in [("on a tensor", "blocking"), ("on a tensor with a scale", "with a scale")]:
+        ratio = times[f"cudabind, {way}"] / times[f"torch's function, {theirs}"]
         score.hold(f"{work}, {way}: against dist.all_reduce", ratio, at_most=0.4 if size == 1 else None)
     for mode in MODES:
         torchs = min(times[f"torch's {way}, {mode}"] for way in ("function", "method"))

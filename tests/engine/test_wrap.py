@@ -271,3 +271,8 @@ def test_the_cuda_array_interface_keeps_its_memory_and_its_stream(device, other)
 def test_a_bad_cuda_array_interface_is_refused(device, stream, changes, cause):
     with pytest.raises((TypeError, ValueError), match=cause):
         stream.download(Interface(device.empty(4, "int32"), **changes))
+
+
+def test_an_error_names_the_operand_that_was_refused(device, stream):
+    with pytest.raises(ValueError, match="(?s)not C-contiguous.*That array is fill's destination"):
+        stream.fill(device.pinned((2, 3), "float32").numpy().T, 0)

@@ -179,7 +179,9 @@ class StandIn:
     def ncclRedOpCreatePreMulSum(self, out, scalar, dtype, residence, pointer):
         self._idle("create op", pointer)
         out[0] = _SCALED + next(self._addresses)
-        self._scalars[out[0]] = _number(scalar)
+        # A scalar on the host is read at once, and one on the device when the collective runs.
+        on_host = _array(_number(scalar), 1, dtype).copy() if residence else None
+        self._scalars[out[0]] = (lambda: on_host) if residence else partial(_array, _number(scalar), 1, dtype)
         return 0
 
     def ncclRedOpDestroy(self, op, pointer):
@@ -250,7 +252,7 @@ class StandIn:
             return INVALID_ARGUMENT  # a lone rank cannot scale or average 8-bit floats
 
         def give():
-            return source * _array(scalar, 1, dtype) if scalar else source.copy()
+            return source * scalar() if scalar else source.copy()
 
         def take(rank, given):
             if root in (None, rank) and len({each.nbytes for each in given}) == 1:

@@ -86,6 +86,68 @@ def test_a_stream_keeps_the_memory_that_a_parameter_gave_up(stream, gate, place)
     assert memory() is None
 
 
+RESIZES = {
+    "freed": lambda it: it.untyped_storage().resize_(0),
+    "grown": lambda it: it.resize_(1 << 20),
+}
+
+
+@pytest.mark.parametrize("how", RESIZES)
+@pytest.mark.parametrize("kind", [torch.Tensor, Subclass])
+def test_a_buffer_and_a_graph_refuse_memory_that_torch_has_freed(device, stream, place, how, kind):
+    tensor = torch.zeros(1000, device=place).as_subclass(kind)
+    buffer = device.wrap(tensor, stream)
+    with stream.capture() as graph:
+        stream.fill(buffer[10:], 1)
+    stream.replay(graph)
+    assert sum(values(stream, tensor)) == 990
+    RESIZES[how](tensor)
+    uses = [stream.download, torch.from_dlpack, lambda it: stream.fill(it, 0), lambda _: stream.replay(graph)]
+    for use in uses:
+        with pytest.raises(cb.Closed, match="torch has since freed"):
+            use(buffer)
+
+
+@pytest.mark.only("host")
+@pytest.mark.parametrize("how", RESIZES)
+def test_queued_work_fails_on_memory_that_torch_has_freed(device, gate, how):
+    tensor = torch.zeros(1 << 18)
+    with device.stream() as stream:
+        gate.stall(stream)
+        stream.fill(tensor, 1)
+        RESIZES[how](tensor)
+        gate.open()
+        with pytest.raises(cb.Error, match="torch has since freed"):
+            stream.synchronize(PATIENCE)
+
+
+def test_a_copy_and_a_download_of_tensors_are_in_order(stream, gate, make):
+    x, y = make([1, 2, 3]), make([0, 0, 0])
+    gate.stall(stream)
+    stream.fill(x, 4)
+    stream.copy(y, x)
+    gate.open()
+    assert stream.download(y).tolist() == [4, 4, 4]
+
+
+def test_one_tensor_is_one_operand_of_submit(stream, gate, place):
+    tensor = torch.zeros((), device=place)
+    memory = weakref.ref(tensor.untyped_storage())
+    gate.stall(stream)
+    stream.submit(int, writes=tensor)
+    del tensor
+    assert memory() is not None
+
+
+def test_shapes_are_not_mistaken_for_each_other(device, stream, place):
+    memory = torch.zeros(1 << 12, dtype=torch.uint8, device=place)
+    shapes = [(rows, columns) for rows in range(1, 10) for columns in range(1, 100)] + [(), (1,), (1, 1, 1)]
+    for dtype in (torch.int32, torch.float32, torch.float16):
+        for shape in shapes:
+            buffer = device.wrap(memory.view(dtype)[: np.prod(shape, dtype=int)].view(shape), stream)
+            assert (buffer.shape, f"torch.{buffer.dtype}") == (shape, str(dtype))
+
+
 @pytest.mark.parametrize(
     ("change", "error", "cause"),
     [

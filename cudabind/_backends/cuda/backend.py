@@ -238,7 +238,3 @@ class CudaBackend:
 
     def take_graph(self, graph: int) -> int:
         return graph
-
-    def replay(self, stream: int, body: int) -> None:
-        if code := lib.cb_replay(self.context, stream, body):
-            fail("cuGraphLaunch", code)

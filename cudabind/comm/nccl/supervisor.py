@@ -80,7 +80,7 @@ class Supervisor:
         with suppress(IndexError):  # two threads may be at it
             while True:
                 stream, operands, _ = self._cut_short.pop()
-                stream.held.append(operands)
+                stream.hold(operands)
 
     def unfinished(self) -> str | None:
         """A call that the poller has not seen finish, and that has not failed."""

@@ -11,7 +11,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from cudabind._backends.cuda import driver
-from cudabind._engine import Buffer, device_state, enqueue_call, waits
+from cudabind._engine import Buffer, Graph, device_state, enqueue_call, waits
 from cudabind._engine.clock import running_time
 from cudabind.comm.calls import Call
 from cudabind.comm.nccl.handle import KINDS, Handle
@@ -20,7 +20,6 @@ from cudabind.comm.nccl.supervisor import Supervisor, supervisors
 from cudabind.comm.reduction import multiply
 from cudabind.comm.transport import Settings, Transport
 from cudabind.core.device import Device
-from cudabind.core.graph import Graph
 from cudabind.errors import Aborted, CudaError, Error, NcclError, Timeout, Unavailable
 
 if TYPE_CHECKING:
@@ -36,7 +35,7 @@ Join = Callable[[Mapping[int, Device], bytes, int, Settings, float], list[Transp
 
 class NcclTransport(Transport):
     name = "nccl"
-    capturable = True
+    capturable = scales_by_value = True
 
     def __init__(
         self,

@@ -2,7 +2,6 @@
 
 import asyncio
 import errno
-import sys
 import threading
 import time
 from types import SimpleNamespace
@@ -12,9 +11,9 @@ import pytest
 
 import cudabind as cb
 from cudabind._backends.host.backend import HostBackend
+from cudabind._engine import device_state
 from cudabind.comm.control import wire
 from cudabind.comm.nccl import supervisor
-from cudabind.core.graph import graph_state
 from support.collectives import DTYPES, Case, check, check_everything, check_in_one_group
 from support.internals import state_of
 from support.running import GLANCE, PATIENCE, all_succeed
@@ -89,16 +88,17 @@ def test_an_async_error_ends_a_wait_and_drops_graphs(comm, stream, stand_in, gat
 
 
 def test_a_graph_is_refused_from_the_moment_that_its_communicator_fails(comm, stream, monkeypatch):
+    backend, destroyed = device_state(stream.device).backend, []
+    destroy = backend.destroy_graph
+    monkeypatch.setattr(backend, "destroy_graph", lambda it: destroyed.append(destroy(it)))
     with stream.capture() as graph:
         reduce(comm, stream)
     monkeypatch.setattr(type(comm._transport), "drop_graphs", lambda self: None)  # a slow poller
     comm.abort(timeout=0)
-    executable = graph_state(graph)._contents[0]
-    holders = sys.getrefcount(executable)
     with pytest.raises(cb.Aborted) as caught:
         stream.replay(graph)
     graph.close()
-    assert sys.getrefcount(executable) == holders - 1, f"{caught} keeps it"
+    assert destroyed, f"{caught} keeps it"
 
 
 def test_a_wait_that_could_not_look_for_errors_does_not_vouch_for_a_collective(comm, stream, stand_in):

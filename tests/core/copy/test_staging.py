@@ -160,3 +160,19 @@ def test_the_helper_threads_follow_the_affinity_and_serve_every_device(cores, he
         print(len(os.listdir("/proc/self/task")) - before)
     """
     assert int(run_python(code, cores)) == helpers
+
+
+@pytest.mark.parametrize("writer", ["the same stream", "a stream that it waits for"])
+def test_a_source_that_queued_work_writes_is_read_after_that_work(device, stream, gate, writer):
+    array = device.pinned(8, "int32").numpy()
+    array[:] = 0
+    first = stream if writer == "the same stream" else device.stream()
+    gate.stall(first)
+    first.fill(array[:4], 7)
+    stream.wait(first)
+    untouched = stream.upload(array[4:])
+    with pytest.raises(cb.Timeout):
+        stream.upload(array[2:], timeout=0)
+    gate.open()
+    assert stream.download(stream.upload(array[2:])).tolist() == [7, 7, 0, 0, 0, 0]
+    assert stream.download(untouched).tolist() == [0] * 4

@@ -1,10 +1,10 @@
-"""Who turns a stream's capture into something that can be replayed: the back end, or another framework."""
+"""Captures a stream's work into a graph, which the back end or another framework records."""
 
-from collections.abc import Callable
-from contextlib import suppress
-from typing import NamedTuple, Protocol
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Protocol
 
-from cudabind._engine import Resource, StreamState
+from cudabind._engine import Capture, Graph, Stream, StreamState, observers, stream_state
 from cudabind.errors import Error
 
 
@@ -24,12 +24,6 @@ class Recorder(Protocol):
         """Release the graph, without waiting. It is called once, on any thread; replays may be in flight."""
 
 
-class Executable(NamedTuple):
-    owner: Resource
-    replay: Callable[..., object]  # takes a stream's handle, and then `args`
-    args: tuple[object, ...]
-
-
 class OwnCapture:
     def __init__(self, stream: StreamState) -> None:
         self._state, self._stream = stream, stream.handle
@@ -38,10 +32,10 @@ class OwnCapture:
     def begin(self) -> None:
         self._backend.begin_capture(self._stream)
 
-    def finish(self) -> Executable:
+    def finish(self, captured: Capture) -> None:
         backend = self._backend
         owner = self._resources.own(backend.end_capture(self._stream), backend.destroy_graph)
-        return Executable(owner, backend.replay, (backend.take_graph(owner.value),))
+        captured.finish(owner, backend.take_graph(owner.value))
 
     def abandon(self) -> None:
         with suppress(Error):  # it would only hide the cause
@@ -63,9 +57,9 @@ class ForeignCapture(OwnCapture):
     def begin(self) -> None:
         self._recorder.begin()
 
-    def finish(self) -> Executable:
+    def finish(self, captured: Capture) -> None:
         self._recorder.end()
-        return Executable(self._owner, self._recorder.replay, ())
+        captured.finish(self._owner, None, self._recorder.replay)
 
     def abandon(self) -> None:
         # torch cleans up only after a capture that ends well. Otherwise its generator stays unusable.
@@ -75,3 +69,21 @@ class ForeignCapture(OwnCapture):
             self._recorder.end()
         super().abandon()
         del self._owner  # which a traceback would otherwise keep
+
+
+@contextmanager
+def capture(stream: Stream, by: Recorder | None, strict: bool) -> Iterator[Graph]:
+    state = stream_state(stream)
+    state.refuse_capture("another capture")
+    maker = OwnCapture(state) if by is None else ForeignCapture(state, by)
+    captured = Capture(graph := Graph(stream.device))
+    try:
+        state.join_capture(captured, maker.begin)
+        with observers.capturing_strictly(state) if strict else observers.NOTHING:
+            yield graph
+        maker.finish(captured)
+    except BaseException:
+        maker.abandon()
+        raise
+    finally:
+        captured.end()
