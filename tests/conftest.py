@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -74,6 +75,12 @@ def ledger(device):
     device.memory()  # a back end's own stream lasts as long as the process
     with pytest.MonkeyPatch.context() as patch:
         yield Ledger(patch)
+
+
+def pytest_collection_finish():
+    # Tests collect garbage often, and each collection would go through all of torch's modules.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

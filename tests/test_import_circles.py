@@ -45,7 +45,7 @@ def circles(imports):
 
 def test_no_circle_below_train_has_more_than_three_files():
     imports = imports_in(Path(cb.__file__).parent)
-    assert "cudabind.core.device" in imports["cudabind.core.graph"]  # for a type only
+    assert "cudabind.comm.transport" in imports["cudabind.comm.calls"]  # for a type only
     large = [circle for circle in circles(imports) if len(circle) > MOST_FILES]
     above = "cudabind.train", "cudabind.torch"
     assert [circle for circle in large if not all(module.startswith(above) for module in circle)] == []

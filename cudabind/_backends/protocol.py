@@ -12,7 +12,6 @@ from cudabind.errors import Error, Forked
 
 # A poll of at most this long spins, if it may. A longer one naps, which by then no longer shows.
 SPIN_SECONDS = 0.01
-NOT_READY = 600
 LEGACY_STREAM, PER_THREAD_STREAM = 1, 2
 
 

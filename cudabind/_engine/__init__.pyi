@@ -412,7 +412,8 @@ class Stream(Closeable):
 
         A copy between buffers, or GPU arrays that `Device.wrap` takes, never waits. Other host arrays
         go through a ring of pinned memory. Such a source may be changed once the call returns, and waits
-        while the ring is full. Such a destination always waits. `timeout` bounds those waits.
+        while the ring is full or queued work writes it. Such a destination always waits.
+        `timeout` bounds those waits.
         """
     def upload(self, array: object, *, timeout: float | None = None) -> Buffer:
         """Copy an array into a new device buffer, which is ready in this stream's order. See `copy`."""
@@ -520,6 +521,7 @@ class Issuer:
     size: Final[int]
     issue_lock: Final[threading.RLock]
     failure: Error | None
+    handle: Any
     latest: str | None
     leaving: bool
     calling: bool
@@ -594,8 +596,6 @@ class NcclCalls:
         """The caller holds the lock."""
     def issue(self, steps: list[bytes]) -> int:
         """The steps may be of other communicators of this library too. Returns an `ncclResult_t`."""
-    def enqueue(self, call: Collective) -> None:
-        """Its transport has `finish` for a call that NCCL has not launched at once, and `cut_short`."""
 
 # importer.pxi
 

@@ -9,6 +9,7 @@ cdef class Issuer:
 
     cdef readonly object device, rank, size
     cdef readonly object issue_lock  # held through a call, so that calls go out in the order of their numbers
+    cdef public NcclCalls handle  # if it is NCCL's
     cdef public object failure, latest
     cdef public bint leaving, calling
     cdef public Py_ssize_t collectives
@@ -52,7 +53,7 @@ cdef class Issuer:
             Issuer.admit(self)
             try:
                 Issuer.begin(self, call)
-                return self.launch((call,))
+                return self.launch((call,)) if self.handle is None else self.handle.enqueue(call)
             except BaseException as error:
                 self.abort_after(call.label, error)
                 raise
@@ -121,7 +122,7 @@ cdef class Collective:
         is_packed = pack_fill(element, number, packed)
         self.factor = packed[: element.itemsize] if is_packed else values.as_element(number, element.dtype)
 
-    def write_alike(self, out):
+    cpdef Buffer write_alike(self, out):
         """To an array like the one that it reads, or else in place."""
         if out is None:
             require_writable(self.src)

@@ -87,7 +87,7 @@ cdef class NcclCalls:
         head.count = len(steps)
         return self.make((<char*>&head)[: sizeof(head)] + b"".join(steps))
 
-    def enqueue(self, Collective call not None):
+    cdef enqueue(self, Collective call):
         """Its transport has `finish` for a call that NCCL has not launched at once, and `cut_short`."""
         cdef tuple both = (self, call)
         operands, issuers = (call.src, call.scale, call.dst), {call.transport: call.label}

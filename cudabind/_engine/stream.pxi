@@ -55,7 +55,8 @@ cdef class Stream(Closeable):
 
         A copy between buffers, or GPU arrays that `Device.wrap` takes, never waits. Other host arrays
         go through a ring of pinned memory. Such a source may be changed once the call returns, and waits
-        while the ring is full. Such a destination always waits. `timeout` bounds those waits.
+        while the ring is full or queued work writes it. Such a destination always waits.
+        `timeout` bounds those waits.
         """
         self.open()
         target, source = as_side(self, dst, True), as_side(self, src, False)

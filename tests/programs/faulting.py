@@ -22,7 +22,7 @@ import numpy as np  # noqa: E402
 import cudabind as cb  # noqa: E402
 from cudabind import train  # noqa: E402
 from cudabind._backends.cuda import driver  # noqa: E402
-from cudabind._backends.protocol import NOT_READY  # noqa: E402
+from cudabind._native import lib  # noqa: E402
 from cudabind.core.futures import THREAD_NAME  # noqa: E402
 
 PATIENCE = 20
@@ -93,7 +93,7 @@ def require_same(first, *others):
 
 def wait_behind_its_back(stream):
     """As another framework would, so that cudabind has yet to hear of the fault."""
-    while driver.bindings().cuStreamQuery(stream.handle)[0] == NOT_READY:
+    while driver.bindings().cuStreamQuery(stream.handle)[0] == lib.CB_NOT_READY:
         time.sleep(0.001)
 
 

@@ -20,14 +20,14 @@ from cudabind._backends.cuda import backend as cuda
 from cudabind._backends.cuda import driver
 from cudabind._backends.cuda.compiler import Cubin
 from cudabind._backends.host import backend as host
-from cudabind._backends.protocol import LEGACY_STREAM, NOT_READY
+from cudabind._backends.protocol import LEGACY_STREAM
 from cudabind._native import ffi, lib
 from cudabind.comm.nccl import loader
 from cudabind.core import Kernel
 from support import gate
 from support.stand_in_nccl import StandIn
 
-INVALID_VALUE, INVALID_CONTEXT, INVALID_HANDLE, ILLEGAL_ADDRESS = 1, 201, 400, 700
+INVALID_VALUE, INVALID_CONTEXT, INVALID_HANDLE, NOT_READY, ILLEGAL_ADDRESS = 1, 201, 400, 600, 700
 _FIRST_CONTEXT = 0x1000
 _FFI = FFI()
 _Host = type("_Host", (), dict(vars(host.HostBackend)))  # a copy, which the ledger does not count
