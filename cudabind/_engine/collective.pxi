@@ -99,10 +99,10 @@ cdef class Collective:
         cdef Buffer buffer
         return tuple([buffer.storage for buffer in self.reads + self.writes])
 
-    cpdef Buffer take(self, array, str role):
+    cpdef Buffer take(self, array, str role, str named="'s operand"):
         if array is None:
             raise TypeError(f"{self.name} needs {role} on rank {self.transport.rank}")
-        cdef Buffer buffer = operand(self.stream, array, "'s operand", self.name)
+        cdef Buffer buffer = operand(self.stream, array, named, self.name)
         return buffer.over(buffer.storage) if buffer is array else buffer
 
     cpdef Buffer read(self, array):

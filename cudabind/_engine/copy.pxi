@@ -20,7 +20,7 @@ cdef struct Fill:
     size_t width, count
 
 
-cdef as_side(Stream stream, array, bint writing):
+cdef as_side(Stream stream, array, bint writing, timeout):
     """A buffer that the stream can address, or else pageable memory as a NumPy array."""
     if type(array) is Buffer:
         return array if (<Buffer>array).open().addressable or (<Buffer>array).pinned else array.numpy()
@@ -28,7 +28,11 @@ cdef as_side(Stream stream, array, bint writing):
         return array
     if (buffer := take_gpu_array(stream, array, "copy", not writing)) is not None:
         return buffer
-    return host_view(array) if writing else host_values(array)
+    if writing:
+        return host_view(array)
+    if written_arrays and frameworks.laziness(array) in ("negated", "conjugated"):  # which is read at once
+        wait_for_writes(stream, frameworks.storage_bounds(array), timeout)
+    return host_values(array)
 
 
 cdef in_device_memory(Stream stream, array, side):
@@ -64,7 +68,7 @@ cdef admit_staged(Stream stream, Buffer buffer, array, dst, src, timeout):
     if stream.is_capturing():
         raise CaptureError("a copy to or from pageable memory cannot be captured in a graph")
     if written_arrays and array is src:
-        wait_for_writes(stream, array, timeout)
+        wait_for_writes(stream, byte_bounds(array), timeout)
     if observed:
         observers.check_ahead("copy", stream.state, dst, src)
 

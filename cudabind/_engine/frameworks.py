@@ -27,7 +27,26 @@ def resolved(array: Any) -> Any:
     """For taking values: the array, or a copy if its memory does not hold them."""
     if laziness(array) is None:
         return array
+    require_memory(array)
     return array.clone(memory_format=sys.modules["torch"].contiguous_format)
+
+
+def require_memory(tensor: Any) -> None:
+    """FSDP, for one, resizes storages to nothing between uses, and torch still exports their tensors."""
+    if tensor.numel() and not tensor._is_zerotensor():
+        with suppress(RuntimeError):  # a subclass may have no storage
+            if not tensor.untyped_storage().nbytes():
+                raise ValueError("the tensor has no memory, since its storage was resized to 0 bytes")
+
+
+def storage_bounds(tensor: Any) -> tuple[int, int]:
+    storage = tensor.untyped_storage()
+    return storage.data_ptr(), storage.data_ptr() + storage.nbytes()
+
+
+def current_stream(index: int) -> int:
+    """torch's, on a GPU."""
+    return int(sys.modules["torch"].cuda.current_stream(index).cuda_stream)
 
 
 def is_plain(kind: type) -> bool:
@@ -51,6 +70,7 @@ def for_export(tensor: Any) -> Any:
             f"the tensor is lazily {lazily}, so its memory does not hold its values and cannot be shared "
             "or written: use tensor.clone()"
         )
+    require_memory(tensor)
     return tensor.detach()
 
 

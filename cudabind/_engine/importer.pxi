@@ -90,10 +90,11 @@ cdef Described read_table(Producer producer, array):
             PyErr_Clear()
             return None
         described.read(&borrowed)
-        # A lazily zeroed tensor has no memory, so its address is only its offset.
+        # A lazily zeroed or freed tensor has no memory, so its address is only its offset.
         if borrowed.code == DL_COMPLEX or described.address < LOWEST_GPU_ADDRESS or producer.is_neg(array):
             if frameworks.laziness(array) is not None:
                 return None
+            frameworks.require_memory(array)
         # Not the tensor, which holds its autograd graph, and whose `data` can be replaced.
         described.owner, described.trusted = producer.untyped_storage(array), borrowed.device_type == DL_CUDA
         return described
@@ -145,6 +146,8 @@ cdef int device_type_of(array, int* index) except -1:
     """The CUDA array interface names no GPU, and neither does managed memory."""
     if (ask := getattr(array, "__dlpack_device__", None)) is None:
         return DL_CUDA_MANAGED if hasattr(array, "__cuda_array_interface__") else DL_CPU
+    if producer_of(array).is_tensor:  # which may be read for the answer
+        frameworks.require_memory(array)
     kind, index[0] = ask()
     return kind
 
@@ -193,12 +196,17 @@ cdef Buffer take_gpu_array(Stream stream, array, str operation, bint for_values)
         buffer.storage.resizable = known
     if theirs != state.handle:
         state.refuse_capture(WRAP)
-        event = home.event()
-        home.record(theirs, event)
-        home.wait(state.handle, event)
+        order_streams(home, theirs, state.handle)
     if observed:  # the producer's own waits are out of sight
         observers.renew(buffer)
     return buffer
+
+
+cdef int order_streams(DeviceState home, uintptr_t first, uintptr_t then) except -1:
+    event = home.event()
+    home.record(first, event)
+    home.wait(then, event)
+    return 0
 
 
 cdef Described export_on(
@@ -207,7 +215,10 @@ cdef Described export_on(
     """A producer orders its export after the current device's current stream, so make that the array's."""
     if producer.is_tensor:
         with frameworks.exporting_tensor(home.backend, home.index):
-            return read_capsule(producer, frameworks.resolved(array) if for_values else array, stream)
+            if for_values and frameworks.laziness(array):  # torch copies it, after our work has written it
+                order_streams(home, stream, frameworks.current_stream(home.index) or LEGACY_STREAM)
+                array = frameworks.resolved(array)
+            return read_capsule(producer, array, stream)
     # Popping a context opens no other, whereas `cupy.cuda.Device` would leave with one on GPU 0.
     cdef int mode
     check(home.table.enter(home.context, &mode), "cuCtxPushCurrent")
@@ -256,6 +267,8 @@ def as_numpy(array):
 
     A tensor that torch has lazily negated or conjugated gives a copy, with its values.
     """
+    if frameworks.is_tensor(array):
+        frameworks.require_memory(array)
     try:
         return np.asarray(array := frameworks.resolved(array))
     except RuntimeError:  # torch's refusal, perhaps of a lazy tensor further in

@@ -76,10 +76,10 @@ def require_in_place(Buffer buffer):
             raise Closed(f"{buffer} is of a tensor whose memory torch has since freed, as `resize_` does")
 
 
-cdef wait_for_writes(Stream stream, array, timeout):
+cdef wait_for_writes(Stream stream, tuple bounds, timeout):
     """Before the host reads an array for a stream, if that may have to come after work which writes it."""
     cdef Storage storage
-    low, high = byte_bounds(array)
+    low, high = bounds
     for reference in written_arrays.copy():
         storage = reference()
         if storage is not None and storage.start < high and low < storage.end and storage.users():

@@ -59,21 +59,21 @@ cdef class Stream(Closeable):
         `timeout` bounds those waits.
         """
         self.open()
-        target, source = as_side(self, dst, True), as_side(self, src, False)
+        target, source = as_side(self, dst, True, timeout), as_side(self, src, False, timeout)
         if type(target) is not Buffer and type(source) is not Buffer:
             target, source = in_device_memory(self, dst, target), in_device_memory(self, src, source)
         copy_sides(self, target, source, timeout)
 
     def upload(self, array, *, timeout=None):
         """Copy an array into a new device buffer, which is ready in this stream's order. See `copy`."""
-        source = as_side(self, array, False)
+        source = as_side(self, array, False, timeout)
         buffer = self.state.owner.empty(source.shape, values.native(source.dtype), self)
         copy_sides(self, buffer, source, timeout)
         return buffer
 
     def download(self, buffer, timeout=None):
         """Wait for this stream's work, and return the contents of a buffer or GPU array as a new array."""
-        source = in_device_memory(self, buffer, as_side(self, buffer, False))
+        source = in_device_memory(self, buffer, as_side(self, buffer, False, timeout))
         if type(source) is not Buffer:
             raise TypeError(
                 f"download takes a Buffer or a GPU array, not pageable memory in a {type(buffer).__name__}"

@@ -191,7 +191,7 @@ def _scaling(call: Call, src: Buffer, scale: object, by_value: bool) -> None:
         call.scale = call.stream.device.empty(1, src.dtype, call.stream)
         call.stream.fill(call.scale, scale)
     else:
-        call.scale = call.take(scale, "a scale")
+        call.scale = call.take(scale, "a scale", "'s scale")
         if (call.scale.size, call.scale.dtype) != (1, src.dtype):
             raise ValueError(f"scale must be a number, or one element of dtype {src.dtype}, not {call.scale}")
         if call.dst is not None and overlap(call.scale, call.dst):

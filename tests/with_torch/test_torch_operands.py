@@ -108,6 +108,35 @@ def test_a_buffer_and_a_graph_refuse_memory_that_torch_has_freed(device, stream,
             use(buffer)
 
 
+@pytest.mark.parametrize("offset", [0, 16])
+@pytest.mark.parametrize("kind", [torch.Tensor, Subclass])
+def test_a_tensor_whose_memory_is_gone_is_refused(device, stream, place, kind, offset):
+    whole = torch.zeros(64, device=place).as_subclass(kind)
+    tensor, buffer = whole[offset : offset + 8], device.empty(8, "float32")
+    negated = tensor._neg_view()
+    whole.untyped_storage().resize_(0)
+    uses = [stream.upload, stream.download, device.wrap, cb.as_numpy, lambda it: stream.fill(it, 2)]
+    for use in [*uses, lambda it: stream.copy(it, buffer), lambda _: stream.upload(negated)]:
+        with pytest.raises(ValueError, match="resized to 0 bytes"):
+            use(tensor)
+
+
+@pytest.mark.parametrize("lazily", [torch.Tensor.conj, torch.Tensor._neg_view])
+def test_a_lazy_source_is_read_after_the_work_that_writes_it(device, stream, gate, place, lazily):
+    tensor, out = torch.zeros(4, dtype=torch.complex64, device=place), device.empty(4, "complex64")
+    stream.copy(out, lazily(tensor))  # which loads torch's kernel
+    stream.synchronize(PATIENCE)
+    gate.stall(stream)
+    stream.fill(tensor, 1 + 2j)
+    if device.kind == "host":
+        with pytest.raises(cb.Timeout):
+            stream.copy(out, lazily(tensor), timeout=0.01)
+        gate.open()
+    stream.copy(out, lazily(tensor))
+    gate.open()
+    assert stream.download(out).tolist() == lazily(torch.full((4,), 1 + 2j)).tolist()
+
+
 @pytest.mark.only("host")
 @pytest.mark.parametrize("how", RESIZES)
 def test_queued_work_fails_on_memory_that_torch_has_freed(device, gate, how):
