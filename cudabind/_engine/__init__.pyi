@@ -219,6 +219,9 @@ class Buffer(Closeable):
 def buffer_in(storage: Storage, address: int, layout: Layout, pinned: bool) -> Buffer:
     """Nothing checks that it lies inside the storage."""
 
+def storage_in_place(buffer: Buffer) -> Storage:
+    """As `storage_of`, and raises if `resize_` has freed the memory, as it does whoever holds it."""
+
 def storage_of(buffer: Buffer) -> Storage:
     """Raises if the buffer can no longer be used."""
 
@@ -411,9 +414,10 @@ class Stream(Closeable):
         """Copy between two arrays with the same dtype and number of elements, in any direction.
 
         A copy between buffers, or GPU arrays that `Device.wrap` takes, never waits. Other host arrays
-        go through a ring of pinned memory. Such a source may be changed once the call returns, and waits
-        while the ring is full or queued work writes it. Such a destination always waits.
-        `timeout` bounds those waits.
+        go through a ring of pinned memory. Such a source may be changed once the call returns. It waits
+        while the ring is full, or while it is an operand that queued work writes. Such a destination
+        always waits. `timeout` bounds those waits. On a host device, a CPU tensor counts as a GPU array
+        if neither side is a buffer.
         """
     def upload(self, array: object, *, timeout: float | None = None) -> Buffer:
         """Copy an array into a new device buffer, which is ready in this stream's order. See `copy`."""
@@ -512,8 +516,8 @@ class Launchable:
 class Issuer:
     """One rank of a communicator, as far as each of its calls needs it.
 
-    A subclass has `launch(calls)` and `abort_after(label, error)`. The waits behind its collectives use
-    its `timeout` and `check`.
+    A subclass has a `name`, `launch(calls)`, `prepare_float8(call, src)` and `abort_after(label, error)`.
+    The waits behind its collectives use its `timeout` and `check`.
     """
 
     device: Final[Device]
@@ -527,6 +531,9 @@ class Issuer:
     calling: bool
     collectives: int
     def __init__(self, device: Device, rank: int, size: int) -> None: ...
+    @property
+    def capturable(self) -> bool:
+        """Only NCCL's calls are, since a graph cannot wait for other ranks' events."""
     @property
     def failed(self) -> bool: ...
     def admit(self) -> None:
@@ -565,10 +572,11 @@ class Collective:
     after: Clock | None
     def __init__(self, transport: Issuer, name: str, stream: Stream) -> None: ...
     def storages(self) -> tuple[Storage, ...]: ...
-    def take(self, array: object, role: str, named: str = "'s operand") -> Buffer: ...
+    def require_capturable(self) -> None: ...
     def read(self, array: object) -> Buffer: ...
     def write(self, array: object) -> Buffer: ...
-    def scale_by(self, number: object) -> None: ...
+    def reduce_by(self, op: str, scale: object) -> None:
+        """Once it has its operands."""
     def write_alike(self, out: object) -> Buffer:
         """To an array like the one that it reads, or else in place."""
     def require_share(self, share: Buffer, whole: Buffer) -> None:
@@ -581,15 +589,9 @@ class NcclCalls:
 
     lock: Final[threading.RLock]
     make: Callable[[bytes], int]
-    def __init__(
-        self,
-        functions: int,
-        threaded: int,
-        cell: int,
-        kinds: dict[str, int],
-        ops: dict[str, int],
-        type_code: Callable[[np.dtype[Any]], int | None],
-    ) -> None: ...
+    def __init__(self, functions: int, threaded: int, cell: int, kinds: dict[str, int]) -> None: ...
+    def enqueue(self, call: Collective) -> None:
+        """Its transport has `finish` for a call that NCCL has not launched at once, and `cut_short`."""
     def transfer(self, call: Collective, kind: int, piece: Buffer, peer: int) -> bytes:
         """The step that sends or receives a piece."""
     def steps(self, call: Collective) -> list[bytes]:

@@ -134,7 +134,7 @@ cdef class Buffer(Closeable):
 
         Under the race checker, work that is not known to have finished with the memory raises `RaceError`.
         """
-        cdef Storage storage = self.open()
+        cdef Storage storage = storage_in_place(self)
         if storage.addressable and not self.pinned:
             raise TypeError(f"{self} is in device memory: use stream.download(buffer)")
         self.home.refuse_forked()

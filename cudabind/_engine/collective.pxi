@@ -1,10 +1,15 @@
 # Takes and checks the operands of one rank's collective, numbers it, and enqueues it.
 
+cdef dict OP_CODES = {op: code for code, op in enumerate(values.REDUCE_OPS)}
+cdef int FIRST_FLOAT8 = values.FIRST_FLOAT8
+cdef tuple NUMBERS = (float, int, np.generic)
+
+
 cdef class Issuer:
     """One rank of a communicator, as far as each of its calls needs it.
 
-    A subclass has `launch(calls)` and `abort_after(label, error)`. The waits behind its collectives use
-    its `timeout` and `check`.
+    A subclass has a `name`, `launch(calls)`, `prepare_float8(call, src)` and `abort_after(label, error)`.
+    The waits behind its collectives use its `timeout` and `check`.
     """
 
     cdef readonly object device, rank, size
@@ -18,6 +23,11 @@ cdef class Issuer:
     def __init__(self, device, rank, size):
         self.device, self.rank, self.size = device, rank, size
         self.issue_lock, self.transfers = threading.RLock(), {}
+
+    @property
+    def capturable(self):
+        """Only NCCL's calls are, since a graph cannot wait for other ranks' events."""
+        return self.handle is not None
 
     @property
     def failed(self):
@@ -53,7 +63,9 @@ cdef class Issuer:
             Issuer.admit(self)
             try:
                 Issuer.begin(self, call)
-                return self.launch((call,)) if self.handle is None else self.handle.enqueue(call)
+                if self.handle is None:
+                    return self.launch((call,))
+                return NcclCalls.enqueue(self.handle, call)
             except BaseException as error:
                 self.abort_after(call.label, error)
                 raise
@@ -86,6 +98,13 @@ cdef class Collective:
     def __init__(self, Issuer transport not None, str name, stream):
         self.transport, self.name, self.state = transport, name, stream_state(stream)
         self.stream, self.number, self.label = stream, 0, ""
+        if self.state.owner.device is not transport.device:
+            raise ValueError(f"device mismatch: a communicator on {transport.device} cannot use {stream}")
+        Collective.require_capturable(self)
+
+    cpdef require_capturable(self):
+        if self.state.capture is not None and not self.transport.capturable:
+            self.state.refuse_capture(f"{self.name} on the {self.transport.name} transport")
 
     @property
     def reads(self):
@@ -99,11 +118,13 @@ cdef class Collective:
         cdef Buffer buffer
         return tuple([buffer.storage for buffer in self.reads + self.writes])
 
-    cpdef Buffer take(self, array, str role, str named="'s operand"):
+    cdef Buffer take(self, array, str role, str named="'s operand"):
         if array is None:
             raise TypeError(f"{self.name} needs {role} on rank {self.transport.rank}")
         cdef Buffer buffer = operand(self.stream, array, named, self.name)
-        return buffer.over(buffer.storage) if buffer is array else buffer
+        if buffer is not array:
+            return buffer
+        return buffer.over(storage_in_place(buffer))  # or `enqueue` would refuse it, which aborts
 
     cpdef Buffer read(self, array):
         self.src = self.take(array, "a buffer")
@@ -116,11 +137,40 @@ cdef class Collective:
         self.count, self.dtype = self.dst.layout.size, self.dst.layout.element.dtype
         return self.dst
 
-    def scale_by(self, number):
+    def reduce_by(self, op, scale):
+        """Once it has its operands."""
+        cdef int code = self.src.layout.element.nccl_code
+        if not isinstance(op, str) or op not in OP_CODES:
+            raise ValueError(f"op must be one of {', '.join(OP_CODES)}, not {op!r}")
+        if code < 0:
+            known = ", ".join(values.REDUCE_DTYPES)
+            raise TypeError(f"{self.name} cannot reduce dtype {self.src.dtype}, only {known}")
+        self.op = op
+        if scale is not None:
+            if op != "sum":
+                raise ValueError(f'only op "sum" takes a scale, not {op!r}')
+            self.scale_by(scale, code < FIRST_FLOAT8 and self.transport.handle is not None)
+        if code >= FIRST_FLOAT8:
+            self.transport.prepare_float8(self, self.src)
+
+    cdef scale_by(self, scale, bint by_value):
+        """NCCL takes a number by value. Kernels of our own read it from memory."""
         cdef char[8] packed
         cdef Element element = self.src.layout.element
-        is_packed = pack_fill(element, number, packed)
-        self.factor = packed[: element.itemsize] if is_packed else values.as_element(number, element.dtype)
+        if not isinstance(scale, NUMBERS):
+            self.scale = self.take(scale, "a scale", "'s scale")
+            if self.scale.layout.size != 1 or not are_alike(self.scale.layout.element, element):
+                wanted = f"a number, or one element of dtype {element.dtype}"
+                raise ValueError(f"scale must be {wanted}, not {self.scale}")
+            if self.dst is not None and overlap(self.scale, self.dst):
+                raise ValueError(f"{self.name} would write over its scale")
+        elif not by_value:
+            self.scale = self.state.owner.empty(1, element.dtype, self.stream)
+            fill(self.stream, self.scale, scale)
+        elif pack_fill(element, scale, packed):
+            self.factor = packed[: element.itemsize]
+        else:
+            self.factor = values.as_element(scale, element.dtype)
 
     cpdef Buffer write_alike(self, out):
         """To an array like the one that it reads, or else in place."""

@@ -52,29 +52,30 @@ cdef inline tuple storages_of(StreamState state, tuple operands, Py_ssize_t read
     cdef Py_ssize_t count = len(operands), at
     cdef tuple kept = PyTuple_New(count + 1)
     cdef Buffer buffer
-    cdef Storage storage
+    cdef Storage storage, checked = None
     for at in range(count):
         buffer = operands[at]
         storage = None if buffer is None else buffer.open()
         put(kept, at, storage)
         if storage is not None and (storage.foreign or not storage.writable):
-            admit_foreign(state, buffer, storage, at >= read, is_work)
+            admit_foreign(state, buffer, storage, at >= read, is_work and storage is not checked)
+            checked = storage
     put(kept, count, keep)
     return kept
 
 
 cdef inline int admit_foreign(
-    StreamState state, Buffer buffer, Storage storage, bint written, bint is_work
+    StreamState state, Buffer buffer, Storage storage, bint written, bint checking
 ) except -1:
     if written and not storage.writable:
         require_writable(buffer)
     if written and storage.end:
         written_arrays.add(weakref.ref(storage, written_arrays.discard))
-    if storage.resizable is not None and is_work:
+    if storage.resizable is not None and checking:
         if storage.enqueued:  # or it has only just been taken
-            require_in_place(buffer)
+            storage_in_place(buffer)
         if not state.owner.is_gpu:  # where freed memory would crash the process
-            state.owner.backend.submit(state.handle, partial(require_in_place, buffer.over(storage)))
+            state.owner.backend.submit(state.handle, partial(storage_in_place, buffer.over(storage)))
     storage.enqueued = True
     return 0
 

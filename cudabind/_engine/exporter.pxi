@@ -15,12 +15,10 @@ cdef tuple dlpack_device(Buffer buffer):
 
 
 cdef export(Buffer buffer, stream, max_version, dl_device, copy):
-    cdef Storage storage = buffer.open()
+    cdef Storage storage = storage_in_place(buffer)
     cdef tuple place = dlpack_device(buffer)
     cdef bint versioned = max_version is not None and max_version[0] >= 1
     buffer.home.refuse_forked()
-    if storage.resizable is not None:
-        require_in_place(buffer)
     if copy:
         raise BufferError("cudabind exports without copying: use stream.copy to make a copy")
     if dl_device is not None and tuple(dl_device) != place:
@@ -139,7 +137,7 @@ cdef write_capsule(Buffer buffer, owner, tuple place, bint versioned):
 
 
 cdef dict cuda_array_interface(Buffer buffer):
-    cdef Storage storage = buffer.open()
+    cdef Storage storage = storage_in_place(buffer)
     if not (buffer.home.is_gpu and storage.addressable):
         raise AttributeError(f"{buffer} has no __cuda_array_interface__, since no GPU can address it")
     buffer.home.refuse_forked()

@@ -11,7 +11,7 @@ cdef class Element:
     cdef object dtype
     cdef Py_ssize_t itemsize, alignment
     cdef char format  # as `struct` has it, for a number that `pack_scalar` knows. Otherwise 0.
-    cdef int dlpack_code  # or -1
+    cdef int dlpack_code, nccl_code  # or -1
     cdef dict layouts  # by shape, if this is kept for good
 
 
@@ -30,6 +30,7 @@ cdef Element element_of(dtype):
     element.itemsize, element.alignment = known.itemsize, known.alignment
     element.format = ord(known.char) if known.kind in "biuf" and known.char in "?bBhHiIlLqQefd" else 0
     element.dlpack_code = values.DLPACK_TYPES.get(known.name, (-1,))[0]
+    element.nccl_code = values.REDUCE_DTYPES.index(known.name) if known.name in values.REDUCE_DTYPES else -1
     if known.isbuiltin and known.kind not in "SU" and known is np.dtype(known.name):
         element.layouts = {}
         elements[dtype] = element = elements.setdefault(known, element)

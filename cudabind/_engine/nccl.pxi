@@ -31,14 +31,12 @@ cdef class NcclCalls:
     cdef public object make  # cb_nccl_issue
     cdef cb_nccl_batch head
     cdef uintptr_t cell
-    cdef dict kinds, ops
-    cdef object type_code
+    cdef dict kinds
 
-    def __init__(self, uintptr_t functions, uintptr_t threaded, cell, dict kinds, dict ops, type_code):
-        """The first three are addresses, as _native/nccl_batch.h has them. The others give NCCL's codes."""
+    def __init__(self, uintptr_t functions, uintptr_t threaded, cell, dict kinds):
+        """The first three are addresses, as _native/nccl_batch.h has them. `kinds` has its codes."""
         self.head.functions, self.head.threaded, self.cell = <void*>functions, <int32_t*>threaded, cell
-        self.kinds, self.ops, self.type_code = kinds, ops, type_code
-        self.lock, self.make = threading.RLock(), lib.cb_nccl_issue
+        self.kinds, self.lock, self.make = kinds, threading.RLock(), lib.cb_nccl_issue
 
     cdef bytes step(
         self, Collective call, Buffer src, Buffer dst, int kind, uint64_t count, int dtype, int op, int rank
@@ -76,8 +74,8 @@ cdef class NcclCalls:
         if call.op is None:
             nbytes = call.count * src.layout.element.itemsize
             return [self.step(call, src, dst, kind, nbytes, NCCL_BYTE, 0, root)]
-        dtype = self.type_code(call.dtype)
-        return [self.step(call, src, dst, kind, call.count, dtype, self.ops[call.op], root)]
+        dtype = src.layout.element.nccl_code
+        return [self.step(call, src, dst, kind, call.count, dtype, OP_CODES[call.op], root)]
 
     cpdef int issue(self, list steps) except? -1:
         """The steps may be of other communicators of this library too. Returns an `ncclResult_t`."""
@@ -87,7 +85,7 @@ cdef class NcclCalls:
         head.count = len(steps)
         return self.make((<char*>&head)[: sizeof(head)] + b"".join(steps))
 
-    cdef enqueue(self, Collective call):
+    cpdef enqueue(self, Collective call):
         """Its transport has `finish` for a call that NCCL has not launched at once, and `cut_short`."""
         cdef tuple both = (self, call)
         operands, issuers = (call.src, call.scale, call.dst), {call.transport: call.label}

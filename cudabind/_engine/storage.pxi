@@ -29,7 +29,8 @@ cdef class Storage:
     cpdef Storage another(self):
         """Of the same memory, which keeps it whatever becomes of this one, and can be revoked by itself."""
         cdef Storage other = new_storage(self.owner, self.home, self.writable)
-        other.addressable, other.resizable = self.addressable, self.resizable
+        other.addressable, other.resizable, other.foreign = self.addressable, self.resizable, self.foreign
+        other.start, other.end, other.enqueued = self.start, self.end, True
         return other
 
     cpdef object anchor(self):
@@ -68,12 +69,15 @@ cdef class Storage:
         self.owner = self.declared = None
 
 
-def require_in_place(Buffer buffer):
-    """Holding a tensor's storage does not stop `resize_` from freeing its memory."""
-    theirs = buffer.storage.resizable
-    if buffer.layout.nbytes and theirs is not None:
-        if not 0 <= <object>buffer.address - theirs.data_ptr() <= theirs.nbytes() - buffer.layout.nbytes:
+cpdef Storage storage_in_place(Buffer buffer):
+    """As `storage_of`, and raises if `resize_` has freed the memory, as it does whoever holds it."""
+    cdef Storage storage = buffer.open()
+    cdef uintptr_t start, nbytes
+    if storage.resizable is not None and buffer.layout.nbytes:
+        start, nbytes = storage.resizable.data_ptr(), storage.resizable.nbytes()
+        if buffer.address < start or buffer.address + buffer.layout.nbytes > start + nbytes:
             raise Closed(f"{buffer} is of a tensor whose memory torch has since freed, as `resize_` does")
+    return storage
 
 
 cdef wait_for_writes(Stream stream, tuple bounds, timeout):

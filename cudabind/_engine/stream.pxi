@@ -54,9 +54,10 @@ cdef class Stream(Closeable):
         """Copy between two arrays with the same dtype and number of elements, in any direction.
 
         A copy between buffers, or GPU arrays that `Device.wrap` takes, never waits. Other host arrays
-        go through a ring of pinned memory. Such a source may be changed once the call returns, and waits
-        while the ring is full or queued work writes it. Such a destination always waits.
-        `timeout` bounds those waits.
+        go through a ring of pinned memory. Such a source may be changed once the call returns. It waits
+        while the ring is full, or while it is an operand that queued work writes. Such a destination
+        always waits. `timeout` bounds those waits. On a host device, a CPU tensor counts as a GPU array
+        if neither side is a buffer.
         """
         self.open()
         target, source = as_side(self, dst, True, timeout), as_side(self, src, False, timeout)

@@ -31,6 +31,12 @@ DLPACK_TYPES = {
     "float8_e5m2": (12, 8),
 }
 DLPACK_NAMES = {coded: name for name, coded in DLPACK_TYPES.items()}
+# What collectives reduce, in the order of NCCL's enums.
+REDUCE_OPS = ("sum", "prod", "max", "min", "avg")
+REDUCE_DTYPES = (
+    "int8", "uint8", "int32", "uint32", "int64", "uint64", "float16", "float32", "float64", *_ML_DTYPES,
+)  # fmt: skip
+FIRST_FLOAT8 = REDUCE_DTYPES.index("float8_e4m3fn")
 
 
 def as_extents(shape: ShapeLike) -> tuple[int, ...]:

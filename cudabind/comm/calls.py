@@ -3,29 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from functools import lru_cache
-from typing import TYPE_CHECKING, Any
-
-import numpy as np
+from typing import TYPE_CHECKING
 
 from cudabind._engine import Buffer, Collective, byte_view
 from cudabind.comm.ranks import describe_ranks
 
 if TYPE_CHECKING:
     from cudabind.comm.transport import Transport
-
-# In the order of NCCL's enums.
-OPS = ("sum", "prod", "max", "min", "avg")
-DTYPES = (
-    "int8", "uint8", "int32", "uint32", "int64", "uint64", "float16", "float32", "float64", "bfloat16",
-    "float8_e4m3fn", "float8_e5m2",
-)  # fmt: skip
-FIRST_FLOAT8 = DTYPES.index("float8_e4m3fn")
-
-
-@lru_cache(64)  # a dtype's name is slow to get
-def type_code(dtype: np.dtype[Any]) -> int | None:
-    return DTYPES.index(dtype.name) if dtype.name in DTYPES else None
 
 
 class Call(Collective):

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 
-from cudabind._engine import Buffer, StreamState, observers, storage_of, stream_state
+from cudabind._engine import Buffer, StreamState, observers, storage_in_place, stream_state
 from cudabind.comm.calls import Call, difference, refuse
 from cudabind.comm.transport import Transport
 from cudabind.errors import CaptureError
@@ -119,9 +119,8 @@ def _require_runnable(calls: Sequence[Call]) -> None:
         stream, transport = call.stream, call.transport
         stream_state(stream)
         for buffer in (*call.reads, *call.writes):
-            storage_of(buffer)
-        if not transport.capturable:
-            call.state.refuse_capture(f"{call.name} on the {transport.name} transport")
+            storage_in_place(buffer)
+        call.require_capturable()
         if captures.setdefault(transport, call.state.capture) is not call.state.capture:
             raise CaptureError(
                 "a group's calls on one communicator must all be in the same capture, or in none"

@@ -7,15 +7,11 @@ from __future__ import annotations
 
 from contextlib import AbstractContextManager
 
-import numpy as np
-
-from cudabind._engine import Buffer, Stream, overlap
+from cudabind._engine import Stream
 from cudabind.comm import dispatch
-from cudabind.comm.calls import DTYPES, FIRST_FLOAT8, OPS, Call, type_code
+from cudabind.comm.calls import Call
 from cudabind.comm.ranks import as_rank
 from cudabind.comm.transport import Transport
-
-_Number = int | float | np.generic
 
 
 class Operations:
@@ -25,15 +21,6 @@ class Operations:
     def _open(self) -> Transport:
         raise NotImplementedError
 
-    def _call(self, name: str, stream: Stream) -> Call:
-        transport = self._open()
-        call = Call(transport, name, stream)
-        if stream.device is not transport.device:
-            raise ValueError(f"device mismatch: {self} cannot use {stream}")
-        if not transport.capturable:
-            call.state.refuse_capture(f"{name} on the {transport.name} transport")
-        return call
-
     def all_reduce(
         self, buffer: object, op: str = "sum", out: object = None, *, scale: object = None, stream: Stream
     ) -> None:
@@ -42,10 +29,10 @@ class Operations:
         `op` is "sum", "prod", "max", "min" or "avg". A sum may take `scale`, a number or a one-element
         array by which this rank's values are multiplied first. All ranks give one, or none.
         """
-        call = self._call("all_reduce", stream)
-        src = call.read(buffer)
+        call = Call(self._open(), "all_reduce", stream)
+        call.read(buffer)
         call.write_alike(out)
-        _reducing(call, src, op, scale)
+        call.reduce_by(op, scale)
         dispatch.submit(call)
 
     def reduce(
@@ -59,16 +46,16 @@ class Operations:
         stream: Stream,
     ) -> None:
         """As `all_reduce`, but only `root` gets the result. The others write nothing, and ignore `out`."""
-        call = self._call("reduce", stream)
-        src = call.read(buffer)
+        call = Call(self._open(), "reduce", stream)
+        call.read(buffer)
         if _is_root(call, root):
             call.write_alike(out)
-        _reducing(call, src, op, scale)
+        call.reduce_by(op, scale)
         dispatch.submit(call)
 
     def broadcast(self, buffer: object, root: int = 0, *, out: object = None, stream: Stream) -> None:
         """Copy `root`'s buffer into each rank's `out`, or in place. With `out`, others ignore `buffer`."""
-        call = self._call("broadcast", stream)
+        call = Call(self._open(), "broadcast", stream)
         if not _is_root(call, root):
             call.write(buffer if out is None else out)
         elif out is None:
@@ -83,7 +70,7 @@ class Operations:
 
         In place, `buffer` is this rank's part of `out`.
         """
-        call = self._call("all_gather", stream)
+        call = Call(self._open(), "all_gather", stream)
         call.require_share(call.read(buffer), call.write(out))
         dispatch.submit(call)
 
@@ -94,15 +81,15 @@ class Operations:
 
         In place, `out` is this rank's part of `buffer`.
         """
-        call = self._call("reduce_scatter", stream)
+        call = Call(self._open(), "reduce_scatter", stream)
         src = call.read(buffer)
         call.require_share(call.write(out), src)
-        _reducing(call, src, op, scale)
+        call.reduce_by(op, scale)
         dispatch.submit(call)
 
     def all_to_all(self, buffer: object, *, out: object = None, stream: Stream) -> None:
         """Send part j of rank i's buffer to part i of rank j's `out`. In place, it takes a scratch copy."""
-        call = self._call("all_to_all", stream)
+        call = Call(self._open(), "all_to_all", stream)
         src, size = call.read(buffer), call.transport.size
         dst = call.write_alike(out)
         if src.size % size:
@@ -115,7 +102,7 @@ class Operations:
 
     def gather(self, buffer: object, root: int = 0, *, out: object = None, stream: Stream) -> None:
         """As `all_gather`, but only `root` gets the result. The other ranks ignore `out`."""
-        call = self._call("gather", stream)
+        call = Call(self._open(), "gather", stream)
         src = call.read(buffer)
         if _is_root(call, root):
             call.require_share(src, call.write(out))
@@ -126,7 +113,7 @@ class Operations:
 
         In place, the root's `out` is its part of `buffer`.
         """
-        call = self._call("scatter", stream)
+        call = Call(self._open(), "scatter", stream)
         dst = call.write(out)
         if _is_root(call, root):
             call.require_share(dst, call.read(buffer))
@@ -134,14 +121,14 @@ class Operations:
 
     def send(self, buffer: object, peer: int, *, stream: Stream) -> None:
         """Send to a rank that calls `receive`. Ranks that both send and receive do so in a `group`."""
-        call = self._call("send", stream)
+        call = Call(self._open(), "send", stream)
         call.peer = as_rank(peer, call.transport.size, "peer")
         call.read(buffer)
         dispatch.submit(call)
 
     def receive(self, buffer: object, peer: int, *, stream: Stream) -> None:
         """Receive what `peer` sends next, which must have this dtype and number of elements."""
-        call = self._call("receive", stream)
+        call = Call(self._open(), "receive", stream)
         call.peer = as_rank(peer, call.transport.size, "peer")
         call.write(buffer)
         dispatch.submit(call)
@@ -153,9 +140,9 @@ class Operations:
             own = self._open().stream
             self.barrier(stream=own)
             return own.synchronize()
-        call = self._call("barrier", stream)
+        call = Call(self._open(), "barrier", stream)
         call.src = call.write(stream.device.empty(1, "uint8", stream))
-        call.op = "max"
+        call.reduce_by("max", None)
         dispatch.submit(call)
 
     @staticmethod
@@ -168,31 +155,3 @@ class Operations:
 def _is_root(call: Call, root: int) -> bool:
     call.root = as_rank(root, call.transport.size, "root")
     return call.root == call.transport.rank
-
-
-def _reducing(call: Call, src: Buffer, op: str, scale: object) -> None:
-    if op not in OPS:
-        raise ValueError(f"op must be one of {', '.join(OPS)}, not {op!r}")
-    if (code := type_code(src.dtype)) is None:
-        raise TypeError(f"{call.name} cannot reduce dtype {src.dtype}, only {', '.join(DTYPES)}")
-    call.op = op
-    if scale is not None:
-        _scaling(call, src, scale, code < FIRST_FLOAT8 and call.transport.scales_by_value)
-    if code >= FIRST_FLOAT8:
-        call.transport.prepare_float8(call, src)
-
-
-def _scaling(call: Call, src: Buffer, scale: object, by_value: bool) -> None:
-    if call.op != "sum":
-        raise ValueError(f'only op "sum" takes a scale, not {call.op!r}')
-    if by_value and isinstance(scale, _Number):
-        call.scale_by(scale)
-    elif isinstance(scale, _Number):
-        call.scale = call.stream.device.empty(1, src.dtype, call.stream)
-        call.stream.fill(call.scale, scale)
-    else:
-        call.scale = call.take(scale, "a scale", "'s scale")
-        if (call.scale.size, call.scale.dtype) != (1, src.dtype):
-            raise ValueError(f"scale must be a number, or one element of dtype {src.dtype}, not {call.scale}")
-        if call.dst is not None and overlap(call.scale, call.dst):
-            raise ValueError(f"{call.name} would write over its scale")

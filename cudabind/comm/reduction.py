@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cudabind._engine import Buffer, Stream
-from cudabind.comm.calls import FIRST_FLOAT8, OPS, type_code
+from cudabind._engine.values import FIRST_FLOAT8, REDUCE_DTYPES, REDUCE_OPS
 from cudabind.core.kernel import Kernel
 
 # One kernel for every dtype and op, so that it can be loaded before the first collective. It spells
@@ -94,8 +94,8 @@ def _fold(
 ) -> None:
     narrow = total.dtype.kind not in "iu" and total.itemsize <= 2
     a, b = (each.astype(np.float32) if narrow else each for each in (total, part))
-    if OPS[op] != "avg":
-        result = _UFUNCS[OPS[op]](a, b)
+    if REDUCE_OPS[op] != "avg":
+        result = _UFUNCS[REDUCE_OPS[op]](a, b)
     elif a.dtype.kind == "f":
         result = (a / size if rank == 1 else a) + b / size
     else:
@@ -113,7 +113,7 @@ FOLD = Kernel(_SOURCE, twin=_fold)
 
 
 def _launch(stream: Stream, total: Buffer, part: Buffer, step: int, op: str, rank: int, size: int) -> None:
-    scalars = total.size, step, type_code(total.dtype), OPS.index(op), rank, size
+    scalars = total.size, step, REDUCE_DTYPES.index(total.dtype.name), REDUCE_OPS.index(op), rank, size
     stream.launch(FOLD, -(-total.size // 256), 256, total.view(-1), part.view(-1), *scalars)
 
 

@@ -32,8 +32,6 @@ class Transport(Issuer, ABC):
     """One rank of a communicator."""
 
     name: ClassVar[str]
-    capturable: ClassVar[bool]
-    scales_by_value: ClassVar[bool] = False  # or else a scale must be in memory
 
     def __init__(self, device: Device, rank: int, size: int, settings: Settings) -> None:
         super().__init__(device, rank, size)

@@ -4,6 +4,7 @@ import itertools
 import sys
 import threading
 from contextlib import contextmanager, nullcontext
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -302,8 +303,13 @@ class ByInterface(Producer):
 class Tensor(ByDlpack):
     is_neg = is_conj = _is_zerotensor = staticmethod(lambda: False)
 
+    numel = staticmethod(lambda: VALUES.size)
+
     def detach(self):
         return self
+
+    def untyped_storage(self):
+        raise RuntimeError("a subclass need have none")
 
 
 @pytest.fixture
@@ -505,7 +511,8 @@ def test_the_driver_is_asked_whether_kernels_can_address_registered_memory():
 @pytest.mark.only("host")
 def test_the_cuda_back_end_passes_these_on_the_stand_in_driver():
     options = "-p", "support.stand_in_driver", "-p", "no:cacheprovider", "--device=cuda", "-q"
-    with start_python("-m", "pytest", __file__, *options) as process:
+    graphs = str(Path(__file__).parents[1] / "core" / "test_graph.py")
+    with start_python("-m", "pytest", __file__, graphs, *options) as process:
         summary = output_of(process).splitlines()[-1]
     assert "passed" in summary
     assert "skipped" not in summary

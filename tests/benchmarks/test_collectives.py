@@ -79,9 +79,11 @@ def test_enqueuing_a_small_all_reduce(score, size, calls, rounds):
     times = {name: sum(each[name] for each in every_ranks) / size for name in every_ranks[0]}
     work = f"all-reduce of 1 KiB, {size} rank{'s' * (size > 1)}"
     score.show(work, {name: time * 1e6 for name, time in times.items()}, "us")
-    for way, theirs in [("on a tensor", "blocking"), ("on a tensor with a scale", "with a scale")]:
-        ratio = times[f"cudabind, {way}"] / times[f"torch's function, {theirs}"]
+    for way in ("on a tensor", "on a tensor with a scale"):
+        ratio = times[f"cudabind, {way}"] / times["torch's function, blocking"]
         score.hold(f"{work}, {way}: against dist.all_reduce", ratio, at_most=0.4 if size == 1 else None)
+    scaled = times["cudabind, on a tensor with a scale"] / times["torch's function, with a scale"]
+    score.hold(f"{work}, with a scale: against torch's with one", scaled)
     for mode in MODES:
         torchs = min(times[f"torch's {way}, {mode}"] for way in ("function", "method"))
         same = mode == "non-blocking"

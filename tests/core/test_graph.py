@@ -149,7 +149,9 @@ class Recorder:
         self.graph, self.body = graph, self.backend.take_graph(graph)
 
     def replay(self, stream):
-        self.backend.replay(stream, self.body)
+        if (table := self.backend.table) is None:
+            return self.backend.replay(stream, self.body)
+        assert not table.replay(self.backend.context, stream, int(self.body))
 
     def close(self):
         self.calls.append("close")

@@ -17,7 +17,7 @@ import numpy as np
 import cudabind as cb
 from cudabind import train
 from cudabind._backends.cuda.backend import CudaBackend
-from cudabind.comm.calls import OPS
+from cudabind._engine.values import REDUCE_OPS
 from cudabind.core.memory import heaps
 from cudabind.train.exchanges.encoded import Encoder
 from support.collectives import DTYPES
@@ -107,7 +107,7 @@ def random_fills(stream):
 
 def folds(stream):
     comms = cb.Comm.init_all([stream.device] * 3, PATIENCE)
-    for dtype, (count, op) in itertools.product(DTYPES, zip(SIZES, OPS, strict=True)):
+    for dtype, (count, op) in itertools.product(DTYPES, zip(SIZES, REDUCE_OPS, strict=True)):
         scales = [None, tail(stream, 1, dtype, 1)] if op == "sum" and dtype in REALS else [None]
         for scale in scales:
             buffers = [tail(stream, count, dtype, comm.rank + 1) for comm in comms]

@@ -6,8 +6,8 @@ import subprocess
 import pytest
 from cuda import pathfinder
 
+from cudabind._engine.values import REDUCE_DTYPES, REDUCE_OPS
 from cudabind._native.libraries import declarations, load
-from cudabind.comm.calls import DTYPES, OPS
 from support.running import ROOT
 
 NATIVE = ROOT / "cudabind/_native"
@@ -77,10 +77,10 @@ def test_the_drivers_declarations_agree_with_its_header():
 
 
 def test_dtypes_and_ops_are_in_nccls_order():
-    dtypes = [name.replace("_", "").removesuffix("fn") for name in DTYPES]
+    dtypes = [name.replace("_", "").removesuffix("fn") for name in REDUCE_DTYPES]
     lines = [
         claim(f"nccl{name.capitalize()} == {code}")
-        for names in (dtypes, OPS)
+        for names in (dtypes, REDUCE_OPS)
         for code, name in enumerate(names)
     ]
     assert not complaints("\n".join(["#include <nccl.h>", *lines]))

@@ -103,9 +103,37 @@ def test_a_buffer_and_a_graph_refuse_memory_that_torch_has_freed(device, stream,
     assert sum(values(stream, tensor)) == 990
     RESIZES[how](tensor)
     uses = [stream.download, torch.from_dlpack, lambda it: stream.fill(it, 0), lambda _: stream.replay(graph)]
-    for use in uses:
+    uses.append(lambda it: it.__cuda_array_interface__)
+    for use in [*uses, cb.Buffer.numpy]:
         with pytest.raises(cb.Closed, match="torch has since freed"):
             use(buffer)
+
+
+@pytest.mark.parametrize("transport", ["in-process", "nccl"])
+def test_a_collective_refuses_freed_memory_and_the_communicator_goes_on(request, stream, place, transport):
+    if stream.device.kind == "host" and transport == "nccl":
+        request.getfixturevalue("stand_in")
+    first, second, sound = (torch.ones(8, device=place) for _ in range(3))
+    with cb.Comm.init_all([stream.device], transport=transport)[0] as comm:
+        buffer = stream.device.wrap(first, stream)
+        first.untyped_storage().resize_(0)
+        with pytest.raises(cb.Closed, match="torch has since freed"):
+            comm.all_reduce(buffer, stream=stream)
+        with pytest.raises(cb.Closed, match="torch has since freed"), comm.group():  # noqa: PT012
+            comm.all_reduce(second, stream=stream)
+            second.untyped_storage().resize_(0)
+        comm.all_reduce(sound, scale=3, stream=stream)
+        assert values(stream, sound) == [3] * 8
+
+
+@pytest.mark.only("host")
+def test_a_buffer_that_submit_passed_on_refuses_freed_memory(device, stream):
+    tensor, passed = torch.zeros(1000), []
+    stream.submit(passed.append, device.wrap(tensor))
+    stream.synchronize(PATIENCE)
+    tensor.untyped_storage().resize_(0)
+    with pytest.raises(cb.Closed, match="torch has since freed"):
+        stream.fill(passed[0], 1)
 
 
 @pytest.mark.parametrize("offset", [0, 16])

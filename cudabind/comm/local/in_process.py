@@ -53,7 +53,6 @@ class _SharedState:
 
 class InProcessTransport(Transport):
     name = "in-process"
-    capturable = False  # a graph cannot wait for other ranks' events
 
     def __init__(self, device: Device, rank: int, shared: _SharedState, settings: Settings) -> None:
         if shared.size > 1:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from cudabind._engine import Buffer, NcclCalls, device_state
 from cudabind._native import ffi
-from cudabind.comm.calls import OPS, Call, part, type_code
+from cudabind.comm.calls import Call, part
 from cudabind.comm.nccl.loader import Nccl
 from cudabind.core.device import Device
 
@@ -15,7 +15,6 @@ _UNSET = -(2**31)
 _STUCK_SECONDS = 0.3
 KINDS = {"all_reduce": 0, "barrier": 0, "reduce": 1, "broadcast": 2, "all_gather": 3, "reduce_scatter": 4}
 _SEND, _RECEIVE = 5, 6
-_OP_CODES = {op: code for code, op in enumerate(OPS)}
 
 
 class Handle(NcclCalls):
@@ -30,7 +29,7 @@ class Handle(NcclCalls):
         self._for_steps = ffi.new("uintptr_t *")  # the address again, which C reads before each call
         self._threaded = ffi.new("int32_t *")
         threaded, cell = (int(ffi.cast("uintptr_t", each)) for each in (self._threaded, self._for_steps))
-        super().__init__(library.functions, threaded, cell, KINDS, _OP_CODES, type_code)
+        super().__init__(library.functions, threaded, cell, KINDS)
 
     def start_joining(self, unique_id: bytes, rank: int, size: int, net_name: str | None) -> None:
         types = self.library.ffi

@@ -35,7 +35,6 @@ Join = Callable[[Mapping[int, Device], bytes, int, Settings, float], list[Transp
 
 class NcclTransport(Transport):
     name = "nccl"
-    capturable = scales_by_value = True
     handle: Handle
 
     def __init__(
@@ -61,6 +60,9 @@ class NcclTransport(Transport):
 
     @staticmethod
     def launch(calls: Sequence[Any]) -> list[str | None]:
+        if len(calls) == 1:
+            calls[0].transport.handle.enqueue(calls[0])
+            return []
         by_stream: dict[object, list[Call]] = {}
         for call in calls:
             by_stream.setdefault(call.state, []).append(call)
