@@ -1,7 +1,6 @@
 """Loads NVIDIA's libraries at first use."""
 
 import os
-from functools import cache
 from importlib.resources import files
 from typing import Any, NamedTuple
 
@@ -13,6 +12,9 @@ from cudabind.errors import Unavailable
 class Library(NamedTuple):
     ffi: Any
     lib: Any
+
+
+loaded: dict[str, Library] = {}
 
 
 def declarations(name: str) -> FFI:
@@ -34,7 +36,9 @@ def locate(name: str) -> str:
         ) from error
 
 
-@cache
 def load(name: str) -> Library:
-    ffi = declarations(name)
-    return Library(ffi, ffi.dlopen(locate(name), os.RTLD_NODELETE))
+    """Threads that load at once get the same one, since cffi takes no handle that another `ffi` has made."""
+    if name not in loaded:
+        ffi = declarations(name)
+        loaded.setdefault(name, Library(ffi, ffi.dlopen(locate(name), os.RTLD_NODELETE)))
+    return loaded[name]

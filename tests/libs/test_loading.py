@@ -1,4 +1,6 @@
 import importlib.util
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from cuda import pathfinder
@@ -6,6 +8,7 @@ from cuda import pathfinder
 import cudabind as cb
 from cudabind._native import libraries
 from cudabind.comm.nccl import loader
+from support.running import PATIENCE
 
 
 @pytest.fixture
@@ -14,7 +17,7 @@ def _nothing_installed(monkeypatch):
         raise pathfinder.DynamicLibNotFoundError(name)
 
     monkeypatch.setattr(pathfinder, "load_nvidia_dynamic_lib", not_found)
-    libraries.load.cache_clear()
+    monkeypatch.setattr(libraries, "loaded", {})
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)  # torch's NCCL would do
     monkeypatch.delenv("CUDABIND_NCCL_LIBRARY", raising=False)
     loader._usual_path.cache_clear()
@@ -40,3 +43,16 @@ def test_a_missing_compiler_is_named_with_the_fix():
 def test_a_missing_library_is_named_with_the_fix(stream, name, use):
     with pytest.raises(cb.Unavailable, match=f"lib{name} could not be loaded.*cu13 extra"):
         use(stream)
+
+
+def test_threads_that_load_a_library_at_once_get_the_same(monkeypatch):
+    both = threading.Barrier(2, timeout=PATIENCE)
+
+    def locate(name):
+        both.wait()
+        return "libc.so.6"
+
+    monkeypatch.setattr(libraries, "locate", locate)
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(libraries.load, ["cublas"] * 2)
+    assert first is second

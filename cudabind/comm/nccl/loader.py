@@ -67,9 +67,13 @@ class Nccl:
         return bytes(self.ffi.buffer(out))
 
 
+_opened: dict[str, Nccl] = {}
+
+
 def load(path: str | None) -> Nccl:
     path = path or os.environ.get(PATH_VARIABLE)
-    return _open(os.path.realpath(path) if path else _usual_path())
+    path = os.path.realpath(path) if path else _usual_path()
+    return _opened.get(path) or _opened.setdefault(path, _open(path))  # another thread may be quicker
 
 
 @cache
@@ -86,7 +90,6 @@ def _usual_path() -> str:
     return os.path.realpath(locate("nccl"))
 
 
-@cache
 def _open(path: str) -> Nccl:
     flags = os.RTLD_NOW | os.RTLD_NODELETE
     if hasattr(ctypes.CDLL(None), "ncclGetVersion"):
