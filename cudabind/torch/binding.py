@@ -16,7 +16,7 @@ from cudabind.torch.aliases import move_aliases_away
 from cudabind.torch.layouts import Named, address, memory_order, usual_order
 from cudabind.torch.masters import HALVES, Masters
 from cudabind.train import Parameters
-from cudabind.train.parameters import UNTOUCHED
+from cudabind.train.optim.parameters import UNTOUCHED
 
 _SINGLE = (torch.float32, *HALVES)  # which all have float32 masters
 

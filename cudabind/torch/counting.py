@@ -11,7 +11,8 @@ from cudabind.torch.masking import STARTS, Counted, Masks
 from cudabind.torch.sites import COMPILED, call_site, may_span_rows
 from cudabind.torch.splitting import DIVISIONS, REST, Splitter
 from cudabind.torch.terms import BY_ROWS, Term, Terms, require_count, value_or_0
-from cudabind.train.model import MOST_TERMS, Mean
+from cudabind.train.model import Mean
+from cudabind.train.optim.pooling import MOST_TERMS
 
 _NODES = ("NllLossBackward0", "NllLoss2DBackward0")
 _FUSED = getattr(functional, "linear_cross_entropy", None)  # from torch 2.13 on

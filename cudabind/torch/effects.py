@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from cudabind.train.model import user_line
+from cudabind.train.user_code import user_line
 
 _TRANSFERS = {
     "cpu",

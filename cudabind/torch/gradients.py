@@ -13,7 +13,7 @@ import torch
 from cudabind.core import Kernel, Stream, unchecked
 from cudabind.torch.binding import Binding, Bound
 from cudabind.torch.masters import CONVERSIONS
-from cudabind.train.parameters import REALS
+from cudabind.train.optim.parameters import REALS
 
 # Larger ones are added by autograd as they come, so that they are not all held until the end.
 _MOST_ELEMENTS = 1 << 20

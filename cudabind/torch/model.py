@@ -25,7 +25,7 @@ from cudabind.torch.scaling import LossScale
 from cudabind.torch.terms import EvaluatedTerms, StepTerms, Term, as_tensor
 from cudabind.train.batches import Batch, Flat, flatten, unflatten
 from cudabind.train.model import FrameworkModel
-from cudabind.train.workers.crew import this_thread, unhurried
+from cudabind.train.worker_group import this_thread, unhurried
 
 _SECONDS_AFTER_A_FAILURE = 2.0
 _SEVERAL_TERMS = (

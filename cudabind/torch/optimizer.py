@@ -11,9 +11,9 @@ import torch
 
 from cudabind.torch.model import TorchModel
 from cudabind.train import Optimizer, Solver
-from cudabind.train.parameters import UNTOUCHED
+from cudabind.train.optim.parameters import UNTOUCHED
+from cudabind.train.optim.update import Update
 from cudabind.train.settings import settings_of
-from cudabind.train.stepping.update import Update
 
 _CLIP_EPS = 1e-6  # as `clip_grad_norm_` adds it
 

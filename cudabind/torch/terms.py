@@ -10,9 +10,8 @@ import torch
 from cudabind.core import Buffer, Stream
 from cudabind.errors import CaptureError
 from cudabind.train import Parameters
-from cudabind.train.model import MOST_TERMS
-from cudabind.train.parameters import UNTOUCHED
-from cudabind.train.stepping.pooling import COMPANIONS, COUNTS, SIGNATURES, SUMS
+from cudabind.train.optim.parameters import UNTOUCHED
+from cudabind.train.optim.pooling import COMPANIONS, COUNTS, MOST_TERMS, SIGNATURES, SUMS
 
 BY_ROWS = "rows"  # the name of the term that is no known mean
 _TABLE = SUMS + 1, MOST_TERMS

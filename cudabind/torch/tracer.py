@@ -15,7 +15,7 @@ from unittest import mock
 import torch
 
 from cudabind.torch.effects import Unsafe, explained
-from cudabind.train.model import user_line
+from cudabind.train.user_code import user_line
 
 
 class _LoggedOnce(list[object]):

@@ -13,7 +13,7 @@ import torch
 from cudabind.torch import tracer
 from cudabind.torch.effects import Unsafe, check_graph, explained, writes_weights
 from cudabind.train.batches import Flat, unflatten
-from cudabind.train.model import user_line
+from cudabind.train.user_code import user_line
 
 
 class _Reached(Exception):

@@ -1,25 +1,8 @@
 """The prefetch thread, the solver loop and the worker threads, built on cudabind's public names alone."""
 
 from cudabind.train import schedules
-from cudabind.train.callbacks import Evaluate, History, Log, Progress
-from cudabind.train.exchanges import (
-    AverageGradients,
-    AverageParameters,
-    EncodedUpdates,
-    Exchange,
-    Replica,
-    ShardedUpdate,
-    Sharing,
-)
-from cudabind.train.hooks import Callback
-from cudabind.train.model import Mean, Model, Sum
-from cudabind.train.optimizers import SGD, AdaDelta, AdaGrad, Adam, AdamW, Nesterov, Optimizer, RMSProp
-from cudabind.train.parameters import Parameters
-from cudabind.train.prefetch import Prefetcher, PrefetchStats
-from cudabind.train.snapshots.callback import Snapshots
-from cudabind.train.snapshots.file import RankState, Snapshot
-from cudabind.train.solver import Solver
-from cudabind.train.sources import (
+from cudabind.train.data.prefetch import Prefetcher, PrefetchStats
+from cudabind.train.data.sources import (
     ArraySource,
     DatasetSource,
     Field,
@@ -29,8 +12,25 @@ from cudabind.train.sources import (
     Source,
     sample_random,
 )
-from cudabind.train.stepping.results import StepResult
-from cudabind.train.transform import Transform
+from cudabind.train.data.transform import Transform
+from cudabind.train.distributed.exchanges import (
+    AverageGradients,
+    AverageParameters,
+    EncodedUpdates,
+    Exchange,
+    Replica,
+    ShardedUpdate,
+    Sharing,
+)
+from cudabind.train.model import Mean, Model, Sum
+from cudabind.train.optim.parameters import Parameters
+from cudabind.train.optim.results import StepResult
+from cudabind.train.optim.rules import SGD, AdaDelta, AdaGrad, Adam, AdamW, Nesterov, Optimizer, RMSProp
+from cudabind.train.snapshots.file import RankState, Snapshot
+from cudabind.train.solver.callbacks import Evaluate, History, Log, Progress
+from cudabind.train.solver.hooks import Callback
+from cudabind.train.solver.snapshotting import Snapshots
+from cudabind.train.solver.solver import Solver
 from cudabind.train.workers.fit import Fitted, fit
 from cudabind.train.workers.running import Worker, run_workers
 

@@ -1,10 +1,27 @@
-"""A batch as a solver sees it: buffers, other objects, and how they nest."""
+"""Batches, which nest: tuples, lists and mappings, with buffers or any other objects as their leaves."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from cudabind.core import Buffer
-from cudabind.train.trees import leaves
+
+
+def leaves(tree: object) -> Iterator[Any]:
+    if isinstance(tree, tuple | list | Mapping):
+        for each in tree.values() if isinstance(tree, Mapping) else tree:
+            yield from leaves(each)
+    else:
+        yield tree
+
+
+def map_leaves(function: Callable[[Any], object], tree: object) -> Any:
+    """In the order of `leaves`. Any mapping becomes a dict, and a named tuple a plain one."""
+    if isinstance(tree, Mapping):
+        return {key: map_leaves(function, each) for key, each in tree.items()}
+    if isinstance(tree, tuple | list):
+        return (tuple if isinstance(tree, tuple) else list)(map_leaves(function, each) for each in tree)
+    return function(tree)
+
 
 Batch = Any  # a tuple or a mapping, of Buffers, of more of these or lists, and of any other objects
 # None for a tuple of buffers. Otherwise "buffer" or "object" and an index, or a container and its parts.

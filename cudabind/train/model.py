@@ -1,21 +1,16 @@
 """What a solver asks of a model. Only `Model` is required; the solver looks for the others."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from pathlib import PurePath
-from traceback import FrameSummary
 from typing import Any, Protocol
 
 from cudabind.core import Buffer, Graph, Stream
 from cudabind.train.batches import Batch, Flat
-from cudabind.train.parameters import Parameters
+from cudabind.train.optim.parameters import Parameters
 
-_PACKAGE = PurePath(__file__).parents[1]
 DEFAULT_STREAM = 1  # the handle of CUDA's legacy default stream
-MOST_TERMS = 9  # of a loss, that have counts of their own
-_LIBRARIES = {"torch", "cupy", "cupyx", "cupy_backends"}
 
 
 @dataclass(frozen=True)
@@ -220,22 +215,3 @@ def untrained_of(model: Model) -> dict[str, Buffer]:
     if isinstance(model, FrameworkModel):
         return model._untrained()
     return {**getattr(model, "frozen", {}), **getattr(model, "buffers", {})}
-
-
-def _is_plumbing(path: PurePath) -> bool:
-    """The engine's frames have relative paths."""
-    return (
-        path.is_relative_to(_PACKAGE) or path.is_relative_to("cudabind/_engine") or path.stem == "contextlib"
-    )
-
-
-def user_line(stack: Iterable[FrameSummary]) -> str | None:
-    """The innermost line that is not cudabind's, nor if possible a framework's."""
-    paths = [(frame, PurePath(frame.filename)) for frame in stack]
-    paths = [(it, path) for it, path in paths if not _is_plumbing(path)]
-    own = [
-        (it, path)
-        for it, path in paths
-        if "-packages" not in it.filename or _LIBRARIES.isdisjoint(path.parts)
-    ]
-    return next((f"{it.filename}:{it.lineno}: {it.line}" for it, _ in reversed(own or paths)), None)

@@ -11,9 +11,8 @@ import torch
 import cudabind as cb
 import gil
 from cudabind import train
-from cudabind.train.exchanges.encoded import Encoder
-from cudabind.train.workers.crew import this_thread
-from cudabind.train.workers.meetings import Unison
+from cudabind.train.distributed.exchanges.encoded import Encoder
+from cudabind.train.worker_group import Unison, this_thread
 from support.crews import free_address
 from support.timing import race
 from test_small_steps import LOADERS, MODELS, STEPS, WIDTHS, learnable, microseconds, without_torch
@@ -43,7 +42,7 @@ def through_nccl(loop, device, *args, exchange, roll=False):
 @contextmanager
 def calling_the_roll():
     """Makes a lone rank do all that one among several does. Two on one GPU would wait for each other."""
-    with mock.patch("cudabind.train.stepping.traffic.Traffic.shared", True):
+    with mock.patch("cudabind.train.distributed.traffic.Traffic.shared", True):
         yield
 
 
@@ -171,6 +170,6 @@ def test_host_time_of_worker_threads(score, device):
         comms = [stack.enter_context(*cb.Comm.init_all([device], transport="nccl")) for _ in range(8)]
         sharing = [{"comm": comm, "exchange": EXCHANGES["gradients"]} for comm in comms]
         for name, unison in (("", unison_on), (", without meetings", lambda comm: None)):
-            with calling_the_roll(), mock.patch("cudabind.train.stepping.traffic.unison_on", unison):
+            with calling_the_roll(), mock.patch("cudabind.train.distributed.traffic.unison_on", unison):
                 times = {f"{size}": max(train.run_workers([device] * size, work)) for size in (1, 2, 4, 8)}
             score.show(f"a step of so many worker threads{name}", times, "us")

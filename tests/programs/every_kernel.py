@@ -19,7 +19,7 @@ from cudabind import train
 from cudabind._backends.cuda.backend import CudaBackend
 from cudabind._engine.values import REDUCE_OPS
 from cudabind.core.memory import heaps
-from cudabind.train.exchanges.encoded import Encoder
+from cudabind.train.distributed.exchanges.encoded import Encoder
 from support.collectives import DTYPES
 from support.running import ROOT
 

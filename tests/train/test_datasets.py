@@ -8,7 +8,7 @@ import pytest
 
 import cudabind as cb
 from cudabind import train
-from cudabind.train.sources.loaders import Loaders, Tuner, this_reader
+from cudabind.train.data.sources.loaders import Loaders, Tuner, this_reader
 from support.feeding import as_indexed, assert_same_batches, downloaded, our_threads
 from support.ledger import live_bytes
 from support.running import PATIENCE

@@ -9,7 +9,7 @@ import pytest
 
 import cudabind as cb
 from cudabind import train
-from cudabind.train.sources import hdf5
+from cudabind.train.data.sources import hdf5
 from support.feeding import as_indexed, assert_same_batches, downloaded
 
 ORDER = {"shuffle": True, "seed": 2, "epochs": 2}

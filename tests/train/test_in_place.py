@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 import cudabind as cb
 from cudabind import train
-from cudabind.train.prefetch import in_place
+from cudabind.train.data.prefetch import in_place
 from support.feeding import as_indexed, assert_same_batches, downloaded
 from support.running import GLANCE
 

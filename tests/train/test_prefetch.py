@@ -111,7 +111,7 @@ def test_a_timeout_loses_no_batch(stream):
 def test_closing_does_not_wait_for_a_stalled_stream_and_spoils_no_batch(
     device, stream, gate, way, monkeypatch
 ):
-    monkeypatch.setattr("cudabind.train.prefetch.in_place._UNLOCK_SECONDS", 0)
+    monkeypatch.setattr("cudabind.train.data.prefetch.in_place._UNLOCK_SECONDS", 0)
     seen = device.zeros((4, 256), "int32")
     with counting(way, stream, 2) as batches:
         gate.stall(stream)

@@ -5,7 +5,7 @@ import pytest
 
 import cudabind as cb
 from cudabind import train
-from cudabind.train.stepping.segments import MOST_GRAPHS
+from cudabind.train.segments import MOST_GRAPHS
 from support.least_squares import LeastSquares, data, reference
 
 

@@ -10,7 +10,7 @@ import pytest
 
 import cudabind as cb
 from cudabind import train
-from cudabind.train.prefetch import statistics
+from cudabind.train.data.prefetch import statistics
 from support.feeding import Counting
 from support.running import GLANCE, PATIENCE
 

@@ -7,8 +7,8 @@ import torch
 import cudabind as cb
 from cudabind import train
 from cudabind.torch import TorchModel
-from cudabind.train.snapshots import describing
-from cudabind.train.sources.shards import contents_of
+from cudabind.train.data.sources.same_rows import contents_of
+from cudabind.train.snapshots import positions
 
 COLUMNS = {"row": np.arange(12), "x": np.linspace(0, 1, 12, dtype="float32")}
 REORDERED = dict(reversed(COLUMNS.items()))
@@ -44,7 +44,7 @@ def test_columns_resume_in_another_order_but_not_with_other_rows(tmp_path):
 
 def test_a_snapshot_without_a_checksum_by_name_resumes(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(describing, "contents_of", lambda it: {"contents": contents_of(it)["contents"]})
+        patch.setattr(positions, "contents_of", lambda it: {"contents": contents_of(it)["contents"]})
         resumed(REORDERED, tmp_path, steps=1)
     with pytest.raises(cb.SnapshotError, match="or its columns in another order"):
         resumed(COLUMNS, tmp_path)

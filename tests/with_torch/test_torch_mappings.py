@@ -10,8 +10,8 @@ from torch.nn.functional import cross_entropy
 
 from cudabind import train
 from cudabind.torch import TorchModel, guards
-from cudabind.train.stepping.segments import MOST_GRAPHS
-from cudabind.train.trees import map_leaves
+from cudabind.train.batches import map_leaves
+from cudabind.train.segments import MOST_GRAPHS
 
 pytestmark = pytest.mark.usefixtures("repeatable", "traced_early")
 

@@ -9,7 +9,7 @@ def test_a_wait_ends_though_a_signals_handler_outlasts_its_timeout(device, wait)
     program = f"""
         import signal, threading, time
         import cudabind as cb
-        from cudabind.train.bell import Bell
+        from cudabind.train.wakeup import Bell
         stream, released = cb.devices("host")[0].stream(), threading.Event()
         backend = cb._engine.device_state(stream.device).backend
         stream.submit(released.wait)

@@ -13,8 +13,8 @@ import pytest
 
 import cudabind as cb
 from cudabind import train
-from cudabind.train.stepping.stopping import Wishes
-from cudabind.train.stepping.votes import Vote
+from cudabind.train.distributed.votes import Vote
+from cudabind.train.solver.stopping import Wishes
 from support.running import PATIENCE
 from support.sharing import EXCHANGES, SGD, At, Layered, shares_of
 

@@ -6,7 +6,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from cudabind import train
-from cudabind.train.exchanges.encoded import Encoder
+from cudabind.train.distributed.exchanges.encoded import Encoder
 from support.rules import START, Regression, loss_of, samples
 from support.sharing import SGD, resident
 

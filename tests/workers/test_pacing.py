@@ -6,14 +6,14 @@ from unittest import mock
 import pytest
 
 from cudabind import train
-from cudabind.train.stepping import pacing
+from cudabind.train.solver import stopping
 from support.sharing import SGD, Layered, resident
 
 
 def test_one_odd_step_does_not_change_the_pace(monkeypatch):
     now = [0.0]
-    monkeypatch.setattr(pacing, "time", mock.Mock(monotonic=lambda: now[0]))
-    pace, seen = pacing.Pace(mock.Mock(depth=8, enqueued=0)), []
+    monkeypatch.setattr(stopping, "time", mock.Mock(monotonic=lambda: now[0]))
+    pace, seen = stopping.Pace(mock.Mock(depth=8, enqueued=0)), []
     for gap in (9, 9, 60, 0.5, 0.5, 0.5, 0.5, 0, 0.5, 0.5, 60, 0.5):
         now[0] += gap
         pace.hold_back(None)
@@ -24,7 +24,7 @@ def test_one_odd_step_does_not_change_the_pace(monkeypatch):
 def test_the_pace_is_known_in_a_loop_of_single_steps(team, monkeypatch):
     """On a made-up clock, which moves while the caller waits for its step."""
     clock = threading.local()
-    monkeypatch.setattr(pacing, "time", mock.Mock(monotonic=lambda: clock.now))
+    monkeypatch.setattr(stopping, "time", mock.Mock(monotonic=lambda: clock.now))
 
     def work(worker):
         clock.now, stream, seen = 0.0, worker.stream, []
@@ -51,8 +51,8 @@ def test_slow_steps_are_not_queued_deep(monkeypatch):
     for seconds, most in ((1.0, 2.01), (0.05, 0.41)):
         device = Device()
         device.seconds = seconds
-        monkeypatch.setattr(pacing, "time", type("Clock", (), {"monotonic": lambda it=device: it.now}))
-        pace = pacing.Pace(device)
+        monkeypatch.setattr(stopping, "time", type("Clock", (), {"monotonic": lambda it=device: it.now}))
+        pace = stopping.Pace(device)
         for device.enqueued in range(100):
             pace.hold_back(None)
             if device.now:  # a stop's deadline counts on it, once the device has been waited for

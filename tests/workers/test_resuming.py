@@ -5,8 +5,8 @@ import pytest
 
 import cudabind as cb
 from cudabind import train
-from cudabind.train.sources.dealing import Dealer
-from cudabind.train.sources.loaders import raise_if_abandoned, this_reader
+from cudabind.train.data.sources.loaders import raise_if_abandoned, this_reader
+from cudabind.train.data.sources.sharding import Dealer
 from support.crews import DIED
 from support.rules import caffe, samples
 from support.sharing import ADAM, ADAM_BY_HAND, EXCHANGES, Layered
@@ -104,7 +104,7 @@ def test_state_that_would_be_lost_is_refused(team, tmp_path, written, size, name
 
 def test_state_goes_to_rank_0_in_pieces(team, tmp_path, monkeypatch):
     whole, _ = fit(team(3), "averaging", tmp_path / "whole", 8)
-    monkeypatch.setattr("cudabind.train.peers._MOST_BYTES_GATHERED", 3 * 1001)
+    monkeypatch.setattr("cudabind.train.distributed.peers._MOST_BYTES_GATHERED", 3 * 1001)
     fit(team(3), "averaging", tmp_path / "pieces", 8, every=4)
     drop_after(tmp_path / "pieces", 4)
     assert fit(team(3), "averaging", tmp_path / "pieces", 8)[0].tolist() == whole.tolist()

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from cudabind import train
-from cudabind.train.sources.fingerprints import fingerprint
+from cudabind.train.data.sources.fingerprints import fingerprint
 
 pytestmark = pytest.mark.filterwarnings("error:.*the same rows")
 

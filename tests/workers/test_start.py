@@ -6,7 +6,7 @@ import pytest
 
 import cudabind as cb
 from cudabind import train
-from cudabind.train.workers.meetings import Meetings
+from cudabind.train.worker_group import Meetings
 from support.least_squares import LeastSquares, combined_reference, train_share
 from support.running import GLANCE, PATIENCE
 

@@ -9,7 +9,7 @@ import pytest
 
 import cudabind as cb
 from cudabind import train
-from cudabind.train.workers import crew as crews
+from cudabind.train.worker_group import this_thread
 from support.rules import caffe, samples, uploaded
 from support.running import PATIENCE, in_threads
 from support.sharing import (
@@ -27,7 +27,7 @@ from support.sharing import (
 
 
 def until_rank_0_is_held():
-    held, meetings = threading.Event(), crews.this_thread.crew.meetings
+    held, meetings = threading.Event(), this_thread.crew.meetings
     bell, counts = meetings._bells[0], meetings._counts
 
     def wait(seconds, wait=bell.wait):

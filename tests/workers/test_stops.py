@@ -10,8 +10,8 @@ import pytest
 
 import cudabind as cb
 from cudabind import train
-from cudabind.train.stepping import supply
-from cudabind.train.workers import crew as crews
+from cudabind.train import worker_group
+from cudabind.train.data import peekable
 from cudabind.train.workers import running
 from support.rules import samples
 from support.running import PATIENCE
@@ -69,7 +69,7 @@ def test_a_cancel_ends_the_wait_for_a_stalled_source_with_a_snapshot(threaded, t
 @pytest.mark.parametrize("way", ["stop", "its own cancel", "after its last roll call"])
 @pytest.mark.parametrize("voting", [False, True])
 def test_one_solvers_stop_ends_the_wait_for_anothers_stalled_source(threaded, monkeypatch, way, voting):
-    monkeypatch.setattr(supply, "_has_processes", lambda _: voting)  # or other tests' children decide
+    monkeypatch.setattr(peekable, "_has_processes", lambda _: voting)  # or other tests' children decide
 
     def run(devices):
         released = threading.Event()
@@ -144,11 +144,13 @@ def test_a_cancel_aborts_workers_that_cannot_agree(team, tmp_path, every):
 @pytest.mark.parametrize("by_hand", [False, True])
 def test_a_stop_waits_for_a_slow_snapshot(team, tmp_path, monkeypatch, by_hand):
     """The disk takes until the root has looked ten times whether the stop is overdue."""
-    looks, write, is_overdue = threading.Semaphore(0), train.Snapshot.write, crews.Crew.is_overdue
+    looks, write, is_overdue = threading.Semaphore(0), train.Snapshot.write, worker_group.Crew.is_overdue
 
     def slowly(snapshot, path):
         monkeypatch.setattr(running, "_SECONDS_FOR_A_CANCEL", -100)
-        monkeypatch.setattr(crews.Crew, "is_overdue", lambda *args: looks.release() or is_overdue(*args))
+        monkeypatch.setattr(
+            worker_group.Crew, "is_overdue", lambda *args: looks.release() or is_overdue(*args)
+        )
         assert all(looks.acquire(timeout=PATIENCE) for _ in range(10))
         monkeypatch.undo()
         write(snapshot, path)
@@ -215,10 +217,10 @@ def test_a_handler_may_cancel_solvers_that_take_no_signals(team):
 @pytest.mark.parametrize("workers", [1, 2])
 def test_a_signal_gets_its_snapshot_however_slow_a_callback_is(team, tmp_path, monkeypatch, capfd, workers):
     """The callback takes until the root has looked ten times whether the stop is overdue."""
-    looks, is_overdue = threading.Semaphore(0), crews.Crew.is_overdue
+    looks, is_overdue = threading.Semaphore(0), worker_group.Crew.is_overdue
     monkeypatch.setattr(running, "_SECONDS_FOR_A_CANCEL", -100)
     monkeypatch.setattr(running, "_SECONDS_OF_SILENCE", 0)
-    monkeypatch.setattr(crews.Crew, "is_overdue", lambda *args: looks.release() or is_overdue(*args))
+    monkeypatch.setattr(worker_group.Crew, "is_overdue", lambda *args: looks.release() or is_overdue(*args))
 
     def dawdle():
         os.kill(os.getpid(), signal.SIGTERM)
@@ -235,8 +237,8 @@ def test_a_signal_gets_its_snapshot_however_slow_a_callback_is(team, tmp_path, m
 
 @pytest.mark.parametrize("way", ["a second signal", "did not stop in 0.01 s"])
 def test_a_stop_that_is_given_up_says_so(team, capfd, monkeypatch, way):
-    released, looked, is_overdue = threading.Event(), threading.Event(), crews.Crew.is_overdue
-    monkeypatch.setattr(crews.Crew, "is_overdue", lambda *args: looked.set() or is_overdue(*args))
+    released, looked, is_overdue = threading.Event(), threading.Event(), worker_group.Crew.is_overdue
+    monkeypatch.setattr(worker_group.Crew, "is_overdue", lambda *args: looked.set() or is_overdue(*args))
     monkeypatch.setattr(running, "_SECONDS_AFTER_A_STOP", 0)
 
     def work(worker):

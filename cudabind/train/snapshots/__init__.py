@@ -1,1 +1,1 @@
-"""Snapshots: their file, a solver's state, and the callback that takes them."""
+"""Snapshots: their file, their folder, and a solver's state."""

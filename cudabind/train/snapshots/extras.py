@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import safetensors.numpy
 
 from cudabind.errors import SnapshotError
-from cudabind.train.hooks import is_users
-from cudabind.train.peers import Arrays, Peers
+from cudabind.train.distributed.peers import Arrays, Peers
 from cudabind.train.snapshots.packing import Download, pack, require_packable, unpack
+from cudabind.train.user_code import is_users
 
 MODEL, OPTIMIZER, CALLBACK = "model", "optimizer", "callback "
 _OURS = f"{CALLBACK}cudabind."  # whose state is a record that training does not depend on

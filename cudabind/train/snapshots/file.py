@@ -14,9 +14,9 @@ import numpy as np
 import safetensors.numpy
 
 from cudabind.errors import SnapshotError
-from cudabind.train.peers import Arrays
+from cudabind.train.distributed.peers import Arrays
+from cudabind.train.optim.update import STEPS
 from cudabind.train.snapshots.extras import CALLBACK, flattened, nested
-from cudabind.train.snapshots.migrations import from_version_1
 from cudabind.train.snapshots.packing import register_bfloat16, unpack
 
 VERSION = 2
@@ -225,3 +225,25 @@ def _flush(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def from_version_1(optimizer: Arrays, exchanges: list[Arrays], rule: str, updates: int) -> None:
+    """Bring its tensors up to date.
+
+    Format 1 had one count of AdamW's steps for all parameters, and averaging weighed ranks by their rows.
+    """
+    if rule == "AdamW":
+        _add_steps(optimizer, updates)
+    for state in exchanges:
+        if rule == "AdamW" and "updates" in state:
+            _add_steps(state, state["updates"].item())
+        if "rows" in state and any(name.startswith("last mean/") for name in state):
+            state["counts"] = state.pop("rows").astype(np.float64)
+
+
+def _add_steps(state: Arrays, updates: int) -> None:
+    """A parameter whose state is still blank has never been updated."""
+    for key, squares in list(state.items()):
+        slot, _, name = key.partition("/")
+        if slot == "squares":
+            state[f"{STEPS}/{name}"] = np.array(updates if squares.any() else 0, squares.dtype)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from cudabind.core import Buffer
 from cudabind.errors import SnapshotError, Unavailable
-from cudabind.train.peers import Arrays
+from cudabind.train.distributed.peers import Arrays
 
 Download = Callable[[Buffer], NDArray[Any]]
 

@@ -1,12 +1,12 @@
-"""Moves a solver's state: from rank 0 to the others, into a snapshot, and back."""
+"""Moves a solver's state into a snapshot and back, under a snapshot's names and in its order of axes."""
 
 import json
 import os
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,18 +14,57 @@ from numpy.typing import NDArray
 from cudabind.comm import Comm
 from cudabind.core import Buffer, Stream
 from cudabind.errors import SnapshotError
+from cudabind.train.data.peekable import Supply
+from cudabind.train.data.sources.rows import Start
+from cudabind.train.distributed.exchanges.runner import Exchanging
+from cudabind.train.distributed.peers import Arrays, Peers
 from cudabind.train.model import Model
-from cudabind.train.peers import Arrays, Peers
-from cudabind.train.snapshots.describing import progress_of
+from cudabind.train.optim.parameters import Parameters
+from cudabind.train.optim.results import Results
+from cudabind.train.optim.update import Update
 from cudabind.train.snapshots.extras import Extras
 from cudabind.train.snapshots.file import RankState, Snapshot, first_with_nan
-from cudabind.train.snapshots.positions import resumed_position
-from cudabind.train.snapshots.sections import Section, by_parameter, whole
-from cudabind.train.sources.rows import Start
-from cudabind.train.stepping.results import Results
-from cudabind.train.stepping.sharing import Exchanging
-from cudabind.train.stepping.supply import Supply
-from cudabind.train.stepping.update import Update
+from cudabind.train.snapshots.positions import progress_of, resumed_position
+
+
+class Piece(NamedTuple):
+    """A stored array, of which `buffer` has the elements in `cut`, or all. `shape` is as in memory."""
+
+    buffer: Buffer
+    shape: tuple[int, ...]
+    axes: Sequence[int]
+    cut: slice | None = None
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        return tuple(self.shape[axis] for axis in self.axes)
+
+    def as_stored(self, values: NDArray[Any]) -> NDArray[Any]:
+        return values.reshape(self.shape).transpose(self.axes)
+
+    def contents_from(self, stored: NDArray[Any]) -> NDArray[Any]:
+        values = stored.transpose(np.argsort(self.axes))
+        return values if self.cut is None else values.reshape(-1)[self.cut]
+
+
+Section = dict[str, Piece]
+Axes = Mapping[str, Sequence[int]]
+
+
+def whole(buffers: Mapping[str, Buffer], axes: Axes) -> Section:
+    return {name: Piece(it, it.shape, axes.get(name, range(len(it.shape)))) for name, it in buffers.items()}
+
+
+def by_parameter(prefix: str, flat: Buffer, parameters: Parameters, axes: Axes, start: int = 0) -> Section:
+    """`flat` is laid out as the weights are from element `start` on, and may end before they do."""
+    section = {}
+    for name, shape in parameters.shapes.items():
+        span, order = parameters.span(name), axes.get(name, range(len(shape)))
+        first, last = (min(max(edge - start, 0), flat.size) for edge in (span.start, span.stop))
+        skipped = first + start - span.start
+        cut = None if last - first == span.stop - span.start else slice(skipped, skipped + last - first)
+        section[prefix + name] = Piece(flat[first:last], shape, order, cut)
+    return section
 
 
 class State:

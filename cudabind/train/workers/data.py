@@ -7,10 +7,10 @@ from functools import partial
 from typing import Any, cast
 
 from cudabind.train.checks import at_least
-from cudabind.train.sources import ArraySource, IterableSource, Source
-from cudabind.train.sources.columns import has_columns, is_table
-from cudabind.train.sources.data_loaders import share_of
-from cudabind.train.sources.dealing import Dealer, Hand
+from cudabind.train.data.sources import ArraySource, IterableSource, Source
+from cudabind.train.data.sources.columns import has_columns, is_table
+from cudabind.train.data.sources.data_loaders import share_of
+from cudabind.train.data.sources.sharding import Dealer, Hand
 from cudabind.train.workers.running import Worker
 
 Data = (

@@ -12,21 +12,21 @@ from cudabind.comm import DEFAULT_TIMEOUT, Comm
 from cudabind.core import Device, Stream
 from cudabind.core import devices as all_devices
 from cudabind.errors import Unavailable
-from cudabind.train.callbacks import Evaluate, History
 from cudabind.train.checks import at_least
 from cudabind.train.checksums import Checksums
-from cudabind.train.exchanges import Exchange
-from cudabind.train.hooks import EACH_ITS_OWN, Callback, Hooks
-from cudabind.train.lone_callbacks import ChangeWatch, OnOneRank
+from cudabind.train.data.prefetch import Prefetcher
+from cudabind.train.data.prefetch.transforming import Transforms
+from cudabind.train.distributed.exchanges import Exchange
 from cudabind.train.model import Model
-from cudabind.train.optimizers import Optimizer
-from cudabind.train.parameters import Parameters
-from cudabind.train.prefetch import Prefetcher
-from cudabind.train.prefetch.transforming import Transforms
-from cudabind.train.snapshots.callback import Snapshots
-from cudabind.train.solver import Solver
-from cudabind.train.workers.crew import meet_workers
+from cudabind.train.optim.parameters import Parameters
+from cudabind.train.optim.rules import Optimizer
+from cudabind.train.solver.callbacks import Evaluate, History
+from cudabind.train.solver.hooks import EACH_ITS_OWN, Callback, Hooks
+from cudabind.train.solver.snapshotting import Snapshots
+from cudabind.train.solver.solver import Solver
+from cudabind.train.worker_group import meet_workers
 from cudabind.train.workers.data import Data, Feeding, is_function, require_data
+from cudabind.train.workers.lone_callbacks import ChangeWatch, OnOneRank
 from cudabind.train.workers.running import Run, Worker, join_threads
 
 _Model = TypeVar("_Model", bound=Model)

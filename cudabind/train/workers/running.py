@@ -10,12 +10,11 @@ from cudabind.comm import DEFAULT_TIMEOUT, Comm
 from cudabind.core import Device, running_time
 from cudabind.errors import Aborted, Closed, Error, NcclError, Timeout
 from cudabind.libs import Blas, Random
-from cudabind.train.bell import Bell
 from cudabind.train.checks import at_least
-from cudabind.train.stepping.signals import announce
-from cudabind.train.stepping.stopping import Interrupted
-from cudabind.train.workers.crew import Crew, this_thread
-from cudabind.train.workers.meetings import Late
+from cudabind.train.signals import announce
+from cudabind.train.solver.stopping import Interrupted
+from cudabind.train.wakeup import Bell
+from cudabind.train.worker_group import Crew, Late, this_thread
 
 _Result = TypeVar("_Result")
 

@@ -1,0 +1,1 @@
+"""Sources of batches, and the prefetcher that brings them to a device."""

@@ -1,0 +1,198 @@
+"""Lets the GPU gather an ArraySource's rows itself, where that is faster and safe."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cudabind.core import Buffer, Device, RowGather, Stream
+from cudabind.errors import CudaError, OutOfMemory, Timeout
+from cudabind.train.data.prefetch.gather_kernel import GATHER, bound_gather
+from cudabind.train.data.sources import ArraySource, Field, Source
+from cudabind.train.data.sources.protocol import bytes_of
+from cudabind.train.worker_group import apart_from_collectives
+
+# For shorter rows, the GPU's misses in its page tables make it no faster than the CPU.
+_LEAST_ROW_BYTES = 256
+_LEAST_BATCH_BYTES = 16 << 10  # the CPU gathers less than this sooner than the GPU starts
+_TRIM_SECONDS = 1.0
+_UNLOCK_SECONDS = 5.0  # that closing waits for pending work
+_SHARE_OF_CAP = 0.9  # the rest is for the program's own pinned buffers and copies
+
+
+class _Placed(NamedTuple):
+    whole: Buffer
+    first: int
+    stride: int
+
+
+class Detour(NamedTuple):
+    """The CPU's way for fields that are placed. A copy takes less from a running step than a kernel does."""
+
+    gather: Callable[[int], object]
+    copies: list[tuple[Buffer, Buffer]]
+
+
+class ArrayReader:
+    """Stands in for an ArraySource, and checks each slot once rather than for each batch.
+
+    Its fields are those that the CPU gathers and, if the GPU gathers any, first the rows' numbers.
+    """
+
+    def __init__(self, source: ArraySource, placed: dict[int, _Placed]) -> None:
+        self._source, self.placed = source, placed
+        staged = [number for number in range(len(source.fields)) if number not in placed]
+        self._gather = RowGather([source._arrays[number] for number in staged]) if staged else None
+        self.mapped = self._gather is not None and self._gather.mapped
+        numbers = [Field(source.fields[0].shape[:1], np.dtype(np.int64))] * bool(placed)
+        self.fields = (*numbers, *(source.fields[number] for number in staged))
+
+    def into(self, out: Sequence[NDArray[Any]]) -> Callable[[int], int | None]:
+        """As `Source.read`, for these arrays."""
+        numbers, rows_of = out[0] if self.placed else None, self._source._rows_of
+        gather = None if self._gather is None else self._gather.into(out[bool(self.placed) :])
+
+        def read(index: int) -> int | None:
+            if (rows := rows_of(index)) is None:
+                return None
+            if numbers is not None:
+                numbers[: len(rows)] = rows
+            if gather is not None:
+                gather(rows)
+            return len(rows)
+
+        return read
+
+    def close(self) -> None:
+        """Unlock the arrays, once no more gathers are launched. Waits for pending work, for a few seconds."""
+        _let_go(self._source, self.placed)
+
+    def complete(self, device: Device, landed: Sequence[Buffer]) -> list[Buffer]:
+        """A buffer for each of the source's fields, given those for this one's."""
+        staged = iter(landed[bool(self.placed) :])
+        fields = enumerate(self._source.fields)
+        return [device.empty(*field) if number in self.placed else next(staged) for number, field in fields]
+
+    def detour(self, device: Device, staged: Buffer, fields: Sequence[Buffer]) -> Detour:
+        """For one slot, given its pinned bytes, which start with the rows' numbers, and its device fields."""
+        numbers = staged.numpy().view(np.int64)
+        pinned = [device.pinned(*self._source.fields[number]) for number in self.placed]
+        arrays = [self._source._arrays[number] for number in self.placed]
+        gather = RowGather(arrays).into([each.numpy() for each in pinned])
+        copies = [(fields[number], each) for number, each in zip(self.placed, pinned, strict=True)]
+        return Detour(lambda rows: gather(numbers[:rows]), copies)
+
+    def launches(
+        self, stream: Stream, fields: Sequence[Buffer], rows: Buffer, landed: Buffer, staged: Buffer
+    ) -> list[Callable[[int], None]]:
+        """Functions of a batch's rows that together fill `fields`, and copy `staged` to `landed`."""
+        launches = []
+        for number, placed in self.placed.items():
+            launches.append(bound_gather(stream, fields[number], *placed, rows, (landed, staged)))
+            landed, staged = landed[:0], staged[:0]
+        return launches
+
+
+def reader_for(source: Source, device: Device, depth: int, wanted: bool | None) -> ArrayReader | None:
+    """`wanted=None` takes the faster way for each field, and True raises if one cannot be read in place."""
+    if not isinstance(source, ArraySource) or getattr(source.read, "__func__", None) is not ArraySource.read:
+        if wanted:
+            raise ValueError(
+                f"in_place=True needs an ArraySource with its own `read`, not {type(source).__name__}"
+            )
+        return None
+    if wanted and not device.addresses_registered:
+        raise ValueError(
+            f"in_place=True needs kernels that can address registered memory, and {device} has none"
+        )
+    placed: dict[int, _Placed] = {}
+    choosing = wanted is None and has_a_link(device) and device.addresses_registered
+    try:
+        for number, array in enumerate(source._arrays):
+            if wanted and array.size:
+                placed[number] = _place(array, device.register(_span(array, number)))
+            elif choosing and array.size and _is_faster(source.fields[number]):
+                with suppress(ValueError, OutOfMemory, CudaError, Timeout):
+                    if (whole := _lock_if_fitting(source, number, device, depth)) is not None:
+                        placed[number] = _place(array, whole)
+        if placed:
+            GATHER.load(device)
+        return ArrayReader(source, placed)
+    except BaseException:
+        _let_go(source, placed)
+        raise
+
+
+def _let_go(source: ArraySource, placed: dict[int, _Placed]) -> None:
+    """A locked array makes its owner's `non_blocking` copies asynchronous, and `pin_memory()` an alias."""
+    for each in placed.values():
+        each.whole.close()
+    if placed:
+        device = next(iter(placed.values())).whole.device
+        arrays = [source._arrays[number] for number in placed]
+        apart_from_collectives(partial(_unlock, device, arrays), _UNLOCK_SECONDS)
+
+
+def _unlock(device: Device, arrays: Sequence[NDArray[Any]], timeout: float) -> None:
+    try:
+        with suppress(CudaError):  # after a fault, which the program's own calls report
+            for array in arrays:
+                device.unregister(array, timeout=timeout)
+    except Timeout as error:
+        message = f"a Prefetcher's arrays stay page-locked until device.trim(), since {error}"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+
+def has_a_link(device: Device) -> bool:
+    return device.kind == "cuda"
+
+
+def _is_faster(field: Field) -> bool:
+    return bytes_of(field) > _LEAST_BATCH_BYTES and bytes_of(field) >= _LEAST_ROW_BYTES * field.shape[0]
+
+
+def _owner(array: NDArray[Any]) -> NDArray[Any] | None:
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return array if array.flags.owndata and not array.dtype.hasobject else None
+
+
+def _span(array: NDArray[Any], number: int) -> NDArray[np.uint8]:
+    """The bytes to lock: all that NumPy allocated, since the driver fails a copy that is locked in part."""
+    whole = array if (owner := _owner(array)) is None else owner
+    if not (array.dtype.isnative and array[:1].flags.c_contiguous and whole.flags.forc):
+        raise ValueError(
+            f"array {number} cannot be read in place: it needs contiguous rows, in native byte order"
+        )
+    return np.asarray(whole).ravel("K").view(np.uint8)
+
+
+def _lock_if_fitting(source: ArraySource, number: int, device: Device, depth: int) -> Buffer | None:
+    array = source._arrays[number]
+    span = _span(array, number)
+    with suppress(ValueError):
+        if (locked := device.wrap(span)).pinned:
+            return locked
+    # The extent of another library's memory is not known, a mapped file is to stay on disk, and locking
+    # takes about as long as a pass over the array.
+    if _owner(array) is None or span.nbytes > 2 * array.nbytes or source._order.epochs in (0, 1):
+        return None
+    memory, slots = device.memory(), depth * sum(map(bytes_of, source.fields))
+    if (
+        memory.locked_bytes - memory.cached_pinned_bytes + slots + span.nbytes
+        > _SHARE_OF_CAP * device.pinned_limit
+    ):
+        return None
+    if (
+        memory.cached_pinned_bytes > span.nbytes // 2
+    ):  # or a loop over shards would pile up those of prefetchers that it only drops
+        device.trim(timeout=_TRIM_SECONDS)
+    return device.register(span)
+
+
+def _place(array: NDArray[Any], whole: Buffer) -> _Placed:
+    return _Placed(whole, array.ctypes.data - whole.ptr, array.strides[0])

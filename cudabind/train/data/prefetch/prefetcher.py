@@ -1,0 +1,292 @@
+"""The consumer's side of prefetching."""
+
+import math
+import os
+import time
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Final, Self
+
+from cudabind.core import Stream, running_time, span
+from cudabind.errors import CaptureError, Closed, Timeout
+from cudabind.train.checks import at_least
+from cudabind.train.data.prefetch.feeds import Feed, ThreadFeed
+from cudabind.train.data.prefetch.lending import Wrap
+from cudabind.train.data.prefetch.slots import Slots
+from cudabind.train.data.prefetch.statistics import PrefetchStats
+from cudabind.train.data.prefetch.transforming import Transforms, fitted
+from cudabind.train.data.sources import IterableSource, Source
+from cudabind.train.data.sources.columns import has_columns
+from cudabind.train.data.sources.filling import changes_shape
+from cudabind.train.data.sources.protocol import internals_of, length_of
+
+_STOP_SECONDS = 0.25  # after which a thread that is stuck in its source is abandoned
+
+
+class Prefetcher:
+    """Loads batches from a source, or from any iterable of ready ones, and uploads them ahead of `stream`.
+
+    Iterating yields batches of device buffers: tuples, or dicts where the source has mappings. Each is ready
+    in `stream`'s order, and is valid for work enqueued there for as long as anything refers to it.
+    The slots are allocated here, and kernels loaded. Only a larger batch, or one that is kept, needs more.
+
+    Taking a batch waits until one is loaded, at most `timeout` seconds. An exception from the source is
+    raised in its batch's place, and ends the iteration.
+
+    `transform` is for the first field, or a sequence with one, or None, for each, or a mapping by the batch's
+    keys. `wrap`, such as `torch.from_dlpack`, is called once for each slot's buffers of each shape, and
+    batches are then views of its results.
+    `position` is the batch to start at. `in_place` says whether the GPU gathers an `ArraySource`'s rows
+    itself, which page-locks the arrays; by default it does if that is faster and fits `pinned_limit`.
+    """
+
+    def __init__(
+        self,
+        source: Source | Iterable[object],
+        stream: Stream,
+        depth: int = 3,
+        *,
+        transform: Transforms = None,
+        wrap: Wrap | None = None,
+        position: int = 0,
+        in_place: bool | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        if not isinstance(stream, Stream):
+            raise TypeError(
+                f"stream must be a cudabind Stream, not {type(stream).__name__}. See wrap_stream."
+            )
+        if timeout is not None and not timeout >= 0:
+            raise ValueError(f"timeout must be None or a number of seconds, not {timeout!r}")
+        depth, position = at_least(1, "depth", depth), at_least(0, "position", position)
+        # Such as a DataLoader, which a second loop would go through again.
+        self._was_repeatable = not isinstance(source, Source | Iterator)
+        source = _as_source(source)
+        self._source: Source | None = source
+        self.stream: Final = stream
+        self._timeout = timeout
+        self.batches_per_epoch: Final[int | None] = getattr(source, "batches_per_epoch", None)
+        self._total_batches = internals_of(source)._total_batches
+        self._ranks: int = getattr(source, "size", 1)  # among which the data is split
+        self.batch_size: Final = _batch_size_of(source)  # of a full batch
+        self._length = _epoch_length(source)
+        # A framework on the CPU computes at once, and not in the stream's order.
+        self._waits_on_host = wrap is not None and stream.device.kind == "host"
+        slots = Slots(source, stream, depth, fitted(transform, source), in_place, wrap)
+        self._meter = slots.meter
+        self._last_position = position
+        self._feeds: list[Feed] = []  # the one in use, until `close`. A list, for the finalizer to share.
+        weakref.finalize(self, _stop_each, self._feeds)
+        self._start(slots, position, None)
+
+    def _start(self, slots: Slots, position: int, previous: Feed | None) -> None:
+        feed = Feed(slots, position) if slots.quick else ThreadFeed(slots, position, previous)
+        slots.meter.stalls.running = slots.meter.late_stalls.running = False
+        self._began_midway, self._end_was_told = True, False
+        self._feeds[:] = [feed]  # first, so that after Ctrl-C a seek has happened or has not
+        feed.begin()
+
+    def _open(self) -> Feed:
+        try:
+            return self._feeds[0]
+        except IndexError:
+            raise Closed("the Prefetcher is closed") from None
+
+    def _give_back(self) -> Feed:
+        feed = self._open()
+        if self.stream.capturing:
+            raise CaptureError(
+                "a batch cannot be taken during a capture: take it first, then capture its use"
+            )
+        if feed.released < feed.taken:
+            feed.slots.take_back(feed.released % feed.depth, self.stream)
+            feed.release()
+        return feed
+
+    def __len__(self) -> int:
+        """The batches of one epoch, as for a DataLoader. Raises TypeError if the source does not say."""
+        if self._length is None:
+            raise TypeError("the Prefetcher has no len: its source has neither one nor batches_per_epoch")
+        return self._length
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Self:
+        # One empty loop may follow a loop that began midway, since `islice` calls this for each few batches.
+        if self._was_repeatable and self._end_was_told and not self._began_midway:
+            _require_empty(self._open())
+        self._began_midway = not self._end_was_told and any(feed.taken for feed in self._feeds)
+        return self
+
+    def take(self, *, check: Callable[[], object] | None = None) -> Any:
+        """As `next`. While the source is late, `check` is called every 20 ms, and may raise to give up."""
+        meter, stream, asked = self._meter, self.stream, time.perf_counter()
+        deadline = running_time() + self._timeout if self._waits_on_host and self._timeout else 0
+        feed = self._give_back()
+        late = (feed.filled == feed.taken and not feed.slots.quick) or meter.late_stalls.running
+        stalls = meter.late_stalls if late else meter.stalls
+        try:
+            if timed := stalls.count >= stalls.due:
+                stalls.start(stream)
+            with span("prefetch wait", stream):
+                feed.wait(self._timeout, check)
+                if came := feed.filled > feed.taken and not feed.stopped:
+                    slot = feed.ring[feed.taken % feed.depth]
+                    if self._waits_on_host:
+                        left = self._timeout and max(deadline - running_time(), 0)
+                        slot.ready.synchronize(left)
+                    stream.wait(slot.ready)
+            if came and timed:
+                stalls.stop(stream)
+        except BaseException as error:
+            self._give_up(error, feed, asked)
+            raise
+        if not came:
+            stalls.running, self._end_was_told = False, True
+            raise _end_of(feed)
+        batch, now = slot.batch(), time.perf_counter()
+        meter.began, meter.latest = meter.began or asked, now
+        meter.waited += now - asked
+        stalls.count += 1
+        feed.taken += 1
+        return batch
+
+    __next__ = take
+
+    def _give_up(self, error: BaseException, feed: Feed, asked: float) -> None:
+        """Raises a clearer error, where there is one."""
+        self._meter.began, waited = self._meter.began or asked, time.perf_counter() - asked
+        self._meter.waited += waited
+        if isinstance(error, Closed) and feed.stopped:
+            raise _end_of(feed) from None
+        # An earlier Timeout is that of a collective, which the stream is behind.
+        if isinstance(error, Timeout) and self._timeout is not None and waited >= self._timeout:
+            raise Timeout(
+                f"no batch came in {self._timeout:g} s: the source or the stream is stalled"
+            ) from None
+
+    def epoch(self, *, check: Callable[[], object] | None = None) -> Iterator[Any]:
+        """The batches that are left of the current epoch. For a source without epochs, all that are left.
+
+        Past the source's last epoch it raises ValueError, since a loop would otherwise idle through the rest.
+        `check` is as for `take`.
+        """
+        length, first = self.batches_per_epoch, self.position
+        end = first + length - first % length if length else math.inf
+
+        def take() -> Any:
+            try:
+                batch = self.take(check=check) if self.position < end else None
+            except StopIteration:
+                batch = None
+            if batch is None and self.position == first:
+                _require_empty(self._open())
+            return batch
+
+        return iter(take, None)  # which, unlike a generator, goes on after a Timeout
+
+    @property
+    def position(self) -> int:
+        """The number of the next batch, counted through all epochs. Batches fetched ahead do not count."""
+        for feed in self._feeds:
+            return feed.start + feed.taken
+        return self._last_position
+
+    @property
+    def _next_is_known(self) -> bool:
+        """Whether the next batch, or the end, comes without a wait for the source."""
+        feed = self._open()
+        return feed.slots.quick or feed.filled > feed.taken or (feed.ended and not feed.failed)
+
+    def seek(self, position: int) -> None:
+        """Go on from a saved `position`, even after the end or an exception. Never waits.
+
+        It ends the current batch, as asking for the next does. Loading starts once a read under way is over.
+        """
+        position, feed = at_least(0, "position", position), self._give_back()
+        self._start(feed.slots, position, feed)
+
+    def stats(self) -> PrefetchStats:
+        """Never waits, and still works after `close`."""
+        return self._meter.read()
+
+    def close(self) -> None:
+        """Stop loading, and wait for the source at most 0.25 s. Pending work keeps its batches.
+
+        An array that was read in place is unlocked, which waits up to 5 s for the GPUs' pending work.
+        """
+        for feed in self._feeds.copy():
+            feed.last, self._source = True, None
+            feed.stop()
+            feed.slots.close()
+            self._last_position = feed.start + feed.taken
+            self._feeds.clear()
+            feed.join(_STOP_SECONDS)
+            if feed.slots.arrays is not None:
+                feed.slots.arrays.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _stop_each(feeds: list[Feed]) -> None:
+    for feed in feeds:
+        feed.stop()
+
+
+def _require_empty(feed: Feed) -> None:
+    """Only a source without any batch may give an epoch without any."""
+    position = feed.start + feed.taken
+    if feed.failed:
+        raise ValueError(f"the source failed at batch {position}: go on with `seek`")
+    if position:
+        raise ValueError(
+            f"no epoch is left after batch {position}. Give the source more `epochs`; "
+            "for a DataLoader, with IterableSource(loader, epochs=None)."
+        )
+
+
+def _end_of(feed: Feed) -> BaseException:
+    failure, feed.failure = feed.failure, None
+    if feed.stopped:
+        return Closed("the Prefetcher is closed")
+    if isinstance(failure, StopIteration):  # which would pass for a clean end
+        error = RuntimeError("the source raised StopIteration")
+        error.__cause__ = failure
+        return error
+    return StopIteration() if failure is None else failure
+
+
+def _as_source(given: Source | Iterable[object]) -> Source:
+    if not isinstance(given, Source):
+        if (
+            isinstance(given, str | bytes | os.PathLike)
+            or hasattr(given, "dtype")
+            or has_columns(given)
+            or not isinstance(given, Iterable)
+        ):
+            raise TypeError(
+                f"expected a source or an iterable of batches, not {type(given).__name__}. "
+                "See ArraySource, NpySource, HDF5Source and DatasetSource."
+            )
+        return IterableSource(given)
+    rows = {tuple(shape[:1]) for shape, _ in given.fields}
+    if (len(rows) > 1 or () in rows) and not changes_shape(given):
+        raise ValueError(f"a source's fields must all have the same number of rows: {given.fields}")
+    return given
+
+
+def _batch_size_of(source: Source) -> int:
+    if (rows := internals_of(source)._batch_size) is not None:
+        return rows
+    return int(source.fields[0][0][0]) if source.fields else 0
+
+
+def _epoch_length(source: Source) -> int | None:
+    if (length := getattr(source, "batches_per_epoch", None)) is not None:
+        return int(length)
+    return length_of(source._batches if isinstance(source, IterableSource) else source)

@@ -1,0 +1,175 @@
+"""The memory of one batch, on both sides of the link."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cudabind.core import Buffer, Stream
+from cudabind.train.data.prefetch import in_place
+from cudabind.train.data.prefetch.lending import Lender, Wrap
+from cudabind.train.data.prefetch.transforming import FittedTransform
+from cudabind.train.data.sources.protocol import Field, Filled, bytes_of
+
+_ALIGNMENT = 256
+_LEAST_APART_BYTES = 256 << 10  # beside a copy of this much, a further call does not show
+_MOST_LAYOUTS = 64  # that a slot remembers
+_FIRST = -100  # a priority, so that a batch's kernels do not queue behind the model's
+
+
+def _starts(fields: Sequence[Field]) -> list[int]:
+    return [0, *itertools.accumulate(-(-bytes_of(it) // _ALIGNMENT) * _ALIGNMENT for it in fields)]
+
+
+def bytes_for(fields: Sequence[Field]) -> int:
+    return _starts(fields)[-1]
+
+
+def _split(whole: Buffer, fields: Sequence[Field]) -> list[Buffer]:
+    parts = zip(_starts(fields), fields, strict=False)
+    return [whole[start : start + bytes_of(field)].view(*field) for start, field in parts]
+
+
+class Layout:
+    """Views of a slot's memory, for one set of shapes.
+
+    Small fields lie end to end, so that one copy moves them. Those that are `apart` have device memory of
+    their own, or whoever keeps the labels would keep the images too.
+    """
+
+    def __init__(
+        self,
+        pinned: Buffer,
+        on_host: NDArray[np.uint8],
+        part: Callable[[object, int], Buffer],
+        fields: Sequence[Field],
+        apart: list[int],
+        all_apart: bool,
+    ) -> None:
+        together = [number for number in range(len(fields)) if number not in apart]
+        order = together + apart  # in pinned memory, which stays as it is when the device's is renewed
+        together, apart = ([], order) if all_apart else (together, apart)
+        small = [fields[number] for number in together]
+        loaded = dict(zip(order, _split(pinned, [fields[number] for number in order]), strict=True))
+        self.pinned, self.on_device = pinned[: bytes_for(small)], part("small", bytes_for(small))
+        raw = dict(zip(together, _split(self.on_device, small), strict=True))
+        raw |= {number: part(number, bytes_of(fields[number])).view(*fields[number]) for number in apart}
+        self.loaded, self.raw = ([each[number] for number in range(len(fields))] for each in (loaded, raw))
+        self.copies = [(self.on_device, self.pinned)] * bool(small) + [(raw[n], loaded[n]) for n in apart]
+        # Not through `numpy`, since a slot may be renewed while its upload is pending.
+        self.arrays = tuple(
+            np.ndarray(it.shape, it.dtype, on_host, it.ptr - pinned.ptr) for it in self.loaded
+        )
+        self.buffers = self.raw  # which the consumer gets
+        self.transforms: dict[int, FittedTransform] = {}
+        self.lender: Lender | None = None  # made on the consumer's thread, where its framework is at home
+
+
+class Slot:
+    """It has a stream of its own. A transform then overlaps the next upload, and an export of the batch,
+    which is ordered behind the streams that use its memory, does not wait for later batches.
+
+    `fields` are those that the CPU loads. With a `reader`, they never change. All slots share `sizes`, the
+    bytes that each part of their device memory has grown to.
+    """
+
+    def __init__(
+        self,
+        consumer: Stream,
+        fields: tuple[Field, ...],
+        reader: in_place.ArrayReader | None,
+        transforms: dict[int, FittedTransform],
+        wrap: Wrap | None,
+        sizes: dict[object, int],
+    ) -> None:
+        self._consumer, self._transforms, self._wrap = consumer, transforms, wrap
+        self.reader, self._fields, self._sizes = reader, fields, sizes
+        self._device = device = consumer.device
+        self.stream = device.stream(_FIRST, name="prefetch slot")
+        self.ready, self.consumed = device.event(), device.event()
+        self.arrived = device.event() if transforms else self.ready
+        self._pin(bytes_for(fields))
+        self.gathers: list[Callable[[int], None]] = []
+        self.detour: in_place.Detour | None = None
+        self.filled = Filled(None)
+        self._lent: Lender | None = None
+        self._is_kept = False  # whether the consumer has been seen to keep a batch
+        self.renew()
+        self.read = reader.into(self.layout.arrays) if reader else None
+        self.layout.lender = Lender(self.layout.buffers, wrap)
+
+    def _pin(self, nbytes: int) -> None:
+        self.pinned = self._device.pinned(nbytes, np.uint8)
+        self._on_host = self.pinned.numpy()
+
+    def renew(self) -> None:
+        """Leave the device memory to whoever holds it, and take new."""
+        self._renewing = True  # so that a renewal which Ctrl-C cuts short is done again
+        if self._lent is not None:  # so what it keeps should be no larger than it needs to be
+            self._is_kept, self._sizes = True, {}
+        self._parts, self._layouts = dict[object, Buffer](), dict[object, Layout]()
+        self._lay_out(self._fields)
+        if self.detour is not None and self.reader is not None:
+            pairs = zip(self.reader.placed, self.detour.copies, strict=True)
+            copies = [(self.layout.raw[number], pinned) for number, (_, pinned) in pairs]
+            self.detour = self.detour._replace(copies=copies)
+        self._lent, self._renewing = None, False
+
+    def _part(self, name: object, nbytes: int) -> Buffer:
+        if (part := self._parts.get(name)) is None or part.nbytes < nbytes:
+            size = self._sizes.get(name, 0)
+            size = size if size >= nbytes else max(nbytes, 2 * size)
+            part = self._device.empty(size, np.uint8)
+            part.used_on(self._consumer)  # where another framework's kernels may outlast the slot's use of it
+            self._layouts.clear()  # which would keep the old memory
+            self._parts[name], self._sizes[name] = part, size
+        return part[:nbytes]
+
+    def grow(self, nbytes: int) -> None:
+        """The old memory goes first, since both may not fit the pinned cap."""
+        self._pin(0)
+        self._layouts.clear()
+        self._lay_out(())
+        self._pin(nbytes)
+
+    def room(self, fields: tuple[Field, ...]) -> Sequence[NDArray[Any]]:
+        """Pinned arrays for the next batch, which must fit."""
+        if (layout := self._layouts.get(fields)) is None:
+            self._lay_out(fields)
+        else:
+            self._fields, self.layout = fields, layout
+        return self.layout.arrays
+
+    def _lay_out(self, fields: tuple[Field, ...]) -> None:
+        reader = self.reader
+        large = [number for number, it in enumerate(fields) if bytes_of(it) >= _LEAST_APART_BYTES]
+        # A gather kernel brings all that the CPU has loaded along, in one piece.
+        apart, all_apart = ([], False) if reader and reader.placed else (large, self._is_kept)
+        layout = Layout(self.pinned, self._on_host, self._part, fields, apart, all_apart)
+        if reader is not None:
+            layout.raw = reader.complete(self._device, layout.raw)
+            for buffer in layout.raw:
+                buffer.used_on(self._consumer)
+            landing = layout.loaded[0], layout.on_device, layout.pinned
+            self.gathers = reader.launches(self.stream, layout.raw, *landing)
+        layout.buffers = list(layout.raw)
+        for number, first in self._transforms.items() if fields else ():
+            raw = layout.raw[number]
+            transform = layout.transforms[number] = first.for_field(Field(raw.shape, raw.dtype))
+            output = self._part(("transformed", number), transform.nbytes)
+            layout.buffers[number] = output.view(transform.shape, transform.dtype)
+        if len(self._layouts) >= _MOST_LAYOUTS:
+            del self._layouts[next(iter(self._layouts))]
+        self._fields, self.layout, self._layouts[fields] = fields, layout, layout
+
+    def batch(self) -> Any:
+        layout, (build, rows) = self.layout, self.filled
+        self._lent = layout.lender = lender = layout.lender or Lender(layout.buffers, self._wrap)
+        views = lender.views() if rows is None else tuple(view[:rows] for view in lender.views())
+        return views if build is None else build(views)
+
+    def is_held(self) -> bool:
+        """Whether anything of the consumer's refers to the latest batch. Pending work and graphs do not."""
+        return self._renewing or (self._lent is not None and self._lent.is_held())

@@ -1,0 +1,194 @@
+"""Batches from an indexable dataset, loaded sample by sample."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from contextvars import ContextVar
+from typing import Any, Protocol, TypeVar, Unpack
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cudabind.errors import Error
+from cudabind.train.data.sources.data_loaders import collation_by
+from cudabind.train.data.sources.filling import batches_of, read_through
+from cudabind.train.data.sources.fingerprints import fingerprint, names_of, probe, undoing_global_draws
+from cudabind.train.data.sources.forms import BatchForm, SampleForm
+from cudabind.train.data.sources.items import Parts
+from cudabind.train.data.sources.loaders import Loaders
+from cudabind.train.data.sources.protocol import Filled, Room, begins_epoch
+from cudabind.train.data.sources.rows import OrderSettings, RowSource, order_of
+from cudabind.train.data.sources.shuffling import Purpose, random_bits
+
+_T = TypeVar("_T")
+
+
+class _Dataset(Protocol):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, row: int, /) -> object: ...
+
+
+class _Loading:
+    """One sample's. Most datasets draw nothing, so the generator is made on demand."""
+
+    def __init__(self, seed: int, epoch: int, row: int) -> None:
+        self.seed, self.epoch, self.row = seed, epoch, row
+        self.random: np.random.Generator | None = None
+
+
+_loading: ContextVar[_Loading] = ContextVar("loading")
+
+
+def _apart(sample: object) -> Parts:
+    return Parts(sample, is_sample=True)
+
+
+def _as_it_is(sample: object) -> object:
+    return sample
+
+
+def sample_random() -> np.random.Generator:
+    """Inside a dataset's `__getitem__`: this sample's own random stream.
+
+    It follows from the source's seed, the epoch and the row. So no two ranks, threads or epochs share one,
+    and a run repeats whatever the number of threads.
+    """
+    if (it := _loading.get(None)) is None:
+        raise Error("sample_random() is for a dataset's __getitem__, while a DatasetSource calls it")
+    it.random = it.random or np.random.Generator(random_bits(it.seed, Purpose.SAMPLE, it.epoch, it.row))
+    return it.random
+
+
+class DatasetSource(RowSource):
+    """Batches from anything with `len` and `[row]`, such as a torch Dataset. Keeps it alive.
+
+    A sample is an array or number, or tuples, lists and mappings of them. Mappings keep their keys, and a
+    sample without any is flattened into a tuple. Text and other objects give a list for each batch.
+    Sample 0 is loaded here, for its shapes and dtypes. Then `threads` threads call the dataset at once, and
+    write each sample straight to its place in the batch. By default their number, from 1 to 16, is tuned.
+
+    For samples of several shapes, `collate` makes a ready batch of a list of them, as torch's `collate_fn`
+    does. It is first called here, with the first rows.
+
+    A dataset that is not safe on several threads, such as one that seeks in a shared file, needs `threads=1`.
+    So does one whose draws from a global generator are to repeat; `sample_random` repeats on any number.
+    The other keywords are as for `ArraySource`.
+    """
+
+    _changes_shape = True
+
+    def __init__(
+        self,
+        dataset: _Dataset,
+        batch_size: int,
+        *,
+        threads: int | None = None,
+        collate: Callable[[list[Any]], object] | None = None,
+        **order: Unpack[OrderSettings],
+    ) -> None:
+        if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+            raise TypeError(
+                f"a dataset has __len__ and __getitem__, and {type(dataset).__name__} has not. "
+                "Give an iterable of ready batches to the Prefetcher itself."
+            )
+        self._dataset, self._loaders = dataset, Loaders(threads)
+        self._collate = collate
+        # `_probe` runs beside the prefetch thread, and a collate function need not be safe on several.
+        self._lock, self._is_alone = threading.RLock(), threads == 1
+        self._form: SampleForm | BatchForm | None = None
+        self._paths = []
+        rows, fields = order_of(len(dataset), batch_size, order), []
+        if rows.rows and collate is None:
+            self._form = SampleForm(first := self._sample(rows.seed, 0, 0, _apart))
+            self._paths, fields = list(self._form.rows), list(self._form.rows.values())
+        elif rows.rows and collate is not None:
+            count = min(rows.rows, rows.batch_size)
+            batch = collate([self._sample(rows.seed, 0, row, _as_it_is) for row in range(count)])
+            self._form, first = BatchForm(batch, collation_by(collate, count)), Parts(batch, is_sample=False)
+            self._paths = self._form.paths
+            fields = [it._replace(shape=it.shape[1:]) for it in self._form.fields[: len(self._paths)]]
+        self._beginning = fingerprint(first.arrays) if rows.rows else None
+        self._batch_size = rows.batch_size if rows.rows else 0
+        super().__init__(rows, fields)
+
+    def _sample(self, seed: int, epoch: int, row: int, then: Callable[[object], _T]) -> _T:
+        token = _loading.set(_Loading(seed, epoch, row))
+        try:
+            return then(self._dataset[row])
+        except Exception as error:
+            error.add_note(f"Raised while loading sample {row}, in epoch {epoch}.")
+            raise
+        finally:
+            _loading.reset(token)
+
+    def _names(self) -> list[str]:
+        with self._lock:
+            return names_of((self._dataset, self._collate))
+
+    def _probe(self, names: list[str]) -> tuple[list[str], list[str]]:
+        """With one thread, draws from global generators repeat, whenever this comes between two batches."""
+
+        def load(epoch: int, row: int) -> object:
+            sample = self._sample(self.seed, epoch, row, _as_it_is)
+            return sample if self._collate is None else self._collate([sample])
+
+        with self._lock, undoing_global_draws() if self._is_alone else nullcontext():
+            return probe(names, self._order.rows, load)
+
+    def _fill(self, index: int, room: Room) -> Filled | None:
+        with self._lock if self._is_alone else nullcontext():
+            return self._load_batch(index, room)
+
+    def _load_batch(self, index: int, room: Room) -> Filled | None:
+        if (rows := self._rows_of(index)) is None or (form := self._form) is None:
+            return None
+        numbers, epoch = rows.tolist(), self._order.locate(index)[0]
+        if isinstance(form, BatchForm):
+            return self._fill_collated(form, numbers, index, room)
+        out = room(self.fields)
+        objects: list[dict[str, object]] = [{}] * len(numbers)
+
+        def load(place: int) -> None:
+            parts = self._sample(self.seed, epoch, row := numbers[place], _apart)
+            for batch, array in zip(out, form.in_order(parts, f"sample {row}"), strict=True):
+                batch[place] = array
+            objects[place] = parts.objects
+
+        self._loaders.run(load, len(numbers))
+        return Filled(form.builder(objects), None if len(numbers) == len(out[0]) else len(numbers))
+
+    def _fill_collated(self, form: BatchForm, numbers: list[int], index: int, room: Room) -> Filled:
+        assert self._collate is not None
+        # Few collators take an empty list. So a rank without rows collates row 0, and drops it.
+        wanted, epoch = numbers or [0], self._order.locate(index)[0]
+        samples: list[object] = [None] * len(wanted)
+
+        def load(place: int) -> None:
+            samples[place] = self._sample(self.seed, epoch, wanted[place], _as_it_is)
+
+        self._loaders.run(load, len(wanted))
+        with self._lock:
+            batch = self._collate(samples)
+        return form.fill(batch if numbers else form.without_rows(batch), index, room)
+
+    def read(self, index: int, out: Sequence[NDArray[Any]]) -> int | None:
+        """Write batch `index` into the first rows of `out`, and return how many. Past the end, None.
+
+        Blocks until they are there.
+        """
+        if self._collate is not None:
+            return read_through(self._fill, index, out)
+        if (filled := self._fill(index, lambda fields: out)) is None:
+            return None
+        return len(out[0]) if filled.rows is None else filled.rows
+
+    def _begins_epoch(self, index: int) -> bool:
+        return begins_epoch(index, self._order.locate)
+
+    def __iter__(self) -> Iterator[Any]:
+        """Every batch from the first, in new arrays."""
+        return batches_of(self)
+
+    def _release(self) -> None:
+        self._loaders.close()

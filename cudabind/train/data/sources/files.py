@@ -1,0 +1,214 @@
+"""What sources on disk share: fields that run through several files, none of which may change."""
+
+import errno
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cudabind.core import RowGather
+from cudabind.train.data.sources.file_changes import WatchedFile, require_unchanged
+from cudabind.train.data.sources.items import require_like
+from cudabind.train.data.sources.loaders import Loaders
+from cudabind.train.data.sources.paths import listing
+from cudabind.train.data.sources.protocol import Field
+from cudabind.train.data.sources.rows import OrderSettings, RowSource, order_of
+
+
+def as_native(arrays: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
+    """Views that RowGather's threads can copy straight into a batch, or none if there are no such views.
+
+    If their dtype is not that of the arrays, the batch then needs `swap_bytes`.
+    """
+    dtype = arrays[0].dtype
+    native = dtype.newbyteorder("=")
+    # A record may have fields of both orders.
+    if (dtype != native and dtype.names) or any(
+        it.dtype != dtype or not it.flags.c_contiguous for it in arrays
+    ):
+        return []
+    return [array.view(native) for array in arrays]
+
+
+def swap_bytes(batch: NDArray[Any]) -> None:
+    """A cast is several times faster than `byteswap`, and in one dimension needs no copy."""
+    flat = batch.reshape(-1)
+    flat[...] = flat.view(flat.dtype.newbyteorder())
+
+
+class MappedRows:
+    """Gathers the rows' raw elements in the file's order, and converts that copy.
+
+    It reads through RowGather, since NumPy would die of SIGBUS if the file shrank.
+    """
+
+    def __init__(self, array: NDArray[Any]) -> None:
+        self._array, self._is_fortran = array, np.isfortran(array)
+        table = array.reshape(len(array), math.prod(array.shape[1:]), order="A")
+        self._raw = table.view(f"S{array.itemsize}")
+        self._gather = RowGather([self._raw])
+
+    def __len__(self) -> int:
+        return len(self._array)
+
+    def tasks(
+        self, rows: NDArray[np.int64], out: NDArray[Any], places: NDArray[np.int64]
+    ) -> list[Callable[[], None]]:
+        return [partial(self._read, rows, out, places)]
+
+    def _read(self, rows: NDArray[np.int64], out: NDArray[Any], places: NDArray[np.int64]) -> None:
+        raw = np.empty((len(rows), self._raw.shape[1]), self._raw.dtype)
+        self._gather.into([raw])(rows)
+        shape = len(rows), *self._array.shape[1:]
+        out[places] = raw.view(self._array.dtype).reshape(shape, order="F" if self._is_fortran else "C")
+
+
+Task = Callable[[], object]
+Numbers = NDArray[np.int64]
+
+
+@contextmanager
+def opening() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if errno.EMFILE in (error.errno, getattr(error.__cause__, "errno", None)):
+            error.add_note(
+                "A source keeps each of its files open, some twice: raise the limit with `ulimit -n`."
+            )
+        raise
+
+
+class Reader(Protocol):
+    """Rows that cannot be mapped."""
+
+    def __len__(self) -> int: ...
+
+    def tasks(self, rows: Numbers, out: NDArray[Any], places: Numbers) -> Iterable[Task]:
+        """Functions that may run at once, and together set `out[places]` to these rows."""
+
+
+@dataclass(frozen=True)
+class Part:
+    """A field's rows in one file."""
+
+    name: str
+    files: Sequence[WatchedFile]  # all that its bytes come from
+    row: Field
+    rows: NDArray[Any] | Reader
+
+
+class _Column:
+    def __init__(self, parts: Sequence[Part]) -> None:
+        for part in parts:
+            require_like(part.row, part.name, parts[0].row, parts[0].name)
+        self.parts = parts
+        self.starts = np.cumsum([0, *(len(part.rows) for part in parts)])
+        arrays = [part.rows for part in parts if isinstance(part.rows, np.ndarray)]
+        self.is_mapped = len(arrays) == len(parts)
+        self.arrays = as_native(arrays) if self.is_mapped else []  # if one gather can take them
+        self.swapped = bool(self.arrays) and self.arrays[0].dtype != arrays[0].dtype
+        self._readers = [] if self.arrays else [_reader_of(part.rows) for part in parts]
+
+    def tasks(self, rows: Numbers, out: NDArray[Any]) -> Iterator[Task]:
+        for number, places in grouped(_numbers(self.starts, rows)):
+            yield from self._readers[number].tasks(rows[places] - self.starts[number], out, places)
+
+
+def _numbers(starts: Numbers, rows: Numbers) -> Numbers:
+    """Of the spans that hold these rows."""
+    return starts[1:].searchsorted(rows, "right")
+
+
+class _Files:
+    """Which files a batch comes from, looked up once for all fields."""
+
+    def __init__(self, columns: Sequence[_Column]) -> None:
+        self._starts = np.unique(np.concatenate([column.starts for column in columns]))
+        firsts = self._starts[:-1]
+        parts = [[column.parts[number] for number in _numbers(column.starts, firsts)] for column in columns]
+        self._by_span = [
+            list({file for it in span for file in it.files}) for span in zip(*parts, strict=True)
+        ]
+
+    def holding(self, rows: Numbers) -> list[WatchedFile]:
+        if len(spans := self._by_span) == 1:
+            return spans[0]
+        numbers = set(_numbers(self._starts, rows).tolist())
+        return list({file for number in numbers for file in spans[number]})
+
+
+def _reader_of(rows: NDArray[Any] | Reader) -> Reader:
+    return MappedRows(rows) if isinstance(rows, np.ndarray) else rows
+
+
+def grouped(numbers: Numbers) -> Iterator[tuple[int, Numbers]]:
+    """Each number that occurs, with its positions."""
+    order = np.argsort(numbers, kind="stable")
+    distinct, starts = np.unique(numbers[order], return_index=True)
+    return zip(distinct.tolist(), np.split(order, starts[1:]), strict=False)
+
+
+class _Contents:
+    """Plain arrays go through one threaded gather, and the others through the loaders."""
+
+    def __init__(self, columns: Sequence[_Column], threads: int | None) -> None:
+        self._columns, self._loaders = columns, Loaders(threads)
+        self._files, mapped = _Files(columns), [column.arrays for column in columns if column.arrays]
+        self._gather = RowGather(mapped) if mapped else None
+        self._has_unmapped = not all(column.is_mapped for column in columns)
+
+    def load(self, rows: Numbers, out: Sequence[NDArray[Any]]) -> None:
+        files = self._files.holding(rows)
+        if self._has_unmapped:  # HDF5 is not to parse a file that has changed under it
+            require_unchanged(files)
+        try:
+            self._read(rows, out)
+        except Exception as error:
+            require_unchanged(files)  # which would be the cause
+            if isinstance(error, OSError) and error.errno == errno.EIO:
+                error.add_note(f"The batch is from {listing(sorted(str(file.path) for file in files))}.")
+            raise
+        require_unchanged(files)
+
+    def _read(self, rows: Numbers, out: Sequence[NDArray[Any]]) -> None:
+        pairs = list(zip(self._columns, out, strict=True))
+        if self._gather is not None:
+            self._gather.into([array for column, array in pairs if column.arrays])(rows)
+        for column, array in pairs:
+            if column.swapped:
+                swap_bytes(array[: len(rows)])
+        tasks = [task for column, array in pairs if not column.arrays for task in column.tasks(rows, array)]
+        if tasks:
+            self._loaders.run(lambda number: tasks[number](), len(tasks))
+
+
+class FileSource(RowSource):
+    def __init__(
+        self, fields: Sequence[Sequence[Part]], batch_size: int, threads: int | None, order: OrderSettings
+    ) -> None:
+        columns = [_Column(parts) for parts in fields]
+        require_equal_lengths([(column.parts[0].name, int(column.starts[-1])) for column in columns])
+        self._contents: _Contents | None = _Contents(columns, threads)
+        rows = int(columns[0].starts[-1])
+        super().__init__(order_of(rows, batch_size, order), [column.parts[0].row for column in columns])
+
+    def _load(self, rows: Numbers, out: Sequence[NDArray[Any]], epoch: int) -> None:
+        contents = self._contents
+        self._require_open()
+        assert contents is not None
+        contents.load(rows, out)
+
+    def _release(self) -> None:
+        self._contents = None
+
+
+def require_equal_lengths(lengths: Sequence[tuple[str, int]]) -> None:
+    if len({rows for _, rows in lengths}) > 1:
+        each = ", ".join(f"{name} has {rows} rows" for name, rows in lengths)
+        raise ValueError(f"size mismatch: the fields differ in length: {each}")

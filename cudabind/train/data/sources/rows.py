@@ -1,0 +1,176 @@
+"""Which rows make up which batch: the part that all sources with numbered rows share."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, Final, NamedTuple, Self, TypedDict
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cudabind.errors import Closed
+from cudabind.train.checks import at_least
+from cudabind.train.data.sources.protocol import Field, Internals, batched, checked_rank, total_batches
+from cudabind.train.data.sources.shuffling import Shuffle
+
+_BLOCK_ROWS = 4096  # looked up at a time: enough to hide NumPy's overhead, and too few to stall a step
+
+
+class OrderSettings(TypedDict, total=False):
+    """As `ArraySource` takes them."""
+
+    shuffle: bool
+    seed: int
+    rank: int
+    size: int
+    epochs: int | None
+    drop_last: bool
+
+
+class Start(NamedTuple):
+    """This `batch` begins at `place` in the order of `epoch`, where another batch size had left off."""
+
+    batch: int
+    epoch: int
+    place: int
+
+
+class Order:
+    """Any batch's rows follow from its number and `start`, so that resuming needs nothing else."""
+
+    def __init__(
+        self,
+        rows: int,
+        batch_size: int,
+        shuffle: bool = False,
+        seed: int = 0,
+        rank: int = 0,
+        size: int = 1,
+        epochs: int | None = None,
+        drop_last: bool = False,
+    ) -> None:
+        self.rows, self.shuffle, self.drop_last = rows, shuffle, drop_last
+        self.batch_size = at_least(1, "batch_size", batch_size)
+        self.seed = at_least(0, "seed", seed)
+        self.rank, self.size = checked_rank(rank, size)
+        self.epochs = None if epochs is None else at_least(0, "epochs", epochs)
+        self.stride = self.batch_size * self.size
+        self.batches_per_epoch = self.batches_from(0)
+        self._block_batches = max(_BLOCK_ROWS // self.batch_size, 1)
+        # Each is replaced whole, so that several threads may read one source.
+        self._shuffle: tuple[int, Shuffle] | None = None
+        self._block: tuple[tuple[int, int], NDArray[np.int64]] | None = None
+        self.start: Start | None = None
+
+    def batches_from(self, place: int) -> int:
+        left = max(self.rows - place, 0)
+        return left // self.stride if self.drop_last else -(-left // self.stride)
+
+    def index_at(self, epoch: int, place: int) -> int:
+        """The number for a batch that begins there, such that its epoch ends at the usual one."""
+        return (epoch + 1) * self.batches_per_epoch - self.batches_from(place)
+
+    def locate(self, index: int) -> tuple[int, int, int]:
+        """A batch's epoch, the place from which that epoch is cut, and its number counted from there."""
+        start = self.start
+        if start is not None and index >= start.batch:
+            if (step := index - start.batch) < self.batches_from(start.place):
+                return start.epoch, start.place, step
+            index = self.index_at(start.epoch, start.place) + step
+        epoch, step = divmod(index, self.batches_per_epoch or 1)
+        return epoch, 0, step
+
+    def place_of(self, index: int) -> tuple[int, int]:
+        """A batch's epoch, and how many rows of that epoch's order all ranks have had before it."""
+        epoch, first, step = self.locate(index)
+        return epoch, first + step * self.stride
+
+    def rows_of(self, index: int) -> NDArray[np.int64] | None:
+        if not self.batches_per_epoch:
+            return None
+        epoch, first, step = self.locate(index)
+        if self.epochs is not None and epoch >= self.epochs:
+            return None
+        within = step % self._block_batches
+        key, block = (epoch, first + (step - within) * self.stride), self._block
+        if block is None or block[0] != key:
+            block = self._block = key, self._look_up(*key)
+        # Now, while steps are queued: after an epoch, many loops let the device run dry.
+        if step + 1 == self.batches_per_epoch > self._block_batches:
+            self._block = (epoch + 1, 0), self._look_up(epoch + 1, 0)
+        return block[1][within * self.batch_size : (within + 1) * self.batch_size]
+
+    def _look_up(self, epoch: int, place: int) -> NDArray[np.int64]:
+        # Ranks take turns row by row, so that a short batch is shared evenly.
+        end = min(place + self._block_batches * self.stride, self.rows)
+        places = np.arange(place + self.rank, end, self.size)
+        if not self.shuffle:
+            return places
+        shuffle = self._shuffle
+        if shuffle is None or shuffle[0] != epoch:
+            shuffle = self._shuffle = epoch, Shuffle(self.rows, self.seed, epoch)
+        return shuffle[1].rows_at(places)
+
+
+def order_of(rows: int, batch_size: int, settings: OrderSettings) -> Order:
+    if unknown := settings.keys() - OrderSettings.__annotations__:
+        known = ", ".join(OrderSettings.__annotations__)
+        raise TypeError(f"a source has no setting {min(unknown)!r}. Those of the order are {known}.")
+    return Order(rows, batch_size, **settings)
+
+
+class RowSource(Internals):
+    """A source whose rows can be read in any order."""
+
+    def __init__(self, order: Order, rows: Sequence[Field]) -> None:
+        self.fields: Final = batched(rows, order.batch_size)
+        self.batches_per_epoch: Final = order.batches_per_epoch
+        self.seed: Final = order.seed
+        self.rank: Final = order.rank
+        self.size: Final = order.size
+        self._order = order
+        self._total_batches = total_batches(order.batches_per_epoch, order.epochs)
+        self._closed = False
+
+    def _load(self, rows: NDArray[np.int64], out: Sequence[NDArray[Any]], epoch: int) -> None:
+        raise NotImplementedError
+
+    def _release(self) -> None:
+        """Drop references, and no more: a read may be under way on another thread."""
+
+    def _rows_of(self, index: int) -> NDArray[np.int64] | None:
+        if self._closed:
+            self._require_open()
+        return self._order.rows_of(index)
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise Closed(f"the {type(self).__name__} is closed")
+
+    def read(self, index: int, out: Sequence[NDArray[Any]]) -> int | None:
+        """Write batch `index` into the first rows of `out`, and return how many. Past the end, None.
+
+        Blocks until they are there.
+        """
+        if (rows := self._rows_of(index)) is None:
+            return None
+        self._load(rows, out, self._order.locate(index)[0])
+        return len(rows)
+
+    def __iter__(self) -> Iterator[tuple[NDArray[Any], ...]]:
+        """Every batch from the first, as a tuple of new arrays."""
+        for index in itertools.count():
+            out = [np.empty(*field) for field in self.fields]
+            if (rows := self.read(index, out)) is None:
+                return
+            yield tuple(array[:rows] for array in out)
+
+    def close(self) -> None:
+        """Let go of files and threads, as dropping the source does. Never waits."""
+        self._closed = True
+        self._release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

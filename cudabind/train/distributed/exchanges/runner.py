@@ -1,0 +1,75 @@
+"""A solver's side of its exchange."""
+
+from collections.abc import Callable, Mapping
+
+from cudabind.comm import Comm
+from cudabind.core import Buffer, Stream
+from cudabind.train.distributed.control import RollCall
+from cudabind.train.distributed.exchanges import Exchange, Replica, Sharing
+from cudabind.train.distributed.exchanges.replica import Readiness
+from cudabind.train.distributed.traffic import Traffic
+from cudabind.train.optim.parameters import Parameters
+from cudabind.train.optim.results import Results
+from cudabind.train.optim.update import Update
+
+
+class Exchanging:
+    def __init__(
+        self,
+        exchange: Exchange,
+        parameters: Parameters,
+        traffic: Traffic,
+        stream: Stream,
+        update: Update,
+        results: Results,
+        timeout: float | None,
+    ) -> None:
+        self.traffic, self.readiness = traffic, Readiness(stream)
+        self.roll = RollCall(traffic, stream, parameters.dtype, timeout)
+        self._comm: Comm = traffic.comm
+        self._replica = Replica(
+            parameters, self._comm, stream, timeout,
+            update=update, results=results, roll=self.roll, traffic=traffic, readiness=self.readiness,
+        )  # fmt: skip
+        self._sharing = exchange.start(self._replica)
+        if not isinstance(self._sharing, Sharing):
+            raise TypeError(f"an exchange's start must return a train.Sharing, not {self._sharing!r}")
+        self.unsettled = False
+        # With nothing to settle, the ranks' weights are the same after every step.
+        self.in_lockstep = type(self._sharing).settle is Sharing.settle
+
+    @property
+    def kept(self) -> Mapping[str, tuple[Buffer, bool]]:
+        return self._replica._kept
+
+    def use_graphs(self, wanted: bool, eager_sharing: bool) -> None:
+        """Only once: all ranks must replay a collective, or none."""
+        self.roll.segment.enabled = wanted and self._comm.capturable
+        self._replica._graphs = self.roll.segment.enabled and not eager_sharing
+
+    def step(self, gradients_ready: Callable[[], object] | None) -> None:
+        replica, self.unsettled = self._replica, True
+        replica._updates, replica._before_update = 0, gradients_ready
+        try:
+            self._sharing.step()
+            if replica._updates != 1:
+                raise ValueError(f"an exchange must update once in a step, not {replica._updates} times")
+        except BaseException as error:
+            if self.roll.shared:  # the other ranks have part of this step, and cannot take it back
+                self._comm.abort(timeout=0, reason=repr(error))
+            raise
+        finally:
+            replica._before_update = None
+
+    def settle(self) -> bool:
+        self.unsettled = False
+        return self._sharing.settle()
+
+    def reset(self, pending: bool) -> None:
+        self._sharing.reset()
+        self.unsettled = pending
+
+    def close(self) -> None:
+        self._replica._drop_graphs()
+        self.roll.close()
+        self._sharing.close()

@@ -1,0 +1,1 @@
+"""Parameters, update rules, and the kernels that apply them."""

@@ -1,0 +1,1 @@
+"""The solver, the parts of its step, and its callbacks."""

@@ -1,0 +1,188 @@
+"""The ready-made callbacks: evaluation, logging, a progress bar and a history."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from cudabind.errors import Unavailable
+from cudabind.train.batches import Batch
+from cudabind.train.checks import at_least
+from cudabind.train.data.prefetch import Prefetcher
+from cudabind.train.distributed.peers import Peers
+from cudabind.train.optim.results import StepResult
+from cudabind.train.solver.evaluation import require_own
+from cudabind.train.solver.hooks import Callback, call_alone
+from cudabind.train.solver.stopping import until
+
+if TYPE_CHECKING:
+    from cudabind.train.solver.solver import Solver
+
+
+class Evaluate(Callback):
+    """Evaluates `every` so many steps and at the end, and reports the metrics.
+
+    `batches` is a `Prefetcher`, of which the first epoch is taken each time, or a list of batches.
+    `count` limits them. `at_start` also evaluates the untrained model. A stop abandons an evaluation.
+    Each one waits for the stream.
+
+    With `sharded`, each rank scores its own batches with rank 0's model, and gets the metrics over all of
+    them. That is the default if the prefetcher's source has a `size` above 1. Otherwise only rank 0 does.
+    """
+
+    def __init__(
+        self,
+        batches: Iterable[Batch],
+        every: int | None = None,
+        *,
+        count: int | None = None,
+        at_start: bool = True,
+        sharded: bool | None = None,
+    ) -> None:
+        if isinstance(batches, Iterator) and not isinstance(batches, Prefetcher):
+            raise TypeError(f"a {type(batches).__name__} can be evaluated on only once: give a Prefetcher")
+        self._batches, self._at_start = batches, at_start
+        self._every = None if every is None else at_least(1, "every", every)
+        self._count = None if count is None else at_least(1, "count", count)
+        self._latest: int | None = None
+        self._sharded = isinstance(batches, Prefetcher) and batches._ranks > 1 if sharded is None else sharded
+
+    def _terms(self) -> tuple[object, ...]:
+        return (f"Evaluate(every={self._every}, at_start={self._at_start}, sharded=True)",) * self._sharded
+
+    def on_attach(self, solver: Solver) -> None:
+        self._latest = None
+        solver.evaluate(())  # refuses a model that cannot, before it is trained
+        require_own(self._batches, solver.batches, solver.stream)
+
+    def on_step_start(self, solver: Solver) -> None:
+        if self._at_start and not solver.iteration:
+            self._evaluate(solver)
+
+    def on_step_end(self, solver: Solver) -> None:
+        self._latest = None
+        if self._every and not solver.iteration % self._every:
+            self._evaluate(solver)
+
+    def on_settle(self, solver: Solver) -> None:
+        self._latest = None
+
+    def on_finish(self, solver: Solver) -> None:
+        if not solver.stopped:
+            self._evaluate(solver)
+
+    def _evaluate(self, solver: Solver) -> None:
+        solver.synchronize()  # on every rank, so that all hear of a bad gradient in the same step
+        if self._latest == solver.iteration:
+            return
+        metrics = self._on_all_ranks(solver) if self._sharded and solver._shared else self._on_rank_0(solver)
+        if metrics is not None:
+            if not metrics:
+                raise ValueError(
+                    "there is nothing to report: the evaluation counted nothing, or has no metrics"
+                )
+            self._latest = solver.iteration
+            call_alone(type(solver).report, solver, metrics)
+
+    def _on_rank_0(self, solver: Solver) -> dict[str, Any] | None:
+        if solver.rank or solver.stopping:
+            return None
+        metrics = solver.evaluate(self._until_stopped(solver))
+        return None if solver.stopping else metrics
+
+    def _on_all_ranks(self, solver: Solver) -> dict[str, Any] | None:
+        solver._refresh_model()
+        with solver._replicas.as_rank_0():
+            totals = solver._totals_of(self._until_stopped(solver))
+        # The slowest rank's share is bounded by the communicator's timeout, not by the solver's.
+        gather = Peers(solver.comm, solver.stream, None).from_every_rank
+        parts = gather(None if solver.stopping else totals)
+        return None if None in parts else solver._evaluation.metrics(parts, gather)
+
+    def _until_stopped(self, solver: Solver) -> Iterator[Batch]:
+        return itertools.islice(until(lambda: solver.stopping, self._batches), self._count)
+
+
+def _listed(metrics: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name} {_brief(value)}" for name, value in metrics.items())
+
+
+def _brief(value: Any) -> str:
+    if isinstance(value, np.ndarray) and value.ndim:
+        return " ".join(np.array2string(value, precision=4, threshold=25, edgeitems=2).split())
+    return f"[{', '.join(map(_brief, value))}]" if isinstance(value, list) else f"{value:.5g}"
+
+
+class Log(Callback):
+    """On rank 0, writes a line `every` so many steps, and one for each evaluation. It never waits.
+
+    `write` takes a line, as `print`, `logger.info` and `tqdm.write` do.
+    """
+
+    def __init__(self, every: int = 100, *, write: Callable[[str], object] = print) -> None:
+        self._every, self._write = at_least(1, "every", every), write
+
+    def on_result(self, solver: Solver, result: StepResult) -> None:
+        if not result.iteration % self._every and not solver.rank and result.smoothed_loss is not None:
+            self._write(f"iteration {result.iteration}: loss {result.smoothed_loss:.5g}, lr {result.rate:g}")
+
+    def on_metrics(self, solver: Solver, metrics: Mapping[str, Any]) -> None:
+        if not solver.rank:
+            self._write(f"iteration {solver.iteration}: evaluated {_listed(metrics)}")
+
+
+class Progress(Callback):
+    """On rank 0, a progress bar with the smoothed loss and the latest metrics. `settings` go to tqdm."""
+
+    def __init__(self, **settings: Any) -> None:
+        try:
+            from tqdm.auto import tqdm
+        except ImportError as error:
+            raise Unavailable("Progress needs tqdm: install cudabind's progress extra") from error
+        self._new_bar, self._settings = tqdm, settings
+        self._bar: Any = None
+        self._metrics = ""
+
+    def on_result(self, solver: Solver, result: StepResult) -> None:
+        if solver.rank:
+            return
+        if self._bar is None:
+            usual: dict[str, Any] = {"total": solver.max_iter, "initial": result.iteration, "unit": "step"}
+            self._bar = self._new_bar(**usual | self._settings)
+        self._show(result.smoothed_loss)
+        self._bar.update(result.iteration + 1 - self._bar.n)
+
+    def on_metrics(self, solver: Solver, metrics: Mapping[str, Any]) -> None:
+        self._metrics = f"; evaluated {_listed(metrics)}"
+        if self._bar is not None:
+            self._show(solver.loss)
+
+    def _show(self, loss: float | None) -> None:
+        if loss is not None:
+            self._bar.set_postfix_str(f"loss {loss:.4g}{self._metrics}", refresh=False)
+
+    def on_finish(self, solver: Solver) -> None:
+        if self._bar is not None:
+            self._bar.close()
+            self._bar = None
+
+    on_close = on_finish
+
+
+class History(Callback):
+    """Keeps `steps`, the result of `every` so many steps, and `metrics`, what was reported by iteration."""
+
+    def __init__(self, every: int = 1) -> None:
+        self._every = at_least(1, "every", every)
+        self.steps: list[StepResult] = []
+        self.metrics: dict[int, dict[str, Any]] = {}
+
+    def on_result(self, solver: Solver, result: StepResult) -> None:
+        if not result.iteration % self._every:
+            self.steps.append(result)
+
+    def on_metrics(self, solver: Solver, metrics: Mapping[str, Any]) -> None:
+        self.metrics.setdefault(solver.iteration, {}).update(metrics)

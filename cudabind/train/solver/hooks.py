@@ -1,0 +1,130 @@
+"""What a callback is, and how a solver calls it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import TYPE_CHECKING
+
+from cudabind.errors import NonFiniteGradient
+from cudabind.train.optim.results import StepResult
+from cudabind.train.user_code import is_users
+
+if TYPE_CHECKING:
+    from cudabind.train.solver.solver import Solver
+
+EACH_ITS_OWN = "give each worker its own, with callbacks=lambda worker: [...]"
+
+
+class Callback:
+    """Override what you need. A solver calls its callbacks in their order, on its thread, outside any graph.
+
+    The three `on_step_start`, `on_gradients_ready` and `on_step_end` are called as a step is enqueued: work
+    that they put on `solver.stream`, or do on a `TorchModel`'s module, runs at that point of the step.
+
+    Give it `state_dict()` and `load_state_dict(state)` to have its state in snapshots. A resumed solver loads
+    the state after every `on_attach`.
+    """
+
+    def on_attach(self, solver: Solver) -> None:
+        """The solver has been built."""
+
+    def on_step_start(self, solver: Solver) -> None:
+        """The step has its first batch, but no rate yet."""
+
+    def on_gradients_ready(self, solver: Solver) -> None:
+        """`parameters.grads` is `iter_size` times the mean gradient: shared among ranks, but not clipped."""
+
+    def on_step_end(self, solver: Solver) -> None:
+        """`solver.iteration` now counts this step."""
+
+    def on_result(self, solver: Solver, result: StepResult) -> None:
+        """The device has finished a step. Called for each in turn, up to `run_ahead` steps late."""
+
+    def on_metrics(self, solver: Solver, metrics: Mapping[str, float]) -> None:
+        """`solver.report` was called, as it is after an evaluation."""
+
+    def on_settle(self, solver: Solver) -> None:
+        """The exchange has changed the weights outside a step, as a last average does."""
+
+    def on_finish(self, solver: Solver) -> None:
+        """`solve` is over, or a call was stopped, as `solver.stopped` tells. No step is pending."""
+
+    def on_close(self, solver: Solver) -> None:
+        """The solver is being closed."""
+
+    def _prepare(self, solver: Solver) -> None:
+        """Before any callback's `on_attach`."""
+
+    def _terms(self) -> tuple[object, ...]:
+        """What all ranks must have alike, since it makes collectives."""
+        return ()
+
+    def _unwrapped(self) -> Callback:
+        """The callback that the user gave."""
+        return self
+
+
+_NAMES = [name for name in vars(Callback) if name.startswith("on_")]
+
+
+class Hooks:
+    """For each hook, the methods that override it. The rest would only slow a step."""
+
+    def __init__(self, callbacks: Iterable[Callback]) -> None:
+        self.methods: dict[str, list[Callable[..., object]]] = {name: [] for name in _NAMES}
+        for callback in callbacks:
+            if not isinstance(callback, Callback):
+                raise TypeError(f"a callback must be an instance of train.Callback, not {callback!r}")
+            for name, method in overrides(callback).items():
+                self.methods[name].append(method)
+        self.methods["on_attach"].append(lambda solver: solver._state.extras.attached())
+        self.watch_gradients = bool(self.methods["on_gradients_ready"])
+
+    def call(self, hook: str, solver: Solver, *args: object) -> None:
+        for method in self.methods[hook]:
+            method(solver, *args)
+
+    def call_all(self, hook: str, solver: Solver, first: int = 0) -> None:
+        """One callback's failure must not cost a later one its snapshot, unless that would be a bad one."""
+        for number, method in enumerate(self.methods[hook][first:], first + 1):
+            try:
+                method(solver)
+            except Exception as error:
+                if not isinstance(error, NonFiniteGradient):
+                    self.call_all(hook, solver, number)
+                raise
+
+    def call_last(self, hook: str, callback: Callback) -> None:
+        method = getattr(callback, hook)
+        self.methods[hook].sort(key=lambda each: method in (each, *getattr(each, "args", ())))
+
+    def drop(self) -> None:
+        self.methods = {name: [] for name in _NAMES}
+
+
+def overrides(callback: Callback) -> dict[str, Callable[..., object]]:
+    """By hook, as a solver calls them."""
+    methods = {name: getattr(callback, name) for name in _NAMES}
+    return {
+        name: partial(_call_users, method) if is_users(method) else method
+        for name, method in methods.items()
+        if getattr(method, "__func__", None) is not getattr(Callback, name)
+    }
+
+
+def _call_users(method: Callable[..., object], solver: Solver, *args: object) -> None:
+    segment = solver._segment
+    segment.give_control()
+    try:
+        method(solver, *args)
+    finally:  # it may have called the solver, and gone on after that
+        segment.caller_had_control = True
+
+
+def call_alone(method: Callable[..., object], solver: Solver, *args: object) -> None:
+    was, solver._alone = solver._alone, True
+    try:
+        method(solver, *args)
+    finally:
+        solver._alone = was

@@ -1,0 +1,138 @@
+"""Enqueues one step: its forward and backward passes, the sharing and the update."""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+from cudabind.core import Stream
+from cudabind.errors import Error
+from cudabind.train.batches import Batch, rows_of
+from cudabind.train.distributed.exchanges.replica import Marks, Readiness
+from cudabind.train.distributed.exchanges.runner import Exchanging
+from cudabind.train.model import Model, note_new_weights
+from cudabind.train.optim.tally import add_mean, require_scalar
+from cudabind.train.optim.update import Update
+from cudabind.train.segments import Segment
+from cudabind.train.solver.graphs import Graphs, ModelSegment, can_capture
+from cudabind.train.solver.weighting import Weighting
+
+
+class Passes:
+    """Where nothing comes between the backward pass and the update, a whole step is one graph."""
+
+    def __init__(
+        self,
+        model: Model,
+        update: Update,
+        stream: Stream,
+        exchanging: Exchanging | None,
+        iter_size: int,
+        gradients_are_watched: bool,
+        timeout: float | None,
+    ) -> None:
+        self._model, self._update, self._stream, self._iter_size = model, update, stream, iter_size
+        self._exchanging = exchanging
+        self._readiness = Readiness(stream) if exchanging is None else exchanging.readiness
+        self._fused = (
+            iter_size == 1 and exchanging is None and not gradients_are_watched and update.capturable
+        )
+        unison = None if exchanging is None else exchanging.traffic.unison
+        self.of_model, self._ending = ModelSegment(stream, model, unison, timeout), Segment(stream)
+        count = getattr(model, "loss_count", None)
+        self._loss_count = None if count is None else require_scalar(count, "loss_count", whole=True)
+        self._weighting = None
+        if self._loss_count is not None and not self._fused:
+            self._weighting = Weighting(self._loss_count, model, stream, iter_size, exchanging)
+        self._had_last_pass = False  # whether the gradient is that of the step's last pass, not put aside
+        self.count = self.rows = 0  # of this step so far
+        self.counted = False  # whether the other ranks know this step's rows
+        self._unit = 0.0  # the gradient so far is the sum over its rows, divided by this
+
+    def use_graphs(self, wanted: Graphs) -> None:
+        self.of_model.use_graphs(wanted)
+        self._ending.enabled = bool(wanted) and can_capture(self._stream) and self._update.capturable
+        self._ending.clear()
+
+    def add(self, batch: Batch) -> None:
+        rows, self._readiness.marks = rows_of(batch), {}
+        if last := self.count + 1 == self._iter_size:
+            self._count(self.rows + rows)
+        if rows:
+            self._change_unit(rows)
+            self._readiness.marks = self.of_model.run_pass(True, batch, self._backward)
+            self._had_last_pass = last
+            if self._weighting is not None and not last:
+                self._weighting.put_aside()
+                self._readiness.marks = {}
+        self.count += 1
+        self.rows += rows
+
+    def _count(self, rows: int) -> None:
+        """Ahead of the last pass, so that its gradients can be weighted as they come."""
+        if self._exchanging is None:
+            return
+        if self.counted:
+            self._exchanging.roll.require_rows(rows)
+        else:
+            self.counted, self._readiness.marks = True, {}
+            self._exchanging.roll.count(rows)
+
+    def _change_unit(self, rows: float) -> None:
+        """So that a short batch counts by its rows. Full batches need no pass for that."""
+        if self._unit and self._unit != rows and self._weighting is None:
+            self._update.rescale(self._unit / rows)
+            self._readiness.marks = {}
+        self._unit = rows
+
+    def _backward(self, batch: Batch) -> Marks:
+        parameters, marks = self._model.parameters, self._readiness.begin()
+        try:
+            parameters._listener = self._readiness.note if self._readiness.group_of else None
+            if self._weighting is not None:
+                self._weighting.split_losses(True)
+            loss = require_scalar(
+                self._model.forward_backward(self._stream, batch), "forward_backward's loss"
+            )
+        finally:
+            parameters._listener = None
+            if self._weighting is not None:
+                self._weighting.split_losses(False)
+        if self._fused:
+            self._update.enqueue(loss, self._loss_count)
+        else:
+            add_mean(self._stream, self._update.loss_tally, loss, self._loss_count or rows_of(batch))
+        return marks
+
+    def finish(self, gradients_ready: Callable[[], object] | None) -> None:
+        if not (self._fused and self.rows):
+            self._share_and_update(gradients_ready)
+        note_new_weights(self._model, self._update.finite)
+
+    def _share_and_update(self, gradients_ready: Callable[[], object] | None) -> None:
+        self._change_unit(self.rows / self._iter_size)
+        self._count(self.rows)
+        if self._weighting is not None:
+            self._weighting.finish(self._had_last_pass, self._readiness, self._update.loss_tally)
+        if self._exchanging is not None:
+            return self._exchanging.step(gradients_ready)
+        if gradients_ready is not None:
+            gradients_ready()
+        self._ending.run("update", self._update.enqueue)
+
+    def begin_next(self) -> None:
+        self.count = self.rows = self._unit = 0
+        self.counted, self._had_last_pass, self._readiness.marks = False, False, {}
+
+    def discard(self, iteration: int) -> None:
+        """What a broken step left behind must not be added into the next."""
+        counted = self.counted and self._exchanging is not None and self._exchanging.roll.shared
+        self.begin_next()
+        self.counted = counted  # the other ranks do not count again
+        with suppress(Error):
+            if self._weighting is not None:
+                self._weighting.discard()
+            self._update.start_afresh(iteration)
+
+    def close(self) -> None:
+        self.use_graphs(False)
+        if self._weighting is not None:
+            self._weighting.close()

@@ -1,0 +1,183 @@
+"""Takes snapshots as a solver runs, and keeps their folder."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from pathlib import Path
+from typing import TYPE_CHECKING, Final
+
+from cudabind.core import wait_until
+from cudabind.errors import SnapshotError
+from cudabind.train.checks import at_least
+from cudabind.train.data.sources.paths import expanded
+from cudabind.train.distributed.peers import Peers
+from cudabind.train.distributed.votes import Ballot
+from cudabind.train.snapshots.file import require_storable
+from cudabind.train.snapshots.folder import Folder, Lock
+from cudabind.train.solver.hooks import Callback
+from cudabind.train.worker_group import unhurried
+
+if TYPE_CHECKING:
+    from cudabind.train.solver.solver import Solver
+
+
+class Snapshots(Callback):
+    """Snapshots `every` so many steps, at the end of `solve` and on a stop. Every rank needs one.
+
+    The training thread copies the state to the host. Another writes `<prefix>_<iteration>.safetensors`, and
+    then deletes all but the last `keep`; None keeps all. A failure is raised at the end of a later step.
+    A snapshot with non-finite weights displaces no sound one. With `resume`, the solver starts from the
+    folder's latest sound snapshot, if it has one. `seek` is as for `Solver.restore`. A solver is refused
+    while another run is using the same folder and prefix.
+    """
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        every: int | None = None,
+        *,
+        keep: int | None = 3,
+        resume: bool = False,
+        seek: bool = True,
+        prefix: str = "snapshot",
+    ) -> None:
+        if not prefix or os.sep in prefix:
+            raise ValueError(f"prefix must be the start of a file's name, not {prefix!r}")
+        self.folder: Final = expanded(folder).absolute()
+        self._every = None if every is None else at_least(1, "every", every)
+        self._files = Folder(self.folder, prefix, None if keep is None else at_least(1, "keep", keep))
+        self._resume, self._seek = resume, seek
+        self._solver: Callable[[], Solver | None] = lambda: None  # the latest that it was attached to
+        self._lock: Lock | None = None
+        self._own: set[int] = set()  # the iterations of the files that this run's last `solve` left
+        self._writing: Future[None] | None = None
+        self._taken_at: int | None = None
+        self._requested = self._checked = self._shared = False
+
+    @property
+    def paths(self) -> list[Path]:
+        """The folder's snapshots with this prefix, oldest first."""
+        return list(self._files.by_iteration().values())
+
+    def request(self) -> None:
+        """Ask for a snapshot after the current step. Safe from any thread, and from a signal handler."""
+        self._requested = True
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Wait for the write that is under way, and raise its failure."""
+        if (writing := self._writing) is not None:
+            wait_until(
+                lambda seconds: wait([writing], seconds).done, timeout, what=f"the writer of {self.folder}"
+            )
+            self._writing = None
+            if writing.exception() is not None and not self._shared:  # a retry needs every rank
+                self._taken_at = None
+            writing.result()
+
+    def _terms(self) -> tuple[object, ...]:
+        return (f"Snapshots(every={self._every}, resume={self._resume})",)
+
+    def on_attach(self, solver: Solver) -> None:
+        self._ballot = Ballot(solver.comm, solver.stream, solver.timeout)
+        self._taken_at, self._checked, self._shared = None, False, self._ballot.shared
+        for part in ("frozen", "buffers"):
+            require_storable({name: each.dtype for name, each in getattr(solver.model, part, {}).items()})
+        extras = solver._state.extras
+        extras.when_attached(extras.require_storable)
+        self._let_write_end()
+        self._release()
+        self._solver, self._own = weakref.ref(solver), set()
+        peers = Peers(solver.comm, solver.stream, solver.timeout)
+        try:
+            self._claim(solver)
+            # Rank 0's, so that a rank which cannot see the folder fails, rather than start afresh.
+            latest = self._files.to_resume() if self._resume and not solver.rank else None
+        except SnapshotError as error:
+            peers.from_every_rank({"refused": str(error)})  # or the others would wait for this rank
+            raise
+        ranks = peers.from_every_rank({"latest": latest, "stateful": extras.has_users_callbacks})
+        if "refused" in ranks[0]:
+            raise SnapshotError(ranks[0]["refused"])
+        if any(each["stateful"] for each in ranks):  # or a later callback's state would be a step behind
+            solver._hooks.call_last("on_step_end", self)
+        if (latest := ranks[0]["latest"]) is not None:
+            path = self._files.by_iteration().get(latest, self._files.path_of(latest))
+            solver.restore(path, seek=self._seek)
+            self._taken_at = solver.iteration
+
+    def _claim(self, solver: Solver) -> None:
+        if self._lock is None and not solver.rank:
+            self._lock = self._files.claim(solver)
+
+    def _release(self) -> None:
+        lock, self._lock, self._checked = self._lock, None, False
+        if lock is not None:
+            lock.release()
+
+    def on_step_start(self, solver: Solver) -> None:
+        if self._solver() is not solver:
+            raise SnapshotError(f"this solver's Snapshots has passed to a later one, and {self.folder} too")
+        # Not at attaching, since a call to `restore` may follow that.
+        if not self._checked and not solver.rank:
+            self._claim(solver)
+            files = self._files.sound()
+            if later := [at for at in files.keys() - self._own if at > solver.iteration]:
+                self._release()
+                raise SnapshotError(
+                    f"{files[max(later)]} is ahead of this run, which is at iteration {solver.iteration}, "
+                    "and would be lost. Resume from it, move it, or take another folder."
+                )
+            self._checked = True
+
+    def on_step_end(self, solver: Solver) -> None:
+        self._taken_at = None
+        # The vote comes before anything that raises on one rank alone.
+        wanted = self._ballot.carried(solver.iteration, self._requested)
+        if wanted or (self._every and not solver.iteration % self._every):
+            self._take(solver)
+        elif self._writing is not None and self._writing.done():
+            self.wait()
+
+    def on_settle(self, solver: Solver) -> None:
+        self._taken_at = None
+
+    def on_finish(self, solver: Solver) -> None:
+        self.on_step_start(solver)
+        if self._taken_at != solver.iteration:
+            self._take(solver)
+        self._let_write_end()
+        self._own = set(self._files.by_iteration())
+        self._release()  # a solver that has finished often stays open. A further step claims the folder anew.
+        peers = Peers(solver.comm, solver.stream, solver.timeout)
+        with unhurried(together=True):  # a launcher ends all processes once one has gone
+            if solver.stopped:
+                peers.part()
+            else:
+                peers.meet()
+        self.wait()
+
+    def on_close(self, solver: Solver) -> None:
+        if self._solver() in (solver, None):
+            vars(self).pop("_ballot", None)
+            self._let_write_end()
+            self._release()
+            self.wait()
+
+    def _let_write_end(self) -> None:
+        if self._writing is not None:
+            with unhurried():
+                wait([self._writing])
+
+    def _take(self, solver: Solver) -> None:
+        self._requested, earlier = False, self._writing
+        self._let_write_end()  # so that one copy at most is in memory
+        snapshot, self._taken_at = solver.snapshot(), solver.iteration
+        if snapshot is not None:
+            writer = ThreadPoolExecutor(1, "cudabind snapshot")  # which the interpreter waits for at exit
+            self._writing = writer.submit(self._files.add, snapshot)
+            writer.shutdown(wait=False)
+        if earlier is not None:
+            earlier.result()  # its failure must not cost this snapshot too

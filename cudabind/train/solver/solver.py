@@ -1,0 +1,471 @@
+"""The solver: its set-up, its calls and its end. One step's course is in `stepping.loop`."""
+
+import math
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import TYPE_CHECKING, Any, Final, Literal, Self, cast
+
+from cudabind.comm import Comm
+from cudabind.core import Stream
+from cudabind.errors import Closed
+from cudabind.train.batches import Batch
+from cudabind.train.checks import at_least
+from cudabind.train.data.peekable import Supply, require_own_data
+from cudabind.train.distributed.exchanges import AverageGradients, Exchange
+from cudabind.train.distributed.exchanges.runner import Exchanging
+from cudabind.train.distributed.peers import Peers, aborting_at_timeout
+from cudabind.train.distributed.replicas import Replicas
+from cudabind.train.distributed.traffic import Traffic
+from cudabind.train.model import Evaluating, FrameworkModel, Model, note_new_weights
+from cudabind.train.optim.results import Results
+from cudabind.train.optim.rules import Optimizer
+from cudabind.train.optim.update import Update
+from cudabind.train.snapshots.file import Snapshot
+from cudabind.train.snapshots.state import State
+from cudabind.train.solver.arguments import require_wired
+from cudabind.train.solver.evaluation import Evaluation, Totals, require_own
+from cudabind.train.solver.graphs import Graphs, can_capture
+from cudabind.train.solver.hooks import EACH_ITS_OWN, Callback, Hooks
+from cudabind.train.solver.loop import Loop
+from cudabind.train.solver.passes import Passes
+from cudabind.train.solver.skipping import Skips
+from cudabind.train.solver.stopping import Pace, Wishes, until
+from cudabind.train.worker_group import meet_workers, unhurried
+
+if TYPE_CHECKING:
+    from cudabind.train.workers.lone_callbacks import ChangeWatch
+
+
+class Solver:
+    """Trains a model on batches of buffers, such as a `Prefetcher` yields.
+
+    A step averages `iter_size` batches, and updates the weights. With `graphs="auto"` it is replayed as a
+    graph where that is known to give the same: for a `TorchModel` while guards show it, and for a model that
+    declares itself `replayable`. `True` is your promise of that for any model, and `False` keeps every step
+    eager. A step waits for the device only if `run_ahead` earlier steps are still pending. `timeout` bounds
+    those waits; a `Prefetcher` has its own for batches.
+
+    A step whose gradient is not finite changes no weight. That raises `NonFiniteGradient` a few steps later,
+    or with `nonfinite="warn"` warns. `cancel`, `stop`, and with `signals` Ctrl-C and SIGTERM, end a call
+    between two steps. The loss is smoothed over `average_loss` steps. The solver keeps alive all that it was
+    given, and its graphs keep their batches until `close`.
+
+    With `comm`, every rank must build a solver. That checks that their settings agree, broadcasts rank 0's
+    weights, and waits for them. Steps then share through `exchange`, by default `AverageGradients`.
+    A rank whose batches have ended takes part without rows, until those of all have. Under NCCL, worker
+    threads also wait for each other, and before a capture for their stream, with the communicator's timeout.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        batches: Iterable[Batch],
+        optimizer: Optimizer,
+        *,
+        stream: Stream,
+        comm: Comm | None = None,
+        exchange: Exchange | None = None,
+        max_iter: int | None = None,
+        iter_size: int = 1,
+        average_loss: int = 1,
+        callbacks: Iterable[Callback] = (),
+        cancel: threading.Event | None = None,
+        signals: bool = True,
+        nonfinite: Literal["raise", "warn"] = "raise",
+        graphs: bool | Literal["auto"] = "auto",
+        run_ahead: int = 8,
+        timeout: float | None = None,
+    ) -> None:
+        require_wired(model, batches, optimizer, stream, comm, exchange)
+        skips, graphs = Skips(nonfinite, getattr(model, "_scales_loss", False)), _checked(graphs)
+        if isinstance(model, FrameworkModel) and comm is not None:
+            model._join(comm.size)
+        self.model: Final = model
+        self.batches: Final = batches
+        self.optimizer: Final = optimizer
+        self.stream: Final = stream
+        self.comm: Final = comm
+        self.rank: Final = 0 if comm is None else comm.rank
+        self.iter_size: Final = at_least(1, "iter_size", iter_size)
+        self.timeout: Final = timeout
+        self.max_iter = None if max_iter is None else at_least(0, "max_iter", max_iter)
+        """The iteration at which `solve` ends. Can be set, alike on all ranks."""
+        self._hooks = Hooks(callbacks := list(callbacks))
+        self._stepping = self._broken_off = self._closed = self._alone = False
+        self._unfinished = False  # whether there have been steps since the last `on_finish`
+        self._watches: list[ChangeWatch] = []
+        self._call_ends_at = 0
+        self._supply = Supply(batches)
+        self._results = Results(
+            stream, at_least(1, "run_ahead", run_ahead), at_least(1, "average_loss", average_loss)
+        )
+        self._wishes = Wishes(cancel, signals, Pace(self._results))
+        exchange = AverageGradients() if exchange is None and comm is not None and comm.size > 1 else exchange
+        self._traffic = traffic = None if comm is None or exchange is None else Traffic(comm)
+        self._shared = traffic is not None and traffic.shared
+        sharded_over = traffic if getattr(exchange, "sharded", False) else None
+        make = optimizer._update_type() or Update
+        update: Update = make(model, optimizer, stream, iter_size, self._results, sharded_over, timeout)
+        self._update = update
+        watched = self._hooks.watch_gradients
+        self._exchanging = exchanging = None
+        if exchange is not None and traffic is not None:
+            exchanging = Exchanging(
+                exchange, model.parameters, traffic, stream, update, self._results, timeout
+            )
+            exchanging.use_graphs(
+                bool(graphs) and can_capture(stream), eager_sharing=watched or not update.capturable
+            )
+            self._exchanging = exchanging
+        self._passes = Passes(model, update, stream, exchanging, iter_size, watched, timeout)
+        self._segment = self._passes.of_model
+        this = weakref.proxy(self)  # a cycle would keep a dropped solver's memory
+        self._segment.passes_ahead = lambda: this._loop.passes_ahead(this.max_iter, this._call_ends_at)
+        if comm is not None:
+            self._replicas = Replicas(model, stream, comm, timeout)
+        self._evaluation = Evaluation(cast(Evaluating, model), stream, self._segment)
+        self._state = State(model, update, exchanging, self._results, self._supply, stream, comm, timeout)
+        self._state.callbacks = callbacks
+        self._loop = Loop(
+            self, hooks=self._hooks, supply=self._supply, passes=self._passes, exchanging=exchanging,
+            results=self._results, wishes=self._wishes, skips=skips,
+            spoiled_buffer=self._state.spoiled_buffer,
+        )  # fmt: skip
+        self.graphs = graphs
+        settings = {
+            "the optimizer": optimizer,
+            "the optimizer's groups": update.terms,
+            "the exchange": exchange,
+            "max_iter": self.max_iter,
+            "iter_size": iter_size,
+            "nonfinite": nonfinite,
+            "graphs": graphs,
+            "run_ahead": run_ahead,
+            "having a loss_count": getattr(model, "loss_count", None) is not None,
+            "having on_gradients_ready": watched,
+            "callbacks": [term for each in callbacks for term in each._terms()],
+        }
+        try:
+            self._wishes.open()
+            with self._segment.ordered():
+                update.start_afresh(0)
+                if comm is not None:
+                    self._wishes.meeting = meet_workers(comm)
+                    self._replicas.start(settings)
+                    require_own_data(batches, comm.rank, Peers(comm, stream, timeout).from_every_rank)
+                    self._loop.join_ranks()
+                for each in callbacks:
+                    each._prepare(self)
+                self._hooks.call("on_attach", self)
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def iteration(self) -> int:
+        """How many steps have been enqueued, those of a restored snapshot included."""
+        return self._results.enqueued
+
+    @property
+    def graphs(self) -> bool | Literal["auto"]:
+        """As it was given. Setting it drops the model's graphs, so that its Python runs again."""
+        return self._graphs
+
+    @graphs.setter
+    def graphs(self, wanted: bool | Literal["auto"]) -> None:
+        self._require_open()
+        self._graphs = _checked(wanted)
+        self._passes.use_graphs(self._graphs)
+
+    @property
+    def replaying(self) -> bool:
+        """Whether the latest training pass was replayed as a graph."""
+        self._require_open()
+        return self._segment.why_eager is None
+
+    @property
+    def replay_status(self) -> str:
+        """A sentence that says whether steps are replayed and, if not, why and at which line."""
+        if self.replaying:
+            return "Steps are replayed as graphs."
+        if not self._segment.why_eager:
+            return "No step has run yet."
+        return f"Steps run eagerly, because {self._segment.why_eager}."
+
+    @property
+    def loss(self) -> float | None:
+        """This rank's smoothed loss, as far as the device has got, or None before that. Never waits."""
+        return self._results.peek()
+
+    @property
+    def stopping(self) -> bool:
+        """Whether this rank has been asked to stop in any way, or has heard that another has."""
+        return self._loop.stopping
+
+    @property
+    def stopped(self) -> bool:
+        """Whether the latest `step` or `solve` was ended early by a stop."""
+        return self._loop.stopped
+
+    @property
+    def bytes_sent(self) -> int:
+        """What this rank's steps have sent to the others, counted as a ring moves it."""
+        return 0 if self._traffic is None else self._traffic.bytes_sent
+
+    def stop(self) -> None:
+        """End the `step` or `solve` that is under way, or else the next. Safe from any thread."""
+        self._wishes.asked = True
+
+    def step(self, n: int = 1) -> int:
+        """Enqueue `n` steps, or fewer if the batches end or it is stopped. Return how many that was.
+
+        Waits for batches, and for the device as `run_ahead` requires. After a stop it waits for the stream.
+        """
+        return self._run(at_least(0, "n", n), solving=False)
+
+    def solve(self) -> None:
+        """Step until `max_iter`, the end of the batches or a stop, and wait for the stream."""
+        self._run(math.inf, solving=True)
+
+    def settle(self) -> None:
+        """Give all ranks the same weights and buffers. Every rank calls it, and waits for the others.
+
+        The weights have all that each rank has learned, and the buffers are those of the first that has had
+        rows. The end of `solve`, of the batches and of a `with` block do that, and so does a stop.
+        """
+        self._settle(asked=True)
+
+    def _settle(self, asked: bool = False) -> None:
+        self._require_all_ranks("settling")
+        if self._passes.count:
+            raise ValueError("the ranks cannot settle in the middle of a step")
+        if (exchanging := self._exchanging) is None or not (asked or exchanging.unsettled):
+            return
+        with self._segment.ordered():
+            with aborting_at_timeout(self.comm):
+                self._refresh_model()
+                for watch in self._watches:  # which know the cause of a difference between the ranks
+                    self.stream.synchronize(self.timeout)
+                    watch.raise_if_changed(self)
+                changed = exchanging.unsettled and exchanging.settle()
+                note_new_weights(self.model)
+                if self._shared:
+                    changed |= self._replicas.settle(self._loop.had_rows, self._stepping and not asked)
+            if changed:
+                self._hooks.call("on_settle", self)
+
+    def _take_rank_0s(self) -> None:
+        """What its last callbacks have changed."""
+        with self._segment.ordered():
+            self._refresh_model()
+            self._replicas.take_rank_0s()
+
+    def synchronize(self, timeout: float | None = None) -> None:
+        """Wait for the stream, and pass on the results of all steps."""
+        self._require_open()
+        with self._segment.ordered():
+            self.stream.synchronize(self.timeout if timeout is None else timeout)
+            self._segment.caller_had_control = True
+            self._loop.collect(self, 0)
+
+    def read_loss(self, timeout: float | None = None) -> float:
+        """Wait for the stream, and return this rank's smoothed loss."""
+        self.synchronize(timeout)
+        if (loss := self.loss) is None:
+            raise ValueError("there is no loss before the first step")
+        return loss
+
+    def evaluate(self, batches: Iterable[Batch]) -> dict[str, Any]:
+        """Return the means of the model's `evaluate` over all that these batches count, on this rank. Waits.
+
+        Of a `Prefetcher`, the first epoch is taken. A metric is a float, or a NumPy array.
+        """
+        self._require_open()
+        with self._holding_signals(), self._segment.ordered():
+            return self._evaluation.metrics([self._totals_of(batches)], None)
+
+    def _totals_of(self, batches: Iterable[Batch]) -> Totals:
+        if not hasattr(self.model, "evaluate"):
+            raise TypeError(f"{type(self.model).__name__} has no method evaluate(stream, batch)")
+        require_own(batches, self.batches, self.stream)
+        with self._segment.ordered(), ExitStack() as stack:
+            for watch in self._watches:
+                stack.enter_context(watch.paused(self))
+            self._catch_up()
+            return self._evaluation.run(until(self._ends_with_this_call, batches), self.timeout)
+
+    def _ends_with_this_call(self) -> bool:
+        """Whether a signal is going to raise out of the call between steps that is under way."""
+        return self._wishes.signals.fatal and not (self._stepping or self._shared)
+
+    @contextmanager
+    def _holding_signals(self) -> Iterator[None]:
+        """A signal during a long call between steps stops the solver, as one during a step does."""
+        if self._stepping or not self._unfinished or self._passes.count:
+            yield
+            return
+        signals, self._unfinished = self._wishes.signals, False  # so that a callback's call does not nest
+        with self._wishes.listening():
+            try:
+                yield
+            finally:
+                self._unfinished = True
+            signals.deferred = self._shared
+            if signals.caught is not None and not self._shared:
+                self._run(0, solving=False)
+
+    def report(self, metrics: Mapping[str, Any]) -> None:
+        """Pass metrics of this iteration to the callbacks, for the log, the bar and the history."""
+        if not self._closed:
+            with self._segment.ordered():
+                self._hooks.call("on_metrics", self, metrics)
+
+    def snapshot(self) -> Snapshot | None:
+        """Wait, and copy all that resuming needs to the host. Every rank calls it; rank 0 gets it."""
+        self._require_all_ranks("a snapshot")
+        if self._passes.count:
+            raise ValueError("a snapshot cannot be taken in the middle of a step")
+        with self._segment.ordered(), unhurried(together=True), aborting_at_timeout(self.comm):
+            self._catch_up()
+            with self._replicas.as_before_settling() if self._shared else nullcontext():
+                return self._state.take()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Take a snapshot, and wait until it is written, atomically. Every rank calls it; rank 0 writes."""
+        self._require_open()
+        with self._holding_signals():
+            if (snapshot := self.snapshot()) is not None:
+                with unhurried():
+                    snapshot.write(path)
+
+    def restore(
+        self, source: str | os.PathLike[str] | Snapshot, *, weights_only: bool = False, seek: bool = True
+    ) -> None:
+        """Go on from a snapshot, or with `weights_only` take just its weights and buffers. Waits.
+
+        Every rank calls it. A corrupt, newer or mismatched one raises `SnapshotError`, and changes nothing.
+        `seek=False` leaves the batches where they are, for a source that cannot get to the saved position.
+        """
+        self._require_all_ranks("restoring")
+        if self._stepping and (self._passes.count or self._supply.held is not None):
+            raise ValueError("a snapshot cannot be restored in the middle of a step")
+        with self._segment.ordered(), aborting_at_timeout(self.comm):
+            self._refresh_model()
+            self._state.restore(source, weights_only, seek)
+            note_new_weights(self.model)
+            self._segment.give_control()
+        if not weights_only:
+            self._loop.start_afresh()
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise Closed("the Solver is closed")
+
+    def _require_usable(self) -> None:
+        self._require_open()
+        if self._traffic is not None:
+            self._traffic.require_own_thread()
+
+    def _require_all_ranks(self, what: str) -> None:
+        self._require_usable()
+        if self._alone and self._shared:
+            raise ValueError(
+                f"{what} takes every rank, but this callback runs on one. Call a Snapshots' `request`, "
+                f"or outside on_metrics {EACH_ITS_OWN}"
+            )
+
+    def _refresh_model(self) -> None:
+        self._segment.caller_had_control = True
+        self._segment.refresh(not self._passes.count)
+
+    def _catch_up(self) -> None:
+        self.synchronize()
+        self._refresh_model()
+
+    def _run(self, most: float, solving: bool) -> int:
+        self._require_usable()
+        if self._stepping:
+            raise ValueError("the solver is stepping already: neither a callback nor a second thread may")
+        loop, taken = self._loop, 0
+        self._call_ends_at = self.iteration + (0 if solving else int(most))
+        with self._wishes.listening(), self._segment.ordered():
+            self._stepping = self._broken_off = self._segment.caller_had_control = True
+            loop.stopped = False
+            try:
+                while taken < most and loop.step(self, solving):
+                    taken += 1
+                # A lone rank can act at once on a wish that came during the last step.
+                loop.stopped |= not self._shared and loop.stopping
+                if taken < most or loop.stopped:
+                    self._settle()
+                self._unfinished = not (solving or loop.stopped)
+                if solving or loop.stopped:
+                    self._wishes.grant()
+                    self.synchronize()
+                    if loop.stopped:
+                        Peers(self.comm, self.stream, self.timeout).part()
+                    self._hooks.call_all("on_finish", self)
+                else:  # the other ranks have yet to hear of it
+                    self._wishes.signals.deferred = self._shared
+                    self._segment.give_control()
+                if self._shared:  # only now, so that the last snapshot is written
+                    self._replicas.raise_if_drifted()
+                self._broken_off = False
+            finally:
+                self._stepping = False
+                if self._shared and not self._closed:
+                    self._replicas.replaced.clear()
+        if loop.stopped:
+            self._wishes.end_worker()
+        return taken
+
+    def close(self) -> None:
+        """Release the graphs and the optimizer's state, but nothing that was passed in.
+
+        It waits only for a snapshot that is being written, and raises if that fails.
+        """
+        if self._closed:
+            return
+        with ExitStack() as closing:
+            closing.callback(lambda: self._wishes.close(sys.exception()))
+            closing.callback(self._release)
+            closing.enter_context(self._segment.ordered())
+            for method in reversed(self._hooks.methods["on_close"]):
+                closing.callback(method, self)
+
+    def _release(self) -> None:
+        self._closed = True
+        self._passes.close()
+        if self._exchanging is not None:
+            self._exchanging.close()
+        self._results.close()
+        self._loop.close()
+        self._exchanging = None
+        del self._passes, self._update, self._segment, self._evaluation, self._state, self._supply
+        vars(self).pop("_replicas", None)
+        self._watches.clear()
+        self._hooks.drop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, *exception: object) -> None:
+        """Unless something has raised, first settles and waits for pending steps, so that nothing is lost."""
+        try:
+            if kind is None and not (self._broken_off or self._closed):
+                unsettled = self._exchanging is not None and self._exchanging.unsettled
+                if unsettled or self._results.enqueued > self._results.collected:
+                    self._settle()
+                    self.synchronize()
+        finally:
+            self.close()
+
+
+def _checked(graphs: object) -> Graphs:
+    if isinstance(graphs, str) and graphs != "auto":
+        raise ValueError(f'graphs must be "auto", True or False, not {graphs!r}')
+    return "auto" if graphs == "auto" else bool(graphs)

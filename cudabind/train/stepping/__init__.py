@@ -1,1 +1,0 @@
-"""The parts of a solver's step."""
