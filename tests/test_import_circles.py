@@ -1,4 +1,4 @@
-"""No import circle below `train` has more than three files. Imports for types and in functions count.
+"""No import circle has more than three files. Imports for types and in functions count.
 
 The engine's stub is left out: it names `Device`, `Graph` and `Kernel`, which the engine never imports.
 """
@@ -43,12 +43,10 @@ def circles(imports):
     return sorted(sorted(circle) for circle in found if len(circle) > 1)
 
 
-def test_no_circle_below_train_has_more_than_three_files():
+def test_no_circle_has_more_than_three_files():
     imports = imports_in(Path(cb.__file__).parent)
     assert "cudabind.comm.transport" in imports["cudabind.comm.calls"]  # for a type only
-    large = [circle for circle in circles(imports) if len(circle) > MOST_FILES]
-    above = "cudabind.train", "cudabind.torch"
-    assert [circle for circle in large if not all(module.startswith(above) for module in circle)] == []
+    assert [circle for circle in circles(imports) if len(circle) > MOST_FILES] == []
 
 
 def test_a_circle_is_found_through_every_kind_of_import(tmp_path):

@@ -202,9 +202,9 @@ class FrameworkModel(ABC):
         """As `frozen` and `buffers` together, with those that are not saved, and quick to ask again."""
 
 
-def note_new_weights(model: Model, finite: Buffer | None = None) -> None:
+def note_new_weights(model: Model) -> None:
     if isinstance(model, FrameworkModel):
-        model._weights_changed(finite)
+        model._weights_changed()
 
 
 def weights_of(model: Model) -> dict[str, Buffer]:

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar, cast
 
 from cudabind.core import Graph, Stream
-from cudabind.train.worker_group import Unison
+from cudabind.train.worker_group import CollectiveGuard
 
 # A graph keeps its batch alive, so data whose addresses never settle must not get graphs without end.
 MOST_GRAPHS = 32
@@ -19,12 +19,12 @@ class Segment:
     """The first run for a key is eager, so that libraries warm up on a real step. The second is captured.
 
     Each `kind` of work has room for as many graphs. A replay returns what the captured call did, and worker
-    threads make it in `unison`.
+    threads make it in `guard`.
     """
 
-    def __init__(self, stream: Stream, *, unison: Unison | None = None) -> None:
+    def __init__(self, stream: Stream, *, guard: CollectiveGuard | None = None) -> None:
         self.enabled = True
-        self._stream, self._unison = stream, unison
+        self._stream, self._guard = stream, guard
         self._seen: set[Hashable] = set()
         self._graphs: dict[tuple[Hashable, Any], tuple[Graph, Any]] = {}
         self._counts = Counter[Hashable]()
@@ -32,7 +32,7 @@ class Segment:
     def run(self, kind: Hashable, enqueue: Callable[..., _Result], *args: Any) -> _Result:
         if not self.enabled or (made := self._graph_for(kind, None, enqueue, args)) is None:
             return enqueue(*args)
-        with self._unison or nullcontext():
+        with self._guard or nullcontext():
             self._stream.replay(made[0])
         return cast(_Result, made[1])
 
@@ -50,8 +50,8 @@ class Segment:
                 self._seen.clear()
             self._seen.add(key)
             return None
-        if self._unison is not None:  # the end of a capture can hold up the threads that a collective needs
-            self._stream.synchronize(self._unison.comm.timeout)
+        if self._guard is not None:  # the end of a capture can hold up the threads that a collective needs
+            self._stream.synchronize(self._guard.comm.timeout)
         made = self._graphs[key] = self._capture(enqueue, args)
         self._counts[kind] += 1
         return made

@@ -10,39 +10,41 @@ from cudabind.comm import Comm
 from cudabind.core import running_time, wait_until
 from cudabind.errors import Timeout
 from cudabind.train.signals import Signals
-from cudabind.train.wakeup import Bell
+from cudabind.train.wakeup import WakeupEvent
 
 
 class Late(Timeout):
     """Another worker's doing, and so never the first cause."""
 
 
-class Meetings:
+class Barrier:
+    """Lets the workers wait for each other on the host."""
+
     def __init__(self, ranks: list[int]) -> None:
         self._counts = dict.fromkeys(ranks, 0.0)
-        self._bells = {rank: Bell() for rank in ranks}
+        self._wakeups = {rank: WakeupEvent() for rank in ranks}
 
-    def _ring_all_but(self, rank: int) -> None:
-        for other, bell in self._bells.items():
+    def _wake_all_but(self, rank: int) -> None:
+        for other, wakeup in self._wakeups.items():
             if other != rank:
-                bell.ring()
+                wakeup.set()
 
     def leave(self, rank: int) -> None:
         """A worker that has ended counts as there."""
         self._counts[rank] = math.inf
-        self._ring_all_but(rank)
+        self._wake_all_but(rank)
 
-    def meet(self, comm: Comm) -> int:
-        """Returns how many meetings there have been."""
+    def wait(self, comm: Comm) -> int:
+        """Returns how often the workers have passed it."""
         counts, rank = self._counts, comm.rank
         number = counts[rank] = int(counts[rank]) + 1
         if min(counts.values()) >= number:
-            self._ring_all_but(rank)
+            self._wake_all_but(rank)
             return number
         late: list[int] = []
 
         def all_came(seconds: float) -> bool:
-            self._bells[rank].wait(seconds)
+            self._wakeups[rank].wait(seconds)
             late[:] = [other for other, theirs in counts.items() if theirs < number]
             if late:
                 comm.raise_if_failed()
@@ -58,22 +60,22 @@ class Meetings:
         return number
 
 
-class Unison:
+class CollectiveGuard:
     """A block in which all workers enqueue a collective, and do nothing else.
 
     The driver may wait for the device while it holds a lock that every thread needs: to finish a capture, to
     load a kernel, to allocate, or on a full queue. Outside such a block, no kernel then waits for a thread.
     """
 
-    def __init__(self, meetings: Meetings, comm: Comm) -> None:
-        self._meetings, self.comm = meetings, comm
+    def __init__(self, barrier: Barrier, comm: Comm) -> None:
+        self._barrier, self.comm = barrier, comm
 
     def __enter__(self) -> None:
-        self._meetings.meet(self.comm)
+        self._barrier.wait(self.comm)
 
     def __exit__(self, kind: object, *exception: object) -> None:
         if kind is None:
-            self._meetings.meet(self.comm)
+            self._barrier.wait(self.comm)
 
 
 _GRACE_STEPS = 4  # that an orderly stop takes, which come on top of its deadline
@@ -83,7 +85,7 @@ class Stoppable(Protocol):
     """An open solver."""
 
     takes_signals: bool
-    meeting: int | None
+    built_at: int | None
 
     @property
     def any(self) -> bool: ...
@@ -91,12 +93,12 @@ class Stoppable(Protocol):
     def step_seconds(self) -> float: ...
 
 
-class Crew:
+class WorkerGroup:
     def __init__(self, ranks: list[int], cancel: threading.Event) -> None:
         self.cancel, self.signals = cancel, Signals()
-        self.wishes: set[Stoppable] = set()  # of the open solvers
+        self.stop_requests: set[Stoppable] = set()  # of the open solvers
         self.has_had_solvers = False
-        self.meetings, self.size = Meetings(ranks), len(ranks)
+        self.barrier, self.size = Barrier(ranks), len(ranks)
         self.writing: set[int] = set()  # threads
         self.taking: set[int] = set()
         self._latest_progress = 0.0
@@ -105,41 +107,41 @@ class Crew:
 
     @property
     def takes_signals(self) -> bool:
-        return any(each.takes_signals for each in self.wishes.copy())
+        return any(each.takes_signals for each in self.stop_requests.copy())
 
     def note_progress(self) -> None:
         self._latest_progress = running_time()
 
-    def is_overdue(self, wished_at: float, seconds: float) -> bool:
+    def is_overdue(self, requested_at: float, seconds: float) -> bool:
         """Whether a stop has been at a standstill for so long."""
-        steps = _GRACE_STEPS * max((each.step_seconds for each in self.wishes.copy()), default=0)
-        waited = running_time() - max(wished_at, self._latest_progress)
+        steps = _GRACE_STEPS * max((each.step_seconds for each in self.stop_requests.copy()), default=0)
+        waited = running_time() - max(requested_at, self._latest_progress)
         # One that takes a snapshot without the others only waits for them.
         saving = self.writing or len(self.taking) == self.size
         return not saving and waited > seconds + steps
 
 
 class _ThisThread(threading.local):
-    crew: Crew | None = None
+    group: WorkerGroup | None = None
     comm: Comm | None = None
 
 
 this_thread = _ThisThread()
 
 
-def meet_workers(comm: Comm) -> int | None:
-    """Returns the meeting's number. Only on a worker's own communicator are all of them sure to come."""
-    if this_thread.crew is not None and comm is this_thread.comm:
-        return this_thread.crew.meetings.meet(comm)
+def wait_for_workers(comm: Comm) -> int | None:
+    """As `Barrier.wait`. Only on a worker's own communicator are all of them sure to come."""
+    if this_thread.group is not None and comm is this_thread.comm:
+        return this_thread.group.barrier.wait(comm)
     return None
 
 
-def unison_on(comm: Comm) -> Unison | None:
+def guard_for(comm: Comm) -> CollectiveGuard | None:
     """Only NCCL's collectives wait on the device for a rank's call, and only threads share the driver."""
-    crew = this_thread.crew
-    if crew is None or crew.size == 1 or comm is not this_thread.comm or comm.transport != "nccl":
+    group = this_thread.group
+    if group is None or group.size == 1 or comm is not this_thread.comm or comm.transport != "nccl":
         return None
-    return Unison(crew.meetings, comm)
+    return CollectiveGuard(group.barrier, comm)
 
 
 def apart_from_collectives(action: Callable[[float], object], timeout: float) -> None:
@@ -147,26 +149,26 @@ def apart_from_collectives(action: Callable[[float], object], timeout: float) ->
 
     Another worker's collective may be waiting on its GPU for this thread's next call.
     """
-    if (crew := this_thread.crew) is not None and (postponed := crew.postponed) is not None:
+    if (group := this_thread.group) is not None and (postponed := group.postponed) is not None:
         postponed.append(action)
     else:
         action(timeout)
 
 
-def in_unison(comm: Comm) -> AbstractContextManager[None]:
-    return unison_on(comm) or nullcontext()
+def guarding(comm: Comm) -> AbstractContextManager[None]:
+    return guard_for(comm) or nullcontext()
 
 
 @contextmanager
 def unhurried(*, together: bool = False) -> Iterator[None]:
     """A stop does not cut this block short, since a snapshot would be lost. All ranks run one `together`."""
-    if (crew := this_thread.crew) is None:
+    if (group := this_thread.group) is None:
         yield
         return
-    threads = crew.taking if together else crew.writing
+    threads = group.taking if together else group.writing
     threads.add(threading.get_ident())
     try:
         yield
     finally:
-        crew.note_progress()
+        group.note_progress()
         threads.discard(threading.get_ident())

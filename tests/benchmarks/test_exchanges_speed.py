@@ -12,7 +12,7 @@ import cudabind as cb
 import gil
 from cudabind import train
 from cudabind.train.distributed.exchanges.encoded import Encoder
-from cudabind.train.worker_group import Unison, this_thread
+from cudabind.train.worker_group import CollectiveGuard, this_thread
 from support.crews import free_address
 from support.timing import race
 from test_small_steps import LOADERS, MODELS, STEPS, WIDTHS, learnable, microseconds, without_torch
@@ -31,16 +31,16 @@ BUILD, BATCH_SIZE, SHAPE = MODELS["MLP"]
 
 
 @contextmanager
-def through_nccl(loop, device, *args, exchange, roll=False):
+def through_nccl(loop, device, *args, exchange, control=False):
     [comm] = cb.Comm.init_all([device], transport="nccl")
     with comm, ExitStack() as stack:
-        with calling_the_roll() if roll else nullcontext():
+        with as_among_several() if control else nullcontext():
             epoch = stack.enter_context(loop(device.stream(), *args, comm=comm, exchange=exchange))
         yield epoch
 
 
 @contextmanager
-def calling_the_roll():
+def as_among_several():
     """Makes a lone rank do all that one among several does. Two on one GPU would wait for each other."""
     with mock.patch("cudabind.train.distributed.traffic.Traffic.shared", True):
         yield
@@ -51,8 +51,8 @@ def test_one_rank_step(score, device):
     loops = {"alone": solver_loop(device.stream(), BUILD(), *given)}
     for name, exchange in EXCHANGES.items():
         loops[name] = through_nccl(solver_loop, device, BUILD(), *given, exchange=exchange)
-    loops["gradients and roll call"] = through_nccl(
-        solver_loop, device, BUILD(), *given, exchange=EXCHANGES["gradients"], roll=True
+    loops["gradients and control all-reduce"] = through_nccl(
+        solver_loop, device, BUILD(), *given, exchange=EXCHANGES["gradients"], control=True
     )
     loops["without torch, alone"] = without_torch(device.stream(), *given)
     loops["without torch, gradients"] = through_nccl(
@@ -71,7 +71,7 @@ def test_one_rank_step(score, device):
     finally:
         torch.distributed.destroy_process_group()
     score.show("MLP step on one NCCL rank", times | loaders, "us")
-    for name in (*EXCHANGES, "gradients and roll call"):
+    for name in (*EXCHANGES, "gradients and control all-reduce"):
         bound = 1.05 if name == "gradients" else None
         score.hold(f"MLP: time with {name}", times[name] / alone, at_most=bound)
     bare = times["without torch, gradients"] / times["without torch, alone"]
@@ -142,7 +142,7 @@ def test_time_under_the_gil(score, device, tmp_path):
     with cb.Comm.init_all([device], transport="nccl")[0] as comm:
         score.show("GIL, one rank", microseconds_held(comm, stream, EXCHANGES["gradients"], 10_000), "us")
         for name in ("gradients", "gradients in 2 buckets"):
-            with calling_the_roll():
+            with as_among_several():
                 figures = microseconds_held(comm, stream, EXCHANGES[name], 10_000)
             score.show(f"GIL, a rank among several, {name}", figures, "us")
 
@@ -163,13 +163,17 @@ def test_host_time_of_worker_threads(score, device):
             solver.step(steps)
             return (time.perf_counter() - began) / steps * 1e6
 
-    def unison_on(comm):
-        return Unison(this_thread.crew.meetings, this_thread.comm) if this_thread.crew.size > 1 else None
+    def guard_for(comm):
+        return (
+            CollectiveGuard(this_thread.group.barrier, this_thread.comm)
+            if this_thread.group.size > 1
+            else None
+        )
 
     with ExitStack() as stack:
         comms = [stack.enter_context(*cb.Comm.init_all([device], transport="nccl")) for _ in range(8)]
         sharing = [{"comm": comm, "exchange": EXCHANGES["gradients"]} for comm in comms]
-        for name, unison in (("", unison_on), (", without meetings", lambda comm: None)):
-            with calling_the_roll(), mock.patch("cudabind.train.distributed.traffic.unison_on", unison):
+        for name, guard in (("", guard_for), (", without guards", lambda comm: None)):
+            with as_among_several(), mock.patch("cudabind.train.distributed.traffic.guard_for", guard):
                 times = {f"{size}": max(train.run_workers([device] * size, work)) for size in (1, 2, 4, 8)}
             score.show(f"a step of so many worker threads{name}", times, "us")

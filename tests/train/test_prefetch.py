@@ -198,7 +198,7 @@ def test_a_consumer_far_ahead_of_its_stream_times_out_and_loses_nothing(device, 
 def test_ctrl_c_at_any_line_loses_and_repeats_no_batch(stream, way):
     def interrupt_at(lines):
         def trace(frame, event, _):
-            if "train/prefetch" not in frame.f_code.co_filename:
+            if "train/data/prefetch" not in frame.f_code.co_filename:
                 return None
             # Python looks for signals at calls and loops, so none can come between the count and the return.
             counted = frame.f_code.co_name == "take" and batches.position > position
@@ -409,7 +409,7 @@ def test_a_wrap_that_copies_is_refused(stream):
 def test_ctrl_c_at_any_line_of_a_seek_or_a_close_leaves_it_done_or_undone(stream):
     def interrupted_at(line, call, *args):
         def trace(frame, event, _):
-            if "train/prefetch" not in frame.f_code.co_filename or frame.f_code.co_name == "_collect":
+            if "train/data/prefetch" not in frame.f_code.co_filename or frame.f_code.co_name == "_collect":
                 return None
             if event == "line" and next(lines) == line:
                 raise KeyboardInterrupt

@@ -14,7 +14,7 @@ import pytest
 import cudabind as cb
 from cudabind import train
 from cudabind.train.distributed.votes import Vote
-from cudabind.train.solver.stopping import Wishes
+from cudabind.train.solver.stopping import StopRequests
 from support.running import PATIENCE
 from support.sharing import EXCHANGES, SGD, At, Layered, shares_of
 
@@ -116,7 +116,7 @@ def test_a_wait_for_a_vote_that_times_out_is_taken_up_again(team, tmp_path, iter
             train.Prefetcher(Loader(shares[worker.rank]), stream) as batches,
             train.Solver(model, batches, SGD, stream=stream, comm=worker.comm, iter_size=iter_size) as solver,
         ):
-            usual = (vote := solver._loop._votes._vote).highest
+            usual = (vote := solver._intake._votes._vote).highest
 
             def highest():
                 if not worker.rank and next(times_out):
@@ -154,15 +154,15 @@ def test_a_loaders_death_may_come_ahead_of_its_signal(team, tmp_path, monkeypatc
     def die():
         raise ConnectionResetError
 
-    def wait_for_signal(wishes, seconds, usual=Wishes.wait_for_signal):
+    def wait_for_signal(requests, seconds, usual=StopRequests.wait_for_signal):
         terminate()
-        return usual(wishes, PATIENCE)
+        return usual(requests, PATIENCE)
 
     *others, last = shares_of([[4] * STEPS] * ranks)
     loaders = [*others, Loader(last, STOP, die)]
     with pytest.raises(ConnectionResetError):
         trained(team(ranks), loaders, tmp_path)
-    monkeypatch.setattr(Wishes, "wait_for_signal", wait_for_signal)
+    monkeypatch.setattr(StopRequests, "wait_for_signal", wait_for_signal)
     with pytest.raises(SystemExit):
         trained(team(ranks), loaders, tmp_path)
     assert train.Snapshot.read(*train.Snapshots(tmp_path).paths).iteration == STOP

@@ -79,9 +79,9 @@ def drift(comm, stream, exchange, phases):
             before = solver.bytes_sent
             solver.step()
             seen.append(
-                (solver.bytes_sent - before, solver.stream.download(solver._exchanging.kept["encoder"][0])[0])
+                (solver.bytes_sent - before, solver.stream.download(solver._runner.kept["encoder"][0])[0])
             )
-        comm.all_reduce(residual := solver._exchanging.kept["residual"][0], stream=stream)
+        comm.all_reduce(residual := solver._runner.kept["residual"][0], stream=stream)
         reached = stream.download(model.parameters.weights) + stream.download(residual)
     expected = -sum(steps * scale for steps, scale in phases) * np.mean(
         [np.random.default_rng(rank).normal(size=1 << 14) for rank in range(comm.size)], axis=0

@@ -123,7 +123,7 @@ def test_a_bucket_is_reduced_while_the_backward_pass_is_still_running(crew, grap
             solver.step(3)
             solver.synchronize()
             gate.shut()
-            replica = solver._exchanging._replica
+            replica = solver._runner._replica
 
             def run(key, enqueue, stream=None, run=replica.run):
                 run(key, enqueue, stream=stream)

@@ -33,7 +33,7 @@ def test_the_pace_is_known_in_a_loop_of_single_steps(team, monkeypatch):
                 solver.step()
                 solver.read_loss()
                 clock.now += 1.5
-                seen.append(solver._wishes.pace.seconds)
+                seen.append(solver._stop_requests.pace.seconds)
         return seen
 
     assert train.run_workers(team(2), work) == [[0, 0, 1, *[1.5] * 6]] * 2

@@ -6,7 +6,7 @@ import pytest
 import cudabind as cb
 from cudabind import train
 from cudabind.train.data.sources.loaders import raise_if_abandoned, this_reader
-from cudabind.train.data.sources.sharding import Dealer
+from cudabind.train.data.sources.sharding import Sharder
 from support.crews import DIED
 from support.rules import caffe, samples
 from support.sharing import ADAM, ADAM_BY_HAND, EXCHANGES, Layered
@@ -146,13 +146,13 @@ def test_a_killed_rank_makes_its_peer_raise_and_the_job_resumes(crew, tmp_path, 
 
 @pytest.mark.parametrize("first", [0, 1])
 def test_ranks_at_uneven_positions_resume_batches_that_can_be_read_once(first):
-    dealer, out = (
-        Dealer(train.IterableSource(np.full(1, it) for it in range(999)), [0, 1], 2),
+    sharder, out = (
+        Sharder(train.IterableSource(np.full(1, it) for it in range(999)), [0, 1], 2),
         [np.empty(1, int)],
     )
 
     def read(rank, index):
-        return dealer.read(rank, index, out) and out[0].item()
+        return sharder.read(rank, index, out) and out[0].item()
 
     assert [read(0, 0), read(1, 0)] == [0, 1]
     order = [*[(0, 103), (1, 100)][:: 1 - 2 * first], (1, 101), (0, 104)]
@@ -162,12 +162,12 @@ def test_ranks_at_uneven_positions_resume_batches_that_can_be_read_once(first):
 
 
 def test_a_rank_that_has_yet_to_seek_leaves_the_others_place_alone():
-    dealer = Dealer(train.IterableSource(np.full(1, it) for it in range(999)), [0, 1], 2)
+    sharder = Sharder(train.IterableSource(np.full(1, it) for it in range(999)), [0, 1], 2)
     out = [np.empty(1, int)]
-    dealer.read(0, 100, out)
+    sharder.read(0, 100, out)
     with pytest.raises(ValueError, match="cannot go back"):
-        dealer.read(1, 2, out)
-    assert [dealer.read(rank, 101, out) and out[0].item() for rank in (0, 1)] == [202, 203]
+        sharder.read(1, 2, out)
+    assert [sharder.read(rank, 101, out) and out[0].item() for rank in (0, 1)] == [202, 203]
 
 
 def test_a_read_that_a_seek_abandons_fails_no_later_one(monkeypatch):
@@ -179,12 +179,12 @@ def test_a_read_that_a_seek_abandons_fails_no_later_one(monkeypatch):
             raise_if_abandoned()
             return super().read(index, out)
 
-    dealer, out, first = Dealer(Source((np.arange(99),), 1), [0, 1], 2), [np.empty(1, int)], True
+    sharder, out, first = Sharder(Source((np.arange(99),), 1), [0, 1], 2), [np.empty(1, int)], True
     monkeypatch.setattr(this_reader, "abandoned", lambda: first and bool(abandon))
     with pytest.raises(cb.Closed):
-        dealer.read(1, 0, out)
+        sharder.read(1, 0, out)
     first = False
-    assert [dealer.read(rank, 5, out) and out[0].item() for rank in (0, 1)] == [10, 11]
+    assert [sharder.read(rank, 5, out) and out[0].item() for rank in (0, 1)] == [10, 11]
 
 
 def test_a_rank_whose_rows_ended_before_the_snapshot_keeps_its_buffers(team, tmp_path):

@@ -6,7 +6,7 @@ import pytest
 
 import cudabind as cb
 from cudabind import train
-from cudabind.train.worker_group import Meetings
+from cudabind.train.worker_group import Barrier
 from support.least_squares import LeastSquares, combined_reference, train_share
 from support.running import GLANCE, PATIENCE
 
@@ -80,8 +80,8 @@ def test_ranks_that_disagree_are_all_told(team, cause):
 
 
 def test_no_collective_is_made_until_all_are_ready(team, monkeypatch):
-    asked, meet = threading.Event(), Meetings.meet
-    monkeypatch.setattr(Meetings, "meet", lambda *args: asked.set() or meet(*args))
+    asked, meet = threading.Event(), Barrier.wait
+    monkeypatch.setattr(Barrier, "wait", lambda *args: asked.set() or meet(*args))
 
     def work(worker):
         comms[worker.rank] = worker.comm

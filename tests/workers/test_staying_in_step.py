@@ -27,16 +27,16 @@ from support.sharing import (
 
 
 def until_rank_0_is_held():
-    held, meetings = threading.Event(), this_thread.crew.meetings
-    bell, counts = meetings._bells[0], meetings._counts
+    held, barrier = threading.Event(), this_thread.group.barrier
+    wakeup, counts = barrier._wakeups[0], barrier._counts
 
-    def wait(seconds, wait=bell.wait):
+    def wait(seconds, wait=wakeup.wait):
         if counts[0] > counts[1]:
             held.set()
         wait(seconds)
 
-    with mock.patch.object(bell, "wait", wait):
-        bell.ring()
+    with mock.patch.object(wakeup, "wait", wait):
+        wakeup.set()
         assert held.wait(PATIENCE / 10)
 
 
@@ -104,7 +104,7 @@ def test_a_step_goes_on_after_its_wait_for_a_late_rank_has_timed_out(crew):
         model, batches = Layered(stream), uploaded(stream, shares[member.rank])
         with train.Solver(model, batches, SGD, stream=stream, comm=comm) as solver:
             if member.rank == 0:
-                with mock.patch.object(solver._exchanging.roll, "_timeout", 0.01), pytest.raises(cb.Timeout):
+                with mock.patch.object(solver._runner.control, "_timeout", 0.01), pytest.raises(cb.Timeout):
                     solver.step()
             member.meet()
             solver.solve()

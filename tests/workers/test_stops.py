@@ -10,8 +10,8 @@ import pytest
 
 import cudabind as cb
 from cudabind import train
-from cudabind.train import worker_group
 from cudabind.train.data import peekable
+from cudabind.train.worker_group import WorkerGroup
 from cudabind.train.workers import running
 from support.rules import samples
 from support.running import PATIENCE
@@ -66,7 +66,7 @@ def test_a_cancel_ends_the_wait_for_a_stalled_source_with_a_snapshot(threaded, t
     assert (stopped, iteration) == (True, train.Snapshot.read(*tmp_path.iterdir()).iteration)
 
 
-@pytest.mark.parametrize("way", ["stop", "its own cancel", "after its last roll call"])
+@pytest.mark.parametrize("way", ["stop", "its own cancel", "after its last control all-reduce"])
 @pytest.mark.parametrize("voting", [False, True])
 def test_one_solvers_stop_ends_the_wait_for_anothers_stalled_source(threaded, monkeypatch, way, voting):
     monkeypatch.setattr(peekable, "_has_processes", lambda _: voting)  # or other tests' children decide
@@ -82,12 +82,12 @@ def test_one_solvers_stop_ends_the_wait_for_anothers_stalled_source(threaded, mo
             cancel, stream = threading.Event(), worker.stream
 
             def ask():
-                if way == "after its last roll call" and (votes := solver._loop._votes):
+                if way == "after its last control all-reduce" and (votes := solver._intake._votes):
                     agree_on = votes.agree_on
                     votes.agree_on = lambda *args: solver.stop() or agree_on(*args)
-                elif way == "after its last roll call":
-                    count = solver._exchanging.roll.count
-                    solver._exchanging.roll.count = lambda rows: solver.stop() or count(rows)
+                elif way == "after its last control all-reduce":
+                    count = solver._runner.control.count
+                    solver._runner.control.count = lambda rows: solver.stop() or count(rows)
                 else:
                     solver.stop() if way == "stop" else cancel.set()
 
@@ -116,7 +116,7 @@ def test_a_stop_is_not_taken_for_that_of_another_solver(team):
             if not worker.rank:
                 first.stop()
             worker.comm.barrier()
-            heard = [solver._wishes.of_any_thread for solver in (first, second)]
+            heard = [solver._stop_requests.of_any_thread for solver in (first, second)]
             worker.comm.barrier()
         return heard
 
@@ -144,13 +144,15 @@ def test_a_cancel_aborts_workers_that_cannot_agree(team, tmp_path, every):
 @pytest.mark.parametrize("by_hand", [False, True])
 def test_a_stop_waits_for_a_slow_snapshot(team, tmp_path, monkeypatch, by_hand):
     """The disk takes until the root has looked ten times whether the stop is overdue."""
-    looks, write, is_overdue = threading.Semaphore(0), train.Snapshot.write, worker_group.Crew.is_overdue
+    looks, write, is_overdue = (
+        threading.Semaphore(0),
+        train.Snapshot.write,
+        WorkerGroup.is_overdue,
+    )
 
     def slowly(snapshot, path):
         monkeypatch.setattr(running, "_SECONDS_FOR_A_CANCEL", -100)
-        monkeypatch.setattr(
-            worker_group.Crew, "is_overdue", lambda *args: looks.release() or is_overdue(*args)
-        )
+        monkeypatch.setattr(WorkerGroup, "is_overdue", lambda *args: looks.release() or is_overdue(*args))
         assert all(looks.acquire(timeout=PATIENCE) for _ in range(10))
         monkeypatch.undo()
         write(snapshot, path)
@@ -217,10 +219,10 @@ def test_a_handler_may_cancel_solvers_that_take_no_signals(team):
 @pytest.mark.parametrize("workers", [1, 2])
 def test_a_signal_gets_its_snapshot_however_slow_a_callback_is(team, tmp_path, monkeypatch, capfd, workers):
     """The callback takes until the root has looked ten times whether the stop is overdue."""
-    looks, is_overdue = threading.Semaphore(0), worker_group.Crew.is_overdue
+    looks, is_overdue = threading.Semaphore(0), WorkerGroup.is_overdue
     monkeypatch.setattr(running, "_SECONDS_FOR_A_CANCEL", -100)
     monkeypatch.setattr(running, "_SECONDS_OF_SILENCE", 0)
-    monkeypatch.setattr(worker_group.Crew, "is_overdue", lambda *args: looks.release() or is_overdue(*args))
+    monkeypatch.setattr(WorkerGroup, "is_overdue", lambda *args: looks.release() or is_overdue(*args))
 
     def dawdle():
         os.kill(os.getpid(), signal.SIGTERM)
@@ -237,8 +239,8 @@ def test_a_signal_gets_its_snapshot_however_slow_a_callback_is(team, tmp_path, m
 
 @pytest.mark.parametrize("way", ["a second signal", "did not stop in 0.01 s"])
 def test_a_stop_that_is_given_up_says_so(team, capfd, monkeypatch, way):
-    released, looked, is_overdue = threading.Event(), threading.Event(), worker_group.Crew.is_overdue
-    monkeypatch.setattr(worker_group.Crew, "is_overdue", lambda *args: looked.set() or is_overdue(*args))
+    released, looked, is_overdue = threading.Event(), threading.Event(), WorkerGroup.is_overdue
+    monkeypatch.setattr(WorkerGroup, "is_overdue", lambda *args: looked.set() or is_overdue(*args))
     monkeypatch.setattr(running, "_SECONDS_AFTER_A_STOP", 0)
 
     def work(worker):

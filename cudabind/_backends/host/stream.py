@@ -46,7 +46,7 @@ class HostStream:
         self._name = name
         self._queue: SimpleQueue[Work | None] = SimpleQueue()
         self._lock = threading.RLock()
-        # Each waiter's bell and position. A plain lock is the one wait that no signal can upset.
+        # Each waiter's lock and position. A plain lock is the one wait that no signal can upset.
         self._waiters: dict[threading.Lock, int] = {}
         self._enqueued = 0
         self._finished = 0
@@ -88,10 +88,10 @@ class HostStream:
             del work  # whoever sees this work finished must also see its references gone
             with self._lock:
                 self._finished += 1
-                for bell, target in self._waiters.copy().items():
+                for wakeup, target in self._waiters.copy().items():
                     if target <= self._finished:
-                        self._waiters.pop(bell, None)
-                        bell.release()
+                        self._waiters.pop(wakeup, None)
+                        wakeup.release()
 
     def enqueue(self, work: Work) -> int:
         """Return the position that the stream will have reached once `work` is done."""
@@ -124,14 +124,14 @@ class HostStream:
         return True
 
     def _sleep(self, target: int, seconds: float | None) -> None:
-        bell = threading.Lock()
-        bell.acquire()
+        wakeup = threading.Lock()
+        wakeup.acquire()
         try:
-            self._waiters[bell] = target  # before the check, so that the stream's thread cannot miss it
+            self._waiters[wakeup] = target  # before the check, so that the stream's thread cannot miss it
             if self._finished < target:
-                bell.acquire(timeout=-1 if seconds is None else max(seconds, 0))
+                wakeup.acquire(timeout=-1 if seconds is None else max(seconds, 0))
         finally:
-            self._waiters.pop(bell, None)
+            self._waiters.pop(wakeup, None)
 
     def record(self) -> Point | CapturedPoint:
         if (capture := self.capture) is not None:

@@ -12,7 +12,7 @@ from cudabind.train.data.prefetch import Prefetcher
 from cudabind.train.data.sources import IterableSource
 from cudabind.train.data.sources.rows import Order, RowSource, Start
 from cudabind.train.data.sources.same_rows import has_fixed_rows, require_own_rows
-from cudabind.train.data.sources.sharding import Hand
+from cudabind.train.data.sources.sharding import Shard
 
 
 def require_delivery(batches: object, stream: Stream) -> None:
@@ -40,7 +40,7 @@ def _has_processes(source: object) -> bool:
     return "multiprocessing" in sys.modules and bool(sys.modules["multiprocessing"].active_children())
 
 
-class Supply:
+class PeekableBatches:
     def __init__(self, batches: Iterable[Batch]) -> None:
         self._batches: Any = batches
         self._iterator = iter(batches)
@@ -48,8 +48,8 @@ class Supply:
         self._seekable = hasattr(batches, "seek") and hasattr(batches, "position")
         self.held: Batch | None = None
         source: Any = batches._source if isinstance(batches, Prefetcher) else None
-        self.dealt_to = source.size if isinstance(source, Hand) else 1
-        source = source._dealer.source if isinstance(source, Hand) else source
+        self.sharded_to = source.size if isinstance(source, Shard) else 1
+        source = source._sharder.source if isinstance(source, Shard) else source
         self.order = source._order if isinstance(source, RowSource | IterableSource) else None
         plain = isinstance(source, RowSource) and source._order.rows and has_fixed_rows(source)
         self.arrays = weakref.ref(source) if plain else lambda: None  # a source of arrays or files
@@ -57,7 +57,7 @@ class Supply:
         self.iterable = weakref.ref(source) if isinstance(source, IterableSource) else lambda: None
         self.has_processes = _has_processes(source)  # which a signal to the process group ends
         start = self.order.start if self.order else None
-        if start is not None and (self.position or 0) * self.dealt_to < max(start.batch, 1):
+        if start is not None and (self.position or 0) * self.sharded_to < max(start.batch, 1):
             self.seek(self.position)  # the source is used again, after an earlier solver resumed it
 
     def peek(self, check: Callable[[], object]) -> Batch | None:
@@ -87,7 +87,7 @@ class Supply:
             if total is None:
                 return None
             if (order := self.order) is not None and order.start is not None:
-                total += (order.start.batch - order.index_at(*order.start[1:])) / self.dealt_to
+                total += (order.start.batch - order.index_at(*order.start[1:])) / self.sharded_to
             return total - int(self._batches.position)
         return None if (left := operator.length_hint(self._iterator, -1)) < 0 else left
 

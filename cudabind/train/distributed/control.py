@@ -1,4 +1,4 @@
-"""The small all-reduce that starts each step: who has a batch, of how many rows, and who wishes to stop."""
+"""The small all-reduce that starts each step: who has a batch, of how many rows, and who is asked to stop."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from cudabind.train.optim.parameters import REALS
 from cudabind.train.optim.pooling import TOLD
 from cudabind.train.segments import Segment
 
-_BATCHES, _ROWS, _WISHES = range(3)
+_BATCHES, _ROWS, _STOPS = range(3)
 
 _ANNOUNCE = """
 // Without `mine`, the counts are there already.
@@ -33,12 +33,12 @@ def _announce(mine: Any, totals: Any, heard: Any, own: Any, everyones: Any, shar
 ANNOUNCE = {dtype: Kernel(_ANNOUNCE.replace("REAL", real), twin=_announce) for dtype, real in REALS.items()}
 
 
-class RollCall:
-    """Training ends at the first call at which no rank has a batch, or all wish to stop.
+class ControlAllReduce:
+    """Training ends at the first call at which no rank has a batch, or all request a stop.
 
-    A rank with a batch and no wish knows that this is not that call, so only the others wait for its result.
-    It takes up another's wish once it happens to see one. So no rank takes a step too many, and none that
-    has work is held up.
+    A rank with a batch and no request knows that this is not that call, so only the others wait for its
+    result. It takes up another's request once it happens to see one. So no rank takes a step too many, and
+    none that has work is held up.
     """
 
     def __init__(self, traffic: Traffic, stream: Stream, dtype: np.dtype[Any], timeout: float | None) -> None:
@@ -54,17 +54,17 @@ class RollCall:
         self.share = stream.upload(np.ones(1, dtype))
         self._pinned, self._called = device.pinned(3, "int64"), device.event()
         self._heard: Any = self._pinned.numpy().data
-        self._heard[_WISHES] = 0
+        self._heard[_STOPS] = 0
         self._kernel = ANNOUNCE[dtype.name]
         self._kernel.load(device)
-        self.segment = Segment(stream, unison=traffic.unison)
-        self._first = True  # since the start or the last end, when any wish counts at once
-        self._wished = self._unanswered = False
+        self.segment = Segment(stream, guard=traffic.guard)
+        self._first = True  # since the start or the last end, when any request counts at once
+        self._requested = self._unanswered = False
 
     @property
-    def wishing(self) -> bool:
-        """Whether any rank is known to have told a wish."""
-        return self._wished or self._heard[_WISHES] > 0
+    def stop_is_requested(self) -> bool:
+        """By any rank, as far as this one knows."""
+        return self._requested or self._heard[_STOPS] > 0
 
     def _tell(self, field: int, value: int) -> None:
         if self._told[field] != value:
@@ -108,26 +108,26 @@ class RollCall:
         """As the other ranks were last told."""
         return bool(self._told[_BATCHES])
 
-    def call(self, has_batch: bool, rows: int | None, wish: bool) -> tuple[bool, bool]:
-        """Return whether there is another step, and if not, whether a rank wished that.
+    def call(self, has_batch: bool, rows: int | None, requested: bool) -> tuple[bool, bool]:
+        """Return whether there is another step, and if not, whether a rank requested that.
 
         After a wait that was cut short it only waits again, since a second call would have no match.
         """
         if not self._unanswered:
-            self._wished = wish or self.wishing
+            self._requested = requested or self.stop_is_requested
             self._tell(_BATCHES, has_batch)
-            self._tell(_WISHES, self._wished)
+            self._tell(_STOPS, self._requested)
             self.count(rows)
-            if has_batch and not (self._first or self._wished):
+            if has_batch and not (self._first or self._requested):
                 return True, False
             self._unanswered = True
         self._stream.record(self._called).synchronize(self._timeout)
         first, self._first, self._unanswered = self._first, False, False
-        batches, _, wishes = self._heard
-        if batches and wishes < (1 if first else self._traffic.comm.size):
+        batches, _, stops = self._heard
+        if batches and stops < (1 if first else self._traffic.comm.size):
             return True, False
-        self._first, self._wished, self._heard[_WISHES] = True, False, 0
-        return False, wishes > 0
+        self._first, self._requested, self._heard[_STOPS] = True, False, 0
+        return False, stops > 0
 
     def close(self) -> None:
         self.segment.clear()

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from cudabind.comm import Comm
 from cudabind.core import Stream
 from cudabind.errors import Aborted, Timeout
-from cudabind.train.worker_group import in_unison
+from cudabind.train.worker_group import guarding
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -43,7 +43,7 @@ class Peers:
         stream = self._stream
         out = stream.device.empty((self.size, *array.shape), array.dtype, stream)
         own = stream.upload(array, timeout=self._timeout)
-        with in_unison(self._comm):
+        with guarding(self._comm):
             self._comm.all_gather(own, out=out, stream=stream)
         return stream.download(out[: self.size * wanted], self._timeout)
 
@@ -79,15 +79,15 @@ class Peers:
         rows = self.gather({"": np.frombuffer(own.ljust(max(lengths)), np.uint8)})
         return [row[""][:length].tobytes() for row, length in zip(rows, lengths, strict=False)]
 
-    def meet(self) -> None:
+    def barrier(self) -> None:
         with aborting_at_timeout(self._comm):
             self._all_gather(np.zeros(1, np.uint8))
 
-    def part(self) -> None:
-        """The meeting that ends a stop. A rank that a signal then ends aborts the communicator, which can
-        fail the others' wait for this meeting, but for nothing before it."""
+    def final_barrier(self) -> None:
+        """The one that ends a stop. A rank that a signal then ends aborts the communicator, which can
+        fail the others' wait for this barrier, but for nothing before it."""
         with suppress(Aborted):
-            self.meet()
+            self.barrier()
 
     def require_same(self, terms: Mapping[str, object]) -> None:
         """Every rank raises the same error."""

@@ -11,7 +11,7 @@ from cudabind.core import Buffer, Stream
 from cudabind.train.checksums import Checksums
 from cudabind.train.distributed.peers import Peers, aborting_at_timeout
 from cudabind.train.model import Model, note_new_weights, untrained_of, weights_of
-from cudabind.train.worker_group import in_unison
+from cudabind.train.worker_group import guarding
 
 
 class Replicas:
@@ -49,7 +49,7 @@ class Replicas:
     def _broadcast(self, buffers: Iterable[Buffer], root: int) -> None:
         for buffer in buffers:
             if buffer.size:
-                with in_unison(self._comm):
+                with guarding(self._comm):
                     self._comm.broadcast(buffer.view(-1, np.uint8), root, stream=self._stream)
         note_new_weights(self._model)
 

@@ -4,14 +4,14 @@ from contextlib import AbstractContextManager, nullcontext
 
 from cudabind.comm import Comm
 from cudabind.core import Buffer, Stream
-from cudabind.train.worker_group import unison_on
+from cudabind.train.worker_group import guard_for
 
 
 class Traffic:
     """Counts what one rank sends round a ring: all of a buffer but its own part, each way that it goes."""
 
     def __init__(self, comm: Comm) -> None:
-        self.comm, self.unison = comm, unison_on(comm)
+        self.comm, self.guard = comm, guard_for(comm)
         self.bytes_sent = 0
 
     @property
@@ -19,10 +19,10 @@ class Traffic:
         return self.comm.size > 1
 
     def around(self, stream: Stream) -> AbstractContextManager[None]:
-        return nullcontext() if self.unison is None or stream.capturing else self.unison
+        return nullcontext() if self.guard is None or stream.capturing else self.guard
 
     def require_own_thread(self) -> None:
-        if self.unison is not None and unison_on(self.comm) is None:
+        if self.guard is not None and guard_for(self.comm) is None:
             raise ValueError("under NCCL, a worker's solver must be used on that worker's own thread")
 
     def _count(self, whole: Buffer, rounds: int = 1) -> None:

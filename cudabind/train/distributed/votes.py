@@ -5,7 +5,7 @@ from collections.abc import Callable
 from cudabind.comm import Comm
 from cudabind.core import Stream
 from cudabind.train.distributed.peers import aborting_at_timeout
-from cudabind.train.worker_group import in_unison
+from cudabind.train.worker_group import guarding
 
 
 class Vote:
@@ -21,7 +21,7 @@ class Vote:
 
     def cast(self, value: int) -> None:
         self._stream.fill(self._votes, value)
-        with in_unison(self._comm):
+        with guarding(self._comm):
             self._comm.all_reduce(self._votes, "max", stream=self._stream)
         self._stream.copy(self._highest, self._votes)
         self._stream.record(self._counted)
@@ -62,17 +62,18 @@ class BatchVotes:
             self._passes += 1
         return not self.called_off
 
-    def begin_next(self) -> None:
+    def reset(self) -> None:
         self._passes, self.called_off = 0, False
 
 
 _STEPS_BETWEEN_VOTES = 8
 
 
-class Ballot:
-    """Tells all ranks, at the same iteration, that one of them has a wish. Each must ask in every step.
+class SnapshotVotes:
+    """Tells all ranks, at the same iteration, that one of them was asked for a snapshot.
 
-    They vote every few steps, and count the votes at the next, so that nobody waits.
+    Each must ask in every step. They vote every few steps, and read the result at the next vote, so that
+    nobody waits.
     """
 
     def __init__(self, comm: Comm | None, stream: Stream, timeout: float | None) -> None:
@@ -81,19 +82,19 @@ class Ballot:
         self._vote = Vote(comm, stream, timeout) if comm is not None and self.shared else None
         self._voted_at: int | None = None
 
-    def carried(self, iteration: int, wish: bool) -> bool:
+    def agreed(self, iteration: int, requested: bool) -> bool:
         if (vote := self._vote) is None:
-            return wish
-        if self._voted_at is None:  # at the start, or after a wish was carried
-            vote.cast(wish)
+            return requested
+        if self._voted_at is None:  # at the start, or after a snapshot
+            vote.cast(requested)
             self._voted_at = iteration - _STEPS_BETWEEN_VOTES
         if 0 <= iteration - self._voted_at < _STEPS_BETWEEN_VOTES:
             return False
         with aborting_at_timeout(self._comm):
-            carried = vote.highest()
-        if carried:
+            agreed = vote.highest()
+        if agreed:
             self._voted_at = None
             return True
-        vote.cast(wish)
+        vote.cast(requested)
         self._voted_at = iteration
         return False

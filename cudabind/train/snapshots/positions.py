@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from cudabind.train.data.peekable import Supply
+from cudabind.train.data.peekable import PeekableBatches
 from cudabind.train.data.sources import IterableSource, data_loaders
 from cudabind.train.data.sources.protocol import length_of
 from cudabind.train.data.sources.recutting import rows_sampled
@@ -15,17 +15,17 @@ from cudabind.train.snapshots.file import RankState
 _IN_ORDER = "not shuffled"
 
 
-def progress_of(supply: Supply, rank: int) -> dict[str, Any]:
+def progress_of(peekable: PeekableBatches, rank: int) -> dict[str, Any]:
     """The fields of a `RankState` that say how far its batches have got."""
-    position, dealt_to = supply.position, supply.dealt_to
-    order, iterable = supply.order, supply.iterable()
+    position, sharded_to = peekable.position, peekable.sharded_to
+    order, iterable = peekable.order, peekable.iterable()
     data = _of_ready_batches(iterable)
     if order is not None and position is not None:
-        data |= _of_progress(order, position * dealt_to + rank % dealt_to, dealt_to)
+        data |= _of_progress(order, position * sharded_to + rank % sharded_to, sharded_to)
         data |= _of_rows(order) if iterable is None else _of_sampler(iterable, order)
-        if (source := supply.arrays()) is not None:
+        if (source := peekable.arrays()) is not None:
             data |= contents_of(source)
-    return supply.strides | {"position": position, "data": data | {"dealt": dealt_to > 1}}
+    return peekable.strides | {"position": position, "data": data | {"dealt": sharded_to > 1}}
 
 
 def _of_rows(order: Order) -> dict[str, Any]:
@@ -40,11 +40,11 @@ def _of_sampler(source: IterableSource, order: Order) -> dict[str, Any]:
     return known
 
 
-def _of_progress(order: Order, index: int, dealt_to: int) -> dict[str, Any]:
+def _of_progress(order: Order, index: int, sharded_to: int) -> dict[str, Any]:
     """`index` is the number of the source's next batch for this rank."""
     return {
         "drop_last": bool(order.drop_last),
-        "shards": order.size * dealt_to,
+        "shards": order.size * sharded_to,
         "next": order.place_of(index),
         "start": order.start,
     }
@@ -70,16 +70,17 @@ def _of_ready_batches(source: IterableSource | None) -> dict[str, Any]:
     return {name: value for name, value in known.items() if value is not None}
 
 
-# Dealt batches that were read ahead are held by their numbers, so a new start takes numbers beyond those.
+# A Sharder holds batches that were read ahead by their numbers, so a new start takes numbers beyond those.
 _ROUNDS_UNUSED = 128
+# "dealt" is the format's name for batches that come from a Sharder.
 _CUT = "drop_last", "shards", "dealt", "samples_per_batch"
 
 
 def resumed_position(
-    saved: Sequence[RankState], rank: int, size: int, supply: Supply
+    saved: Sequence[RankState], rank: int, size: int, peekable: PeekableBatches
 ) -> tuple[int | None, Start | None]:
     """What to seek so that no row is lost or repeated. Raises ValueError if nothing gives that."""
-    own, now = saved[rank % len(saved)], progress_of(supply, rank)
+    own, now = saved[rank % len(saved)], progress_of(peekable, rank)
     positions = [each.position for each in saved if each.position is not None]
     if now["position"] is None or own.position is None:
         return None, None
@@ -98,11 +99,11 @@ def resumed_position(
         if not _agree(old, new, "batches") or (all(lengths) and lengths[0] != lengths[1]):
             before, after = lengths if all(lengths) else (old["batches"], new["batches"])
             raise ValueError(f"its data had {before} batches, and this has {after}")
-        if supply.order is not None or not old.get("start"):
+        if peekable.order is not None or not old.get("start"):
             return own.position, Start(*old["start"]) if old.get("start") else None
-    if supply.order is not None and (row := _first_unseen(saved, own, new, size, supply.order)):
-        return _position_at(*row, supply.order, supply.dealt_to)
-    return _among_ready_batches(saved, positions, now, size, supply.dealt_to > 1), None
+    if peekable.order is not None and (row := _first_unseen(saved, own, new, size, peekable.order)):
+        return _position_at(*row, peekable.order, peekable.sharded_to)
+    return _among_ready_batches(saved, positions, now, size, peekable.sharded_to > 1), None
 
 
 def _agree(old: dict[str, Any], new: dict[str, Any], *names: str) -> bool:
@@ -148,7 +149,7 @@ def _first_unseen(
         saved = [own]
     rows = [tuple(each.data["next"]) for each in saved if each.data]
     positions = [each.position or 0 for each in saved]
-    # Of dealt batches, the first ranks may have had one more without leaving a gap.
+    # Of a Sharder's batches, the first ranks may have had one more without leaving a gap.
     in_turn = own.data["dealt"] and positions == sorted(positions, reverse=True)
     if max(positions) - min(positions) > in_turn:
         message = f"the snapshot's ranks were at batches {positions}, so the rows of those ahead come again"
@@ -172,16 +173,16 @@ def _from_batch_counts(saved: Sequence[RankState], order: Order, is_loader: bool
     return epoch, step * stride
 
 
-def _position_at(epoch: int, place: int, order: Order, dealt_to: int) -> tuple[int, Start | None]:
+def _position_at(epoch: int, place: int, order: Order, sharded_to: int) -> tuple[int, Start | None]:
     index = order.index_at(epoch, place)
-    if not (place % order.stride or index % dealt_to):
-        return index // dealt_to, None
-    position = index if dealt_to == 1 else index // dealt_to + _ROUNDS_UNUSED
-    return position, Start(position * dealt_to, epoch, place)
+    if not (place % order.stride or index % sharded_to):
+        return index // sharded_to, None
+    position = index if sharded_to == 1 else index // sharded_to + _ROUNDS_UNUSED
+    return position, Start(position * sharded_to, epoch, place)
 
 
 def _among_ready_batches(
-    saved: Sequence[RankState], positions: list[int], now: dict[str, Any], size: int, dealt: bool
+    saved: Sequence[RankState], positions: list[int], now: dict[str, Any], size: int, sharded: bool
 ) -> int:
     """Such batches cannot be cut anew, so the old ones must end where a step of the new ones does."""
     first, batch_size, each_epoch = saved[0], now["batch_size"], now["batches_per_epoch"]
@@ -194,11 +195,11 @@ def _among_ready_batches(
             if not step:
                 return int(epoch * each_epoch)
         # A loader's order does not depend on its batch size.
-        if "order" in old and "order" in now["data"] and len(saved) == size and not (dealt or old["dealt"]):
+        if "order" in old and "order" in now["data"] and len(saved) == size and not (sharded or old["dealt"]):
             epoch, step = divmod(min(positions), first.batches_per_epoch or min(positions) + 1)
             if not step * old_size % batch_size and (each_epoch or not epoch):
                 return int(epoch * (each_epoch or 0) + step * old_size // batch_size)
-        if old_size == batch_size and (dealt or old.get("dealt")) and not sum(positions) % size:
+        if old_size == batch_size and (sharded or old.get("dealt")) and not sum(positions) % size:
             return sum(positions) // size
     raise ValueError(
         f"it was at batch {min(positions)}, with {old_size} rows a batch on {len(saved)} rank(s), and these "

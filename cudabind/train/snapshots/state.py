@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from cudabind.comm import Comm
 from cudabind.core import Buffer, Stream
 from cudabind.errors import SnapshotError
-from cudabind.train.data.peekable import Supply
+from cudabind.train.data.peekable import PeekableBatches
 from cudabind.train.data.sources.rows import Start
-from cudabind.train.distributed.exchanges.runner import Exchanging
+from cudabind.train.distributed.exchanges.runner import ExchangeRunner
 from cudabind.train.distributed.peers import Arrays, Peers
 from cudabind.train.model import Model
 from cudabind.train.optim.parameters import Parameters
@@ -72,15 +72,15 @@ class State:
         self,
         model: Model,
         update: Update,
-        exchanging: Exchanging | None,
+        runner: ExchangeRunner | None,
         results: Results,
-        supply: Supply,
+        batches: PeekableBatches,
         stream: Stream,
         comm: Comm | None,
         timeout: float | None,
     ) -> None:
         self._model: Any = model
-        self._update, self._exchanging, self._results, self._supply = update, exchanging, results, supply
+        self._update, self._runner, self._results, self._batches = update, runner, results, batches
         self._stream, self._timeout = stream, timeout
         self._peers = Peers(comm, stream, timeout)
         self.extras = Extras(model, update, self._peers, partial(stream.download, timeout=timeout))
@@ -106,7 +106,7 @@ class State:
             optimizer |= by_parameter(f"{slot}/", flat, parameters, axes, self._update.part.start)
         optimizer |= whole(self._update.steps_by_name, {})
         kept: Section = {}
-        for name, (buffer, split) in self._exchanging.kept.items() if self._exchanging else ():
+        for name, (buffer, split) in self._runner.kept.items() if self._runner else ():
             kept |= by_parameter(f"{name}/", buffer, parameters, axes) if split else whole({name: buffer}, {})
         buffers = whole(self._optional("buffers"), axes)
         return {"weight": weights, "state": optimizer, "buffer": buffers, "exchange state": kept}
@@ -134,7 +134,7 @@ class State:
         except Exception as error:
             peers.from_every_rank({"refused": str(error)})  # or the others would wait for this rank
             raise
-        fields = peers.from_every_rank(own | progress_of(self._supply, peers.rank))
+        fields = peers.from_every_rank(own | progress_of(self._batches, peers.rank))
         for rank, theirs in enumerate(fields):
             if "refused" in theirs:
                 raise SnapshotError(f"rank {rank} could not give its state: {theirs['refused']}")
@@ -157,7 +157,7 @@ class State:
                 dtypes=dict(self._optional("dtypes")),
                 loss_prefix=getattr(self._model, "loss_prefix", None),
             )
-        peers.meet()  # or to the other ranks, a long copy would look like a stop that does not come
+        peers.barrier()  # or to the other ranks, a long copy would look like a stop that does not come
         return snapshot
 
     def _optimizer_state(self, section: Section) -> Arrays:
@@ -193,20 +193,20 @@ class State:
                 self._peers.from_every_rank({"refused": str(error)})  # or the others would wait for this rank
                 raise
             self._require_agreement(source, snapshot)
-            self._supply.seek(*position)
+            self._batches.seek(*position)
             undo.pop_all()
         if not weights_only:
             self._update.start_afresh(snapshot.iteration, snapshot.updates)
             self._results.start_at(snapshot.iteration, own.losses)
-        if self._exchanging is not None:
-            self._exchanging.reset(pending=bool(own.exchange) and not weights_only)
+        if self._runner is not None:
+            self._runner.reset(pending=bool(own.exchange) and not weights_only)
         for buffer, array in arrays:
             self._stream.copy(buffer, array, timeout=self._timeout)
         self._stream.synchronize(self._timeout)
 
     def _position(self, snapshot: Snapshot) -> tuple[int | None, Start | None]:
         try:
-            return resumed_position(snapshot.ranks, self._peers.rank, self._peers.size, self._supply)
+            return resumed_position(snapshot.ranks, self._peers.rank, self._peers.size, self._batches)
         except ValueError as error:
             raise ValueError(
                 f"{error}. Resume with the data and the batches that it had, or give seek=False to keep all "

@@ -13,7 +13,7 @@ from cudabind.train.checksums import Checksums
 from cudabind.train.model import DEFAULT_STREAM, Capturing, FrameworkModel, Model
 from cudabind.train.segments import MOST_GRAPHS, Segment
 from cudabind.train.user_code import user_line
-from cudabind.train.worker_group import Unison
+from cudabind.train.worker_group import CollectiveGuard
 
 _MOST_ADDRESSES, _MOST_LAYOUTS = 8, 2  # that are replayed where they lie: some slots, full and short
 _MOST_REMEMBERED = 4096
@@ -73,8 +73,10 @@ def can_capture(stream: Stream) -> bool:
 class ModelSegment(Segment):
     """A key is the model's state, which only guards tell apart, and the batch's addresses and shapes."""
 
-    def __init__(self, stream: Stream, model: Model, unison: Unison | None, timeout: float | None) -> None:
-        super().__init__(stream, unison=unison)
+    def __init__(
+        self, stream: Stream, model: Model, guard: CollectiveGuard | None, timeout: float | None
+    ) -> None:
+        super().__init__(stream, guard=guard)
         self._model, self._timeout = model, timeout
         self._capturing = cast(Capturing, model) if hasattr(model, "needs_room") else None
         self._framework = model if isinstance(model, FrameworkModel) else None
@@ -127,6 +129,10 @@ class ModelSegment(Segment):
                 self.clear()
         self.caller_had_control = False
 
+    def note_update(self, finite: Buffer) -> None:
+        if self._framework is not None:
+            self._framework._weights_changed(finite)
+
     def run_pass(self, training: bool, batch: Batch, enqueue: Callable[[Batch], _Result]) -> _Result:
         self.began, self._training, flat = False, training, flatten(batch)
         state = self._judge(training, flat)
@@ -140,7 +146,7 @@ class ModelSegment(Segment):
                 why = self._refusals[training, state] = str(refusal)
         if training:
             self.why_eager = why
-        if made:  # it holds no collective, so worker threads need not meet
+        if made:  # it holds no collective, so worker threads need no guard
             self.began, self._misses_in_a_row = True, 0
             self._stream.replay(made[0])
             return cast(_Result, made[1])

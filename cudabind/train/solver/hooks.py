@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from cudabind.errors import NonFiniteGradient
 from cudabind.train.optim.results import StepResult
@@ -63,6 +64,13 @@ class Callback:
     def _unwrapped(self) -> Callback:
         """The callback that the user gave."""
         return self
+
+
+class Watch(Protocol):
+    """Looks out for a callback's changes to the model, on a rank that alone has that callback."""
+
+    def paused(self, solver: Solver) -> AbstractContextManager[None]: ...
+    def raise_if_changed(self, solver: Solver) -> None: ...
 
 
 _NAMES = [name for name in vars(Callback) if name.startswith("on_")]

@@ -1,4 +1,4 @@
-"""Enqueues one step: its forward and backward passes, the sharing and the update."""
+"""Enqueues a step's forward and backward passes, and weights their gradients."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -7,8 +7,9 @@ from cudabind.core import Stream
 from cudabind.errors import Error
 from cudabind.train.batches import Batch, rows_of
 from cudabind.train.distributed.exchanges.replica import Marks, Readiness
-from cudabind.train.distributed.exchanges.runner import Exchanging
-from cudabind.train.model import Model, note_new_weights
+from cudabind.train.distributed.exchanges.runner import ExchangeRunner
+from cudabind.train.model import Model
+from cudabind.train.optim.results import Results
 from cudabind.train.optim.tally import add_mean, require_scalar
 from cudabind.train.optim.update import Update
 from cudabind.train.segments import Segment
@@ -23,25 +24,24 @@ class Passes:
         self,
         model: Model,
         update: Update,
+        results: Results,
         stream: Stream,
-        exchanging: Exchanging | None,
+        runner: ExchangeRunner | None,
         iter_size: int,
         gradients_are_watched: bool,
         timeout: float | None,
     ) -> None:
-        self._model, self._update, self._stream, self._iter_size = model, update, stream, iter_size
-        self._exchanging = exchanging
-        self._readiness = Readiness(stream) if exchanging is None else exchanging.readiness
-        self._fused = (
-            iter_size == 1 and exchanging is None and not gradients_are_watched and update.capturable
-        )
-        unison = None if exchanging is None else exchanging.traffic.unison
-        self.of_model, self._ending = ModelSegment(stream, model, unison, timeout), Segment(stream)
+        self._model, self._update, self._stream, self.iter_size = model, update, stream, iter_size
+        self._runner, self._results = runner, results
+        self._readiness = Readiness(stream) if runner is None else runner.readiness
+        self._fused = iter_size == 1 and runner is None and not gradients_are_watched and update.capturable
+        guard = None if runner is None else runner.traffic.guard
+        self.of_model, self._ending = ModelSegment(stream, model, guard, timeout), Segment(stream)
         count = getattr(model, "loss_count", None)
         self._loss_count = None if count is None else require_scalar(count, "loss_count", whole=True)
         self._weighting = None
         if self._loss_count is not None and not self._fused:
-            self._weighting = Weighting(self._loss_count, model, stream, iter_size, exchanging)
+            self._weighting = Weighting(self._loss_count, model, stream, iter_size, runner)
         self._had_last_pass = False  # whether the gradient is that of the step's last pass, not put aside
         self.count = self.rows = 0  # of this step so far
         self.counted = False  # whether the other ranks know this step's rows
@@ -54,7 +54,7 @@ class Passes:
 
     def add(self, batch: Batch) -> None:
         rows, self._readiness.marks = rows_of(batch), {}
-        if last := self.count + 1 == self._iter_size:
+        if last := self.count + 1 == self.iter_size:
             self._count(self.rows + rows)
         if rows:
             self._change_unit(rows)
@@ -68,13 +68,13 @@ class Passes:
 
     def _count(self, rows: int) -> None:
         """Ahead of the last pass, so that its gradients can be weighted as they come."""
-        if self._exchanging is None:
+        if self._runner is None:
             return
         if self.counted:
-            self._exchanging.roll.require_rows(rows)
+            self._runner.control.require_rows(rows)
         else:
             self.counted, self._readiness.marks = True, {}
-            self._exchanging.roll.count(rows)
+            self._runner.control.count(rows)
 
     def _change_unit(self, rows: float) -> None:
         """So that a short batch counts by its rows. Full batches need no pass for that."""
@@ -102,35 +102,35 @@ class Passes:
             add_mean(self._stream, self._update.loss_tally, loss, self._loss_count or rows_of(batch))
         return marks
 
-    def finish(self, gradients_ready: Callable[[], object] | None) -> None:
-        if not (self._fused and self.rows):
-            self._share_and_update(gradients_ready)
-        note_new_weights(self._model, self._update.finite)
-
-    def _share_and_update(self, gradients_ready: Callable[[], object] | None) -> None:
-        self._change_unit(self.rows / self._iter_size)
+    def finish(self) -> bool:
+        """Make the gradient `iter_size` times its mean. Return False if the pass had the update too."""
+        if self._fused and self.rows:
+            return False
+        self._change_unit(self.rows / self.iter_size)
         self._count(self.rows)
         if self._weighting is not None:
             self._weighting.finish(self._had_last_pass, self._readiness, self._update.loss_tally)
-        if self._exchanging is not None:
-            return self._exchanging.step(gradients_ready)
+        return True
+
+    def update(self, gradients_ready: Callable[[], object] | None) -> None:
+        """Without an exchange, which would do this itself."""
         if gradients_ready is not None:
             gradients_ready()
         self._ending.run("update", self._update.enqueue)
 
-    def begin_next(self) -> None:
+    def reset(self) -> None:
         self.count = self.rows = self._unit = 0
         self.counted, self._had_last_pass, self._readiness.marks = False, False, {}
 
-    def discard(self, iteration: int) -> None:
+    def discard(self) -> None:
         """What a broken step left behind must not be added into the next."""
-        counted = self.counted and self._exchanging is not None and self._exchanging.roll.shared
-        self.begin_next()
+        counted = self.counted and self._runner is not None and self._runner.control.shared
+        self.reset()
         self.counted = counted  # the other ranks do not count again
         with suppress(Error):
             if self._weighting is not None:
                 self._weighting.discard()
-            self._update.start_afresh(iteration)
+            self._update.start_afresh(self._results.enqueued)
 
     def close(self) -> None:
         self.use_graphs(False)

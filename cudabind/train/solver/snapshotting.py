@@ -14,7 +14,7 @@ from cudabind.errors import SnapshotError
 from cudabind.train.checks import at_least
 from cudabind.train.data.sources.paths import expanded
 from cudabind.train.distributed.peers import Peers
-from cudabind.train.distributed.votes import Ballot
+from cudabind.train.distributed.votes import SnapshotVotes
 from cudabind.train.snapshots.file import require_storable
 from cudabind.train.snapshots.folder import Folder, Lock
 from cudabind.train.solver.hooks import Callback
@@ -81,8 +81,8 @@ class Snapshots(Callback):
         return (f"Snapshots(every={self._every}, resume={self._resume})",)
 
     def on_attach(self, solver: Solver) -> None:
-        self._ballot = Ballot(solver.comm, solver.stream, solver.timeout)
-        self._taken_at, self._checked, self._shared = None, False, self._ballot.shared
+        self._votes = SnapshotVotes(solver.comm, solver.stream, solver.timeout)
+        self._taken_at, self._checked, self._shared = None, False, self._votes.shared
         for part in ("frozen", "buffers"):
             require_storable({name: each.dtype for name, each in getattr(solver.model, part, {}).items()})
         extras = solver._state.extras
@@ -135,7 +135,7 @@ class Snapshots(Callback):
     def on_step_end(self, solver: Solver) -> None:
         self._taken_at = None
         # The vote comes before anything that raises on one rank alone.
-        wanted = self._ballot.carried(solver.iteration, self._requested)
+        wanted = self._votes.agreed(solver.iteration, self._requested)
         if wanted or (self._every and not solver.iteration % self._every):
             self._take(solver)
         elif self._writing is not None and self._writing.done():
@@ -154,14 +154,14 @@ class Snapshots(Callback):
         peers = Peers(solver.comm, solver.stream, solver.timeout)
         with unhurried(together=True):  # a launcher ends all processes once one has gone
             if solver.stopped:
-                peers.part()
+                peers.final_barrier()
             else:
-                peers.meet()
+                peers.barrier()
         self.wait()
 
     def on_close(self, solver: Solver) -> None:
         if self._solver() in (solver, None):
-            vars(self).pop("_ballot", None)
+            vars(self).pop("_votes", None)
             self._let_write_end()
             self._release()
             self.wait()

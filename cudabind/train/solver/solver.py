@@ -1,4 +1,4 @@
-"""The solver: its set-up, its calls and its end. One step's course is in `stepping.loop`."""
+"""The solver: its set-up, one step from top to bottom, its calls and its end."""
 
 import math
 import os
@@ -7,16 +7,16 @@ import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
-from typing import TYPE_CHECKING, Any, Final, Literal, Self, cast
+from typing import Any, Final, Literal, Self, cast
 
 from cudabind.comm import Comm
 from cudabind.core import Stream
 from cudabind.errors import Closed
 from cudabind.train.batches import Batch
 from cudabind.train.checks import at_least
-from cudabind.train.data.peekable import Supply, require_own_data
+from cudabind.train.data.peekable import PeekableBatches, require_own_data
 from cudabind.train.distributed.exchanges import AverageGradients, Exchange
-from cudabind.train.distributed.exchanges.runner import Exchanging
+from cudabind.train.distributed.exchanges.runner import ExchangeRunner
 from cudabind.train.distributed.peers import Peers, aborting_at_timeout
 from cudabind.train.distributed.replicas import Replicas
 from cudabind.train.distributed.traffic import Traffic
@@ -29,15 +29,14 @@ from cudabind.train.snapshots.state import State
 from cudabind.train.solver.arguments import require_wired
 from cudabind.train.solver.evaluation import Evaluation, Totals, require_own
 from cudabind.train.solver.graphs import Graphs, can_capture
-from cudabind.train.solver.hooks import EACH_ITS_OWN, Callback, Hooks
-from cudabind.train.solver.loop import Loop
+from cudabind.train.solver.hooks import EACH_ITS_OWN, Callback, Hooks, Watch
+from cudabind.train.solver.intake import Intake
 from cudabind.train.solver.passes import Passes
 from cudabind.train.solver.skipping import Skips
-from cudabind.train.solver.stopping import Pace, Wishes, until
-from cudabind.train.worker_group import meet_workers, unhurried
+from cudabind.train.solver.stopping import Pace, StopRequests, until
+from cudabind.train.worker_group import unhurried, wait_for_workers
 
-if TYPE_CHECKING:
-    from cudabind.train.workers.lone_callbacks import ChangeWatch
+_STEPS_BETWEEN_COMPARISONS = 500  # of the ranks' weights
 
 
 class Solver:
@@ -81,7 +80,7 @@ class Solver:
         timeout: float | None = None,
     ) -> None:
         require_wired(model, batches, optimizer, stream, comm, exchange)
-        skips, graphs = Skips(nonfinite, getattr(model, "_scales_loss", False)), _checked(graphs)
+        self._skips, graphs = Skips(nonfinite, getattr(model, "_scales_loss", False)), _checked(graphs)
         if isinstance(model, FrameworkModel) and comm is not None:
             model._join(comm.size)
         self.model: Final = model
@@ -95,15 +94,15 @@ class Solver:
         self.max_iter = None if max_iter is None else at_least(0, "max_iter", max_iter)
         """The iteration at which `solve` ends. Can be set, alike on all ranks."""
         self._hooks = Hooks(callbacks := list(callbacks))
-        self._stepping = self._broken_off = self._closed = self._alone = False
+        self._stepping = self._broken_off = self._closed = self._alone = self._had_rows = False
         self._unfinished = False  # whether there have been steps since the last `on_finish`
-        self._watches: list[ChangeWatch] = []
+        self._watches: list[Watch] = []
         self._call_ends_at = 0
-        self._supply = Supply(batches)
+        self._peekable = PeekableBatches(batches)
         self._results = Results(
             stream, at_least(1, "run_ahead", run_ahead), at_least(1, "average_loss", average_loss)
         )
-        self._wishes = Wishes(cancel, signals, Pace(self._results))
+        self._stop_requests = StopRequests(cancel, signals, Pace(self._results))
         exchange = AverageGradients() if exchange is None and comm is not None and comm.size > 1 else exchange
         self._traffic = traffic = None if comm is None or exchange is None else Traffic(comm)
         self._shared = traffic is not None and traffic.shared
@@ -112,29 +111,29 @@ class Solver:
         update: Update = make(model, optimizer, stream, iter_size, self._results, sharded_over, timeout)
         self._update = update
         watched = self._hooks.watch_gradients
-        self._exchanging = exchanging = None
+        self._runner = runner = None
         if exchange is not None and traffic is not None:
-            exchanging = Exchanging(
+            runner = ExchangeRunner(
                 exchange, model.parameters, traffic, stream, update, self._results, timeout
             )
-            exchanging.use_graphs(
+            runner.use_graphs(
                 bool(graphs) and can_capture(stream), eager_sharing=watched or not update.capturable
             )
-            self._exchanging = exchanging
-        self._passes = Passes(model, update, stream, exchanging, iter_size, watched, timeout)
+            self._runner = runner
+        self._passes = Passes(model, update, self._results, stream, runner, iter_size, watched, timeout)
         self._segment = self._passes.of_model
         this = weakref.proxy(self)  # a cycle would keep a dropped solver's memory
-        self._segment.passes_ahead = lambda: this._loop.passes_ahead(this.max_iter, this._call_ends_at)
+        self._segment.passes_ahead = lambda: this._intake.passes_ahead(
+            this.iteration, this.max_iter, this._call_ends_at
+        )
         if comm is not None:
             self._replicas = Replicas(model, stream, comm, timeout)
         self._evaluation = Evaluation(cast(Evaluating, model), stream, self._segment)
-        self._state = State(model, update, exchanging, self._results, self._supply, stream, comm, timeout)
+        self._state = State(model, update, runner, self._results, self._peekable, stream, comm, timeout)
         self._state.callbacks = callbacks
-        self._loop = Loop(
-            self, hooks=self._hooks, supply=self._supply, passes=self._passes, exchanging=exchanging,
-            results=self._results, wishes=self._wishes, skips=skips,
-            spoiled_buffer=self._state.spoiled_buffer,
-        )  # fmt: skip
+        self._in_lockstep = runner is not None and self._shared and runner.in_lockstep
+        control = runner.control if runner is not None and self._shared else None
+        self._intake = Intake(self._peekable, self._passes, self._stop_requests, control, comm, stream)
         self.graphs = graphs
         settings = {
             "the optimizer": optimizer,
@@ -150,20 +149,105 @@ class Solver:
             "callbacks": [term for each in callbacks for term in each._terms()],
         }
         try:
-            self._wishes.open()
+            self._stop_requests.open()
             with self._segment.ordered():
                 update.start_afresh(0)
                 if comm is not None:
-                    self._wishes.meeting = meet_workers(comm)
+                    self._stop_requests.built_at = wait_for_workers(comm)
                     self._replicas.start(settings)
                     require_own_data(batches, comm.rank, Peers(comm, stream, timeout).from_every_rank)
-                    self._loop.join_ranks()
+                    self._intake.join_ranks(timeout)
                 for each in callbacks:
                     each._prepare(self)
                 self._hooks.call("on_attach", self)
         except BaseException:
             self.close()
             raise
+
+    def _step(self, solving: bool) -> bool:
+        """Return whether there was one. One that an exception broke off goes on, if its gradient is sound."""
+        intake, passes, results, hooks = self._intake, self._passes, self._results, self._hooks
+        at_end = solving and self.max_iter is not None and results.enqueued >= self.max_iter
+        if at_end and not self._shared:
+            return False
+        if self.comm is not None and (self._runner is None or self._segment.caller_had_control):
+            self.comm.raise_if_failed()  # later on, the exchange's own calls tell
+
+        # Take a batch.
+        if not passes.count:
+            if not self._begin_step(at_end):
+                return False
+            for method in hooks.methods["on_step_start"]:
+                method(self)
+            results.post(self._update.rate(results.enqueued))
+
+        # Run the passes.
+        self._segment.refresh(not passes.count)  # a rank without a batch also takes in a callback's change
+        while (batch := intake.next_batch()) is not None:
+            self._run_pass(batch)
+        if not intake.confirm():
+            return not intake.stopped and self._begin_step(at_end)  # in which the ranks agree to stop
+
+        # Exchange and update.
+        try:
+            if passes.finish():
+                gradients_ready = self._gradients_ready if hooks.watch_gradients else None
+                if self._runner is None:
+                    passes.update(gradients_ready)
+                else:
+                    self._runner.step(gradients_ready)
+            self._segment.note_update(self._update.finite)
+            results.add()
+            self._had_rows |= passes.rows > 0
+        except BaseException:
+            passes.discard()
+            raise
+        intake.reset()
+
+        # Report. The step's result follows in `_collect`, once the device has it.
+        if self._in_lockstep and not results.enqueued % _STEPS_BETWEEN_COMPARISONS:
+            self._replicas.require_same_weights()
+        if hooks.methods["on_step_end"]:
+            hooks.call_all("on_step_end", self)
+        return True
+
+    def _begin_step(self, at_end: bool) -> bool:
+        if self._shared or self._stop_requests.group is not None:
+            self._stop_requests.pace.hold_back(self.timeout)
+        self._collect(self._results.depth - 1)
+        return self._intake.begin(at_end)
+
+    def _run_pass(self, batch: Batch) -> None:
+        passes, segment = self._passes, self._segment
+        if passes.count or segment.caller_had_control:
+            segment.refresh(not passes.count)
+        try:
+            passes.add(batch)
+        except BaseException:
+            if segment.began:
+                self._peekable.held = None
+                passes.discard()
+            raise
+        self._peekable.held = None
+
+    def _gradients_ready(self) -> None:
+        with self._segment.gradients_counting():
+            self._hooks.call("on_gradients_ready", self)
+        self._segment.refresh(between_steps=False)
+
+    def _collect(self, most_pending: int) -> None:
+        """Pass on results, and wait for them, until no more than so many steps are pending."""
+        results, skips = self._results, self._skips
+        # Ahead of a raise all are collected, so that one exception tells of them all.
+        while results.enqueued - results.collected > (0 if skips.pending else most_pending):
+            result = results.collect(self.timeout)
+            if result.skipped:
+                skips.note(result, self._state.spoiled_buffer)
+            for method in self._hooks.methods["on_result"]:
+                method(self, result)
+        self._segment.raise_if_work_escaped()
+        if skips.pending:
+            skips.raise_pending(self._state.spoiled_buffer)
 
     @property
     def iteration(self) -> int:
@@ -204,12 +288,12 @@ class Solver:
     @property
     def stopping(self) -> bool:
         """Whether this rank has been asked to stop in any way, or has heard that another has."""
-        return self._loop.stopping
+        return self._intake.stopping
 
     @property
     def stopped(self) -> bool:
         """Whether the latest `step` or `solve` was ended early by a stop."""
-        return self._loop.stopped
+        return self._intake.stopped
 
     @property
     def bytes_sent(self) -> int:
@@ -218,7 +302,7 @@ class Solver:
 
     def stop(self) -> None:
         """End the `step` or `solve` that is under way, or else the next. Safe from any thread."""
-        self._wishes.asked = True
+        self._stop_requests.asked = True
 
     def step(self, n: int = 1) -> int:
         """Enqueue `n` steps, or fewer if the batches end or it is stopped. Return how many that was.
@@ -243,7 +327,7 @@ class Solver:
         self._require_all_ranks("settling")
         if self._passes.count:
             raise ValueError("the ranks cannot settle in the middle of a step")
-        if (exchanging := self._exchanging) is None or not (asked or exchanging.unsettled):
+        if (runner := self._runner) is None or not (asked or runner.unsettled):
             return
         with self._segment.ordered():
             with aborting_at_timeout(self.comm):
@@ -251,10 +335,10 @@ class Solver:
                 for watch in self._watches:  # which know the cause of a difference between the ranks
                     self.stream.synchronize(self.timeout)
                     watch.raise_if_changed(self)
-                changed = exchanging.unsettled and exchanging.settle()
+                changed = runner.unsettled and runner.settle()
                 note_new_weights(self.model)
                 if self._shared:
-                    changed |= self._replicas.settle(self._loop.had_rows, self._stepping and not asked)
+                    changed |= self._replicas.settle(self._had_rows, self._stepping and not asked)
             if changed:
                 self._hooks.call("on_settle", self)
 
@@ -270,7 +354,7 @@ class Solver:
         with self._segment.ordered():
             self.stream.synchronize(self.timeout if timeout is None else timeout)
             self._segment.caller_had_control = True
-            self._loop.collect(self, 0)
+            self._collect(0)
 
     def read_loss(self, timeout: float | None = None) -> float:
         """Wait for the stream, and return this rank's smoothed loss."""
@@ -300,7 +384,7 @@ class Solver:
 
     def _ends_with_this_call(self) -> bool:
         """Whether a signal is going to raise out of the call between steps that is under way."""
-        return self._wishes.signals.fatal and not (self._stepping or self._shared)
+        return self._stop_requests.signals.fatal and not (self._stepping or self._shared)
 
     @contextmanager
     def _holding_signals(self) -> Iterator[None]:
@@ -308,8 +392,11 @@ class Solver:
         if self._stepping or not self._unfinished or self._passes.count:
             yield
             return
-        signals, self._unfinished = self._wishes.signals, False  # so that a callback's call does not nest
-        with self._wishes.listening():
+        signals, self._unfinished = (
+            self._stop_requests.signals,
+            False,
+        )  # so that a callback's call does not nest
+        with self._stop_requests.listening():
             try:
                 yield
             finally:
@@ -351,7 +438,7 @@ class Solver:
         `seek=False` leaves the batches where they are, for a source that cannot get to the saved position.
         """
         self._require_all_ranks("restoring")
-        if self._stepping and (self._passes.count or self._supply.held is not None):
+        if self._stepping and (self._passes.count or self._peekable.held is not None):
             raise ValueError("a snapshot cannot be restored in the middle of a step")
         with self._segment.ordered(), aborting_at_timeout(self.comm):
             self._refresh_model()
@@ -359,7 +446,9 @@ class Solver:
             note_new_weights(self.model)
             self._segment.give_control()
         if not weights_only:
-            self._loop.start_afresh()
+            self._intake.reset()
+            self._skips.pending.clear()
+            self._had_rows = bool(self._results.window)
 
     def _require_open(self) -> None:
         if self._closed:
@@ -390,27 +479,27 @@ class Solver:
         self._require_usable()
         if self._stepping:
             raise ValueError("the solver is stepping already: neither a callback nor a second thread may")
-        loop, taken = self._loop, 0
+        intake, taken = self._intake, 0
         self._call_ends_at = self.iteration + (0 if solving else int(most))
-        with self._wishes.listening(), self._segment.ordered():
+        with self._stop_requests.listening(), self._segment.ordered():
             self._stepping = self._broken_off = self._segment.caller_had_control = True
-            loop.stopped = False
+            intake.stopped = False
             try:
-                while taken < most and loop.step(self, solving):
+                while taken < most and self._step(solving):
                     taken += 1
-                # A lone rank can act at once on a wish that came during the last step.
-                loop.stopped |= not self._shared and loop.stopping
-                if taken < most or loop.stopped:
+                # A lone rank can act at once on a stop request that came during the last step.
+                intake.stopped |= not self._shared and intake.stopping
+                if taken < most or intake.stopped:
                     self._settle()
-                self._unfinished = not (solving or loop.stopped)
-                if solving or loop.stopped:
-                    self._wishes.grant()
+                self._unfinished = not (solving or intake.stopped)
+                if solving or intake.stopped:
+                    self._stop_requests.grant()
                     self.synchronize()
-                    if loop.stopped:
-                        Peers(self.comm, self.stream, self.timeout).part()
+                    if intake.stopped:
+                        Peers(self.comm, self.stream, self.timeout).final_barrier()
                     self._hooks.call_all("on_finish", self)
                 else:  # the other ranks have yet to hear of it
-                    self._wishes.signals.deferred = self._shared
+                    self._stop_requests.signals.deferred = self._shared
                     self._segment.give_control()
                 if self._shared:  # only now, so that the last snapshot is written
                     self._replicas.raise_if_drifted()
@@ -419,8 +508,8 @@ class Solver:
                 self._stepping = False
                 if self._shared and not self._closed:
                     self._replicas.replaced.clear()
-        if loop.stopped:
-            self._wishes.end_worker()
+        if intake.stopped:
+            self._stop_requests.end_worker()
         return taken
 
     def close(self) -> None:
@@ -431,7 +520,7 @@ class Solver:
         if self._closed:
             return
         with ExitStack() as closing:
-            closing.callback(lambda: self._wishes.close(sys.exception()))
+            closing.callback(lambda: self._stop_requests.close(sys.exception()))
             closing.callback(self._release)
             closing.enter_context(self._segment.ordered())
             for method in reversed(self._hooks.methods["on_close"]):
@@ -440,12 +529,12 @@ class Solver:
     def _release(self) -> None:
         self._closed = True
         self._passes.close()
-        if self._exchanging is not None:
-            self._exchanging.close()
+        if self._runner is not None:
+            self._runner.close()
         self._results.close()
-        self._loop.close()
-        self._exchanging = None
-        del self._passes, self._update, self._segment, self._evaluation, self._state, self._supply
+        self._intake.close()
+        self._runner = None
+        del self._passes, self._update, self._segment, self._evaluation, self._state, self._peekable
         vars(self).pop("_replicas", None)
         self._watches.clear()
         self._hooks.drop()
@@ -457,7 +546,7 @@ class Solver:
         """Unless something has raised, first settles and waits for pending steps, so that nothing is lost."""
         try:
             if kind is None and not (self._broken_off or self._closed):
-                unsettled = self._exchanging is not None and self._exchanging.unsettled
+                unsettled = self._runner is not None and self._runner.unsettled
                 if unsettled or self._results.enqueued > self._results.collected:
                     self._settle()
                     self.synchronize()

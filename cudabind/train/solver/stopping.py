@@ -80,21 +80,21 @@ def until(stopping: Callable[[], bool], batches: Iterable[Batch]) -> Iterator[Ba
             raise
 
 
-class Wishes:
+class StopRequests:
     """A solver that is built on a worker thread also obeys that worker's cancel and its root's signals."""
 
     def __init__(self, cancel: threading.Event | None, takes_signals: bool, pace: Pace) -> None:
-        self.crew = crew = this_thread.crew
+        self.group = group = this_thread.group
         self.asked = False
-        self.meeting: int | None = None  # solvers that were built at the same one step together
+        self.built_at: int | None = None  # the workers' barrier. Solvers with the same one step together.
         self.signals, self.takes_signals, self.pace = Signals(), takes_signals, pace
-        self._heard = crew.signals if crew is not None and takes_signals else self.signals
-        self._cancels = [event for event in (cancel, crew.cancel if crew else None) if event is not None]
+        self._heard = group.signals if group is not None and takes_signals else self.signals
+        self._cancels = [event for event in (cancel, group.cancel if group else None) if event is not None]
 
     def open(self) -> None:
-        if self.crew is not None:
-            self.crew.wishes.add(self)
-            self.crew.has_had_solvers = True
+        if self.group is not None:
+            self.group.stop_requests.add(self)
+            self.group.has_had_solvers = True
 
     @property
     def step_seconds(self) -> float:
@@ -120,10 +120,10 @@ class Wishes:
 
     @property
     def of_any_thread(self) -> bool:
-        """A rank that waits for its source makes no roll call, and so would not hear of another's wish."""
-        if self.crew is None or self.meeting is None:
+        """A rank that waits for its source makes no control all-reduce, and so hears of no stop."""
+        if self.group is None or self.built_at is None:
             return False
-        return any(each.any for each in self.crew.wishes.copy() if each.meeting == self.meeting)
+        return any(each.any for each in self.group.stop_requests.copy() if each.built_at == self.built_at)
 
     def listening(self) -> AbstractContextManager[object]:
         return self.signals if self.takes_signals else nullcontext()
@@ -131,8 +131,8 @@ class Wishes:
     def grant(self) -> None:
         """All ranks have stopped."""
         self.asked = False
-        if self.crew is not None and self.any:
-            self.crew.note_progress()
+        if self.group is not None and self.any:
+            self.group.note_progress()
 
     def end_worker(self) -> None:
         """As a signal would end the main thread, once the stop is complete."""
@@ -140,8 +140,8 @@ class Wishes:
             raise Interrupted
 
     def close(self, error: BaseException | None) -> None:
-        if self.crew is not None:
-            self.crew.wishes.discard(self)
+        if self.group is not None:
+            self.group.stop_requests.discard(self)
         if error is None and self.signals.deferred and self.signals.fatal:
             announce(
                 "the solver was closed before all ranks had heard of the signal, so it took no snapshot."

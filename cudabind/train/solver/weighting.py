@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from cudabind.core import Buffer, Event, Kernel, Stream
 from cudabind.train.distributed.exchanges.replica import Marks, Readiness
-from cudabind.train.distributed.exchanges.runner import Exchanging
+from cudabind.train.distributed.exchanges.runner import ExchangeRunner
 from cudabind.train.model import FrameworkModel, Model
 from cudabind.train.optim.parameters import REALS, UNTOUCHED, Parameters
 from cudabind.train.optim.pooling import COUNTS, MOST_TERMS, POOL, TOLD
@@ -106,16 +106,16 @@ class Weighting:
         model: Model,
         stream: Stream,
         iter_size: int,
-        exchanging: Exchanging | None,
+        runner: ExchangeRunner | None,
     ) -> None:
         device, parameters = stream.device, model.parameters
         self._count, self._grads, self._stream, self._iter_size = count, parameters.grads, stream, iter_size
-        self._roll = None if exchanging is None else exchanging.roll
+        self._control = None if runner is None else runner.control
         self._counts = device.empty(2, "float64", stream)
-        comm = None if exchanging is None else exchanging.traffic.comm
+        comm = None if runner is None else runner.traffic.comm
         self._ranks, self._rank = (1, 0) if comm is None else (comm.size, comm.rank)
-        self._told = device.zeros(1 + TOLD, "float64", stream) if self._roll is None else self._roll.counts
-        self._heard = self._told if self._roll is None else self._roll.all_counts
+        self._told = device.zeros(1 + TOLD, "float64", stream) if runner is None else runner.control.counts
+        self._heard = self._told if runner is None else runner.control.all_counts
         self._own, self._everyones = (device.zeros(1 + MOST_TERMS, "float64", stream) for _ in range(2))
         combines = iter_size > 1 or self._ranks > 1
         self._splitting = model if combines and isinstance(model, FrameworkModel) else None
@@ -123,11 +123,11 @@ class Weighting:
         self._kernel = WEIGH[parameters.dtype.name]
         for kernel in (ADD_COUNT, POOL, self._kernel):
             kernel.load(device)
-        self._spans = _spans_by_group(parameters, exchanging.readiness.group_of if exchanging else {})
+        self._spans = _spans_by_group(parameters, runner.readiness.group_of if runner else {})
         self._weighed: dict[int, Event] = {it: device.event() for it in sorted(self._spans) if it >= 0}
         self._side = device.stream(_AHEAD, name="weighting") if self._weighed else stream
-        self._segment = Segment(self._side, unison=exchanging.traffic.unison if exchanging else None)
-        self._segment.enabled = self._roll is not None and self._roll.segment.enabled
+        self._segment = Segment(self._side, guard=runner.traffic.guard if runner else None)
+        self._segment.enabled = self._control is not None and self._control.segment.enabled
         self.discard()
 
     def discard(self) -> None:
@@ -152,15 +152,15 @@ class Weighting:
         model = self._splitting
         if model is not None and model._has_terms:  # which are added last
             readiness.marks = {}
-        stream, side, roll, marks = self._stream, self._side, self._roll, readiness.marks
+        stream, side, control, marks = self._stream, self._side, self._control, readiness.marks
         if side is not stream:
             side.wait(marks.get(min(self._weighed), stream))
         count = typed(self._count if had_last_pass else None)
         side.launch(
             ADD_COUNT, 1, 1, self._counts, *count, model and model._term_table, self._told, self._rank
         )
-        if roll is not None:
-            roll.share_by_counts(self._segment, side)
+        if control is not None:
+            control.share_by_counts(self._segment, side)
         side.launch(POOL, 1, 1, self._told, self._heard, self._ranks, self._rank, self._own, self._everyones)
         if side is not stream:
             readiness.marks = self._weigh_groups(marks)

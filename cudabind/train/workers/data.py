@@ -10,7 +10,7 @@ from cudabind.train.checks import at_least
 from cudabind.train.data.sources import ArraySource, IterableSource, Source
 from cudabind.train.data.sources.columns import has_columns, is_table
 from cudabind.train.data.sources.data_loaders import share_of
-from cudabind.train.data.sources.sharding import Dealer, Hand
+from cudabind.train.data.sources.sharding import Shard, Sharder
 from cudabind.train.workers.running import Worker
 
 Data = (
@@ -93,7 +93,7 @@ class Feeding:
         self._rows, self._shuffle = (batch_size or 0) // size, shuffle is not False
         self._drop_last = drop_last
         self._epochs, self._endless = None if epochs is None else at_least(0, "epochs", epochs), endless
-        self._dealer: Dealer | None = None
+        self._sharder: Sharder | None = None
         self._tests: list[object] = []
         self._lock = threading.Lock()
         self._is_sharded = self.is_sharded("data", data)
@@ -137,8 +137,8 @@ class Feeding:
         if size == 1 or self._is_sharded:
             return self._as_source(data, rank, size)
         with self._lock:
-            self._dealer = self._dealer or Dealer(self._as_source(data, 0, 1), self._ranks, size)
-        return Hand(self._dealer, rank)
+            self._sharder = self._sharder or Sharder(self._as_source(data, 0, 1), self._ranks, size)
+        return Shard(self._sharder, rank)
 
     def test(self, data: Any, worker: Worker, batch_size: int) -> Source:
         """All of it, or what a function gives. Its batches are a worker's, which the model has room for."""
@@ -154,8 +154,8 @@ class Feeding:
     def close(self) -> None:
         """A DataLoader's workers end with the last reference to its pass, which a traceback must not hold."""
         self._tests.clear()
-        if self._dealer is not None and self._dealer.source is not self._data:
-            cast(IterableSource, self._dealer.source).close()
+        if self._sharder is not None and self._sharder.source is not self._data:
+            cast(IterableSource, self._sharder.source).close()
 
 
 def _loaded(data: object) -> object:

@@ -24,7 +24,7 @@ from cudabind.train.solver.callbacks import Evaluate, History
 from cudabind.train.solver.hooks import EACH_ITS_OWN, Callback, Hooks
 from cudabind.train.solver.snapshotting import Snapshots
 from cudabind.train.solver.solver import Solver
-from cudabind.train.worker_group import meet_workers
+from cudabind.train.worker_group import wait_for_workers
 from cudabind.train.workers.data import Data, Feeding, is_function, require_data
 from cudabind.train.workers.lone_callbacks import ChangeWatch, OnOneRank
 from cudabind.train.workers.running import Run, Worker, join_threads
@@ -94,8 +94,8 @@ def fit(
     By default there is a worker for each GPU. Under torchrun, mpirun or srun there is one for each process.
 
     `data` is a tuple of arrays or a mapping of columns, of which all workers together take `batch_size` rows
-    a step; a source or an iterable, whose batches are dealt to them in turn; or a function that gives a
-    worker's own. Under a launcher, data that is sharded already, as by a `DistributedSampler`, is not dealt.
+    a step; a source or an iterable, whose batches go to them in turn; or a function that gives a
+    worker's own. Under a launcher, data that is sharded already, as by a `DistributedSampler`, stays so.
     Training ends after `epochs`, at iteration `max_iter`, or `steps` after the snapshot that it resumes from.
     With none of these, it goes to the data's end. `test` is evaluated `test_every` so many steps and at the
     end: by rank 0, or if it is sharded or a function of the worker, by each on its own part.
@@ -211,7 +211,7 @@ def _build_in_turn(
                 stack.push(model)
             elif isinstance(getattr(model, "parameters", None), Parameters):
                 stack.callback(model.parameters.close)
-        meet_workers(worker.comm)
+        wait_for_workers(worker.comm)
     return cast(_Model, model)
 
 

@@ -13,8 +13,8 @@ from cudabind.libs import Blas, Random
 from cudabind.train.checks import at_least
 from cudabind.train.signals import announce
 from cudabind.train.solver.stopping import Interrupted
-from cudabind.train.wakeup import Bell
-from cudabind.train.worker_group import Crew, Late, this_thread
+from cudabind.train.wakeup import WakeupEvent
+from cudabind.train.worker_group import Late, WorkerGroup, this_thread
 
 _Result = TypeVar("_Result")
 
@@ -93,20 +93,20 @@ class Run(Generic[_Result]):
         self._causes: list[tuple[BaseException, Comm]] = []
         self._effects: list[tuple[BaseException, Comm]] = []  # of a failed communicator
         self._ended: set[int] = set()
-        self._news = Bell()
+        self._news = WakeupEvent()
 
     def on(self, comms: Sequence[Comm]) -> list[_Result]:
         """Takes the communicators over."""
-        self._comms, self._crew = comms, Crew([comm.rank for comm in comms], self._cancel)
+        self._comms, self._group = comms, WorkerGroup([comm.rank for comm in comms], self._cancel)
         try:
-            with self._crew.signals:
+            with self._group.signals:
                 late = self._run()
                 self._do_postponed()
                 if self._causes or (self._effects and late is None):
                     raise self._blamed(*(self._causes or self._effects)[0])
             if len(self._results) < len(comms):
                 ranks = ", ".join(map(str, late or ()))
-                cause = f"{ranks} did not in time" if self._crew.has_had_solvers else "none had a solver yet"
+                cause = f"{ranks} did not in time" if self._group.has_had_solvers else "none had a solver yet"
                 raise Aborted(f"the workers were told to stop, and were aborted: {cause}")
             return [self._results[comm.rank] for comm in comms]
         finally:  # a traceback refers to this object
@@ -136,36 +136,36 @@ class Run(Generic[_Result]):
         return late
 
     def _do_postponed(self) -> None:
-        postponed, self._crew.postponed = self._crew.postponed, None
+        postponed, self._group.postponed = self._group.postponed, None
         aborted = self._causes or self._effects or len(self._ended) < len(self._comms)
         for action in postponed or ():
             action(_SECONDS_TO_TIDY_AN_ABORT if aborted else _SECONDS_TO_TIDY)
 
     def _supervise(self) -> list[int] | None:
-        crew, wished_at = self._crew, None
+        group, requested_at = self._group, None
         signalled = patient = announced = False
         while len(self._ended) < len(self._comms) and not (self._causes or self._effects):
-            caught = crew.signals.caught is not None
-            if caught and not (crew.takes_signals or crew.signals.fatal or wished_at):
-                crew.signals.deliver(None)  # the program's own handler, which may cancel
-                crew.signals.__enter__()
+            caught = group.signals.caught is not None
+            if caught and not (group.takes_signals or group.signals.fatal or requested_at):
+                group.signals.deliver(None)  # the program's own handler, which may cancel
+                group.signals.__enter__()
                 caught = self._cancel.is_set()
             signalled |= caught
-            patient |= signalled and bool(crew.wishes)  # there is a snapshot to lose
-            if wished_at is None and (signalled or self._cancel.is_set()):
+            patient |= signalled and bool(group.stop_requests)  # there is a snapshot to lose
+            if requested_at is None and (signalled or self._cancel.is_set()):
                 # Without a solver, nothing would hear of a signal.
-                wished_at = running_time()
-                hopeless = not (crew.takes_signals or self._cancel.is_set())
-            if wished_at is not None:
+                requested_at = running_time()
+                hopeless = not (group.takes_signals or self._cancel.is_set())
+            if requested_at is not None:
                 seconds = self._comms[0].timeout if patient else _SECONDS_FOR_A_CANCEL
-                if hopeless or crew.is_overdue(wished_at, seconds):
+                if hopeless or group.is_overdue(requested_at, seconds):
                     if patient:
                         why = "no solver takes signals" if hopeless else f"they did not stop in {seconds:g} s"
                         announce(
                             f"the workers were aborted, since {why}. The stop's snapshot may be missing."
                         )
                     return [comm.rank for comm in self._comms if comm.rank not in self._ended]
-                if patient and not announced and running_time() - wished_at > _SECONDS_OF_SILENCE:
+                if patient and not announced and running_time() - requested_at > _SECONDS_OF_SILENCE:
                     announced = True
                     announce("waiting for the workers to stop. A second signal gives up their snapshot.")
             if (comm := self._comms[0]).size > len(self._comms):  # another process may fail meanwhile
@@ -182,7 +182,7 @@ class Run(Generic[_Result]):
         """The root keeps `given` to abort with, so that is closed last."""
         try:
             with given, given.copy() as comm, ExitStack() as owned:
-                this_thread.crew, this_thread.comm = self._crew, comm
+                this_thread.group, this_thread.comm = self._group, comm
                 try:
                     worker = Worker(comm, self._seed, self._cancel)
                     owned.enter_context(worker._owned)
@@ -190,12 +190,12 @@ class Run(Generic[_Result]):
                 except BaseException as error:
                     self.report(error, given)
                 finally:
-                    self._crew.meetings.leave(given.rank)
+                    self._group.barrier.leave(given.rank)
         except BaseException as error:
             self.report(error, given)
         finally:
             self._ended.add(given.rank)
-            self._news.ring()
+            self._news.set()
 
     def _call(self, worker: Worker) -> None:
         try:
@@ -219,7 +219,7 @@ class Run(Generic[_Result]):
         """End all workers because of an exception."""
         (self._effects if _is_effect(error, comm) else self._causes).append((error, comm))
         comm.abort(timeout=0, reason=repr(error))
-        self._news.ring()
+        self._news.set()
 
     def _blamed(self, error: BaseException, comm: Comm) -> BaseException:
         # A host stream's failure also comes out of the waits of the ranks behind it, but names its device.

@@ -14,7 +14,7 @@ from cudabind.core import span, wait_until
 from cudabind.train.data.prefetch.slot import Slot
 from cudabind.train.data.prefetch.slots import Slots
 from cudabind.train.data.sources.loaders import this_reader
-from cudabind.train.wakeup import Bell
+from cudabind.train.wakeup import WakeupEvent
 
 _EXIT_SECONDS = 1.0
 
@@ -78,7 +78,7 @@ class ThreadFeed(Feed):
 
     def __init__(self, slots: Slots, start: int, previous: Feed | None) -> None:
         super().__init__(slots, start)
-        self._room, self._news = Bell(), Bell()
+        self._room, self._news = WakeupEvent(), WakeupEvent()
         self._previous = previous
         self._asked = -1  # the latest value of `taken` at which the consumer has waited
         self.thread: threading.Thread | None = None
@@ -93,7 +93,7 @@ class ThreadFeed(Feed):
         except BaseException as error:
             self._fail(error)
         finally:
-            self._news.ring()
+            self._news.set()
             while self.failed and not self.stopped:
                 self._room.wait(None)
             if self.last:  # here, since `close` must not wait for it
@@ -107,7 +107,7 @@ class ThreadFeed(Feed):
                 if not self.stopped:
                     with span("prefetch load"):
                         self._fill(slot)
-                self._news.ring()
+                self._news.set()
             else:
                 self._room.wait(None)
 
@@ -131,7 +131,7 @@ class ThreadFeed(Feed):
 
     def release(self) -> None:
         self.released = self.taken
-        self._room.ring()
+        self._room.set()
 
     def wait(self, timeout: float | None, check: Callable[[], object] | None) -> None:
         if self.thread is None and not self.stopped:
@@ -144,7 +144,7 @@ class ThreadFeed(Feed):
         return self.filled != self.taken or self.ended or self.stopped
 
     def _poll(self, check: Callable[[], object] | None, seconds: float) -> bool:
-        self._room.ring()  # for an epoch's first batch, or should Ctrl-C have cut `release` short
+        self._room.set()  # for an epoch's first batch, or should Ctrl-C have cut `release` short
         if check is not None:
             check()
         self._news.wait(seconds)
@@ -153,8 +153,8 @@ class ThreadFeed(Feed):
     def stop(self) -> None:
         self._stop_previous()
         super().stop()
-        self._room.ring()
-        self._news.ring()
+        self._room.set()
+        self._news.set()
 
     def join(self, seconds: float) -> None:
         if self.thread is not None and self.thread is not threading.current_thread():

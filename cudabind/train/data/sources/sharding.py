@@ -1,4 +1,4 @@
-"""Deals one source's batches to the ranks in turn, as cards are."""
+"""Shards one source: its batches go to the ranks in turn."""
 
 import threading
 from collections.abc import Iterable, Sequence
@@ -20,7 +20,7 @@ _ROUNDS_AHEAD = 64  # a request past so many is a seek, and the batches in betwe
 _Batch = tuple[list[NDArray[Any]], Filled]
 
 
-class Dealer:
+class Sharder:
     """Reads in order, on whichever prefetch thread asks first, and holds the batches of the other `ranks`.
 
     Those are this process's. Any other's batches are skipped.
@@ -81,28 +81,28 @@ class Dealer:
             self._next += 1
 
 
-class Hand(Internals):
+class Shard(Internals):
     """One rank's source."""
 
     _changes_shape = True
 
-    def __init__(self, dealer: Dealer, rank: int) -> None:
-        self.fields: Final = dealer.source.fields
-        self.seed: Final = getattr(dealer.source, "seed", 0)
+    def __init__(self, sharder: Sharder, rank: int) -> None:
+        self.fields: Final = sharder.source.fields
+        self.seed: Final = getattr(sharder.source, "seed", 0)
         self.rank: Final = rank
-        self.size: Final = dealer.size
-        self._dealer = dealer
-        whole = internals_of(dealer.source)
-        self._total_batches = whole._total_batches and whole._total_batches / dealer.size
+        self.size: Final = sharder.size
+        self._sharder = sharder
+        whole = internals_of(sharder.source)
+        self._total_batches = whole._total_batches and whole._total_batches / sharder.size
         self._paths, self._batch_size = whole._paths, whole._batch_size
 
     def read(self, index: int, out: Sequence[NDArray[Any]]) -> int | None:
-        return self._dealer.read(self.rank, index, out)
+        return self._sharder.read(self.rank, index, out)
 
     def _fill(self, index: int, room: Room) -> Filled | None:
-        return self._dealer.fill(self.rank, index, room)
+        return self._sharder.fill(self.rank, index, room)
 
     def _begins_epoch(self, index: int) -> bool:
         """For every rank of the round, since any of them may be the one that reads."""
-        begins = internals_of(self._dealer.source)._begins_epoch
+        begins = internals_of(self._sharder.source)._begins_epoch
         return any(map(begins, range(index * self.size, (index + 1) * self.size)))

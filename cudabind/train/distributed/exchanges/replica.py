@@ -7,7 +7,7 @@ from typing import Final, Protocol
 
 from cudabind.comm import Comm
 from cudabind.core import Buffer, Event, Stream
-from cudabind.train.distributed.control import RollCall
+from cudabind.train.distributed.control import ControlAllReduce
 from cudabind.train.distributed.traffic import Traffic
 from cudabind.train.optim.parameters import Parameters
 from cudabind.train.optim.results import Results
@@ -57,7 +57,7 @@ class Replica:
     `loss_count`. `share` is their quotient, in the parameters' dtype.
 
     Its collectives wait, and keep their operands alive, as `Comm`'s do. Under NCCL, worker threads also
-    meet on the host around each.
+    wait for each other around each.
     """
 
     def __init__(
@@ -69,7 +69,7 @@ class Replica:
         *,
         update: Update,
         results: Results,
-        roll: RollCall,
+        control: ControlAllReduce,
         traffic: Traffic,
         readiness: Readiness,
     ) -> None:
@@ -77,18 +77,18 @@ class Replica:
         self.comm: Final = comm
         self.stream: Final = stream
         self.timeout: Final = timeout
-        self.rows: Final = roll.rows
-        self.all_rows: Final = roll.all_rows
-        self.counted: Final = roll.counted
-        self.all_counted: Final = roll.all_counted
-        self.share: Final = roll.share
+        self.rows: Final = control.rows
+        self.all_rows: Final = control.all_rows
+        self.counted: Final = control.counted
+        self.all_counted: Final = control.all_counted
+        self.share: Final = control.share
         self.optimizer_state: Final[Mapping[str, Buffer]] = update.state
         """Flat buffers, by slot."""
         self._update, self._results, self._traffic, self._readiness = update, results, traffic, readiness
         self._segments: dict[Stream, Segment] = {}
         self._kept: dict[str, tuple[Buffer, bool]] = {}
         self._updates = 0  # in this step
-        self._graphs, self._lone = False, not roll.shared
+        self._graphs, self._lone = False, not control.shared
         self._before_update: Callable[[], object] | None = None
 
     @property
@@ -113,7 +113,7 @@ class Replica:
             return
         stream, traffic = stream or self.stream, self._traffic
         if (segment := self._segments.get(stream)) is None:
-            segment = self._segments[stream] = Segment(stream, unison=traffic.unison)
+            segment = self._segments[stream] = Segment(stream, guard=traffic.guard)
         sent, updates = traffic.bytes_sent, self._updates
 
         def counted() -> tuple[int, int]:

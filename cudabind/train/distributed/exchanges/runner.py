@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 
 from cudabind.comm import Comm
 from cudabind.core import Buffer, Stream
-from cudabind.train.distributed.control import RollCall
+from cudabind.train.distributed.control import ControlAllReduce
 from cudabind.train.distributed.exchanges import Exchange, Replica, Sharing
 from cudabind.train.distributed.exchanges.replica import Readiness
 from cudabind.train.distributed.traffic import Traffic
@@ -13,7 +13,7 @@ from cudabind.train.optim.results import Results
 from cudabind.train.optim.update import Update
 
 
-class Exchanging:
+class ExchangeRunner:
     def __init__(
         self,
         exchange: Exchange,
@@ -25,11 +25,11 @@ class Exchanging:
         timeout: float | None,
     ) -> None:
         self.traffic, self.readiness = traffic, Readiness(stream)
-        self.roll = RollCall(traffic, stream, parameters.dtype, timeout)
+        self.control = ControlAllReduce(traffic, stream, parameters.dtype, timeout)
         self._comm: Comm = traffic.comm
         self._replica = Replica(
             parameters, self._comm, stream, timeout,
-            update=update, results=results, roll=self.roll, traffic=traffic, readiness=self.readiness,
+            update=update, results=results, control=self.control, traffic=traffic, readiness=self.readiness,
         )  # fmt: skip
         self._sharing = exchange.start(self._replica)
         if not isinstance(self._sharing, Sharing):
@@ -44,8 +44,8 @@ class Exchanging:
 
     def use_graphs(self, wanted: bool, eager_sharing: bool) -> None:
         """Only once: all ranks must replay a collective, or none."""
-        self.roll.segment.enabled = wanted and self._comm.capturable
-        self._replica._graphs = self.roll.segment.enabled and not eager_sharing
+        self.control.segment.enabled = wanted and self._comm.capturable
+        self._replica._graphs = self.control.segment.enabled and not eager_sharing
 
     def step(self, gradients_ready: Callable[[], object] | None) -> None:
         replica, self.unsettled = self._replica, True
@@ -55,7 +55,7 @@ class Exchanging:
             if replica._updates != 1:
                 raise ValueError(f"an exchange must update once in a step, not {replica._updates} times")
         except BaseException as error:
-            if self.roll.shared:  # the other ranks have part of this step, and cannot take it back
+            if self.control.shared:  # the other ranks have part of this step, and cannot take it back
                 self._comm.abort(timeout=0, reason=repr(error))
             raise
         finally:
@@ -71,5 +71,5 @@ class Exchanging:
 
     def close(self) -> None:
         self._replica._drop_graphs()
-        self.roll.close()
+        self.control.close()
         self._sharing.close()
