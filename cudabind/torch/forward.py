@@ -7,9 +7,8 @@ from typing import Any
 
 import torch
 
-from cudabind.torch.counting import Counter, Hidden, count_from_autograd, is_bare, unless_empty
-from cudabind.torch.metrics import StatefulMetrics, is_stateful
-from cudabind.torch.terms import (
+from cudabind.torch.loss.counting import Counter, Hidden, count_from_autograd, is_bare, unless_empty
+from cudabind.torch.loss.terms import (
     BY_ROWS,
     EvaluatedTerms,
     Term,
@@ -19,6 +18,7 @@ from cudabind.torch.terms import (
     require_count,
     value_or_0,
 )
+from cudabind.torch.metrics import StatefulMetrics, is_stateful
 from cudabind.train import Mean, Sum
 from cudabind.train.batches import Batch, rows_of
 

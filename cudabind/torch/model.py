@@ -11,18 +11,18 @@ import torch
 from cudabind.core import Buffer, Graph, Stream
 from cudabind.errors import Closed, Error
 from cudabind.torch import graphs, streams
-from cudabind.torch.binding import Binding
-from cudabind.torch.donation import require_undonated, without_donation
 from cudabind.torch.forward import Forward, Measure
 from cudabind.torch.generators import OwnGenerator
-from cudabind.torch.gradients import Gradients
-from cudabind.torch.guards import Guards, nodes_of
-from cudabind.torch.layouts import Named, as_buffers, as_bytes
-from cudabind.torch.masters import HALVES
+from cudabind.torch.loss.donation import require_undonated, without_donation
+from cudabind.torch.loss.terms import EvaluatedTerms, StepTerms, Term, as_tensor
 from cudabind.torch.metrics import Gather, Outputs, is_stateful
+from cudabind.torch.replay.guards import Guards, nodes_of
 from cudabind.torch.replicas import require_replicable, settings_of_modules
-from cudabind.torch.scaling import LossScale
-from cudabind.torch.terms import EvaluatedTerms, StepTerms, Term, as_tensor
+from cudabind.torch.weights.binding import Binding
+from cudabind.torch.weights.gradients import Gradients
+from cudabind.torch.weights.layouts import Named, as_buffers, as_bytes
+from cudabind.torch.weights.masters import HALVES
+from cudabind.torch.weights.scaling import LossScale
 from cudabind.train.batches import Batch, Flat, flatten, unflatten
 from cudabind.train.model import FrameworkModel
 from cudabind.train.worker_group import this_thread, unhurried

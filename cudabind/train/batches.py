@@ -28,6 +28,9 @@ Batch = Any  # a tuple or a mapping, of Buffers, of more of these or lists, and 
 Structure = tuple[Any, ...] | None
 
 
+_ONLY_BUFFERS = {Buffer}
+
+
 class Flat(NamedTuple):
     structure: Structure
     buffers: Sequence[Buffer]
@@ -35,12 +38,8 @@ class Flat(NamedTuple):
 
 
 def flatten(batch: Batch) -> Flat:
-    if type(batch) is tuple:
-        for field in batch:
-            if not isinstance(field, Buffer):
-                break
-        else:
-            return Flat(None, batch, ())
+    if type(batch) is tuple and _ONLY_BUFFERS.issuperset(map(type, batch)):
+        return Flat(None, batch, ())
     buffers: list[Buffer] = []
     objects: list[object] = []
     return Flat(_walk(batch, buffers, objects), buffers, objects)
@@ -88,7 +87,7 @@ def _lengths(fields: Any) -> list[int]:
 
 
 def require_batch(batch: Any) -> None:
-    if type(batch) is tuple and batch and isinstance(batch[0], Buffer) and flatten(batch).structure is None:
+    if type(batch) is tuple and batch and _ONLY_BUFFERS.issuperset(map(type, batch)):
         return
     parts = list(leaves(batch)) if isinstance(batch, tuple | list | Mapping) else []
     arrays = [each for each in parts if getattr(each, "shape", None) or isinstance(each, Buffer)]

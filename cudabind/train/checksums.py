@@ -84,7 +84,10 @@ class Checksums:
 
     def changed(self) -> str | None:
         """A buffer that differed between `add` and `subtract`, as far as the device has got. Never waits."""
-        return self._names[self._seen.nonzero()[0][0]] if self._names and self._seen.any() else None
+        if not self._names or not len(places := self._seen.nonzero()[0]):
+            return None
+        name: str = self._names[places[0]]
+        return name
 
     def of(self, buffers: Mapping[str, Buffer], timeout: float | None) -> list[int]:
         """Waits."""

@@ -1,5 +1,6 @@
 """Holds Ctrl-C and SIGTERM back until a step is over."""
 
+import _signal
 import os
 import signal
 import threading
@@ -7,6 +8,9 @@ import time
 from contextlib import suppress
 from types import FrameType
 from typing import Any, Self
+
+# `signal`'s own two try to turn each handler into an enum, which would double a short call of `step`.
+_get_handler, _set_handler = _signal.getsignal, _signal.signal
 
 _ECHO_SECONDS = 1.0  # in which a launcher forwards the SIGTERM that its whole group has had
 
@@ -35,7 +39,7 @@ class Signals:
         if not self._previous and threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
                 # None is a handler written in C, which could not be put back.
-                if signal.getsignal(number) not in (None, signal.SIG_IGN):
+                if _get_handler(number) not in (None, signal.SIG_IGN):
                     self._take(number)
         return self
 
@@ -45,14 +49,14 @@ class Signals:
         return _ends_the_program(self._previous.get(self.caught or 0))
 
     def _take(self, number: int) -> None:
-        self._previous[number] = signal.getsignal(number)
-        signal.signal(number, self._catch)
+        self._previous[number] = _get_handler(number)
+        _set_handler(number, self._catch)
 
     def _catch(self, number: int, frame: FrameType | None) -> None:
         if self.caught is None:
             self.caught, self._caught_at = number, time.monotonic()
             # It may have gone to a DataLoader's workers too, at whose death torch raises from a handler.
-            if number == signal.SIGTERM and callable(signal.getsignal(signal.SIGCHLD)):
+            if number == signal.SIGTERM and callable(_get_handler(signal.SIGCHLD)):
                 self._take(signal.SIGCHLD)
         elif number == signal.SIGINT or (
             number == signal.SIGTERM and time.monotonic() - self._caught_at > _ECHO_SECONDS
@@ -66,8 +70,8 @@ class Signals:
     def _put_back(self) -> None:
         while self._previous:
             number, previous = self._previous.popitem()
-            if signal.getsignal(number) == self._catch:  # or a callback has set its own
-                signal.signal(number, previous)
+            if _get_handler(number) == self._catch:  # or a callback has set its own
+                _set_handler(number, previous)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is not None or self.caught is None or not self.deferred:
@@ -80,7 +84,7 @@ class Signals:
             return
         if error is not None:  # which an exit would hide
             error.add_note(f"Raised while stopping for {signal.Signals(number).name}.")
-        elif signal.getsignal(number) == signal.SIG_DFL:
+        elif _get_handler(number) == signal.SIG_DFL:
             raise SystemExit(128 + number)  # so that `with` blocks end, and output is flushed
         else:
             signal.raise_signal(number)
@@ -89,7 +93,7 @@ class Signals:
 def _let_go_in_child() -> None:
     """No step ends in a forked process, which would hold a signal back for good, and outlive `terminate`."""
     for number in (signal.SIGINT, signal.SIGTERM):
-        while isinstance(holder := getattr(signal.getsignal(number), "__self__", None), Signals):
+        while isinstance(holder := getattr(_get_handler(number), "__self__", None), Signals):
             if number not in holder._previous:  # the program has put a stale handler back
                 break
             holder._put_back()

@@ -8,8 +8,6 @@ import pytest
 
 TESTS = Path(__file__).parents[1]
 
-_TRAIN = "callbacks", "prefetch", "replaying", "solver"
-
 # For each layer, the files that order its work on streams. tests/debug/races has the checker on anyway.
 # "[[]" is the bracket before a test's parameters.
 CHECKED = {
@@ -25,10 +23,11 @@ CHECKED = {
     ],
     "workspace": ["workspace/test_cycles.py"],
     "train": [
-        *(f"train/test_{name}.py" for name in _TRAIN),
-        "workers/test_exchanges.py::test_each_exchange_matches_its_reference_on_uneven_data[[]in-process*",
-        "workers/test_exchanges.py::test_a_bucket_is_reduced_while*",
-        "workers/test_fit.py",
+        "train/data/test_prefetch.py",
+        *(f"train/solver/test_{name}.py" for name in ("callbacks", "replaying", "solver")),
+        "train/distributed/test_exchanges.py::test_each_exchange_*_on_uneven_data[[]in-process*",
+        "train/distributed/test_exchanges.py::test_a_bucket_is_reduced_while*",
+        "train/workers/test_fit.py",
     ],
     "torch": [f"with_torch/test_torch_{name}.py" for name in ("graphs", "loop", "workers")],
     "_debug": ["debug/test_trace.py"],

@@ -2,7 +2,7 @@ import pytest
 import torch
 import tqdm
 
-from cudabind.torch.guards import Guards
+from cudabind.torch.replay.guards import Guards
 
 tqdm.tqdm.monitor_interval = 0  # torch's tracer makes bars, whose thread would count as a leak
 

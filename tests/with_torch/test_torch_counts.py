@@ -14,8 +14,8 @@ from torch.utils.checkpoint import checkpoint
 from cudabind import train
 from cudabind.errors import CaptureError
 from cudabind.torch import TorchModel
-from cudabind.torch.donation import without_donation
-from cudabind.torch.terms import Table, Term
+from cudabind.torch.loss.donation import without_donation
+from cudabind.torch.loss.terms import Table, Term
 from support.torch_modules import assert_same, loop, solve
 
 pytestmark = pytest.mark.usefixtures("repeatable")

@@ -9,7 +9,8 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 from cudabind import train
-from cudabind.torch import TorchModel, guards
+from cudabind.torch import TorchModel
+from cudabind.torch.replay import guards
 from cudabind.train.batches import map_leaves
 from cudabind.train.segments import MOST_GRAPHS
 

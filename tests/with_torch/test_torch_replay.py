@@ -22,7 +22,8 @@ from torch.utils.checkpoint import checkpoint
 from transformers.utils import is_torchdynamo_compiling
 
 from cudabind import train
-from cudabind.torch import TorchModel, guards, tracing
+from cudabind.torch import TorchModel
+from cudabind.torch.replay import guards, tracing
 from support import torch_programs as programs
 from support.torch_programs import CONFIG, LOG, LR, Net, assert_close, long_run, loop, pairs, replays
 

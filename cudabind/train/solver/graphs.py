@@ -4,6 +4,7 @@ import traceback
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from operator import attrgetter
 from typing import Any, Literal, TypeVar, cast
 
 from cudabind.core import Buffer, Graph, Stream
@@ -17,6 +18,7 @@ from cudabind.train.worker_group import CollectiveGuard
 
 _MOST_ADDRESSES, _MOST_LAYOUTS = 8, 2  # that are replayed where they lie: some slots, full and short
 _MOST_REMEMBERED = 4096
+_layout_of, _address_of = attrgetter("shape", "dtype"), attrgetter("ptr")
 
 
 class Staging:
@@ -32,12 +34,12 @@ class Staging:
 
     def key_for(self, buffers: Sequence[Buffer]) -> tuple[Hashable, Hashable | None]:
         """Their layout, and their addresses or else None if they are to be copied."""
-        layout = tuple([(each.shape, each.dtype) for each in buffers])
+        layout = tuple(map(_layout_of, buffers))
         if layout in self._copies:
             return layout, None
         if len(self._addresses) >= _MOST_REMEMBERED:
             self._addresses.popitem()
-        known, addresses = self._addresses[layout], tuple([each.ptr for each in buffers])
+        known, addresses = self._addresses[layout], tuple(map(_address_of, buffers))
         if addresses not in known:
             if len(known) >= _MOST_ADDRESSES or len(self._addresses) > _MOST_LAYOUTS:
                 return layout, None
@@ -82,6 +84,7 @@ class ModelSegment(Segment):
         self._framework = model if isinstance(model, FrameworkModel) else None
         self._escapes = Checksums(stream) if stream.device.kind == "cuda" else None
         self._graphs_wanted: Graphs = False
+        self._can_capture = can_capture(stream)
         self._training = False  # whether the latest pass is
         self._staging = Staging(stream), Staging(stream)  # for evaluation, and for training
         self._refusals: dict[Hashable, str] = {}
@@ -162,7 +165,7 @@ class ModelSegment(Segment):
         if not training and self._framework is not None and self._framework._has_own_metrics:
             return "a metric keeps its own state"
         if self._graphs_wanted == "auto":
-            if not can_capture(self._stream):
+            if not self._can_capture:
                 return "CUDA cannot capture the default stream"
             if self._framework is not None:
                 self._framework._give_control(self._timeout)  # an earlier pass may change what guards read

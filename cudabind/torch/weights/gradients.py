@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from cudabind.core import Kernel, Stream, unchecked
-from cudabind.torch.binding import Binding, Bound
-from cudabind.torch.masters import CONVERSIONS
+from cudabind.torch.weights.binding import Binding, Bound
+from cudabind.torch.weights.masters import CONVERSIONS
 from cudabind.train.optim.parameters import REALS
 
 # Larger ones are added by autograd as they come, so that they are not all held until the end.

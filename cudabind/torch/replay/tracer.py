@@ -14,7 +14,7 @@ from unittest import mock
 
 import torch
 
-from cudabind.torch.effects import Unsafe, explained
+from cudabind.torch.replay.effects import Unsafe, explained
 from cudabind.train.user_code import user_line
 
 

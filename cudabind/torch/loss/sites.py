@@ -9,9 +9,9 @@ from types import CodeType, FrameType
 import torch
 
 COMPILED = "compiled"
-_HERE = os.path.dirname(__file__)
-_CALLER = os.path.join(_HERE, "forward.py")
-_LIBRARIES = os.path.dirname(_HERE) + os.sep, os.path.dirname(torch.__file__) + os.sep
+_ADAPTER = os.path.dirname(os.path.dirname(__file__))
+_CALLER = os.path.join(_ADAPTER, "forward.py")
+_LIBRARIES = os.path.dirname(_ADAPTER) + os.sep, os.path.dirname(torch.__file__) + os.sep
 
 
 def call_site() -> str:

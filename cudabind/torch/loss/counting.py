@@ -7,10 +7,10 @@ import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from cudabind.torch.masking import STARTS, Counted, Masks
-from cudabind.torch.sites import COMPILED, call_site, may_span_rows
-from cudabind.torch.splitting import DIVISIONS, REST, Splitter
-from cudabind.torch.terms import BY_ROWS, Term, Terms, require_count, value_or_0
+from cudabind.torch.loss.masking import STARTS, Counted, Masks
+from cudabind.torch.loss.sites import COMPILED, call_site, may_span_rows
+from cudabind.torch.loss.splitting import DIVISIONS, REST, Splitter
+from cudabind.torch.loss.terms import BY_ROWS, Term, Terms, require_count, value_or_0
 from cudabind.train.model import Mean
 from cudabind.train.optim.pooling import MOST_TERMS
 

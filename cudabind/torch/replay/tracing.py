@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 
-from cudabind.torch import tracer
-from cudabind.torch.effects import Unsafe, check_graph, explained, writes_weights
+from cudabind.torch.replay import tracer
+from cudabind.torch.replay.effects import Unsafe, check_graph, explained, writes_weights
 from cudabind.train.batches import Flat, unflatten
 from cudabind.train.user_code import user_line
 

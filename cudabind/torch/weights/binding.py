@@ -1,5 +1,6 @@
 """Keeps a module's tensors in the memory that the solver and its graphs know."""
 
+import gc
 import operator
 import threading
 import weakref
@@ -12,9 +13,8 @@ import numpy as np
 import torch
 
 from cudabind.core import Device
-from cudabind.torch.aliases import move_aliases_away
-from cudabind.torch.layouts import Named, address, memory_order, usual_order
-from cudabind.torch.masters import HALVES, Masters
+from cudabind.torch.weights.layouts import Named, address, memory_order, usual_order
+from cudabind.torch.weights.masters import HALVES, Masters
 from cudabind.train import Parameters
 from cudabind.train.optim.parameters import UNTOUCHED
 
@@ -357,3 +357,26 @@ def _checked(parameters: Named) -> Named:
                 f"but {name} is {each.dtype}"
             )
     return dict(sorted(trained.items(), key=lambda pair: allowed.index(pair[1].dtype)))
+
+
+_OURS = 3  # references to a storage: a view of the flat buffer, its base, and the one that asks
+
+
+def move_aliases_away(views: Sequence[torch.Tensor]) -> None:
+    """Give every other tensor over these views' memory a copy of it, as if the memory had been left to it.
+
+    So what a user has set aside of a weight, as with `old = weight.data`, is not overwritten.
+    """
+    storages = [each.untyped_storage() for each in views]
+    shared = {it._cdata: it for it in storages if torch._C._storage_Use_Count(it._cdata) > _OURS}
+    if not shared:
+        return
+    copies = {key: storage.clone() for key, storage in shared.items()}
+    ours = {id(each) for view in views for each in (view, view._base)}
+    for each in gc.get_objects():  # a storage does not know its tensors
+        if type(each) not in (torch.Tensor, torch.nn.Parameter) or id(each) in ours:
+            continue
+        if torch._C._has_storage(each) and (key := torch._C._storage_id(each)) in copies:
+            place = each.storage_offset(), each.shape, each.stride()
+            each._earlier = shared[key]  # a NumPy view of the tensor goes on using that
+            each.data = each.new_empty(0).set_(copies[key], *place)

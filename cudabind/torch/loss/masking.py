@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from cudabind.torch.splitting import CASTS, DIVISIONS, functions, listed
+from cudabind.torch.loss.splitting import CASTS, DIVISIONS, functions, listed
 
 Counted = tuple[Any, Sequence[object]]  # a count, and what it is the count of
 BY_NUMBER = "a number"  # as the last of those, if the count is the product of Python's numbers
