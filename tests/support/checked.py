@@ -25,7 +25,8 @@ CHECKED = {
     "train": [
         "train/data/test_prefetch.py",
         *(f"train/solver/test_{name}.py" for name in ("callbacks", "replaying", "solver")),
-        "train/distributed/test_exchanges.py::test_each_exchange_*_on_uneven_data[[]in-process*",
+        "train/distributed/test_exchanges.py::"
+        "test_each_exchange_matches_its_reference_on_uneven_data[[]in-process*",
         "train/distributed/test_exchanges.py::test_a_bucket_is_reduced_while*",
         "train/workers/test_fit.py",
     ],
