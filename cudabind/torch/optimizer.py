@@ -98,8 +98,8 @@ class _TorchUpdate(Update):
                 )
         self._as_made = copy.deepcopy([*self._groups(), *(each.state_dict() for each in self._schedulers)])
         self.rule = "+".join(f"torch.{type(each).__name__}" for each in self.optimizers)
-        self.terms = [self.rule, *(_terms(each) for each in self.optimizers)]
-        self.terms += [type(each).__name__ for each in self._schedulers]
+        self.common_settings = [self.rule, *(_common_settings(each) for each in self.optimizers)]
+        self.common_settings += [type(each).__name__ for each in self._schedulers]
 
     @contextmanager
     def _on_masters(self) -> Iterator[None]:
@@ -184,7 +184,7 @@ def _parameters_of(optimizer: Any) -> list[torch.Tensor]:
     return [each for group in optimizer.param_groups for each in group["params"]]
 
 
-def _terms(optimizer: Any) -> list[object]:
+def _common_settings(optimizer: Any) -> list[object]:
     groups = optimizer.param_groups
     return [(name, len(value) if name == "params" else value) for it in groups for name, value in it.items()]
 

@@ -89,9 +89,9 @@ class Peers:
         with suppress(Aborted):
             self.barrier()
 
-    def require_same(self, terms: Mapping[str, object]) -> None:
+    def require_same(self, settings: Mapping[str, object]) -> None:
         """Every rank raises the same error."""
-        first, *others = self.from_every_rank({name: _described(each) for name, each in terms.items()})
+        first, *others = self.from_every_rank({name: _described(each) for name, each in settings.items()})
         for rank, theirs in enumerate(others, 1):
             for name in first | theirs:
                 if (ours := first.get(name, "nothing")) != (other := theirs.get(name, "nothing")):

@@ -116,7 +116,7 @@ class Update:
         )
         self.finite, self._stamps = factors[FINITE : FINITE + 1], stamps
         self._read = device.pinned(0 if self.capturable else len(names) + 1, "int64")
-        self.terms: list[object] = []  # what all ranks must have alike, beside the optimizer's settings
+        self.common_settings: list[object] = []  # what all ranks must have alike, beside the optimizer
         self._start(model, optimizer)
 
     def _start(self, model: object, optimizer: Optimizer) -> None:

@@ -85,14 +85,6 @@ class State:
         self._peers = Peers(comm, stream, timeout)
         self.extras = Extras(model, update, self._peers, partial(stream.download, timeout=timeout))
 
-    @property
-    def callbacks(self) -> list[Any]:
-        return self.extras.callbacks
-
-    @callbacks.setter
-    def callbacks(self, callbacks: list[Any]) -> None:
-        self.extras.callbacks = callbacks
-
     def _optional(self, name: str) -> Mapping[str, Any]:
         return getattr(self._model, name, {})
 

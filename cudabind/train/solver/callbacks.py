@@ -50,7 +50,7 @@ class Evaluate(Callback):
         self._latest: int | None = None
         self._sharded = isinstance(batches, Prefetcher) and batches._ranks > 1 if sharded is None else sharded
 
-    def _terms(self) -> tuple[object, ...]:
+    def _common_settings(self) -> tuple[object, ...]:
         return (f"Evaluate(every={self._every}, at_start={self._at_start}, sharded=True)",) * self._sharded
 
     def on_attach(self, solver: Solver) -> None:

@@ -57,7 +57,7 @@ class Callback:
     def _prepare(self, solver: Solver) -> None:
         """Before any callback's `on_attach`."""
 
-    def _terms(self) -> tuple[object, ...]:
+    def _common_settings(self) -> tuple[object, ...]:
         """What all ranks must have alike, since it makes collectives."""
         return ()
 

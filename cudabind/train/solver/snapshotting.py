@@ -77,7 +77,7 @@ class Snapshots(Callback):
                 self._taken_at = None
             writing.result()
 
-    def _terms(self) -> tuple[object, ...]:
+    def _common_settings(self) -> tuple[object, ...]:
         return (f"Snapshots(every={self._every}, resume={self._resume})",)
 
     def on_attach(self, solver: Solver) -> None:

@@ -130,14 +130,14 @@ class Solver:
             self._replicas = Replicas(model, stream, comm, timeout)
         self._evaluation = Evaluation(cast(Evaluating, model), stream, self._segment)
         self._state = State(model, update, runner, self._results, self._peekable, stream, comm, timeout)
-        self._state.callbacks = callbacks
+        self._state.extras.callbacks = callbacks
         self._in_lockstep = runner is not None and self._shared and runner.in_lockstep
         control = runner.control if runner is not None and self._shared else None
         self._intake = Intake(self._peekable, self._passes, self._stop_requests, control, comm, stream)
         self.graphs = graphs
         settings = {
             "the optimizer": optimizer,
-            "the optimizer's groups": update.terms,
+            "the optimizer's groups": update.common_settings,
             "the exchange": exchange,
             "max_iter": self.max_iter,
             "iter_size": iter_size,
@@ -146,7 +146,7 @@ class Solver:
             "run_ahead": run_ahead,
             "having a loss_count": getattr(model, "loss_count", None) is not None,
             "having on_gradients_ready": watched,
-            "callbacks": [term for each in callbacks for term in each._terms()],
+            "callbacks": [it for each in callbacks for it in each._common_settings()],
         }
         try:
             self._stop_requests.open()
