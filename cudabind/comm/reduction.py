@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from cudabind._engine import Buffer, Stream
 from cudabind._engine.values import FIRST_FLOAT8, REDUCE_DTYPES, REDUCE_OPS
 from cudabind.core.kernel import Kernel
+from cudabind.libs.handle import dtype_name
 
 # One kernel for every dtype and op, so that it can be loaded before the first collective. It spells
 # out the narrow floats, since cuda_fp16.h may not be installed.
@@ -113,7 +114,7 @@ FOLD = Kernel(_SOURCE, twin=_fold)
 
 
 def _launch(stream: Stream, total: Buffer, part: Buffer, step: int, op: str, rank: int, size: int) -> None:
-    scalars = total.size, step, REDUCE_DTYPES.index(total.dtype.name), REDUCE_OPS.index(op), rank, size
+    scalars = total.size, step, REDUCE_DTYPES.index(dtype_name(total.dtype)), REDUCE_OPS.index(op), rank, size
     stream.launch(FOLD, -(-total.size // 256), 256, total.view(-1), part.view(-1), *scalars)
 
 

@@ -122,7 +122,7 @@ class Intake:
         if not batches.prefetched and batches.held is None:  # a generator is the user's code too
             self._passes.of_model.give_control()
         try:
-            batch = batches.peek(self._check_wait) if batches.held is None else batches.held
+            batch = batches.peek(self._check_wait)
         except Exception as error:
             # A signal to the whole process group also ends a source's workers.
             lag = _SIGNAL_LAG_SECONDS if batches.has_processes else 0

@@ -177,8 +177,7 @@ class Solver:
         if not passes.count:
             if not self._begin_step(at_end):
                 return False
-            for method in hooks.methods["on_step_start"]:
-                method(self)
+            hooks.call("on_step_start", self)
             results.post(self._update.rate(results.enqueued))
 
         # Run the passes.
@@ -207,8 +206,7 @@ class Solver:
         # Report. The step's result follows in `_collect`, once the device has it.
         if self._in_lockstep and not results.enqueued % _STEPS_BETWEEN_COMPARISONS:
             self._replicas.require_same_weights()
-        if hooks.methods["on_step_end"]:
-            hooks.call_all("on_step_end", self)
+        hooks.call_all("on_step_end", self)
         return True
 
     def _begin_step(self, at_end: bool) -> bool:
@@ -243,8 +241,7 @@ class Solver:
             result = results.collect(self.timeout)
             if result.skipped:
                 skips.note(result, self._state.spoiled_buffer)
-            for method in self._hooks.methods["on_result"]:
-                method(self, result)
+            self._hooks.call("on_result", self, result)
         self._segment.raise_if_work_escaped()
         if skips.pending:
             skips.raise_pending(self._state.spoiled_buffer)
@@ -392,10 +389,8 @@ class Solver:
         if self._stepping or not self._unfinished or self._passes.count:
             yield
             return
-        signals, self._unfinished = (
-            self._stop_requests.signals,
-            False,
-        )  # so that a callback's call does not nest
+        signals = self._stop_requests.signals
+        self._unfinished = False  # so that a callback's call does not nest
         with self._stop_requests.listening():
             try:
                 yield
