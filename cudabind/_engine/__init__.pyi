@@ -163,11 +163,6 @@ class Buffer(Closeable):
     pinned: Final[bool]
     size: Final[int]
     nbytes: Final[int]
-    def _lent(self, loan: object) -> Buffer:
-        """A view that refers to `loan`, as all its own views and exports will.
-
-        Streams and graphs hold only the storage. So a lender can tell by `loan` whether its user is done.
-        """
     @property
     def strides(self) -> tuple[int, ...]:
         """The bytes from one element to the next along each axis."""
@@ -181,8 +176,14 @@ class Buffer(Closeable):
     def __bool__(self) -> bool: ...
     def __getitem__(self, index: slice | SupportsIndex) -> Buffer:
         """A view of one row, or of consecutive rows."""
-    def view(self, shape: ShapeLike | None = None, dtype: DTypeLike | None = None) -> Buffer:
-        """The same bytes under another shape or dtype. One extent may be -1."""
+    def view(
+        self, shape: ShapeLike | None = None, dtype: DTypeLike | None = None, *, keep: object = None
+    ) -> Buffer:
+        """The same bytes under another shape or dtype. One extent may be -1.
+
+        The view keeps the object `keep` alive, as its own views and exports do. Pending work and graphs do
+        not, so whoever lends memory out can tell by that object when the borrower has let go.
+        """
     def numpy(self) -> NDArray[Any]:
         """Pinned or mapped memory as an array, which keeps it alive. Does not wait for copies in flight.
 
@@ -415,7 +416,7 @@ class Stream(Closeable):
 
         A copy between buffers, or GPU arrays that `Device.wrap` takes, never waits. Other host arrays
         go through a ring of pinned memory. Such a source may be changed once the call returns. It waits
-        while the ring is full, or while it is an operand that queued work writes. Such a destination
+        while the ring is full, or while queued work writes its memory. Such a destination
         always waits. `timeout` bounds those waits. On a host device, a CPU tensor counts as a GPU array
         if neither side is a buffer.
         """
@@ -501,6 +502,18 @@ class Ring:
         """Hold nothing, if the stream has finished its work."""
 
 def copy_buffers(stream: Stream, dst: Buffer, src: Buffer) -> int: ...
+def gather_rows(
+    fields: int,
+    outs: int,
+    field_count: int,
+    length: int,
+    rows: NDArray[np.int64],
+    threads: int,
+    mapped: bool,
+    cold: bool,
+    is_short: bool,
+) -> int:
+    """As `cb_gather`. One that `is_short` keeps the GIL, which may take longer to get back than it does."""
 
 # launch.pxi
 
@@ -572,6 +585,8 @@ class Collective:
     after: Clock | None
     def __init__(self, transport: Issuer, name: str, stream: Stream) -> None: ...
     def storages(self) -> tuple[Storage, ...]: ...
+    def again(self) -> Self:
+        """The same call, without a number yet."""
     def require_capturable(self) -> None: ...
     def read(self, array: object) -> Buffer: ...
     def write(self, array: object) -> Buffer: ...
@@ -630,3 +645,43 @@ def operand(stream: Stream, array: object, role: str, of: str = "") -> Buffer:
 
 def wrap(home: DeviceState, array: object, stream: Stream | None, timeout: float | None) -> Buffer:
     """As `Device.wrap`."""
+
+# sequence.pxi
+
+preparing: Mapping[int, PreparedSequence]
+
+class PreparedSequence:
+    """Operations that were checked once, and are enqueued again in one call that gives up the GIL once.
+
+    It calls `work(*args)`. The waits, records, copies, fills, launches, replays, collectives and submitted
+    functions of that call run as usual, on any streams, and the sequence keeps them. It keeps their streams,
+    events, graphs and operands alive. What it could not repeat raises `CaptureError`: a wait by the host,
+    a copy of pageable memory, a capture, and another sequence. Without `work`, it is empty.
+    """
+
+    def __init__(self, work: Callable[..., object] | None = None, *args: object) -> None: ...
+    def extend(self, other: PreparedSequence) -> None:
+        """Add another's operations to the end, and enqueue nothing."""
+    def clear(self) -> None:
+        """Let go of all operations. Pending work keeps its memory. Never waits."""
+    def __len__(self) -> int: ...
+    def enqueue(self, *others: PreparedSequence, poll: Iterable[Event] = ()) -> None:
+        """Enqueue the operations again, with the same operands and scalars, and then other sequences'.
+
+        Nothing is enqueued if a stream, event or graph is closed, or a stream is capturing. It waits only
+        where the single calls would. The events in `poll` are queried afterwards, so that `done` can answer
+        for a finished one without the driver. Library calls, submitted functions, collectives outside a
+        graph, and another framework's graphs run their Python, and so give up the GIL again.
+        """
+
+def refuse_in_sequence(what: str) -> int: ...
+def as_one_operation(stream: Stream, call: Callable[..., object], *args: object) -> None:
+    """Call a function that enqueues work. A sequence calls it again, and keeps none of its own calls."""
+
+# spans.pxi
+
+def span(name: str, stream: Stream | None = None) -> AbstractContextManager[None]:
+    """Name a block in the trace: on this thread's track, and on `stream`'s for what the block enqueues there.
+
+    Outside `trace` it does nothing, and is false. Never waits.
+    """

@@ -14,7 +14,7 @@ cdef class Buffer(Closeable):
     cdef Layout layout
     cdef uintptr_t address
     cdef object exported
-    cdef object loan  # see `_lent`
+    cdef object loan  # what `view` was asked to keep
     cdef object __weakref__
 
     def __init__(self, *args, **named):
@@ -35,15 +35,6 @@ cdef class Buffer(Closeable):
 
     cdef inline Buffer over(self, Storage storage):
         return new_buffer(self.home, storage, self.address, self.layout, self.pinned)
-
-    def _lent(self, loan):
-        """A view that refers to `loan`, as all its own views and exports will.
-
-        Streams and graphs hold only the storage. So a lender can tell by `loan` whether its user is done.
-        """
-        cdef Buffer view = self.over(self.open())
-        view.loan = loan
-        return view
 
     @property
     def device(self):
@@ -108,8 +99,17 @@ cdef class Buffer(Closeable):
         first *= row_size * element.itemsize
         return self.part(self.address + first, new_layout(shape, count * row_size, element))
 
-    def view(self, shape=None, dtype=None):
-        """The same bytes under another shape or dtype. One extent may be -1."""
+    def view(self, shape=None, dtype=None, *, keep=None):
+        """The same bytes under another shape or dtype. One extent may be -1.
+
+        The view keeps the object `keep` alive, as its own views and exports do. Pending work and graphs do
+        not, so whoever lends memory out can tell by that object when the borrower has let go.
+        """
+        cdef Buffer view
+        if keep is not None:
+            view = self.view(shape, dtype)
+            view.loan = keep if self.loan is None else (keep, self.loan)
+            return view
         if shape is None and dtype is None:
             return self.part(self.address, self.layout)
         cdef Element element = self.layout.element if dtype is None else element_of(dtype)
@@ -124,7 +124,7 @@ cdef class Buffer(Closeable):
         if (nbytes := product(extents) * element.itemsize) != self.layout.nbytes:
             wanted = f"shape {values.as_shape(extents)} of {element.dtype} needs {nbytes}"
             raise ValueError(f"size mismatch: {self} has {self.nbytes} bytes, but {wanted}")
-        cdef Buffer view = self.part(self.address, layout_with(extents, element))
+        view = self.part(self.address, layout_with(extents, element))
         if self.address % element.alignment:
             raise ValueError(f"{self} is not aligned for dtype {element.dtype}")
         return view

@@ -37,6 +37,10 @@ cdef class Issuer:
         """Raise if `operation` has failed, or `waited` is too long for it. Return whether that is sure."""
         raise NotImplementedError
 
+    cdef bint is_sound(self) except -1:
+        """Whether it is sure without `check`, and so without giving up the GIL, that nothing has failed."""
+        return self.handle is not None and self.handle.is_sound() and self.failure is None
+
     cpdef admit(self):
         """Raise if this rank takes no more calls."""
         if self.failure is not None:
@@ -101,6 +105,14 @@ cdef class Collective:
         if self.state.owner.device is not transport.device:
             raise ValueError(f"device mismatch: a communicator on {transport.device} cannot use {stream}")
         Collective.require_capturable(self)
+
+    def again(self):
+        """The same call, without a number yet."""
+        cdef Collective it = type(self)(self.transport, self.name, self.stream)
+        it.src, it.dst, it.scale, it.factor = self.src, self.dst, self.scale, self.factor
+        it.count, it.dtype, it.op, it.root, it.peer = self.count, self.dtype, self.op, self.root, self.peer
+        it.timeout = self.timeout
+        return it
 
     cpdef require_capturable(self):
         if self.state.capture is not None and not self.transport.capturable:

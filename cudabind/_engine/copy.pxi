@@ -7,6 +7,8 @@ cdef tuple FILL = ("fill", "copy")
 
 ctypedef void (*Stage)(uintptr_t, const char*, size_t, int, int) noexcept nogil
 cdef Stage stage = <Stage>address_in(ffi.addressof(lib, "cb_stage"))
+ctypedef int64_t (*Gather)(uintptr_t, uintptr_t, int, int64_t, void*, int64_t, int, int, int) noexcept nogil
+cdef Gather gather = <Gather>address_in(ffi.addressof(lib, "cb_gather"))
 
 
 cdef struct Copy:
@@ -30,8 +32,9 @@ cdef as_side(Stream stream, array, bint writing, timeout):
         return buffer
     if writing:
         return host_view(array)
-    if written_arrays and frameworks.laziness(array) in ("negated", "conjugated"):  # which is read at once
-        wait_for_writes(stream, frameworks.storage_bounds(array), timeout)
+    if frameworks.laziness(array) in ("negated", "conjugated"):  # which is read at once
+        start, end = frameworks.storage_bounds(array)
+        wait_for_writes(stream, start, end, timeout)
     return host_values(array)
 
 
@@ -59,6 +62,7 @@ cdef copy_sides(Stream stream, dst, src, timeout):
 
 
 cdef admit_staged(Stream stream, Buffer buffer, array, dst, src, timeout):
+    cdef uintptr_t start, end
     if array.dtype is not buffer.layout.element.dtype or array.size != buffer.layout.size:
         require_alike(buffer.layout, new_layout(array.shape, array.size, any_element(array.dtype)))
     if array is dst and not array.flags.writeable:
@@ -67,10 +71,25 @@ cdef admit_staged(Stream stream, Buffer buffer, array, dst, src, timeout):
         waits.seconds_allowed(timeout)
     if stream.is_capturing():
         raise CaptureError("a copy to or from pageable memory cannot be captured in a graph")
-    if written_arrays and array is src:
-        wait_for_writes(stream, byte_bounds(array), timeout)
+    refuse_in_sequence("a copy to or from pageable memory")
+    if array is src:
+        start, end = bounds_of(array)
+        wait_for_writes(stream, start, end, timeout)
     if observed:
         observers.check_ahead("copy", stream.state, dst, src)
+
+
+cdef (uintptr_t, uintptr_t) bounds_of(array) except *:
+    cdef Py_buffer view
+    cdef uintptr_t start, end
+    try:  # which is several times quicker
+        PyObject_GetBuffer(array, &view, PyBUF_SIMPLE)
+    except (BufferError, ValueError):
+        start, end = byte_bounds(array)
+    else:
+        start, end = <uintptr_t>view.buf, <uintptr_t>view.buf + view.len
+        PyBuffer_Release(&view)
+    return start, end
 
 
 cdef Element any_element(dtype):
@@ -120,10 +139,28 @@ cpdef int copy_buffers(Stream stream, Buffer dst, Buffer src) except -1:
     if (dst.pinned and src.pinned) or not (
         (dst.pinned or dst.home is home) and (src.pinned or src.home is home)
     ):
-        policy.copy_indirectly(stream, dst, src)
+        as_one_operation(stream, policy.copy_indirectly, stream, dst, src)
         return 0
     label = TO_HOST if dst.pinned else TO_DEVICE if src.pinned else COPY
     return enqueue(stream, issue_copy, &copy, (src, dst), 1, label)
+
+
+def gather_rows(
+    uintptr_t fields, uintptr_t outs, int field_count, int64_t length, rows, int threads, bint mapped,
+    bint cold, bint is_short,
+):
+    """As `cb_gather`. One that `is_short` keeps the GIL, which may take longer to get back than it does."""
+    cdef Py_buffer view
+    cdef int64_t code
+    PyObject_GetBuffer(rows, &view, PyBUF_SIMPLE)
+    cdef int64_t count = view.len // sizeof(int64_t)
+    if is_short:
+        code = gather(fields, outs, field_count, length, view.buf, count, threads, mapped, cold)
+    else:
+        with nogil:
+            code = gather(fields, outs, field_count, length, view.buf, count, threads, mapped, cold)
+    PyBuffer_Release(&view)
+    return code
 
 
 cdef int issue_fill(StreamState state, void* arguments) except -1:

@@ -11,6 +11,7 @@ from cpython.exc cimport PyErr_Clear
 from cpython.long cimport PyLong_AsLongAndOverflow
 from cpython.number cimport PyNumber_Index
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid, PyCapsule_New
+from cpython.pythread cimport PyThread_get_thread_ident
 from cpython.ref cimport Py_INCREF, PyObject
 from cpython.slice cimport PySlice_GetIndicesEx
 from cpython.tuple cimport PyTuple_GET_ITEM, PyTuple_New, PyTuple_SET_ITEM
@@ -21,10 +22,12 @@ from libc.string cimport memcmp, memcpy, memset
 import itertools
 import threading
 import weakref
+from bisect import bisect_right
 from collections import Counter, deque
 from copy import copy as copied
 from functools import partial
 from math import prod as product
+from operator import itemgetter
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
@@ -82,3 +85,5 @@ include "nccl.pxi"
 include "dlpack.pxi"
 include "importer.pxi"
 include "exporter.pxi"
+include "sequence.pxi"
+include "spans.pxi"

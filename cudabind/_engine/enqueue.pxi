@@ -16,16 +16,17 @@ cdef int enqueue(
     cdef Resource resource = stream.open()  # held, since another thread may close the stream
     cdef StreamState state = stream.state
     cdef tuple kept = storages_of(state, operands, read, keep, issue != NULL)
-    cdef list events = state.events_for(issuers) if issuers else None
+    # Nothing runs in a capture.
+    cdef list events = state.events_for(issuers) if issuers and not stream.is_capturing() else None
     if observed and label is not None:
         sides = [[each for each in side if each is not None] for side in (operands[:read], operands[read:])]
         with observers.operation(label[0], label[1], {state: sides}):
             issue_and_keep(state, issue, arguments, kept, operands, read, label, issuers, events)
     else:
         issue_and_keep(state, issue, arguments, kept, operands, read, label, issuers, events)
-    state.until_reclaim -= 1
-    if state.until_reclaim <= 0:
-        state.reclaim()
+    if being_prepared:
+        keep_enqueued(stream, issue, arguments, operands, read, label)
+    state.count_operation()
     resource = None
     return 0
 
@@ -41,9 +42,10 @@ cdef inline int issue_and_keep(
         if state.capture is not None:
             state.capture.add(kept, operands, read, label, issuers)
         else:
-            state.hold(kept)
+            state.hold_operands(kept, operands, read)
             if events:
-                state.add_collectives(events)
+                for collective in events:
+                    state.add_collective(<tuple>collective, -1)
     return 0
 
 
@@ -69,8 +71,6 @@ cdef inline int admit_foreign(
 ) except -1:
     if written and not storage.writable:
         require_writable(buffer)
-    if written and storage.end:
-        written_arrays.add(weakref.ref(storage, written_arrays.discard))
     if storage.resizable is not None and checking:
         if storage.enqueued:  # or it has only just been taken
             storage_in_place(buffer)
@@ -101,6 +101,7 @@ cpdef enqueue_call(Stream stream, call, args, reads=(), writes=(), label=None, k
 
     `label` is its name and kind, for the observers. `issuers` has the name of each one's collective.
     """
+    refuse_in_sequence("this call")  # unless it is part of `as_one_operation`
     cdef tuple arguments = (call, args)
     operands = tuple(reads) + tuple(writes)
     enqueue(stream, issue_call, <void*>arguments, operands, len(reads), label, keep, issuers)

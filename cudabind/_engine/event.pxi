@@ -12,6 +12,8 @@ cdef class Event(Closeable):
     # Of the latest recording. Before the first, `work` is None.
     cdef dict work
     cdef Capture capture
+    cdef bint passed  # whether a sequence's poll has seen it done
+    cdef Py_ssize_t recordings
     cdef object clock, source  # for the observers: what it comes after, and its stream's name
     cdef object __weakref__
 
@@ -28,10 +30,22 @@ cdef class Event(Closeable):
             refuse_closed(self)
         return self.resource
 
+    cdef int note_recorded(self, StreamState state) except -1:
+        # Dropping the old ones may run any Python code, which must not find the event half changed.
+        work, capture = self.work, self.capture
+        self.work, self.capture = state.work, state.capture
+        self.passed, self.recordings = False, self.recordings + 1
+        if observed:
+            self.source, self.clock = state.name, observers.clock_of(state) or self.clock
+        work = capture = None
+        return 0
+
     cdef bint poll(self, double seconds) except -1:
         cdef Resource resource = self.open()
         if self.capture is not None:
             raise CaptureError(f"{self} was recorded in a capture, so the host cannot wait for it")
+        if self.passed and not faults:
+            return True
         return self.work is None or self.home.poll_event(resource, seconds, not self.blocking)
 
     def done(self):
@@ -45,6 +59,7 @@ cdef class Event(Closeable):
     def synchronize(self, timeout=None):
         """Wait until `done`. Raises `Timeout` after `timeout` seconds, and `Closed` if closed meanwhile."""
         cdef dict work = self.work
+        refuse_in_sequence("a wait by the host")
         if may_skip_loop(work, timeout) and self.poll(SPIN_SECONDS):
             return
         poll = observers.telling(partial(poll_event, self), self.clock)

@@ -127,6 +127,13 @@ cdef int replay(Stream stream, given) except -1:
             mark.clock = clock
     else:
         enqueue(stream, issue_replay, <void*>it, it.operands, it.read, None, it.kept, graph.issuers)
+    if being_prepared:
+        keep_call(REPLAY, stream, graph)
+    return note_marks(it, state)
+
+
+cdef int note_marks(Executable it, StreamState state) except -1:
+    cdef Event mark
     for mark in it.marks:  # the graph's own collectives may come before it
-        mark.work = state.work
+        mark.passed, mark.recordings, mark.work = False, mark.recordings + 1, state.work
     return 0

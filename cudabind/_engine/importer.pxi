@@ -188,18 +188,24 @@ cdef Buffer take_gpu_array(Stream stream, array, str operation, bint for_values)
         producer.table.current_stream(kind, home.index, &current)
         theirs = <uintptr_t>current or LEGACY_STREAM
     else:
-        state.refuse_capture(WRAP)
+        refuse_ordering(state)
         described = export_on(home, producer, array, kind, resource.value, for_values, &theirs)
     cdef Buffer buffer = adopt(home, described)
     if producer.is_tensor:
         known = described.owner if described.trusted else frameworks.storage_under(array, described.address)
         buffer.storage.resizable = known
     if theirs != state.handle:
-        state.refuse_capture(WRAP)
+        refuse_ordering(state)
         order_streams(home, theirs, state.handle)
     if observed:  # the producer's own waits are out of sight
         observers.renew(buffer)
     return buffer
+
+
+cdef int refuse_ordering(StreamState state) except -1:
+    """Neither a graph nor a sequence would wait for the producer again."""
+    state.refuse_capture(WRAP)
+    return refuse_in_sequence(WRAP)
 
 
 cdef int order_streams(DeviceState home, uintptr_t first, uintptr_t then) except -1:
@@ -289,7 +295,6 @@ cpdef Buffer take_host_array(DeviceState home, array, place=None):
     address, readonly = view.__array_interface__["data"]
     described = described_as(address, view.shape, view.strides, view.dtype, readonly, view)
     cdef Buffer buffer = adopt(home, described, place)
-    buffer.storage.start, buffer.storage.end = address, address + view.nbytes
     buffer.storage.resizable, buffer.storage.enqueued = frameworks.storage_under(array, address), True
     while isinstance(array, ndarray) and isinstance(array.base, ndarray):
         array = array.base

@@ -90,9 +90,9 @@ cdef int launch(Stream stream, given, grid, block, tuple args, shared_bytes) exc
     return enqueue(stream, issue_launch, &it, tuple(operands), kernel.read, kernel.label)
 
 
-cdef list with_buffers(Launchable kernel, tuple args, list operands):
+cdef tuple with_buffers(Launchable kernel, tuple args, list operands):
     cdef Argument it
-    return [operands[it.place] if it.pointer else value for it, value in zip(kernel.arguments, args)]
+    return tuple([operands[it.place] if it.pointer else value for it, value in zip(kernel.arguments, args)])
 
 
 cdef int pack_argument(Argument argument, value, char* out) except -1:

@@ -23,6 +23,9 @@ cdef extern from "nccl_batch.h":
 
 cdef int NCCL_BYTE = 1  # ncclUint8, as which every dtype is moved
 
+ctypedef int (*IsSound)(const void*, uintptr_t) noexcept
+cdef IsSound nccl_is_sound = <IsSound>address_in(ffi.addressof(lib, "cb_nccl_is_sound"))
+
 
 cdef class NcclCalls:
     """One communicator's. A subclass has `transfers(call)`, the steps of a call that is of no kind."""
@@ -37,6 +40,14 @@ cdef class NcclCalls:
         """The first three are addresses, as _native/nccl_batch.h has them. `kinds` has its codes."""
         self.head.functions, self.head.threaded, self.cell = <void*>functions, <int32_t*>threaded, cell
         self.kinds, self.lock, self.make = kinds, threading.RLock(), lib.cb_nccl_issue
+
+    cdef bint is_sound(self) except -1:
+        if not self.lock.acquire(False):
+            return False
+        try:
+            return nccl_is_sound(self.head.functions, self.cell)
+        finally:
+            self.lock.release()
 
     cdef bytes step(
         self, Collective call, Buffer src, Buffer dst, int kind, uint64_t count, int dtype, int op, int rank

@@ -41,18 +41,21 @@ cdef class PendingCollectives:
 
     cdef bint reach(self, Py_ssize_t number, double seconds) except -1:
         """Whether the stream has passed this one. Takes note of the earlier ones too."""
-        cdef Py_ssize_t known = self.finished, last = known, each
-        if self.has_passed(number, seconds):
-            last = number
+        cdef Py_ssize_t last = number if self.has_passed(number, seconds) else self.finished
         while last < number - 1 and self.has_passed(last + 1, 0):
             last += 1
+        self.note_finished(last)
+        return self.finished >= number
+
+    cdef int note_finished(self, Py_ssize_t last) except -1:
+        cdef Py_ssize_t known = self.finished, each
         if last > known:
             self.moved = running_time()
             self.finished = max(self.finished, last)  # another thread may have been quicker
             for each in range(known, last):
                 if (entry := self.entries.pop(each + 1, None)) is not None:
                     self.spare_events.append(entry[0])
-        return self.finished >= number
+        return 0
 
     cdef bint has_passed(self, Py_ssize_t number, double seconds) except -1:
         entry = self.entries.get(number)
@@ -85,6 +88,9 @@ cdef class WorkHandle:
         cdef PendingCollectives pending = self.pending
         # Polled first: an abort drains the stream too, and leaves garbage where the results should be.
         finished = self.poll(0)
+        if finished and not self.reported and (<Issuer>self.issuer).is_sound():
+            pending.succeeded = max(pending.succeeded, self.number)
+            return
         oldest = None if finished else pending.oldest()
         operation = oldest[1] if oldest else self.operation
         stalled = 0 if finished else min(waited, running_time() - pending.moved)

@@ -1,8 +1,6 @@
 # What a buffer and its views share: the memory's owner, and who may use it.
 
-# Sets of weak references.
-cdef set leases = set()
-cdef set written_arrays = set()  # the storages of other libraries' host arrays that an operation has written
+cdef set leases = set()  # weak references
 
 
 @cython.final
@@ -16,7 +14,6 @@ cdef class Storage:
     cdef readonly object array  # a weak reference. The race checker remembers uses while that one lives.
     cdef bint writable, enqueued
     cdef uint64_t held_by  # has the bit of each stream that may hold it
-    cdef uintptr_t start, end  # of another library's host array, or else 0
     cdef object resizable  # a tensor's storage, which torch may give other memory
     cdef DeviceState home
     cdef Resource declared
@@ -30,7 +27,7 @@ cdef class Storage:
         """Of the same memory, which keeps it whatever becomes of this one, and can be revoked by itself."""
         cdef Storage other = new_storage(self.owner, self.home, self.writable)
         other.addressable, other.resizable, other.foreign = self.addressable, self.resizable, self.foreign
-        other.start, other.end, other.enqueued = self.start, self.end, True
+        other.enqueued = True
         return other
 
     cpdef object anchor(self):
@@ -80,13 +77,11 @@ cpdef Storage storage_in_place(Buffer buffer):
     return storage
 
 
-cdef wait_for_writes(Stream stream, tuple bounds, timeout):
-    """Before the host reads an array for a stream, if that may have to come after work which writes it."""
-    cdef Storage storage
-    low, high = bounds
-    for reference in written_arrays.copy():
-        storage = reference()
-        if storage is not None and storage.start < high and low < storage.end and storage.users():
+cdef wait_for_writes(Stream stream, uintptr_t start, uintptr_t end, timeout):
+    """Before the host reads memory for a stream, if that may have to come after work which writes it."""
+    cdef StreamState state
+    for state in all_streams:
+        if state.may_write(start, end):
             return stream.synchronize(timeout)
 
 

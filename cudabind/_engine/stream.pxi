@@ -55,7 +55,7 @@ cdef class Stream(Closeable):
 
         A copy between buffers, or GPU arrays that `Device.wrap` takes, never waits. Other host arrays
         go through a ring of pinned memory. Such a source may be changed once the call returns. It waits
-        while the ring is full, or while it is an operand that queued work writes. Such a destination
+        while the ring is full, or while queued work writes its memory. Such a destination
         always waits. `timeout` bounds those waits. On a host device, a CPU tensor counts as a GPU array
         if neither side is a buffer.
         """
@@ -107,9 +107,7 @@ cdef class Stream(Closeable):
         cdef list given = listed(writes)
         find_buffers(args, read, given, set())
         written = [operand(self, each, "an operand of submit") for each in given]
-        work = partial(fn, *own_views(args))
-        label = f"submit {getattr(fn, '__name__', type(fn).__name__)}", "submit"
-        enqueue_call(self, self.state.owner.backend.submit, (work,), read, written, label, work)
+        as_one_operation(self, submit, self, fn, args, tuple(read), tuple(written))
 
     cpdef record(self, event=None):
         """Mark the point after all work so far with `event`, or with a new one, and return it."""
@@ -127,12 +125,10 @@ cdef class Stream(Closeable):
             point.resource = target = state.owner.event(point.timing)
             point.awaited = False
         state.owner.record(state.handle, target)
-        # Dropping the old ones may run any Python code, which must not find the event half changed.
-        work, capture = point.work, point.capture
-        point.work, point.capture = state.work, state.capture
-        if observed:
-            point.source, point.clock = state.name, observers.clock_of(state) or point.clock
-        work = capture = resource = None
+        point.note_recorded(state)
+        if being_prepared:
+            keep_call(RECORD, self, point)
+        resource = None
         return event
 
     def mark(self):
@@ -173,6 +169,8 @@ cdef class Stream(Closeable):
                 wait_for_event(self.state, event)
         else:
             wait_for_event(self.state, event)
+        if being_prepared:
+            keep_call(WAIT, self, event)
         resource = None
 
     cdef bint poll(self, double seconds) except -1:
@@ -199,6 +197,7 @@ cdef class Stream(Closeable):
         cdef StreamState state = self.state
         cdef Py_ssize_t number = state.sequence_number()
         cdef dict work = state.work
+        refuse_in_sequence("a wait by the host")
         if not (may_skip_loop(work, timeout) and self.poll(SPIN_SECONDS)) or state.work:
             with observers.timed("host wait", "wait", stream=state.name):
                 waits.wait(self.observed_poll(), timeout, partial(state.report, work), state)
@@ -278,6 +277,12 @@ cpdef follow(Stream stream, StreamState other, Fence fence):
     cdef Resource resource = stream.open()
     stream.state.owner.wait(resource.value, fence.event)
     stream.state.inherit(other.work)
+
+
+def submit(Stream stream, fn, tuple args, tuple read, tuple written):
+    work = partial(fn, *own_views(args))
+    label = f"submit {getattr(fn, '__name__', type(fn).__name__)}", "submit"
+    enqueue_call(stream, stream.state.owner.backend.submit, (work,), read, written, label, work)
 
 
 cdef list listed(operands):

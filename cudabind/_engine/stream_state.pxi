@@ -7,6 +7,7 @@ cdef int BATCH = 256  # operations that one marker event covers
 cdef list all_streams = []
 cdef object stream_numbers = itertools.count(1)
 cdef dict borrowed_numbers = {}
+cdef object NUMBER_OF_WRITE = itemgetter(2)
 
 
 def streams(DeviceState owner=None):
@@ -42,6 +43,11 @@ cdef class Fence:
     cdef Py_ssize_t number
 
 
+cdef struct HostWrite:  # by an operation, to memory that the host can read
+    uintptr_t start, end
+    Py_ssize_t number
+
+
 @cython.final
 cdef class StreamState:
     """What all handles on one stream share. Only another framework's stream has `owners`.
@@ -70,6 +76,8 @@ cdef class StreamState:
     cdef int until_reclaim
     cdef bint retired
     cdef Fence before_capture
+    cdef HostWrite latest_write
+    cdef list earlier_writes
 
     def __repr__(self):
         return self.shown
@@ -104,6 +112,42 @@ cdef class StreamState:
             if type(each) is Storage:
                 (<Storage>each).held_by |= self.bit
 
+    cdef inline int hold_operands(self, tuple kept, tuple operands, Py_ssize_t read) except -1:
+        cdef Buffer buffer
+        cdef Py_ssize_t at
+        self.hold(kept)
+        for at in range(read, len(operands)):
+            buffer = <Buffer>operands[at]
+            if buffer is not None and (buffer.pinned or not self.owner.is_gpu):
+                self.note_write(buffer.address, buffer.address + buffer.layout.nbytes)
+        return 0
+
+    cdef int note_write(self, uintptr_t start, uintptr_t end) except -1:
+        cdef HostWrite before = self.latest_write
+        if before.number > self.released and (before.start != start or before.end != end):
+            self.earlier_writes.append((before.start, before.end, before.number))
+        self.latest_write = HostWrite(start, end, self.sequence_number())
+        return 0
+
+    cdef bint may_write(self, uintptr_t start, uintptr_t end) except -1:
+        """Whether work that is not known to have finished writes any of this host memory."""
+        cdef HostWrite it = self.latest_write
+        cdef Py_ssize_t at = len(self.earlier_writes)
+        while it.number > self.released:
+            if max(it.start, start) < min(it.end, end):
+                return True
+            if not at:
+                break
+            at -= 1
+            it.start, it.end, it.number = <tuple>self.earlier_writes[at]
+        return False
+
+    cdef inline int count_operation(self) except -1:
+        self.until_reclaim -= 1
+        if self.until_reclaim <= 0:
+            self.reclaim()
+        return 0
+
     cdef release(self, Py_ssize_t number):
         """Let go of the operations up to a sequence number."""
         if number <= self.released:
@@ -113,6 +157,8 @@ cdef class StreamState:
             if number > self.released:
                 del self.held[: number - self.released]
                 self.released = number
+                if self.earlier_writes:
+                    del self.earlier_writes[: bisect_right(self.earlier_writes, number, key=NUMBER_OF_WRITE)]
         del finished  # users' destructors run outside the lock
 
     cpdef reclaim(self):
@@ -219,6 +265,7 @@ cdef class StreamState:
     # Captures
 
     def join_capture(self, Capture capture not None, begin):
+        refuse_in_sequence("a capture")
         event = self.owner.event()
         with self.lock:
             self.before_capture, self.capture = self.fence_with(event), capture
@@ -239,29 +286,33 @@ cdef class StreamState:
         return self.by_issuer.get(issuer) or self.by_issuer.setdefault(issuer, PendingCollectives(self))
 
     cdef list events_for(self, dict issuers):
-        """Got before the work is enqueued, since that can be slow or fail. Nothing runs in a capture."""
+        """Got before the work is enqueued, since that can be slow or fail."""
         cdef PendingCollectives pending
         cdef list events = []
-        if not self.owner.is_capturing(self.handle):
-            for issuer, operation in issuers.items():
-                pending = self.pending_of(issuer)
-                event = pending.spare_events.pop() if pending.spare_events else self.owner.event()
-                events.append((issuer, operation, pending, event))
+        for issuer, operation in issuers.items():
+            pending = self.pending_of(issuer)
+            event = pending.spare_events.pop() if pending.spare_events else self.owner.event()
+            events.append((issuer, operation, pending, event))
         return events
 
-    cdef add_collectives(self, list events):
-        """Have the waits behind the work so far check these issuers."""
+    cdef add_collective(self, tuple collective, Py_ssize_t recorded_after):
+        """Have the waits behind the work so far check this issuer.
+
+        Its event may have been recorded already, after so many others. If another thread's came between,
+        it is recorded again, since the events must be in the order of their numbers.
+        """
         cdef PendingCollectives pending
-        for issuer, operation, pending, event in events:
-            self.lock.acquire()  # which is quicker than `with`, and in C as safe
-            try:
+        issuer, operation, pending, event = collective
+        self.lock.acquire()  # which is quicker than `with`, and in C as safe
+        try:
+            if pending.issued != recorded_after:
                 self.owner.record(self.handle, event)
-                latest = new_handle(pending, pending.add(event, operation), issuer, operation, False)
-                work = {} if len(self.work) == 1 and pending in self.work else merge_work(self.work, NO_WORK)
-                work[pending] = latest
-                self.work = work
-            finally:
-                self.lock.release()
+            latest = new_handle(pending, pending.add(event, operation), issuer, operation, False)
+            work = {} if len(self.work) == 1 and pending in self.work else merge_work(self.work, NO_WORK)
+            work[pending] = latest
+            self.work = work
+        finally:
+            self.lock.release()
 
     cdef inherit(self, dict work):
         cdef WorkHandle each
@@ -309,6 +360,7 @@ def adopt_stream(DeviceState owner not None, handle, *, name=None, owners=None):
     if owners is not None:  # to the observers, it is the same stream however often it is wrapped
         state.number = borrowed_numbers.setdefault((owner, handle), state.number)
     state.bit = 1 << state.number % 64
+    state.earlier_writes = []
     state.identity, state.name = object(), name or f"stream {state.number}"
     state.shown = f"Stream({repr(name) if name else state.number}, on {owner.device})"
     state.held, state.work, state.markers, state.until_reclaim = [], NO_WORK, deque(), BATCH

@@ -32,6 +32,9 @@ typedef struct {
    ncclInProgress if the calls are not on their streams yet. */
 int cb_nccl_issue(const char *packed);
 
+/* Whether a communicator is idle and has no error. It asks nothing of the driver, and so never blocks. */
+int cb_nccl_is_sound(const cb_nccl_functions *nccl, void *const *comm);
+
 /* exit.c */
 
 /* Takes the addresses of MPI_Finalized and MPI_Finalize. */

@@ -122,3 +122,8 @@ int cb_nccl_issue(const char *packed) {
     if (context) cb_leave(mode);
     return result;
 }
+
+int cb_nccl_is_sound(const cb_nccl_functions *nccl, void *const *comm) {
+    ncclResult_t state;
+    return *comm && !NCCL(ncclCommGetAsyncError)(*comm, &state) && !state;
+}

@@ -5,7 +5,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 
-from cudabind._engine import Buffer, StreamState, observers, storage_in_place, stream_state
+from cudabind._engine import (
+    Buffer,
+    StreamState,
+    as_one_operation,
+    observers,
+    preparing,
+    storage_in_place,
+    stream_state,
+)
 from cudabind.comm.calls import Call, difference, refuse
 from cudabind.comm.transport import Transport
 from cudabind.errors import CaptureError
@@ -19,13 +27,28 @@ this_thread = _ThisThread()
 
 
 def submit(call: Call) -> None:
-    transport = call.transport
     if (open_group := this_thread.group) is not None:
-        return open_group.append(call)
+        open_group.append(call)
+    elif preparing:
+        as_one_operation(call.stream, _run_anew, [call])
+    else:
+        _run_alone(call)
+
+
+def _run_alone(call: Call) -> None:
+    transport = call.transport
     if transport.compares or call.peer == transport.rank or observers.active:
-        return run([call])
-    if differences := transport.issue(call):
+        run([call])
+    elif differences := transport.issue(call):
         refuse(differences)
+
+
+def _run_anew(calls: Sequence[Call]) -> None:
+    """A prepared sequence makes its calls many times, and each time they get numbers of their own."""
+    if len(calls) == 1:
+        _run_alone(calls[0].again())
+    else:
+        run([call.again() for call in calls])
 
 
 def refuse_group(what: str) -> None:
@@ -44,6 +67,8 @@ def group() -> Iterator[None]:
         this_thread.group = outer
     if outer is not None:
         outer += calls
+    elif calls and preparing:
+        as_one_operation(calls[0].stream, _run_anew, calls)
     elif calls:
         run(calls)
 

@@ -1,6 +1,6 @@
 """Devices, kernels and captures, and the policy that the engine's streams, events and buffers follow."""
 
-from cudabind._engine import Buffer, Event, Graph, Stream, as_numpy, set_policy
+from cudabind._engine import Buffer, Event, Graph, PreparedSequence, Stream, as_numpy, set_policy, span
 from cudabind._engine.clock import running_time
 from cudabind._engine.observers import unchecked
 from cudabind._engine.waits import wait_until
@@ -11,7 +11,6 @@ from cudabind.core.copy.transferer import Transferer
 from cudabind.core.device import Device, devices
 from cudabind.core.kernel import Kernel
 from cudabind.core.memory.allocator import Memory
-from cudabind.core.spans import span
 
 set_policy(policy)
 
@@ -22,6 +21,7 @@ __all__ = [
     "Graph",
     "Kernel",
     "Memory",
+    "PreparedSequence",
     "Recorder",
     "RowGather",
     "Stream",

@@ -157,6 +157,7 @@ class Device:
     def synchronize(self, timeout: float | None = None) -> None:
         """Wait for the work of this device's streams: cudabind's own, and those that it has wrapped."""
         self._state.refuse_forked()
+        engine.refuse_in_sequence("a wait by the host")
         left, checker = waits.countdown(timeout), observers.checker()
         clocks = checker.clocks_of_device(self._state) if checker else []
         for stream in engine.streams(self._state):

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cudabind._backends.host.memory import array_at
-from cudabind._engine import Buffer, Stream, enqueue_call, operand, overlap, stream_state
+from cudabind._engine import Buffer, Stream, as_one_operation, enqueue_call, operand, overlap, stream_state
 from cudabind._native.libraries import Library
 from cudabind.libs.handle import Calls, StreamBound
 
@@ -81,7 +81,7 @@ class Blas(StreamBound):
         if overlap(out, a) or overlap(out, b):
             raise ValueError("gemm's out overlaps an input")
         if out.size:
-            engine.gemm(plan, a, b, out, float(alpha), float(beta))
+            as_one_operation(stream, engine.gemm, plan, a, b, out, float(alpha), float(beta))
 
 
 def _status_name(library: Library, code: int) -> str:

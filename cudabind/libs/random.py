@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cudabind._backends.host.memory import array_at
-from cudabind._engine import Buffer, Stream, enqueue_call, observers, operand, stream_state
+from cudabind._engine import Buffer, Stream, as_one_operation, enqueue_call, observers, operand, stream_state
 from cudabind._native.libraries import Library
 from cudabind.core.kernel import Kernel
 from cudabind.libs.handle import Calls, StreamBound, dtype_name
@@ -97,41 +97,41 @@ class Random(StreamBound):
             self._open().seek(position)
             self._position = position
 
-    def _draw(self, engine: Any, out: Buffer, *shaping: object) -> None:
+    def _draw(self, out: Buffer, *shaping: object) -> None:
         # Values come in pairs, and cuRAND may store several at once.
         stream, pairs = self.stream, -(-out.size // 2)
         observers.check_ahead("random fill", stream_state(stream), out)
         direct = out.size % 2 == 0 and out.ptr % 32 == 0
         target = out if direct else stream.device.empty(2 * pairs, out.dtype, stream)
         with self._lock:
-            engine.fill_with_bits(target, self._position)
+            self._open().fill_with_bits(target, self._position)
             self._position += target.nbytes // 4
         stream.launch(SHAPE[dtype_name(out.dtype)], -(-pairs // 256), 256, target, pairs, *shaping)
         if not direct:
             stream.copy(out, target[: out.size])
 
-    def _checked(self, given: object) -> tuple[Any, Buffer]:
-        engine = self._open()
+    def _checked(self, given: object) -> Buffer:
+        self._open()
         stream_state(self.stream).refuse_capture("a random fill")
         out = operand(self.stream, given, "a random fill's destination")
         if dtype_name(out.dtype) not in SHAPE:
             raise TypeError(f"dtype mismatch: random fills take float32 or float64, not {out.dtype}")
-        return engine, out
+        return out
 
     def uniform(self, out: object, low: float = 0.0, high: float = 1.0) -> None:
         """Enqueue a fill from [low, high). The stream keeps `out` alive."""
-        engine, out = self._checked(out)
+        out = self._checked(out)
         width, most = _range(out.dtype, float(low), float(high))
         if out.size:
-            self._draw(engine, out, False, low, width, most)
+            as_one_operation(self.stream, self._draw, out, False, low, width, most)
 
     def normal(self, out: object, mean: float = 0.0, std: float = 1.0) -> None:
         """Enqueue a fill from a normal distribution. The stream keeps `out` alive."""
-        engine, out = self._checked(out)
+        out = self._checked(out)
         if not (math.isfinite(mean) and 0 <= std < math.inf):
             raise ValueError(f"mean must be finite and std finite and not negative, not {mean} and {std}")
         if out.size:
-            self._draw(engine, out, True, mean, std, math.inf)
+            as_one_operation(self.stream, self._draw, out, True, mean, std, math.inf)
 
 
 def _status_name(library: Library, code: int) -> str:

@@ -96,6 +96,8 @@ class _TorchUpdate(Update):
                     f"scheduler must give one that steps without a metric, not {type(each).__name__}: "
                     "step that in a callback, on `TorchOptimizer.optimizers_of(solver)`"
                 )
+        first = self.optimizers[0]
+        self.rate = lambda iteration: float(first.param_groups[0]["lr"])
         self._as_made = copy.deepcopy([*self._groups(), *(each.state_dict() for each in self._schedulers)])
         self.rule = "+".join(f"torch.{type(each).__name__}" for each in self.optimizers)
         self.common_settings = [self.rule, *(_common_settings(each) for each in self.optimizers)]
@@ -115,9 +117,6 @@ class _TorchUpdate(Update):
 
     def settings(self) -> dict[str, object]:
         return settings_of({f"group {at}": SimpleNamespace(**it) for at, it in enumerate(self._groups())})
-
-    def rate(self, iteration: int) -> float:
-        return float(self.optimizers[0].param_groups[0]["lr"])
 
     def _apply(self) -> None:
         binding, (norm, used) = self._model._binding, self._read_measures()

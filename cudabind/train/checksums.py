@@ -2,7 +2,8 @@
 
 import ctypes
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -57,6 +58,7 @@ class Checksums:
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
         self._names: list[str] = []
+        self.differences: Iterable[int] = ()  # for each name, as `changed` goes by them
         self._places: list[tuple[int, int]] = []
         CHECKSUM.load(stream.device)
 
@@ -66,8 +68,8 @@ class Checksums:
         if (names := list(buffers)) != self._names:
             self._names, self._sums = names, device.zeros(len(names), "int64", stream)
             self._pinned = device.pinned(len(names), "int64")
-            self._seen = self._pinned.numpy()
-            self._seen[...] = 0
+            self._pinned.numpy()[...] = 0
+            self.differences = self._pinned.numpy().data
         if (places := [(each.ptr, each.nbytes) for each in buffers.values()]) != self._places:
             pieces = [
                 (address + offset, min(nbytes - offset, _PIECE_BYTES), offset, number)
@@ -84,10 +86,7 @@ class Checksums:
 
     def changed(self) -> str | None:
         """A buffer that differed between `add` and `subtract`, as far as the device has got. Never waits."""
-        if not self._names or not len(places := self._seen.nonzero()[0]):
-            return None
-        name: str = self._names[places[0]]
-        return name
+        return next(compress(self._names, self.differences), None)
 
     def of(self, buffers: Mapping[str, Buffer], timeout: float | None) -> list[int]:
         """Waits."""

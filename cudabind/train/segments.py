@@ -10,6 +10,7 @@ from cudabind.train.worker_group import CollectiveGuard
 
 # A graph keeps its batch alive, so data whose addresses never settle must not get graphs without end.
 MOST_GRAPHS = 32
+STEPS_TO_CAPTURE = 2
 _MOST_REMEMBERED = 4096
 
 _Result = TypeVar("_Result")

@@ -18,46 +18,58 @@ class Late(Timeout):
 
 
 class Barrier:
-    """Lets the workers wait for each other on the host."""
+    """Lets the workers wait for each other on the host.
+
+    One may also promise to pass it so many times with nothing between that could hold it up. Where all have,
+    each goes through those passes at once.
+    """
 
     def __init__(self, ranks: list[int]) -> None:
-        self._counts = dict.fromkeys(ranks, 0.0)
+        self.counts, self.promises = dict.fromkeys(ranks, 0.0), dict.fromkeys(ranks, 0.0)
         self._wakeups = {rank: WakeupEvent() for rank in ranks}
+        self._waiting: dict[int, tuple[dict[int, float], float]] = {}  # by rank: on which, and for what
 
-    def _wake_all_but(self, rank: int) -> None:
-        for other, wakeup in self._wakeups.items():
-            if other != rank:
-                wakeup.set()
+    def advance(self, rank: int, count: float, promise: float) -> None:
+        self.counts[rank], self.promises[rank] = count, promise
+        for other, (numbers, wanted) in self._waiting.copy().items():
+            if min(numbers.values()) >= wanted:
+                self._wakeups[other].set()
 
     def leave(self, rank: int) -> None:
         """A worker that has ended counts as there."""
-        self._counts[rank] = math.inf
-        self._wake_all_but(rank)
+        self.advance(rank, math.inf, math.inf)
 
     def wait(self, comm: Comm) -> int:
         """Returns how often the workers have passed it."""
-        counts, rank = self._counts, comm.rank
-        number = counts[rank] = int(counts[rank]) + 1
-        if min(counts.values()) >= number:
-            self._wake_all_but(rank)
-            return number
-        late: list[int] = []
+        number = int(self.counts[comm.rank]) + 1
+        self.advance(comm.rank, number, number)
+        self.wait_for_all(comm, self.counts, number)
+        return number
+
+    def wait_for_all(self, comm: Comm, numbers: dict[int, float], wanted: float) -> None:
+        """Until all their counts, or all their promises, are so high."""
+        if min(numbers.values()) >= wanted:
+            return
+        rank, late = comm.rank, list[int]()
 
         def all_came(seconds: float) -> bool:
-            self._wakeups[rank].wait(seconds)
-            late[:] = [other for other, theirs in counts.items() if theirs < number]
+            if min(numbers.values()) < wanted:  # or the last came before this one was known to be waiting
+                self._wakeups[rank].wait(seconds)
+            late[:] = [other for other, theirs in numbers.items() if theirs < wanted]
             if late:
                 comm.raise_if_failed()
             return not late
 
         try:
+            self._waiting[rank] = numbers, wanted
             wait_until(all_came, comm.timeout)
         except Timeout:
             comm.raise_if_failed()  # which may have been what timed out
             cause = f"worker {', '.join(map(str, late))} was not ready in {comm.timeout:g} s"
             comm.abort(timeout=0, reason=cause)  # the counts are out of step from here on
             raise Late(cause) from None
-        return number
+        finally:
+            self._waiting.pop(rank, None)
 
 
 class CollectiveGuard:
@@ -65,10 +77,11 @@ class CollectiveGuard:
 
     The driver may wait for the device while it holds a lock that every thread needs: to finish a capture, to
     load a kernel, to allocate, or on a full queue. Outside such a block, no kernel then waits for a thread.
+    Workers that are sure to do none of that for a while `promise` it instead, and do not meet.
     """
 
     def __init__(self, barrier: Barrier, comm: Comm) -> None:
-        self._barrier, self.comm = barrier, comm
+        self._barrier, self.comm, self._rank = barrier, comm, comm.rank
 
     def __enter__(self) -> None:
         self._barrier.wait(self.comm)
@@ -76,6 +89,37 @@ class CollectiveGuard:
     def __exit__(self, kind: object, *exception: object) -> None:
         if kind is None:
             self._barrier.wait(self.comm)
+
+    @property
+    def barriers_passed(self) -> int:
+        return int(self._barrier.counts[self._rank])
+
+    def promise(self, barriers: int, further: int) -> bool:
+        """For blocks that would pass so many barriers, and `further` after them. Waits for all to answer.
+
+        If all have promised these blocks, enqueue their collectives and call `keep_promise`. If not, enter
+        the blocks one by one.
+        """
+        barrier, promises = self._barrier, self._barrier.promises
+        start = barrier.counts[self._rank]
+        barrier.advance(self._rank, start, start + barriers + further)
+        barrier.wait_for_all(self.comm, promises, start + 1)
+        return min(promises.values()) >= start + barriers
+
+    def keep_promise(self, barriers: int) -> None:
+        """Unless it has promised further, waits until the others have enqueued theirs too."""
+        barrier = self._barrier
+        count, promise = barrier.counts[self._rank] + barriers, barrier.promises[self._rank]
+        barrier.advance(self._rank, count, promise)
+        if promise == count:
+            barrier.wait_for_all(self.comm, barrier.counts, count)
+
+    def withdraw_promise(self) -> None:
+        """And wait until none of this worker's collectives waits for another thread."""
+        barrier = self._barrier
+        if barrier.promises[self._rank] > (count := barrier.counts[self._rank]):
+            barrier.advance(self._rank, count, count)
+            barrier.wait_for_all(self.comm, barrier.counts, count)
 
 
 _GRACE_STEPS = 4  # that an orderly stop takes, which come on top of its deadline

@@ -1,6 +1,5 @@
 """What sharing costs a step, the speed of encoding, and the time that a step holds the GIL."""
 
-import time
 from contextlib import ExitStack, contextmanager, nullcontext
 from unittest import mock
 
@@ -12,7 +11,6 @@ import cudabind as cb
 import gil
 from cudabind import train
 from cudabind.train.distributed.exchanges.encoded import Encoder
-from cudabind.train.worker_group import CollectiveGuard, this_thread
 from support.crews import free_address
 from support.timing import race
 from test_small_steps import LOADERS, MODELS, STEPS, WIDTHS, learnable, microseconds, without_torch
@@ -145,35 +143,3 @@ def test_time_under_the_gil(score, device, tmp_path):
             with as_among_several():
                 figures = microseconds_held(comm, stream, EXCHANGES[name], 10_000)
             score.show(f"GIL, a rank among several, {name}", figures, "us")
-
-
-def test_host_time_of_worker_threads(score, device):
-    """Each thread does all that a rank among several does, but on a lone rank and with a tiny model."""
-    images, labels = learnable(4096, SHAPE)
-    data, steps = (images.reshape(len(images), -1)[:, :16].copy(), labels.astype("int32")), 1000
-
-    def work(worker):
-        stream, model = worker.stream, MLP(worker.stream, [16, 16, 16, 10], 16)
-        with (
-            train.Prefetcher(train.ArraySource(data, 16, True), stream) as batches,
-            train.Solver(model, batches, train.SGD(0.01), stream=stream, **sharing[worker.rank]) as solver,
-        ):
-            solver.step(50)
-            began = time.perf_counter()
-            solver.step(steps)
-            return (time.perf_counter() - began) / steps * 1e6
-
-    def guard_for(comm):
-        return (
-            CollectiveGuard(this_thread.group.barrier, this_thread.comm)
-            if this_thread.group.size > 1
-            else None
-        )
-
-    with ExitStack() as stack:
-        comms = [stack.enter_context(*cb.Comm.init_all([device], transport="nccl")) for _ in range(8)]
-        sharing = [{"comm": comm, "exchange": EXCHANGES["gradients"]} for comm in comms]
-        for name, guard in (("", guard_for), (", without guards", lambda comm: None)):
-            with as_among_several(), mock.patch("cudabind.train.distributed.traffic.guard_for", guard):
-                times = {f"{size}": max(train.run_workers([device] * size, work)) for size in (1, 2, 4, 8)}
-            score.show(f"a step of so many worker threads{name}", times, "us")

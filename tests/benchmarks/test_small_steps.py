@@ -98,6 +98,8 @@ def test_step(score, device, monkeypatch, name):
     ours, replay, loader = times["cudabind"], times["torch graph, resident"], min(loaders.values())
     ring = min(time for contender, time in times.items() if "ring" in contender)
     score.hold(f"{name}: time against torch's graph replay", ours / replay, at_most=1.15)
+    singly = times["cudabind, a call a step"] / ours
+    score.hold(f"{name}: time with a call a step", singly, at_most=1.1 if name == "MLP" else None)
     eagerly = times["cudabind, eager"] / times["torch eager, pinned"]
     score.hold(f"{name}: time of an eager step against torch's", eagerly, at_most=1.03)
     tuned = times["cudabind, eager"] / times["torch eager, pinned, one thread"]

@@ -12,7 +12,7 @@ TESTS = Path(__file__).parents[1]
 # "[[]" is the bracket before a test's parameters.
 CHECKED = {
     "_backends": ["engine/test_ordering.py"],
-    "_engine": [f"engine/test_{name}.py" for name in ("dlpack", "strict", "wrap")],
+    "_engine": [f"engine/test_{name}.py" for name in ("dlpack", "sequence", "strict", "wrap")],
     "core": ["core/copy/*", "core/sharing/*", "core/test_graph.py"],
     "libs": ["libs/*"],
     "comm": [
@@ -24,7 +24,7 @@ CHECKED = {
     "workspace": ["workspace/test_cycles.py"],
     "train": [
         "train/data/test_prefetch.py",
-        *(f"train/solver/test_{name}.py" for name in ("callbacks", "replaying", "solver")),
+        *(f"train/solver/test_{name}.py" for name in ("callbacks", "replaying", "solver", "steady")),
         "train/distributed/test_exchanges.py::"
         "test_each_exchange_matches_its_reference_on_uneven_data[[]in-process*",
         "train/distributed/test_exchanges.py::test_a_bucket_is_reduced_while*",

@@ -12,14 +12,16 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 from numpy.typing import ArrayLike, NDArray
 
+from cudabind._engine import gather_rows
 from cudabind._engine.values import native
 from cudabind._native import ffi, lib
 from cudabind.core.copy.threads import threads_for
 
 _BYTES_A_THREAD = 96 << 10  # less than this is gathered sooner than a thread wakes
+_SHORT_BYTES, _SHORT_ROWS = 16 << 10, 256  # are gathered sooner than the GIL changes hands
 _COLD_READS = 16  # for how long a file counts as not cached, once the disk has been at work
 
-_BYTES, _POINTERS, _INDICES = map(ffi.typeof, ("char[]", "char *[]", "int64_t[]"))
+_BYTES, _POINTERS, _ADDRESS = map(ffi.typeof, ("char[]", "char *[]", "uintptr_t"))
 _OVERLAP, _UNREADABLE = lib.CB_OVERLAP, lib.CB_UNREADABLE
 
 
@@ -113,7 +115,9 @@ class RowGather:
                 others.append((out, column))
         if others and any(np.may_share_memory(*pair) for pair in itertools.product(outs, self._parts())):
             raise ValueError("an out overlaps an array")
-        head, room = (self._table, ffi.new(_POINTERS, kept)), min(map(len, outs))
+        room = min(map(len, outs))
+        kept.append(ffi.new(_POINTERS, kept))
+        head = int(ffi.cast(_ADDRESS, self._table)), int(ffi.cast(_ADDRESS, kept[-1]))
 
         def read(rows: ArrayLike) -> None:
             indices = np.asarray(rows)
@@ -121,14 +125,12 @@ class RowGather:
                 raise TypeError("rows must be a one-dimensional array of integers")
             if (count := len(indices)) > room:
                 raise ValueError(f"size mismatch: {count} rows do not fit an out of {room}")
-            indices = indices.astype(np.int64)
-            numbers, threads = (
-                ffi.from_buffer(_INDICES, indices),
-                threads_for(count * self._row_bytes, _BYTES_A_THREAD),
-            )
+            indices, nbytes, mapped = indices.astype(np.int64), count * self._row_bytes, self.mapped
+            short = nbytes <= _SHORT_BYTES and count <= _SHORT_ROWS and not mapped
+            threads = 1 if short else threads_for(nbytes, _BYTES_A_THREAD)
             # One C call for all, since each release of the GIL may cost a wait to get it back.
-            cold = self.mapped and self._is_cold()
-            code = lib.cb_gather(*head, len(kept), self._length, numbers, count, threads, self.mapped, cold)
+            cold = mapped and self._is_cold()
+            code = gather_rows(*head, len(kept) - 1, self._length, indices, threads, mapped, cold, short)
             if code >= 0:
                 raise IndexError(f"row {indices[code]} is outside an array of {self._length} rows")
             if code == _OVERLAP:

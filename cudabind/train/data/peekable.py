@@ -3,11 +3,11 @@
 import operator
 import sys
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
-from cudabind.core import Stream
-from cudabind.train.batches import Batch, require_batch
+from cudabind.core import PreparedSequence, Stream
+from cudabind.train.batches import ONLY_BUFFERS, Batch, require_batch
 from cudabind.train.data.prefetch import Prefetcher
 from cudabind.train.data.sources import IterableSource
 from cudabind.train.data.sources.rows import Order, RowSource, Start
@@ -47,6 +47,9 @@ class PeekableBatches:
         self.prefetched = isinstance(batches, Prefetcher)
         self._seekable = hasattr(batches, "seek") and hasattr(batches, "position")
         self.held: Batch | None = None
+        # A prefetcher leaves the held batch's operations to `flush`, which takes other sequences along.
+        self.unflushed = batches._queue if isinstance(batches, Prefetcher) else PreparedSequence()
+        self.flush = batches._flush if isinstance(batches, Prefetcher) else self.unflushed.enqueue
         source: Any = batches._source if isinstance(batches, Prefetcher) else None
         self.sharded_to = source.size if isinstance(source, Shard) else 1
         source = source._sharder.source if isinstance(source, Shard) else source
@@ -64,12 +67,17 @@ class PeekableBatches:
         """The next batch, or None at the end. `check` may raise while a prefetcher's source is late."""
         if self.held is None:
             try:
-                batch = self._batches.take(check=check) if self.prefetched else next(self._iterator)
+                batch = self._batches._take(check, True) if self.prefetched else next(self._iterator)
             except StopIteration:
                 return None
-            require_batch(batch)
+            if type(batch) is not tuple or not batch or not ONLY_BUFFERS.issuperset(map(type, batch)):
+                require_batch(batch)
             self.held = batch
         return self.held
+
+    def this_and_next(self) -> tuple[Hashable, Hashable] | None:
+        """As `Prefetcher._this_and_next`."""
+        return self._batches._this_and_next() if self.prefetched else None
 
     def next_is_safe(self) -> bool:
         """Whether no source's death or stall can come between this rank and the batch after the held one."""

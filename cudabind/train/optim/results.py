@@ -2,10 +2,11 @@
 
 import math
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from cudabind.core import Stream
+from cudabind.core import PreparedSequence, Stream
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +43,7 @@ class Results:
         self._rates: Any = self.rates.numpy().data  # quicker than an array, for single numbers
         self._outcomes: Any = self.outcomes.numpy().data
         self._finished = [device.event() for _ in range(depth)]
+        self._records = [PreparedSequence(stream.record, event) for event in self._finished]
         self.window: deque[float] = deque(maxlen=average_loss)
         self.enqueued = self.collected = 0
 
@@ -50,6 +52,12 @@ class Results:
 
     def add(self) -> None:
         self._stream.record(self._finished[self.enqueued % self.depth])
+        self.enqueued += 1
+
+    def add_after(self, enqueue: Callable[..., None], step: PreparedSequence) -> None:
+        """As `add`, in one call with the step, which also asks after the one that is collected next."""
+        slot = self.enqueued % self.depth
+        enqueue(step, self._records[slot], poll=(self._finished[(slot + 1) % self.depth],))
         self.enqueued += 1
 
     def _read(self, slot: int, window: deque[float]) -> tuple[float | None, float]:
@@ -67,15 +75,17 @@ class Results:
         if iteration >= self.collected:
             self._finished[iteration % self.depth].synchronize(timeout)
 
-    def collect(self, timeout: float | None) -> StepResult:
-        """Wait for the oldest pending step."""
+    def collect(self, timeout: float | None, wanted: bool) -> StepResult | None:
+        """Wait for the oldest pending step. Unless it is `wanted`, only a skipped one has a result."""
         iteration, window = self.collected, self.window
         slot = iteration % self.depth
         if not (finished := self._finished[slot]).done():  # which is quicker
             finished.synchronize(timeout)
         self.collected += 1
         loss, norm = self._read(slot, window)
-        return StepResult(iteration, loss, _mean(window), self._rates[slot], norm)
+        if wanted or not math.isfinite(norm):
+            return StepResult(iteration, loss, _mean(window), self._rates[slot], norm)
+        return None
 
     def peek(self) -> float | None:
         """The smoothed loss of the steps that have finished. Changes nothing, and never waits."""
@@ -93,7 +103,7 @@ class Results:
         self.window.extend(losses)
 
     def close(self) -> None:
-        self.collected = self.enqueued
+        self.collected, self._records = self.enqueued, []
         for each in (self.rates, self.outcomes, *self._finished):
             each.close()
         self._rates.release()

@@ -1,6 +1,7 @@
 """An optimizer at work on one model's flat buffers, with its state."""
 
 import math
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import numpy as np
@@ -65,7 +66,8 @@ class Update:
         timeout: float | None,
     ) -> None:
         parameters, self._iter_size, self._timeout = model.parameters, iter_size, timeout
-        self._rate, self._lr, self._results = optimizer.rate, optimizer.lr, results
+        self.rate: Callable[[int], float] = optimizer.rate  # of an iteration
+        self._lr, self._results = optimizer.lr, results
         device, dtype = stream.device, parameters.dtype
         self._stream, self._grads, self._traffic = stream, parameters.grads, sharded_over
         self.sharded = sharded_over is not None
@@ -79,6 +81,7 @@ class Update:
         self.state = {slot: device.zeros(weights.shape, dtype, stream) for slot in optimizer._state()}
         self.loss_tally = device.zeros(4, "float64", stream)
         self._counters = device.zeros(4, "int64", stream)
+        self.iteration = self._counters[ITERATION : ITERATION + 1]
         self.updates = self._counters[UPDATES : UPDATES + 1]  # the steps that were not skipped
 
         names, vectors = list(parameters.shapes), weights.nbytes // 16
@@ -129,9 +132,6 @@ class Update:
         """Those that a callback could change."""
         return settings_of({"lr": self._lr})
 
-    def rate(self, iteration: int) -> float:
-        return self._rate(iteration)
-
     def enqueue(self, loss: Buffer | None = None, count: Buffer | None = None) -> None:
         """Without `loss`, the step's is that of `loss_tally`. With a `count` of 0 there is no gradient."""
         measure, stream = self._kernels[0], self._stream
@@ -161,6 +161,6 @@ class Update:
         """Discard what has been added up, and set the device's counts."""
         self._stream.fill(self._grads, UNTOUCHED)
         self._stream.fill(self.loss_tally, 0)
-        self._stream.fill(self._counters[ITERATION], iteration)
+        self._stream.fill(self.iteration, iteration)
         if updates is not None:
             self._stream.fill(self.updates, updates)

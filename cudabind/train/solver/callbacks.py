@@ -53,6 +53,9 @@ class Evaluate(Callback):
     def _common_settings(self) -> tuple[object, ...]:
         return (f"Evaluate(every={self._every}, at_start={self._at_start}, sharded=True)",) * self._sharded
 
+    def _uses_device(self, iteration: int) -> bool:
+        return not iteration or bool(self._every and not iteration % self._every)
+
     def on_attach(self, solver: Solver) -> None:
         self._latest = None
         solver.evaluate(())  # refuses a model that cannot, before it is trained

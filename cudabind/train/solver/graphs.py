@@ -92,6 +92,9 @@ class ModelSegment(Segment):
         self.began = False  # whether the latest pass has enqueued anything, as a failed capture has not
         self.caller_had_control = True
         self.passes_ahead: Callable[[], float] = float
+        self.judged: tuple[Batch, Flat] | None = None  # a training pass that has its `state`, and is to come
+        self.state: Hashable = None
+        self.steps: dict[Hashable, Any] = {}  # that were prepared with its graphs, and so end with them
         self.why_eager: str | None = ""  # of the latest training pass
 
     def use_graphs(self, wanted: Graphs) -> None:
@@ -130,20 +133,36 @@ class ModelSegment(Segment):
             thorough = self.caller_had_control
             if model.refresh(thorough=thorough, between_steps=between_steps, timeout=self._timeout):
                 self.clear()
-        self.caller_had_control = False
+        self.caller_had_control, self.judged = False, None
 
     def note_update(self, finite: Buffer) -> None:
         if self._framework is not None:
             self._framework._weights_changed(finite)
 
+    def graph_of(self, batch: Batch) -> Graph | None:
+        """The one that a training pass would replay on this batch where it lies, if it has been captured."""
+        flat = flatten(batch)
+        self.state = state = self._judge(True, flat)
+        self.judged = batch, flat
+        if isinstance(state, str) or (self._refusals and (True, state) in self._refusals):
+            return None
+        place = flat.structure, tuple(map(_layout_of, flat.buffers)), tuple(map(_address_of, flat.buffers))
+        if (made := self._graphs.get((True, (state, place)))) is None:
+            return None
+        self._misses_in_a_row = 0
+        return made[0]
+
     def run_pass(self, training: bool, batch: Batch, enqueue: Callable[[Batch], _Result]) -> _Result:
-        self.began, self._training, flat = False, training, flatten(batch)
-        state = self._judge(training, flat)
+        self.began, self._training, judged, self.judged = False, training, self.judged, None
+        if training and judged is not None and judged[0] is batch:  # guards count each time they are asked
+            flat, state = judged[1], self.state
+        else:
+            state = self._judge(training, flat := flatten(batch))
         why = state if isinstance(state, str) else self._refusals.get((training, state))
         made = None
         if why is None:
             try:
-                made = self._graph_of(training, state, batch, flat, enqueue)
+                made = self._replayed(training, state, batch, flat, enqueue)
                 why = None if made else self._note_miss(training, state)
             except _Refused as refusal:
                 why = self._refusals[training, state] = str(refusal)
@@ -174,7 +193,7 @@ class ModelSegment(Segment):
                 return f"{type(self._model).__name__} does not declare `replayable = True`"
         return "the batch holds Python objects, which a graph would freeze" if flat.objects else None
 
-    def _graph_of(
+    def _replayed(
         self, training: bool, state: Hashable, batch: Batch, flat: Flat, enqueue: Callable[[Batch], object]
     ) -> tuple[Graph, Any] | None:
         staging = self._staging[training]
@@ -188,6 +207,8 @@ class ModelSegment(Segment):
 
     def _close_graphs(self) -> None:
         super()._close_graphs()
+        self.steps.clear()
+        self.judged = self.state = None
         self._staging = Staging(self._stream), Staging(self._stream)
 
     def _note_miss(self, training: bool, state: Hashable) -> str:
@@ -217,7 +238,7 @@ class ModelSegment(Segment):
                 self._escapes.subtract(grads)
 
     def raise_if_work_escaped(self) -> None:
-        if self._escapes is not None and self._escapes.changed() is not None:
+        if self._escapes is not None and any(self._escapes.differences):
             raise CaptureError(
                 "the model computed its gradient outside the capture, so replays have left that out. "
                 "Put all its work on the stream that `forward_backward` is given, and train anew."

@@ -61,6 +61,10 @@ class Callback:
         """What all ranks must have alike, since it makes collectives."""
         return ()
 
+    def _uses_device(self, iteration: int) -> bool:
+        """Whether its built-in hooks may, between the step that ends at this iteration and the next."""
+        return False
+
     def _unwrapped(self) -> Callback:
         """The callback that the user gave."""
         return self
@@ -74,6 +78,7 @@ class Watch(Protocol):
 
 
 _NAMES = [name for name in vars(Callback) if name.startswith("on_")]
+_OF_EVERY_STEP = ("on_step_start", "on_step_end", "on_result")
 
 
 class Hooks:
@@ -81,13 +86,23 @@ class Hooks:
 
     def __init__(self, callbacks: Iterable[Callback]) -> None:
         self.methods: dict[str, list[Callable[..., object]]] = {name: [] for name in _NAMES}
+        self._device_users: list[Callable[[int], bool]] = []
         for callback in callbacks:
             if not isinstance(callback, Callback):
                 raise TypeError(f"a callback must be an instance of train.Callback, not {callback!r}")
             for name, method in overrides(callback).items():
                 self.methods[name].append(method)
+            own = callback._unwrapped()
+            if any(is_users(getattr(own, name)) for name in _OF_EVERY_STEP):
+                self._device_users.append(lambda iteration: True)
+            elif type(own)._uses_device is not Callback._uses_device:
+                self._device_users.append(own._uses_device)
         self.methods["on_attach"].append(lambda solver: solver._state.extras.attached())
         self.watch_gradients = bool(self.methods["on_gradients_ready"])
+
+    def use_device(self, iteration: int) -> bool:
+        """Whether any may, between the step that ends at this iteration and the next."""
+        return bool(self._device_users) and any(uses(iteration) for uses in self._device_users)
 
     def call(self, hook: str, solver: Solver, *args: object) -> None:
         for method in self.methods[hook]:
@@ -108,7 +123,7 @@ class Hooks:
         self.methods[hook].sort(key=lambda each: method in (each, *getattr(each, "args", ())))
 
     def drop(self) -> None:
-        self.methods = {name: [] for name in _NAMES}
+        self.methods, self._device_users = {name: [] for name in _NAMES}, []
 
 
 def overrides(callback: Callback) -> dict[str, Callable[..., object]]:

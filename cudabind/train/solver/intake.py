@@ -8,7 +8,6 @@ from cudabind.train.batches import Batch, rows_of
 from cudabind.train.data.peekable import PeekableBatches
 from cudabind.train.distributed.control import ControlAllReduce
 from cudabind.train.distributed.peers import Peers
-from cudabind.train.distributed.votes import BatchVotes, Vote
 from cudabind.train.solver.passes import Passes
 from cudabind.train.solver.stopping import Stopped, StopRequests
 
@@ -33,8 +32,7 @@ class Intake:
         stream: Stream,
     ) -> None:
         self._batches, self._passes, self._stop_requests = batches, passes, stop_requests
-        self._control, self._comm, self._stream = control, comm, stream
-        self._votes: BatchVotes | None = None
+        self.control, self._comm, self._stream = control, comm, stream
         self._has_batch: bool | None = None  # as the other ranks have been told for this step
         self._missing = False  # whether this rank has given a batch up, and would have the step called off
         self._idle_since: float | None = None
@@ -42,15 +40,15 @@ class Intake:
         self.stopped = False  # whether a stop has ended the call
 
     def join_ranks(self, timeout: float | None) -> None:
-        """Collective. Votes keep the host from running far ahead, so only sources that can die get them."""
-        if self._comm is not None and self._control is not None:
-            where = self._comm, self._stream, timeout
-            if any(Peers(*where).from_every_rank(self._batches.has_processes)):
-                self._votes = BatchVotes(Vote(*where), self._batches.next_is_safe)
+        """Collective. Agreeing on each batch keeps the host from running far ahead, so that is only for
+        sources that can die."""
+        peers = Peers(self._comm, self._stream, timeout)
+        if self.control is not None and any(peers.from_every_rank(self._batches.has_processes)):
+            self.control.next_is_safe = self._batches.next_is_safe
 
     @property
     def stopping(self) -> bool:
-        return self._stop_requests.any or (self._control is not None and self._control.stop_is_requested)
+        return self._stop_requests.any or (self.control is not None and self.control.stop_is_requested)
 
     def passes_ahead(self, done: int, max_iter: int | None, call_ends_at: int) -> float:
         """How many are likely after `done` steps. A run with no known end is taken to be half over."""
@@ -65,25 +63,24 @@ class Intake:
 
     def begin(self, at_end: bool) -> bool:
         """Whether there is a step. A rank that is `at_end` of its iterations has no batch for it."""
-        if self._control is None:
+        if self.control is None:
             self.stopped = self._stop_requests.any
             self._has_batch = not self.stopped and self._peek() is not None
             return self._has_batch
         if self._has_batch is not None:  # an exception has broken off a step that all ranks agreed on
             return True
-        votes = self._votes
-        batch = None if at_end or (votes is not None and votes.called_off) else self._peek()
-        if called_off := votes is not None and not votes.agree_on(1, self._missing):
-            batch = None
+        called_off = self.control.called_off
+        batch = None if at_end or called_off else self._peek()
         rows = None if self._passes.iter_size > 1 else rows_of(batch) if batch else 0
         overrun, self._was_at_end = at_end and self._was_at_end, False  # so max_iter is its alone
         requested = called_off or overrun or self._stop_requests.any
-        goes_on, self.stopped = self._control.call(batch is not None, rows, requested)
+        goes_on, self.stopped = self.control.call(batch is not None, rows, requested, self._missing)
         if not goes_on:
+            self._passes.reset()
             self.reset()
             return False
         self._was_at_end = at_end
-        self._has_batch, self._passes.counted = self._control.has_batch, rows is not None
+        self._has_batch, self._passes.counted = self.control.has_batch, rows is not None
         return True
 
     def next_batch(self) -> Batch | None:
@@ -91,25 +88,32 @@ class Intake:
         passes = self._passes
         if not self._has_batch or passes.count >= passes.iter_size or (batch := self._peek()) is None:
             return None
-        if self._votes is not None and not self._votes.agree_on(passes.count + 1, missing=False):
+        self.flush()
+        if self.control is not None and not self.control.agree_on(passes.count + 1, missing=False):
             return None
         return batch
+
+    def flush(self) -> None:
+        """Enqueue what the batch and the control all-reduce have left to a steady step's one call."""
+        if self._batches.unflushed:
+            self._batches.flush()
+        if self.control is not None:
+            self.control.flush()
 
     def confirm(self) -> bool:
         """After the passes: whether the step goes on to its update. If not, their batches will come again."""
         if self.stopped:
             return False
-        if self._votes is not None and not self._votes.agree_on(self._passes.iter_size, self._missing):
+        if self.control is not None and not self.control.agree_on(self._passes.iter_size, self._missing):
             self._give_up_step()
             return False
         return True
 
     def reset(self) -> None:
         """The step is over, or a snapshot has been restored."""
-        self._passes.reset()
-        self._has_batch, self._missing = None, False
-        if self._votes is not None:
-            self._votes.reset()
+        self._has_batch, self._missing, self._passes.counted = None, False, False
+        if self.control is not None:
+            self.control.called_off = False
 
     def _give_up_step(self) -> None:
         self._has_batch = None
@@ -131,7 +135,7 @@ class Intake:
         else:
             self._idle_since, self._missing = None, False
             return batch
-        if self._control is not None:  # without votes, it goes on without the batch until all ranks stop
+        if self.control is not None:  # the step is called off, or goes without it until all ranks stop
             # Not every loader can go back to a step's first batch, which a run that goes on would need.
             self._missing = self._stop_requests.signalled or not self._passes.count
         else:
@@ -144,7 +148,7 @@ class Intake:
             self._comm.raise_if_failed()
         if not (self.stopping or self._stop_requests.of_any_thread):
             return
-        if self._control is None:
+        if self.control is None:
             if not self._passes.count:
                 raise Stopped
         elif self._idle_since is None:  # until the stream is, it may be what the source waits for
@@ -155,5 +159,5 @@ class Intake:
             raise Stopped
 
     def close(self) -> None:
-        self._control = self._votes = None
+        self.control = None
         del self._passes, self._batches

@@ -34,7 +34,8 @@ class Passes:
         self._model, self._update, self._stream, self.iter_size = model, update, stream, iter_size
         self._runner, self._results = runner, results
         self._readiness = Readiness(stream) if runner is None else runner.readiness
-        self._fused = iter_size == 1 and runner is None and not gradients_are_watched and update.capturable
+        self.repeats = iter_size == 1 and not gradients_are_watched and update.capturable  # a step may, whole
+        self._fused = self.repeats and runner is None
         guard = None if runner is None else runner.traffic.guard
         self.of_model, self._ending = ModelSegment(stream, model, guard, timeout), Segment(stream)
         count = getattr(model, "loss_count", None)
@@ -46,6 +47,11 @@ class Passes:
         self.count = self.rows = 0  # of this step so far
         self.counted = False  # whether the other ranks know this step's rows
         self._unit = 0.0  # the gradient so far is the sum over its rows, divided by this
+
+    @property
+    def has_terms(self) -> bool:
+        """Whether the loss has several, which its framework merges in each step."""
+        return self._weighting is not None and self._weighting.has_terms
 
     def use_graphs(self, wanted: Graphs) -> None:
         self.of_model.use_graphs(wanted)

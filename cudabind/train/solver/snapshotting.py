@@ -14,7 +14,6 @@ from cudabind.errors import SnapshotError
 from cudabind.train.checks import at_least
 from cudabind.train.data.sources.paths import expanded
 from cudabind.train.distributed.peers import Peers
-from cudabind.train.distributed.votes import SnapshotVotes
 from cudabind.train.snapshots.file import require_storable
 from cudabind.train.snapshots.folder import Folder, Lock
 from cudabind.train.solver.hooks import Callback
@@ -80,9 +79,18 @@ class Snapshots(Callback):
     def _common_settings(self) -> tuple[object, ...]:
         return (f"Snapshots(every={self._every}, resume={self._resume})",)
 
+    def _uses_device(self, iteration: int) -> bool:
+        """Whether a snapshot is due after so many steps."""
+        if self._every and not iteration % self._every:
+            return True
+        if (solver := self._solver()) is None or (control := solver._intake.control) is None:
+            return self._requested
+        return control.is_granted(self._field, iteration)
+
     def on_attach(self, solver: Solver) -> None:
-        self._votes = SnapshotVotes(solver.comm, solver.stream, solver.timeout)
-        self._taken_at, self._checked, self._shared = None, False, self._votes.shared
+        control = solver._intake.control  # which takes a request to the other ranks
+        self._field = 0 if control is None else control.add_request_field(lambda: self._requested)
+        self._taken_at, self._checked, self._shared = None, False, control is not None
         for part in ("frozen", "buffers"):
             require_storable({name: each.dtype for name, each in getattr(solver.model, part, {}).items()})
         extras = solver._state.extras
@@ -134,9 +142,7 @@ class Snapshots(Callback):
 
     def on_step_end(self, solver: Solver) -> None:
         self._taken_at = None
-        # The vote comes before anything that raises on one rank alone.
-        wanted = self._votes.agreed(solver.iteration, self._requested)
-        if wanted or (self._every and not solver.iteration % self._every):
+        if self._uses_device(solver.iteration):
             self._take(solver)
         elif self._writing is not None and self._writing.done():
             self.wait()
@@ -161,7 +167,6 @@ class Snapshots(Callback):
 
     def on_close(self, solver: Solver) -> None:
         if self._solver() in (solver, None):
-            vars(self).pop("_votes", None)
             self._let_write_end()
             self._release()
             self.wait()
@@ -173,6 +178,8 @@ class Snapshots(Callback):
 
     def _take(self, solver: Solver) -> None:
         self._requested, earlier = False, self._writing
+        if solver._intake.control is not None:
+            solver._intake.control.withdraw(self._field)
         self._let_write_end()  # so that one copy at most is in memory
         snapshot, self._taken_at = solver.snapshot(), solver.iteration
         if snapshot is not None:

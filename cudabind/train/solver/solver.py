@@ -6,12 +6,12 @@ import sys
 import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any, Final, Literal, Self, cast
 
 from cudabind.comm import Comm
 from cudabind.core import Stream
-from cudabind.errors import Closed
+from cudabind.errors import CaptureError, Closed, Error
 from cudabind.train.batches import Batch
 from cudabind.train.checks import at_least
 from cudabind.train.data.peekable import PeekableBatches, require_own_data
@@ -33,6 +33,7 @@ from cudabind.train.solver.hooks import EACH_ITS_OWN, Callback, Hooks, Watch
 from cudabind.train.solver.intake import Intake
 from cudabind.train.solver.passes import Passes
 from cudabind.train.solver.skipping import Skips
+from cudabind.train.solver.steady import SteadySteps
 from cudabind.train.solver.stopping import Pace, StopRequests, until
 from cudabind.train.worker_group import unhurried, wait_for_workers
 
@@ -134,6 +135,7 @@ class Solver:
         self._in_lockstep = runner is not None and self._shared and runner.in_lockstep
         control = runner.control if runner is not None and self._shared else None
         self._intake = Intake(self._peekable, self._passes, self._stop_requests, control, comm, stream)
+        self._steady = SteadySteps(self._passes, self._peekable, self._results, runner)
         self.graphs = graphs
         settings = {
             "the optimizer": optimizer,
@@ -177,36 +179,49 @@ class Solver:
         if not passes.count:
             if not self._begin_step(at_end):
                 return False
-            hooks.call("on_step_start", self)
+            if hooks.methods["on_step_start"]:
+                if hooks.use_device(results.enqueued):
+                    intake.flush()
+                hooks.call("on_step_start", self)
             results.post(self._update.rate(results.enqueued))
-
-        # Run the passes.
         self._segment.refresh(not passes.count)  # a rank without a batch also takes in a callback's change
-        while (batch := intake.next_batch()) is not None:
-            self._run_pass(batch)
-        if not intake.confirm():
-            return not intake.stopped and self._begin_step(at_end)  # in which the ranks agree to stop
 
-        # Exchange and update.
-        try:
-            if passes.finish():
-                gradients_ready = self._gradients_ready if hooks.watch_gradients else None
-                if self._runner is None:
-                    passes.update(gradients_ready)
-                else:
-                    self._runner.step(gradients_ready)
-            self._segment.note_update(self._update.finite)
+        # Run the passes, exchange and update. If an earlier step did just the same, that is one call.
+        if self._steady.repeat(self._goes_on_quietly):
+            self._had_rows = True
+        elif self._steady.take_as_usual(self._passes_and_update):
             results.add()
             self._had_rows |= passes.rows > 0
-        except BaseException:
-            passes.discard()
-            raise
+            passes.reset()
+        else:
+            return not intake.stopped and self._begin_step(at_end)  # in which the ranks agree to stop
         intake.reset()
 
         # Report. The step's result follows in `_collect`, once the device has it.
         if self._in_lockstep and not results.enqueued % _STEPS_BETWEEN_COMPARISONS:
             self._replicas.require_same_weights()
-        hooks.call_all("on_step_end", self)
+        if hooks.methods["on_step_end"]:
+            hooks.call_all("on_step_end", self)
+        return True
+
+    def _passes_and_update(self) -> bool:
+        """Return False if the step was given up for want of a batch."""
+        intake, passes = self._intake, self._passes
+        while (batch := intake.next_batch()) is not None:
+            self._run_pass(batch)
+        if not intake.confirm():
+            return False
+        try:
+            if passes.finish():
+                gradients_ready = self._gradients_ready if self._hooks.watch_gradients else None
+                if self._runner is None:
+                    passes.update(gradients_ready)
+                else:
+                    self._runner.step(gradients_ready)
+            self._segment.note_update(self._update.finite)
+        except BaseException:
+            passes.discard()
+            raise
         return True
 
     def _begin_step(self, at_end: bool) -> bool:
@@ -228,6 +243,13 @@ class Solver:
             raise
         self._peekable.held = None
 
+    def _goes_on_quietly(self) -> bool:
+        """Whether this call takes another step after this one, with nothing between that uses the device."""
+        iteration = self._results.enqueued + 1
+        if iteration == self._call_ends_at or not iteration % _STEPS_BETWEEN_COMPARISONS:
+            return False
+        return not self._hooks.use_device(iteration)
+
     def _gradients_ready(self) -> None:
         with self._segment.gradients_counting():
             self._hooks.call("on_gradients_ready", self)
@@ -238,10 +260,11 @@ class Solver:
         results, skips = self._results, self._skips
         # Ahead of a raise all are collected, so that one exception tells of them all.
         while results.enqueued - results.collected > (0 if skips.pending else most_pending):
-            result = results.collect(self.timeout)
-            if result.skipped:
-                skips.note(result, self._state.spoiled_buffer)
-            self._hooks.call("on_result", self, result)
+            if (result := results.collect(self.timeout, bool(self._hooks.methods["on_result"]))) is not None:
+                if result.skipped:
+                    self._steady.pause()
+                    skips.note(result, self._state.spoiled_buffer)
+                self._hooks.call("on_result", self, result)
         self._segment.raise_if_work_escaped()
         if skips.pending:
             skips.raise_pending(self._state.spoiled_buffer)
@@ -441,6 +464,7 @@ class Solver:
             note_new_weights(self.model)
             self._segment.give_control()
         if not weights_only:
+            self._passes.reset()
             self._intake.reset()
             self._skips.pending.clear()
             self._had_rows = bool(self._results.window)
@@ -474,14 +498,15 @@ class Solver:
         self._require_usable()
         if self._stepping:
             raise ValueError("the solver is stepping already: neither a callback nor a second thread may")
-        intake, taken = self._intake, 0
+        if self.stream.capturing:
+            raise CaptureError("a solver cannot step during a capture: it captures its steps by itself")
+        intake = self._intake
         self._call_ends_at = self.iteration + (0 if solving else int(most))
         with self._stop_requests.listening(), self._segment.ordered():
             self._stepping = self._broken_off = self._segment.caller_had_control = True
             intake.stopped = False
             try:
-                while taken < most and self._step(solving):
-                    taken += 1
+                taken = self._take_steps(most, solving)
                 # A lone rank can act at once on a stop request that came during the last step.
                 intake.stopped |= not self._shared and intake.stopping
                 if taken < most or intake.stopped:
@@ -507,6 +532,20 @@ class Solver:
             self._stop_requests.end_worker()
         return taken
 
+    def _take_steps(self, most: float, solving: bool) -> int:
+        taken, intake, steady = 0, self._intake, self._steady
+        try:
+            while taken < most and self._step(solving):
+                taken += 1
+        except Exception:
+            if not self._closed:
+                with suppress(Error):  # it would only hide the cause
+                    intake.flush()
+                    steady.let_others_catch_up()
+            raise
+        intake.flush()
+        return taken
+
     def close(self) -> None:
         """Release the graphs and the optimizer's state, but nothing that was passed in.
 
@@ -530,6 +569,7 @@ class Solver:
         self._intake.close()
         self._runner = None
         del self._passes, self._update, self._segment, self._evaluation, self._state, self._peekable
+        del self._steady
         vars(self).pop("_replicas", None)
         self._watches.clear()
         self._hooks.drop()

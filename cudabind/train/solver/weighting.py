@@ -130,6 +130,10 @@ class Weighting:
         self._segment.enabled = self._control is not None and self._control.segment.enabled
         self.discard()
 
+    @property
+    def has_terms(self) -> bool:
+        return self._splitting is not None and self._splitting._has_terms
+
     def discard(self) -> None:
         self._stream.fill(self._counts, 0)
         if self._sums is not None:
@@ -150,7 +154,7 @@ class Weighting:
     def finish(self, had_last_pass: bool, readiness: Readiness, loss_tally: Buffer) -> None:
         """Groups of gradients are weighted as they come, and their marks are moved behind that."""
         model = self._splitting
-        if model is not None and model._has_terms:  # which are added last
+        if self.has_terms:  # which are added last
             readiness.marks = {}
         stream, side, control, marks = self._stream, self._side, self._control, readiness.marks
         if side is not stream:
@@ -182,7 +186,7 @@ class Weighting:
     def _weigh(self, stream: Stream, span: slice, passes: int) -> None:
         grads, sums = self._grads[span], None if self._sums is None else self._sums[span]
         vectors = grads.nbytes // 16
-        has_work = sums is not None or (self._splitting is not None and self._splitting._has_terms)
+        has_work = sums is not None or self.has_terms
         blocks = min(-(-vectors // _THREADS), _MOST_BLOCKS if has_work else 32)
         counts = self._counts, self._own, self._everyones
         stream.launch(self._kernel, blocks, _THREADS, grads, sums, vectors, *counts, passes)

@@ -177,7 +177,7 @@ def test_an_array_that_the_host_stages_is_read_at_once(device, stream, other, x,
     array = pinned.numpy()
     stream.copy(pinned, x)
     with races("copy on the host"):
-        stream.copy(y, array)
+        other.copy(y, array)
     with races("copy on the host"):
         other.copy(array, y)
     stream.copy(array, y)  # which waits for this stream first

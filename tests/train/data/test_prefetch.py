@@ -201,7 +201,7 @@ def test_ctrl_c_at_any_line_loses_and_repeats_no_batch(stream, way):
             if "train/data/prefetch" not in frame.f_code.co_filename:
                 return None
             # Python looks for signals at calls and loops, so none can come between the count and the return.
-            counted = frame.f_code.co_name == "take" and batches.position > position
+            counted = frame.f_code.co_name == "_take" and batches.position > position
             in_lock = frame.f_code.co_name == "_collect"  # nor between a `with` block and its exit
             if event == "line" and not (counted or in_lock) and next(lines) == 0:
                 raise KeyboardInterrupt

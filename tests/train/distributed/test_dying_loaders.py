@@ -6,6 +6,7 @@ import os
 import signal
 import threading
 from contextlib import suppress
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -13,7 +14,7 @@ import pytest
 
 import cudabind as cb
 from cudabind import train
-from cudabind.train.distributed.votes import Vote
+from cudabind.train.data.peekable import PeekableBatches
 from cudabind.train.solver.stopping import StopRequests
 from support.running import PATIENCE
 from support.sharing import EXCHANGES, SGD, At, Layered, shares_of
@@ -100,13 +101,13 @@ def test_a_resumed_run_equals_an_unbroken_one(threaded, tmp_path, exchange, iter
 @pytest.mark.parametrize("iter_size", [1, 3])
 def test_a_loader_that_ends_early_stops_no_other_rank(team, tmp_path, iter_size):
     shares = shares_of([[4] * 11, [4] * 4])
-    with_votes = trained(team(2), [shares[0], Loader(shares[1])], tmp_path / "a", iter_size=iter_size)
+    agreeing = trained(team(2), [shares[0], Loader(shares[1])], tmp_path / "a", iter_size=iter_size)
     without = trained(team(2), shares, tmp_path / "b", iter_size=iter_size)
-    np.testing.assert_equal(with_votes, without)
+    np.testing.assert_equal(agreeing, without)
 
 
 @pytest.mark.parametrize("iter_size", [1, 3])
-def test_a_wait_for_a_vote_that_times_out_is_taken_up_again(team, tmp_path, iter_size):
+def test_a_wait_for_the_ranks_batches_that_times_out_is_taken_up_again(team, tmp_path, iter_size):
     """Each of rank 0's does, once."""
     shares, times_out = shares_of([[4] * STEPS] * 2), itertools.cycle([True, False])
 
@@ -116,14 +117,17 @@ def test_a_wait_for_a_vote_that_times_out_is_taken_up_again(team, tmp_path, iter
             train.Prefetcher(Loader(shares[worker.rank]), stream) as batches,
             train.Solver(model, batches, SGD, stream=stream, comm=worker.comm, iter_size=iter_size) as solver,
         ):
-            usual = (vote := solver._intake._votes._vote).highest
+            control = solver._intake.control
 
-            def highest():
+            def sometimes(usual, *args):
                 if not worker.rank and next(times_out):
                     raise cb.Timeout
-                return usual()
+                return usual(*args)
 
-            with mock.patch.object(vote, "highest", highest):
+            waits = ("_tell_of_next", "_wait_for_answer")
+            with mock.patch.multiple(
+                control, **{it: partial(sometimes, getattr(control, it)) for it in waits}
+            ):
                 while True:
                     with suppress(cb.Timeout):
                         solver.solve()
@@ -135,16 +139,16 @@ def test_a_wait_for_a_vote_that_times_out_is_taken_up_again(team, tmp_path, iter
 
 @pytest.mark.parametrize("kind", ["dealt", "behind a generator"])
 def test_fit_finds_a_loaders_processes(team, monkeypatch, kind):
-    (batches,), cast, voted = shares_of([[4] * 4]), Vote.cast, []
-    monkeypatch.setattr(Vote, "cast", lambda *args: voted.append(cast(*args)))
+    (batches,), asked = shares_of([[4] * 4]), []
+    monkeypatch.setattr(PeekableBatches, "next_is_safe", lambda _: asked.append(True))
     monkeypatch.setattr(multiprocessing, "active_children", lambda: ["a worker"] * (kind != "dealt"))
     data = Loader(batches) if kind == "dealt" else iter(Loader(batches))
     train.fit(lambda it: Layered(it.stream), data, SGD, team(2)).close()
-    assert voted
+    assert asked
 
 
-def test_other_sources_cost_no_votes(team, monkeypatch):
-    monkeypatch.delattr(Vote, "cast")
+def test_ranks_need_not_agree_on_each_batch_of_other_sources(team, monkeypatch):
+    monkeypatch.delattr(PeekableBatches, "next_is_safe")
     shares = shares_of([[4] * 3] * 2)
     train.fit(lambda it: Layered(it.stream), lambda it: shares[it.rank], SGD, team(2)).close()
 

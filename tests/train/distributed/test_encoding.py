@@ -96,7 +96,7 @@ def test_messages_go_sparse_and_back_without_losing_an_update(crew):
     seen, others = crew(2, lambda it: drift(it.join(), it.stream(), exchange, phases))
     (first, sparse, last), thresholds = zip(*seen, strict=True)
     assert seen == others
-    assert first == last == 24 + 4 * (4 + 1024)
+    assert first == last == 40 + 4 * (4 + 1024)
     assert sparse < first / 10
     assert thresholds == (1, 1, 1)
 

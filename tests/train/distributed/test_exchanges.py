@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from functools import partial
 
 import numpy as np
 import pytest
@@ -105,7 +106,8 @@ def test_bfloat16_halves_the_bytes_and_is_right_to_its_precision(on_ranks):
     ((exact, _, wide), (rounded, _, narrow)), (_, (other, *_)) = on_ranks(2, work)
     assert 1e-6 < abs(rounded - exact).max() < 2**-7 * abs(exact - np.concatenate(list(START.values()))).max()
     assert rounded.tobytes() == other.tobytes()
-    assert narrow == pytest.approx(wide / 4, rel=0.02)  # of float64
+    control = 40 * 7  # bytes, for six steps and the end
+    assert narrow - control == (wide - control) / 4  # of float64
 
 
 @pytest.mark.crews("in-process", "stand-in", "processes")
@@ -119,20 +121,21 @@ def test_a_bucket_is_reduced_while_the_backward_pass_is_still_running(crew, grap
         with train.Solver(
             model, batches, train.SGD(0), stream=stream, comm=comm, exchange=exchange, graphs=graphs
         ) as solver:
-            gate.open()
-            solver.step(3)
-            solver.synchronize()
-            gate.shut()
-            replica = solver._runner._replica
+            replica, reduced = solver._runner._replica, member.own(member.device.event())
 
             def run(key, enqueue, stream=None, run=replica.run):
                 run(key, enqueue, stream=stream)
                 if key == 0:
-                    onlooker.wait(stream)
+                    stream.record(reduced)
 
             replica.run = run
+            gate.open()
+            solver.step(3)
+            solver.synchronize()
+            gate.shut()
             solver.step()
             del replica.run
+            onlooker.wait(reduced)
             with cb.unchecked():  # it looks into a step that is stalled
                 seen = [onlooker.download(model.parameters.grad(name), PATIENCE) for name in START]
             member.meet()
@@ -178,14 +181,17 @@ def test_the_bytes_reported_are_those_of_the_calls_made(team, monkeypatch, name)
     for method, factor in (("all_reduce", 1.5), ("reduce_scatter", 0.75), ("all_gather", 3)):
         monkeypatch.setattr(cb.Comm, method, spy(getattr(cb.Comm, method), factor))
 
-    def work(worker):
+    def work(graphs, worker):
         stream, settings = worker.stream, {"comm": worker.comm, "exchange": EXCHANGES[name]}
+        settings["graphs"] = graphs
         with train.Solver(Layered(stream), resident(stream), SGD, stream=stream, **settings) as solver:
             counted[worker.rank] = 0
             solver.step(40)  # without the comparison of the ranks at the end, which is not a step's
             return solver.bytes_sent, counted[worker.rank]
 
-    assert all(reported == seen > 0 for reported, seen in train.run_workers(team(size), work))
+    eager, replayed = (train.run_workers(team(size), partial(work, it)) for it in (False, True))
+    assert all(reported == seen > 0 for reported, seen in eager)
+    assert [reported for reported, _ in replayed] == [seen for _, seen in eager]
 
 
 @pytest.mark.parametrize("size", [2, 4])

@@ -28,10 +28,10 @@ from support.sharing import (
 
 def until_rank_0_is_held():
     held, barrier = threading.Event(), this_thread.group.barrier
-    wakeup, counts = barrier._wakeups[0], barrier._counts
+    wakeup, counts = barrier._wakeups[0], barrier.counts
 
     def wait(seconds, wait=wakeup.wait):
-        if counts[0] > counts[1]:
+        if barrier.promises[0] > counts[1]:
             held.set()
         wait(seconds)
 

@@ -82,12 +82,9 @@ def test_one_solvers_stop_ends_the_wait_for_anothers_stalled_source(threaded, mo
             cancel, stream = threading.Event(), worker.stream
 
             def ask():
-                if way == "after its last control all-reduce" and (votes := solver._intake._votes):
-                    agree_on = votes.agree_on
-                    votes.agree_on = lambda *args: solver.stop() or agree_on(*args)
-                elif way == "after its last control all-reduce":
-                    count = solver._runner.control.count
-                    solver._runner.control.count = lambda rows: solver.stop() or count(rows)
+                if way == "after its last control all-reduce":
+                    make_call = solver._runner.control._make_call
+                    solver._runner.control._make_call = lambda: solver.stop() or make_call()
                 else:
                     solver.stop() if way == "stop" else cancel.set()
 

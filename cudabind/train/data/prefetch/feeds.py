@@ -11,7 +11,6 @@ from collections.abc import Callable
 from functools import partial
 
 from cudabind.core import span, wait_until
-from cudabind.train.data.prefetch.slot import Slot
 from cudabind.train.data.prefetch.slots import Slots
 from cudabind.train.data.sources.loaders import this_reader
 from cudabind.train.wakeup import WakeupEvent
@@ -24,7 +23,7 @@ class Feed:
 
     def __init__(self, slots: Slots, start: int) -> None:
         self.slots, self.start = slots, start
-        self.filled = self.taken = self.released = 0
+        self.filled = self.taken = self.returned = 0
         self.ended = self.failed = self.stopped = False
         self._was_held_up = False  # by its stream, since the latest fill
         self.last = False  # no feed will follow it
@@ -35,8 +34,7 @@ class Feed:
         """Start loading ahead, where that needs no call to `wait`."""
 
     def release(self) -> None:
-        """The slots of the batches that were taken may be refilled, behind their `consumed` events."""
-        self.released = self.taken
+        """The `consumed` events of the slots that were returned have been recorded."""
 
     def _fail(self, error: BaseException) -> None:
         self.failure = None if self.stopped else error
@@ -44,7 +42,7 @@ class Feed:
 
     def wait(self, timeout: float | None, check: Callable[[], object] | None) -> None:
         """Until the next batch is filled, or the feed has ended or stopped. `check` may raise meanwhile."""
-        while self.filled < self.released + self.depth and not (self.ended or self.stopped):
+        while self.filled < self.returned + self.depth and not (self.ended or self.stopped):
             slot = self.ring[self.filled % self.depth]
             # The last copy out of the pinned side may still be waiting its turn.
             if not slot.arrived.done():
@@ -55,15 +53,10 @@ class Feed:
             # Only then, so that the consumer stays as far ahead of its stream as it can.
             time_to_spare, self._was_held_up = self._was_held_up, False
             try:
-                self._fill(slot, time_to_spare)
+                self.ended = not self.slots.fill(slot, self.start + self.filled, time_to_spare)
+                self.filled += not self.ended
             except Exception as error:
                 self._fail(error)
-
-    def _fill(self, slot: Slot, time_to_spare: bool = False) -> None:
-        if self.slots.fill(slot, self.start + self.filled, time_to_spare):
-            self.filled += 1
-        else:
-            self.ended = True
 
     def stop(self) -> None:
         """Never waits."""
@@ -79,7 +72,7 @@ class ThreadFeed(Feed):
     def __init__(self, slots: Slots, start: int, previous: Feed | None) -> None:
         super().__init__(slots, start)
         self._room, self._news = WakeupEvent(), WakeupEvent()
-        self._previous = previous
+        self._previous, self._released = previous, 0
         self._asked = -1  # the latest value of `taken` at which the consumer has waited
         self.thread: threading.Thread | None = None
 
@@ -102,11 +95,12 @@ class ThreadFeed(Feed):
 
     def _keep_filled(self) -> None:
         while not (self.ended or self.stopped):
-            if self.filled < self.released + self.depth and not self._is_early():
+            if self.filled < self._released + self.depth and not self._is_early():
                 (slot := self.ring[self.filled % self.depth]).stream.synchronize()
                 if not self.stopped:
                     with span("prefetch load"):
-                        self._fill(slot)
+                        self.ended = not self.slots.fill(slot, self.start + self.filled, False)
+                    self.filled += not self.ended
                 self._news.set()
             else:
                 self._room.wait(None)
@@ -130,8 +124,9 @@ class ThreadFeed(Feed):
             self._previous = None
 
     def release(self) -> None:
-        self.released = self.taken
-        self._room.set()
+        if self._released < self.returned:
+            self._released = self.returned
+            self._room.set()
 
     def wait(self, timeout: float | None, check: Callable[[], object] | None) -> None:
         if self.thread is None and not self.stopped:

@@ -13,7 +13,8 @@ from cudabind.core import Buffer, Device, RowGather, Stream
 from cudabind.errors import CudaError, OutOfMemory, Timeout
 from cudabind.train.data.prefetch.gather_kernel import GATHER, bound_gather
 from cudabind.train.data.sources import ArraySource, Field, Source
-from cudabind.train.data.sources.protocol import bytes_of
+from cudabind.train.data.sources.filling import filled_by
+from cudabind.train.data.sources.protocol import Filled, bytes_of
 from cudabind.train.worker_group import apart_from_collectives
 
 # For shorter rows, the GPU's misses in its page tables make it no faster than the CPU.
@@ -51,19 +52,23 @@ class ArrayReader:
         numbers = [Field(source.fields[0].shape[:1], np.dtype(np.int64))] * bool(placed)
         self.fields = (*numbers, *(source.fields[number] for number in staged))
 
-    def into(self, out: Sequence[NDArray[Any]]) -> Callable[[int], int | None]:
-        """As `Source.read`, for these arrays."""
-        numbers, rows_of = out[0] if self.placed else None, self._source._rows_of
+    def into(self, out: Sequence[NDArray[Any]]) -> Callable[[int], Filled | None]:
+        """Gives a function that loads a batch into these arrays, or past the end returns None."""
+        numbers, source = out[0] if self.placed else None, self._source
         gather = None if self._gather is None else self._gather.into(out[bool(self.placed) :])
+        most = source.fields[0].shape[0]
+        usual = None if source._objects else Filled(source._build)
 
-        def read(index: int) -> int | None:
-            if (rows := rows_of(index)) is None:
+        def read(index: int) -> Filled | None:
+            if source._closed:
+                source._require_open()
+            if (rows := source._order.rows_of(index)) is None:
                 return None
             if numbers is not None:
                 numbers[: len(rows)] = rows
             if gather is not None:
                 gather(rows)
-            return len(rows)
+            return usual if usual and len(rows) == most else filled_by(source, index, len(rows), most)
 
         return read
 

@@ -17,19 +17,13 @@ class Lender:
 
     def __init__(self, buffers: Sequence[Buffer], wrap: Wrap | None) -> None:
         self._loan = object()
-        self._counters: list[Callable[[], int]] = [partial(sys.getrefcount, self._loan)]
+        self.counters: list[Callable[[], int]] = [partial(sys.getrefcount, self._loan)]
         torch = sys.modules.get("torch") if wrap else None
         # What is wrapped during an evaluation may serve a training step later.
         with torch.inference_mode(False) if torch else nullcontext():
-            self._viewers = [self._viewer(buffer._lent(self._loan), wrap) for buffer in buffers]
-        self._idle = sum(map(operator.call, self._counters))
-
-    def views(self) -> tuple[Any, ...]:
-        """New ones, which the consumer may close or reshape."""
-        return tuple(map(operator.call, self._viewers))
-
-    def is_held(self) -> bool:
-        return bool(sum(map(operator.call, self._counters)) != self._idle)
+            # Each call gives a new view, which the consumer may close or reshape.
+            self.viewers = [self._viewer(buffer.view(keep=self._loan), wrap) for buffer in buffers]
+        self.idle = sum(map(operator.call, self.counters))  # their sum while nothing is held
 
     def _viewer(self, buffer: Buffer, wrap: Wrap | None) -> Callable[[], Any]:
         if wrap is None:
@@ -48,14 +42,14 @@ class Lender:
         if torch and isinstance(theirs, torch.Tensor) and hasattr(torch._C, "_storage_Use_Count"):
             # Views, exports and what autograd saves all share the storage.
             storage = theirs.untyped_storage()
-            self._counters.append(partial(torch._C._storage_Use_Count, storage._cdata))
+            self.counters.append(partial(torch._C._storage_Use_Count, storage._cdata))
             # Its one Python object counts once there, however many hold that.
-            self._counters.append(partial(sys.getrefcount, storage))
+            self.counters.append(partial(sys.getrefcount, storage))
             # Through a slice, torch would tie the slot to the graph of whatever was done to a batch in place.
             return theirs.detach  # type: ignore[no-any-return]
         if type(theirs).__module__.partition(".")[0] in ("numpy", "cupy"):
             # Every view refers to the first array over the memory.
-            self._counters.append(partial(sys.getrefcount, theirs[...].base))
+            self.counters.append(partial(sys.getrefcount, theirs[...].base))
             return partial(operator.getitem, theirs, ...)
         return lambda: wrap(buffer.view())  # whose views cannot be counted, but keep their export
 

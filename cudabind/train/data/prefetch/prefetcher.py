@@ -4,10 +4,10 @@ import math
 import os
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, Final, Self
 
-from cudabind.core import Stream, running_time, span
+from cudabind.core import Event, PreparedSequence, Stream, running_time, span
 from cudabind.errors import CaptureError, Closed, Timeout
 from cudabind.train.checks import at_least
 from cudabind.train.data.prefetch.feeds import Feed, ThreadFeed
@@ -73,7 +73,7 @@ class Prefetcher:
         # A framework on the CPU computes at once, and not in the stream's order.
         self._waits_on_host = wrap is not None and stream.device.kind == "host"
         slots = Slots(source, stream, depth, fitted(transform, source), in_place, wrap)
-        self._meter = slots.meter
+        self._meter, self._queue = slots.meter, slots.queue
         self._last_position = position
         self._feeds: list[Feed] = []  # the one in use, until `close`. A list, for the finalizer to share.
         weakref.finalize(self, _stop_each, self._feeds)
@@ -92,16 +92,33 @@ class Prefetcher:
         except IndexError:
             raise Closed("the Prefetcher is closed") from None
 
-    def _give_back(self) -> Feed:
-        feed = self._open()
+    def _refuse_capture(self) -> None:
+        self._open()
         if self.stream.capturing:
             raise CaptureError(
                 "a batch cannot be taken during a capture: take it first, then capture its use"
             )
-        if feed.released < feed.taken:
-            feed.slots.take_back(feed.released % feed.depth, self.stream)
+
+    def _flush(self, *others: PreparedSequence, poll: tuple[Event, ...] = ()) -> None:
+        """Enqueue what is queued, and other sequences behind it."""
+        feed = self._feeds[0] if self._feeds else None
+        if others and feed is not None and feed.slots.quick:  # the next fill asks after this one
+            poll += (feed.ring[feed.filled % feed.depth].arrived,)
+        self._queue.enqueue(*others, poll=poll)
+        self._queue.clear()
+        if feed is not None and not feed.slots.quick:
             feed.release()
-        return feed
+
+    def _this_and_next(self) -> tuple[Hashable, Hashable] | None:
+        """What is the same for batches with the same addresses, shapes and structure.
+
+        None unless the next is loaded, and loading more is sure not to allocate or to run the user's code.
+        """
+        for feed in self._feeds:
+            if feed.filled > feed.taken and feed.slots.arrays is not None:
+                this, following = feed.ring[(feed.taken - 1) % feed.depth], feed.ring[feed.taken % feed.depth]
+                return (this.layout.number, this.filled), (following.layout.number, following.filled)
+        return None
 
     def __len__(self) -> int:
         """The batches of one epoch, as for a DataLoader. Raises TypeError if the source does not say."""
@@ -121,22 +138,40 @@ class Prefetcher:
 
     def take(self, *, check: Callable[[], object] | None = None) -> Any:
         """As `next`. While the source is late, `check` is called every 20 ms, and may raise to give up."""
+        self._refuse_capture()
+        return self._take(check, False)
+
+    __next__ = take
+
+    def _take(self, check: Callable[[], object] | None, deferring: bool) -> Any:
+        """With `deferring`, the batch is ready in the stream's order only after `_flush`."""
         meter, stream, asked = self._meter, self.stream, time.perf_counter()
         deadline = running_time() + self._timeout if self._waits_on_host and self._timeout else 0
-        feed = self._give_back()
-        late = (feed.filled == feed.taken and not feed.slots.quick) or meter.late_stalls.running
+        feed = self._feeds[0] if self._feeds else self._open()
+        if self._queue or not deferring:  # what an exception has left. It also refuses to be in a sequence.
+            self._flush()
+        slots = feed.slots
+        feed.returned = slots.take_back(feed.returned, feed.taken)
+        late = (feed.filled == feed.taken and not slots.quick) or meter.late_stalls.running
         stalls = meter.late_stalls if late else meter.stalls
         try:
-            if timed := stalls.count >= stalls.due:
+            tracing = span("prefetch wait", stream)
+            if (timed := stalls.count >= stalls.due) or late or tracing:
+                self._flush()
+                deferring = False
+            if timed:
                 stalls.start(stream)
-            with span("prefetch wait", stream):
+            with tracing:
                 feed.wait(self._timeout, check)
                 if came := feed.filled > feed.taken and not feed.stopped:
                     slot = feed.ring[feed.taken % feed.depth]
                     if self._waits_on_host:
-                        left = self._timeout and max(deadline - running_time(), 0)
-                        slot.ready.synchronize(left)
-                    stream.wait(slot.ready)
+                        self._flush()
+                        slot.ready.synchronize(self._timeout and max(deadline - running_time(), 0))
+                    wait = slot.sequences.get("take") or slots.prepare(slot, "take", stream.wait, slot.ready)
+                    self._queue.extend(wait)
+                if not (came and deferring):
+                    self._flush()
             if came and timed:
                 stalls.stop(stream)
         except BaseException as error:
@@ -151,8 +186,6 @@ class Prefetcher:
         stalls.count += 1
         feed.taken += 1
         return batch
-
-    __next__ = take
 
     def _give_up(self, error: BaseException, feed: Feed, asked: float) -> None:
         """Raises a clearer error, where there is one."""
@@ -204,7 +237,10 @@ class Prefetcher:
 
         It ends the current batch, as asking for the next does. Loading starts once a read under way is over.
         """
-        position, feed = at_least(0, "position", position), self._give_back()
+        position, feed = at_least(0, "position", position), self._open()
+        self._refuse_capture()
+        feed.returned = feed.slots.take_back(feed.returned, feed.taken)
+        self._flush()
         self._start(feed.slots, position, feed)
 
     def stats(self) -> PrefetchStats:

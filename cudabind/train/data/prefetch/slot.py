@@ -1,13 +1,14 @@
 """The memory of one batch, on both sides of the link."""
 
 import itertools
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cudabind.core import Buffer, Stream
+from cudabind.core import Buffer, PreparedSequence, Stream
 from cudabind.train.data.prefetch import in_place
 from cudabind.train.data.prefetch.lending import Lender, Wrap
 from cudabind.train.data.prefetch.transforming import FittedTransform
@@ -17,6 +18,8 @@ _ALIGNMENT = 256
 _LEAST_APART_BYTES = 256 << 10  # beside a copy of this much, a further call does not show
 _MOST_LAYOUTS = 64  # that a slot remembers
 _FIRST = -100  # a priority, so that a batch's kernels do not queue behind the model's
+
+_layout_numbers = itertools.count()
 
 
 def _starts(fields: Sequence[Field]) -> list[int]:
@@ -62,6 +65,7 @@ class Layout:
         self.arrays = tuple(
             np.ndarray(it.shape, it.dtype, on_host, it.ptr - pinned.ptr) for it in self.loaded
         )
+        self.number, self.uploads = next(_layout_numbers), dict[Hashable, PreparedSequence]()
         self.buffers = self.raw  # which the consumer gets
         self.transforms: dict[int, FittedTransform] = {}
         self.lender: Lender | None = None  # made on the consumer's thread, where its framework is at home
@@ -90,6 +94,7 @@ class Slot:
         self.stream = device.stream(_FIRST, name="prefetch slot")
         self.ready, self.consumed = device.event(), device.event()
         self.arrived = device.event() if transforms else self.ready
+        self.sequences: dict[str, PreparedSequence] = {}  # of the consumer's stream
         self._pin(bytes_for(fields))
         self.gathers: list[Callable[[int], None]] = []
         self.detour: in_place.Detour | None = None
@@ -167,9 +172,18 @@ class Slot:
     def batch(self) -> Any:
         layout, (build, rows) = self.layout, self.filled
         self._lent = layout.lender = lender = layout.lender or Lender(layout.buffers, self._wrap)
-        views = lender.views() if rows is None else tuple(view[:rows] for view in lender.views())
+        views = tuple(map(operator.call, lender.viewers))
+        if rows is not None:
+            views = tuple(view[:rows] for view in views)
         return views if build is None else build(views)
 
     def is_held(self) -> bool:
         """Whether anything of the consumer's refers to the latest batch. Pending work and graphs do not."""
-        return self._renewing or (self._lent is not None and self._lent.is_held())
+        lent = self._lent
+        return self._renewing or (lent is not None and sum(map(operator.call, lent.counters)) != lent.idle)
+
+    def close(self) -> None:
+        """Its prepared uploads would keep an array locked that is read in place."""
+        self.stream.close()
+        for layout in (self.layout, *self._layouts.copy().values()):
+            layout.uploads.clear()

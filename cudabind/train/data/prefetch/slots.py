@@ -8,14 +8,14 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from cudabind.core import Event, Stream
+from cudabind.core import Event, PreparedSequence, Stream
 from cudabind.train.data.prefetch import in_place
 from cudabind.train.data.prefetch.lending import Wrap
 from cudabind.train.data.prefetch.slot import Slot, bytes_for
-from cudabind.train.data.prefetch.statistics import Meter
+from cudabind.train.data.prefetch.statistics import Meter, Stopwatch
 from cudabind.train.data.prefetch.transforming import FittedTransform
 from cudabind.train.data.sources import Field, Source
-from cudabind.train.data.sources.filling import fields_of, fill_of, filled_by
+from cudabind.train.data.sources.filling import fields_of, fill_of
 from cudabind.train.data.sources.protocol import internals_of
 
 _MOST_QUICK_BYTES = 64 << 10  # gathering this much takes about as long as waking a thread
@@ -29,6 +29,8 @@ class Slots:
 
     A loop still holds its batch when it asks for the next. So there is a spare slot, which takes the place of
     that batch's in the ring.
+
+    The consumer's thread puts a batch's operations in `queue`, so that they are enqueued in one call.
     """
 
     def __init__(
@@ -43,7 +45,8 @@ class Slots:
         arrays = in_place.reader_for(source, consumer.device, depth, wanted_in_place)
         try:
             self._source: Source | None = source
-            self._fill, self._device = fill_of(source), consumer.device
+            self._fill, self._device, self._consumer = fill_of(source), consumer.device, consumer
+            self.queue = PreparedSequence()
             self.begins_epoch: Callable[[int], bool] = internals_of(source)._begins_epoch
             self.arrays = arrays
             self._most_rows = source.fields[0][0][0] if arrays else 0
@@ -73,15 +76,30 @@ class Slots:
                 arrays.close()
             raise
 
-    def take_back(self, place: int, consumer: Stream) -> None:
-        """Let the ring's slot be refilled behind the consumer's work so far, or the spare in its stead."""
+    def prepare(
+        self, slot: Slot, key: str, call: Callable[[Event], object], event: Event
+    ) -> PreparedSequence:
+        """Make a call on the consumer's stream now, and keep it for the next time. Returns what is left."""
+        self._flush()
+        slot.sequences[key] = PreparedSequence(call, event)
+        return PreparedSequence()
+
+    def _flush(self) -> None:
+        self.queue.enqueue()
+        self.queue.clear()
+
+    def take_back(self, returned: int, taken: int) -> int:
+        """Let these batches' slots be refilled behind the consumer's work so far, or the spare instead."""
         ring = self.ring
-        if ring[place].is_held():
-            if self._spare.is_held():
-                self._spare.renew()
-            ring[place], self._spare = self._spare, ring[place]
-        # Only now, since work on a batch may be enqueued for as long as it is held.
-        consumer.record(ring[place].consumed)
+        for number in range(returned, taken):
+            if ring[place := number % len(ring)].is_held():
+                if self._spare.is_held():
+                    self._spare.renew()
+                ring[place], self._spare = self._spare, ring[place]
+            # Only now, since work on a batch may be enqueued for as long as it is held.
+            slot, record = ring[place], self._consumer.record
+            self.queue.extend(slot.sequences.get("give") or self.prepare(slot, "give", record, slot.consumed))
+        return taken
 
     def _room(self, slot: Slot, fields: tuple[Field, ...]) -> Sequence[NDArray[Any]]:
         """All slots follow the largest batch, so that they have soon done growing."""
@@ -97,13 +115,10 @@ class Slots:
             slot.grow(self._capacity)
         return slot.room(fields)
 
-    def fill(self, slot: Slot, index: int, time_to_spare: bool = False) -> bool:
+    def fill(self, slot: Slot, index: int, time_to_spare: bool) -> bool:
         """Load and upload, and say whether there is such a batch. The slot's last upload must be over."""
-        meter, stream, began = self.meter, slot.stream, perf_counter()
-        if slot.read is None:
-            filled = self._fill(index, partial(self._room, slot))
-        else:
-            filled = filled_by(self._source, index, slot.read(index), self._most_rows)
+        meter, began = self.meter, perf_counter()
+        filled = self._fill(index, partial(self._room, slot)) if slot.read is None else slot.read(index)
         if filled is None:
             return False
         slot.filled, layout = filled, slot.layout
@@ -112,29 +127,47 @@ class Slots:
             detour.gather(rows)
         meter.loading += perf_counter() - began
         meter.link.count += 1
-        stream.wait(slot.consumed)
-        if self._latest is not None:
-            stream.wait(self._latest)
-        if timed := meter.link.count >= meter.link.due:
-            meter.link.start(stream)
-        if slot.gathers and not detour:
-            for gather in slot.gathers:
-                gather(rows)
+        key, timed = (rows, detour is None, self._latest), meter.link.count >= meter.link.due
+        upload = None if timed else layout.uploads.get(key)
+        if upload is not None and self.quick and slot.ready is slot.arrived:
+            self.queue.extend(upload)
         else:
-            for target, pinned in layout.copies + detour.copies if detour else layout.copies:
-                stream.copy(target, pinned)
-        if timed:
-            meter.link.stop(stream)
-        stream.record(slot.arrived)
+            if self.quick:
+                self._flush()
+            if upload is not None:
+                upload.enqueue()
+            elif timed:
+                self._upload(slot, rows, detour, meter.link)
+            else:
+                layout.uploads[key] = PreparedSequence(self._upload, slot, rows, detour, None)
         if self._ordered:  # or uploads would share the link, and the next batch be late
             self._latest = slot.arrived
         if slot.ready is not slot.arrived:
             for number, transform in layout.transforms.items():
                 raw = layout.raw[number]
                 count = len(raw) if filled.rows is None else filled.rows
-                transform.launch(stream, layout.buffers[number], raw, index, count)
-            stream.record(slot.ready)
+                transform.launch(slot.stream, layout.buffers[number], raw, index, count)
+            slot.stream.record(slot.ready)
         return True
+
+    def _upload(
+        self, slot: Slot, rows: int, detour: in_place.Detour | None, stopwatch: Stopwatch | None
+    ) -> None:
+        stream, layout = slot.stream, slot.layout
+        stream.wait(slot.consumed)
+        if self._latest is not None:
+            stream.wait(self._latest)
+        if stopwatch is not None:
+            stopwatch.start(stream)
+        if slot.gathers and not detour:
+            for gather in slot.gathers:
+                gather(rows)
+        else:
+            for target, pinned in layout.copies + detour.copies if detour else layout.copies:
+                stream.copy(target, pinned)
+        if stopwatch is not None:
+            stopwatch.stop(stream)
+        stream.record(slot.arrived)
 
     def let_go_of_source(self) -> None:
         """Which may block: the end of a DataLoader waits for its workers."""
@@ -147,4 +180,4 @@ class Slots:
         """Ends a wait for a slot, and any further upload. Pending work keeps its memory."""
         self.meter.close()
         for slot in self._all:
-            slot.stream.close()
+            slot.close()

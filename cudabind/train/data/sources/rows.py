@@ -87,7 +87,8 @@ class Order:
     def rows_of(self, index: int) -> NDArray[np.int64] | None:
         if not self.batches_per_epoch:
             return None
-        epoch, first, step = self.locate(index)
+        epoch, step = divmod(index, self.batches_per_epoch)
+        epoch, first, step = (epoch, 0, step) if self.start is None else self.locate(index)
         if self.epochs is not None and epoch >= self.epochs:
             return None
         within = step % self._block_batches
@@ -138,8 +139,7 @@ class RowSource(Internals):
         """Drop references, and no more: a read may be under way on another thread."""
 
     def _rows_of(self, index: int) -> NDArray[np.int64] | None:
-        if self._closed:
-            self._require_open()
+        self._require_open()
         return self._order.rows_of(index)
 
     def _require_open(self) -> None:

@@ -88,6 +88,8 @@ def _buckets(parameters: Parameters, least_bytes: int) -> list[tuple[list[str], 
 
 
 class _Buckets(Sharing):
+    _is_uniform = True
+
     def __init__(self, settings: AverageGradients, replica: Replica) -> None:
         self._replica, parameters, device = replica, replica.parameters, replica.stream.device
         *early, (_, self._final) = _buckets(parameters, settings.bucket_bytes)

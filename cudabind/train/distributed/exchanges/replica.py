@@ -184,6 +184,8 @@ class Sharing(ABC):
     """An exchange at work on one rank. Every rank's methods are called in the same steps, with or without
     a batch, and must make the same collectives."""
 
+    _is_uniform = False  # whether `step` always enqueues the same, and has no other effect
+
     @abstractmethod
     def step(self) -> None:
         """The step's passes are enqueued. Enqueue the sharing, and call `replica.update()` once."""

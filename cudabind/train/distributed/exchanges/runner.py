@@ -11,6 +11,7 @@ from cudabind.train.distributed.traffic import Traffic
 from cudabind.train.optim.parameters import Parameters
 from cudabind.train.optim.results import Results
 from cudabind.train.optim.update import Update
+from cudabind.train.segments import STEPS_TO_CAPTURE
 
 
 class ExchangeRunner:
@@ -25,7 +26,7 @@ class ExchangeRunner:
         timeout: float | None,
     ) -> None:
         self.traffic, self.readiness = traffic, Readiness(stream)
-        self.control = ControlAllReduce(traffic, stream, parameters.dtype, timeout)
+        self.control = ControlAllReduce(traffic, stream, parameters.dtype, results, update.iteration, timeout)
         self._comm: Comm = traffic.comm
         self._replica = Replica(
             parameters, self._comm, stream, timeout,
@@ -35,6 +36,8 @@ class ExchangeRunner:
         if not isinstance(self._sharing, Sharing):
             raise TypeError(f"an exchange's start must return a train.Sharing, not {self._sharing!r}")
         self.unsettled = False
+        self.repeats = False  # whether all further steps enqueue what the next one does
+        self._steps = 0
         # With nothing to settle, the ranks' weights are the same after every step.
         self.in_lockstep = type(self._sharing).settle is Sharing.settle
 
@@ -55,11 +58,17 @@ class ExchangeRunner:
             if replica._updates != 1:
                 raise ValueError(f"an exchange must update once in a step, not {replica._updates} times")
         except BaseException as error:
-            if self.control.shared:  # the other ranks have part of this step, and cannot take it back
-                self._comm.abort(timeout=0, reason=repr(error))
+            self.abort_if_shared(error)
             raise
         finally:
             replica._before_update = None
+        self._steps += 1
+        self.repeats = self._sharing._is_uniform and self._steps >= STEPS_TO_CAPTURE
+
+    def abort_if_shared(self, error: BaseException) -> None:
+        """The other ranks have part of this step, and cannot take it back."""
+        if self.control.shared:
+            self._comm.abort(timeout=0, reason=repr(error))
 
     def settle(self) -> bool:
         self.unsettled = False

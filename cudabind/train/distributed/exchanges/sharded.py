@@ -22,6 +22,8 @@ class ShardedUpdate:
 
 
 class _Shards(Sharing):
+    _is_uniform = True
+
     def __init__(self, replica: Replica) -> None:
         self._replica = replica
         self._weights, self._grads = replica.parameters.in_parts(replica.comm.size)

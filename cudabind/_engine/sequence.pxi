@@ -1,0 +1,404 @@
+# Prepared sequences: what one keeps of a thread's calls, and enqueueing those again without the GIL.
+
+preparing = {}  # by thread, the sequence that keeps its calls
+cdef dict being_prepared = preparing
+
+
+cdef enum Kind:
+    CHECK_CAPTURE, WAIT, RECORD, COPYING, FILLING, LAUNCH, REPLAY, KEEP, POLL, IN_PYTHON
+
+cdef tuple DRIVER_CALLS = (
+    "cuStreamIsCapturing", "cuStreamWaitEvent", "cuEventRecord", "cuMemcpyAsync", "cuMemsetAsync",
+    "cuLaunchKernel", "cuGraphLaunch",
+)
+
+
+cdef union Arguments:
+    Copy copy
+    Fill fill
+    cb_launch launch
+
+
+@cython.final
+cdef class Operation:
+    """One call, with all that its checks and its packing gave."""
+
+    cdef Kind kind
+    cdef Stream stream
+    cdef object subject  # its event, its graph, or its Python function
+    cdef Issue issue
+    cdef Arguments arguments
+    cdef object pointed_to  # by the arguments
+    cdef tuple operands  # views of its own, since the user may close the buffers
+    cdef Py_ssize_t read
+    cdef object label
+
+    cdef int admit(self) except -1:
+        """Raise what it would, and enqueue nothing."""
+        self.stream.open()
+        if self.kind == REPLAY:
+            storages_of(self.stream.state, (<Graph>self.subject).open().operands, 1 << 30, None, False)
+        elif self.kind == WAIT or self.kind == RECORD:
+            (<Event>self.subject).open()
+        storages_of(self.stream.state, self.operands, self.read, None, False)
+        return 0
+
+    cdef bint needs_python(self) except -1:
+        if observed or self.kind == IN_PYTHON:
+            return True
+        if self.kind == REPLAY:
+            return (<Graph>self.subject).open().launch is not None
+        if self.kind == WAIT:
+            return (<Event>self.subject).capture is not None
+        return self.kind == RECORD and (<Event>self.subject).awaited
+
+    cdef int enqueue_alone(self) except -1:
+        if self.kind == IN_PYTHON:
+            self.subject()
+        elif self.kind == REPLAY:
+            replay(self.stream, self.subject)
+        elif self.kind == WAIT:
+            self.stream.wait(self.subject)
+        elif self.kind == RECORD:
+            self.stream.record(self.subject)
+        else:
+            enqueue(self.stream, self.issue, &self.arguments, self.operands, self.read, self.label)
+        return 0
+
+
+@cython.final
+cdef class PreparedSequence:
+    """Operations that were checked once, and are enqueued again in one call that gives up the GIL once.
+
+    It calls `work(*args)`. The waits, records, copies, fills, launches, replays, collectives and submitted
+    functions of that call run as usual, on any streams, and the sequence keeps them. It keeps their streams,
+    events, graphs and operands alive. What it could not repeat raises `CaptureError`: a wait by the host,
+    a copy of pageable memory, a capture, and another sequence. Without `work`, it is empty.
+    """
+
+    cdef list operations, streams
+    cdef object __weakref__
+
+    def __cinit__(self, *args, **named):
+        self.clear()
+
+    def __init__(self, work=None, *args):
+        if work is not None:
+            refuse_in_sequence("another prepared sequence")
+            call_within(self, work, args)
+
+    cdef add(self, Operation operation):
+        self.operations.append(operation)
+        if operation.stream not in self.streams:
+            self.streams.append(operation.stream)
+
+    def extend(self, PreparedSequence other not None):
+        """Add another's operations to the end, and enqueue nothing."""
+        for operation in other.operations[:]:
+            self.add(operation)
+
+    cpdef clear(self):
+        """Let go of all operations. Pending work keeps its memory. Never waits."""
+        self.operations, self.streams = [], []
+
+    def __len__(self):
+        return len(self.operations)
+
+    def enqueue(self, *others, poll=()):
+        """Enqueue the operations again, with the same operands and scalars, and then other sequences'.
+
+        Nothing is enqueued if a stream, event or graph is closed, or a stream is capturing. It waits only
+        where the single calls would. The events in `poll` are queried afterwards, so that `done` can answer
+        for a finished one without the driver. Library calls, submitted functions, collectives outside a
+        graph, and another framework's graphs run their Python, and so give up the GIL again.
+        """
+        refuse_in_sequence("another prepared sequence")
+        cdef list operations = self.operations[:], streams = self.streams[:]
+        cdef tuple events = tuple(poll)
+        for other in others:
+            if type(other) is not PreparedSequence:
+                raise TypeError(f"enqueue takes PreparedSequences, not {type(other).__name__}")
+            operations += (<PreparedSequence>other).operations
+            streams += [each for each in (<PreparedSequence>other).streams if each not in streams]
+        for event in events:
+            if type(event) is not Event:
+                raise TypeError(f"poll takes Events, not {type(event).__name__}")
+        enqueue_all(operations, streams, () if observed else events)
+
+    def __reduce__(self):
+        raise TypeError(f"{self} cannot be pickled or copied: use `extend`")
+
+    def __repr__(self):
+        return f"PreparedSequence({len(self.operations)} operations)"
+
+
+# Keeping calls
+
+cdef call_within(PreparedSequence sequence, call, tuple args):
+    """Or outside any. It is no `with` block, which Ctrl-C could leave open."""
+    thread = PyThread_get_thread_ident()
+    outer = being_prepared.pop(thread, None)
+    try:
+        if sequence is not None:
+            being_prepared[thread] = sequence
+        return call(*args)
+    finally:
+        being_prepared.pop(thread, None)
+        if outer is not None:
+            being_prepared[thread] = outer
+
+
+cdef inline PreparedSequence sequence_of_thread():
+    return being_prepared.get(PyThread_get_thread_ident()) if being_prepared else None
+
+
+cpdef int refuse_in_sequence(str what) except -1:
+    if sequence_of_thread() is not None:
+        raise CaptureError(f"{what} cannot be in a prepared sequence")
+    return 0
+
+
+cdef Operation keep_call(Kind kind, Stream stream, subject):
+    """None unless this thread is preparing a sequence."""
+    cdef PreparedSequence sequence = sequence_of_thread()
+    if sequence is None:
+        return None
+    cdef Operation it = Operation.__new__(Operation)
+    it.kind, it.stream, it.subject, it.operands = kind, stream, subject, ()
+    sequence.add(it)
+    return it
+
+
+cdef int keep_enqueued(
+    Stream stream, Issue issue, void* arguments, tuple operands, Py_ssize_t read, label
+) except -1:
+    cdef Operation it = None if issue == issue_replay else keep_call(KEEP, stream, None)
+    if it is None:
+        return 0
+    it.issue, it.operands, it.read, it.label = issue, views_of(operands), read, label
+    cdef bytes packed
+    if issue == issue_copy:
+        it.kind, it.arguments.copy = COPYING, (<Copy*>arguments)[0]
+    elif issue == issue_fill:
+        it.kind, it.arguments.fill = FILLING, (<Fill*>arguments)[0]
+        it.pointed_to = packed = it.arguments.fill.pattern[: it.arguments.fill.width]
+        it.arguments.fill.pattern = packed
+    elif issue == issue_launch:
+        it.kind, it.arguments.launch = LAUNCH, (<cb_launch*>arguments)[0]
+        packed = it.arguments.launch.arguments[: it.arguments.launch.nbytes]
+        twin = views_of(<object>it.arguments.launch.twin)
+        it.arguments.launch.arguments, it.arguments.launch.twin = packed, <void*>twin
+        it.pointed_to = packed, twin
+    return 0
+
+
+cdef views_of(given):
+    if type(given) is tuple:
+        return tuple([views_of(each) for each in <tuple>given])
+    return (<Buffer>given).over((<Buffer>given).open()) if type(given) is Buffer else given
+
+
+def as_one_operation(Stream stream, call, *args):
+    """Call a function that enqueues work. A sequence calls it again, and keeps none of its own calls."""
+    if sequence_of_thread() is None:
+        return call(*args)
+    again = partial(call, *views_of(args))
+    call_within(None, again, ())
+    keep_call(IN_PYTHON, stream, again)
+
+
+# Enqueueing them again
+
+cdef int enqueue_all(list operations, list streams, tuple events) except -1:
+    cdef Py_ssize_t start = 0, at
+    cdef Operation operation
+    for at in range(len(operations)):
+        if (<Operation>operations[at]).needs_python():
+            if not start:
+                for operation in operations:
+                    operation.admit()
+            enqueue_together(operations[start:at], None if start else streams, ())
+            (<Operation>operations[at]).enqueue_alone()
+            start = at + 1
+    return enqueue_together(operations[start:], None if start else streams, events)
+
+
+cdef struct DriverCall:
+    Kind kind
+    const cb_backend* table
+    uintptr_t context, stream, handle
+    const Arguments* arguments
+    int code
+
+
+cdef int make_calls(DriverCall* calls, Py_ssize_t count, Py_ssize_t* made) except -1 nogil:
+    """Up to the first that fails, which counts as made. A poll's failure is for the program's own wait."""
+    cdef DriverCall* it
+    cdef const Arguments* given
+    while made[0] < count:
+        it = calls + made[0]
+        given = it.arguments
+        made[0] += 1
+        if it.kind == CHECK_CAPTURE:
+            it.code = it.table.capturing(it.context, it.stream)
+        elif it.kind == WAIT:
+            it.code = it.table.wait(it.context, it.stream, it.handle)
+        elif it.kind == RECORD:
+            it.code = it.table.record(it.context, it.stream, it.handle)
+        elif it.kind == COPYING:
+            it.code = it.table.copy(it.context, it.stream, given.copy.dst, given.copy.src, given.copy.nbytes)
+        elif it.kind == FILLING:
+            it.code = it.table.fill(
+                it.context, it.stream, given.fill.dst, given.fill.pattern, given.fill.width, given.fill.count
+            )
+        elif it.kind == LAUNCH:
+            it.code = it.table.launch(it.context, it.stream, &given.launch)
+        elif it.kind == REPLAY:
+            it.code = it.table.replay(it.context, it.stream, it.handle)
+        elif it.kind == POLL:
+            it.code = it.table.poll_event(it.context, it.handle, 0, True)
+        else:
+            it.code = 0
+        if it.code and it.kind != POLL:
+            break
+    return 0
+
+
+@cython.final
+@cython.no_gc
+@cython.freelist(32)
+cdef class Planned:
+    """What one of the back end's calls needs alive while it is made, and what follows from it."""
+
+    cdef DriverCall call
+    cdef StreamState state
+    cdef object subject, handle_owner
+    cdef Resource stream_owner
+    cdef tuple kept, operands
+    cdef Py_ssize_t read, number
+
+
+cdef Planned plan(list planned, Kind kind, DeviceState home, Stream stream, subject, Resource event):
+    cdef Planned it = Planned.__new__(Planned)
+    it.call.kind, it.call.table, it.call.context, it.call.code = kind, home.table, home.context, -1
+    it.subject, it.handle_owner, it.call.handle = subject, event, 0 if event is None else event.handle
+    if stream is not None:
+        it.stream_owner, it.state, it.call.stream = stream.open(), stream.state, stream.state.handle
+    planned.append(it)
+    return it
+
+
+cdef int plan_operation(list planned, Operation operation) except -1:
+    cdef Stream stream = operation.stream
+    cdef StreamState state = stream.state
+    cdef Event event
+    if operation.kind == WAIT or operation.kind == RECORD:
+        event = <Event>operation.subject
+        resource = event.open()
+        if event.work is not None:  # or nothing has recorded it, not even the sequence
+            plan(planned, operation.kind, state.owner, stream, event, resource)
+        return 0
+    cdef Planned it = plan(planned, operation.kind, state.owner, stream, operation, None)
+    if operation.kind != REPLAY:
+        it.call.arguments, it.operands, it.read = &operation.arguments, operation.operands, operation.read
+        it.kept = storages_of(state, it.operands, it.read, None, operation.kind != KEEP)
+        return 0
+    cdef Graph graph = <Graph>operation.subject
+    cdef Executable executable = graph.open()
+    it.handle_owner, it.call.handle = executable, executable.handle
+    it.operands, it.read = executable.operands, executable.read
+    it.kept = storages_of(state, it.operands, it.read, executable.kept, True)
+    for collective in state.events_for(graph.issuers) if graph.issuers else ():
+        it = plan(planned, RECORD, state.owner, stream, collective, (<tuple>collective)[3])
+        it.number = (<PendingCollectives>(<tuple>collective)[2]).issued
+    return 0
+
+
+cdef int plan_poll(list planned, Event event) except -1:
+    """And the collectives that it stands behind, which `done` would ask about."""
+    cdef WorkHandle handle
+    if event.resource is None or event.work is None or event.capture is not None or event.passed:
+        return 0
+    plan(planned, POLL, event.home, None, event, event.open()).number = event.recordings
+    for handle in event.work.values():
+        if (entry := handle.pending.entries.get(handle.number)) is not None:
+            plan(planned, POLL, handle.pending.home, None, handle, entry[0])
+    return 0
+
+
+cdef int enqueue_together(list operations, list streams, tuple events) except -1:
+    """`streams` are those to refuse if they are capturing."""
+    cdef list planned = []
+    cdef Stream stream
+    for stream in streams or ():
+        plan(planned, CHECK_CAPTURE, stream.state.owner, stream, None, None)
+    for operation in operations:
+        plan_operation(planned, <Operation>operation)
+    for event in events:
+        plan_poll(planned, <Event>event)
+    cdef Py_ssize_t count = len(planned), made = 0, at
+    if not count:
+        return 0
+    cdef DriverCall* calls = <DriverCall*>malloc(count * sizeof(DriverCall))
+    if calls == NULL:
+        raise MemoryError
+    for at in range(count):
+        calls[at] = (<Planned>planned[at]).call
+    try:
+        with nogil:
+            make_calls(calls, count, &made)
+    except WorkFailed:
+        if calls[made - 1].kind != POLL:
+            raise
+    finally:
+        for at in range(made):
+            (<Planned>planned[at]).call.code = calls[at].code
+        free(calls)
+        note_made(planned, made)
+    cdef Planned it = <Planned>planned[made - 1]
+    if it.call.kind == CHECK_CAPTURE and it.call.code == CB_CAPTURING:
+        raise CaptureError(f"a prepared sequence cannot be captured in a graph, and {it.state} is capturing")
+    if it.call.code and it.call.kind != POLL:
+        check(it.call.code, DRIVER_CALLS[it.call.kind])
+    for it in planned:
+        if it.kept is not None:
+            it.state.count_operation()
+    return 0
+
+
+cdef int note_made(list planned, Py_ssize_t made) except -1:
+    """As the single calls do. Memory first, since the rest may run Python, and so be cut short."""
+    cdef Planned it, replayed = None
+    cdef Py_ssize_t at
+    for at in range(made):
+        it = <Planned>planned[at]
+        if it.kept is not None:
+            it.state.hold_operands(it.kept, it.operands, it.read)
+    cdef dict added = None  # by PendingCollectives, how many these calls have
+    for at in range(made):
+        it = <Planned>planned[at]
+        if it.call.code:
+            continue
+        if it.call.kind == WAIT:
+            it.state.inherit((<Event>it.subject).work or NO_WORK)
+        elif it.call.kind == POLL:
+            note_passed(it)
+        elif it.call.kind == RECORD and type(it.subject) is Event:
+            (<Event>it.subject).note_recorded(it.state)
+        elif it.call.kind == RECORD:
+            pending, added = (<tuple>it.subject)[2], added or {}
+            it.state.add_collective(<tuple>it.subject, it.number + added.get(pending, 0))
+            added[pending] = added.get(pending, 0) + 1
+            note_marks(<Executable>replayed.handle_owner, it.state)
+        elif it.call.kind == REPLAY:
+            replayed = it
+            note_marks(<Executable>it.handle_owner, it.state)
+    return 0
+
+
+cdef int note_passed(Planned it) except -1:
+    if type(it.subject) is not Event:
+        (<WorkHandle>it.subject).pending.note_finished((<WorkHandle>it.subject).number)
+    elif (<Event>it.subject).recordings == it.number:
+        (<Event>it.subject).passed = True
+    return 0

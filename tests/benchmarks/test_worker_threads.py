@@ -1,0 +1,137 @@
+"""The time in which several worker threads all take a step of a tiny model, beside threads in C."""
+
+import statistics
+import sys
+import time
+from collections import Counter
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+
+import c_threads
+import cudabind as cb
+from cudabind import train
+from cudabind.torch import TorchModel
+from cudabind.train.worker_group import CollectiveGuard, this_thread
+from test_exchanges_speed import as_among_several
+from train_digits import MLP
+
+SIZES, STEPS, ROUNDS = (1, 2, 4, 8), 1000, 3
+ROWS, WIDTHS = 16, [16, 16, 10]  # whose step has as many kernels as that of the C threads
+
+
+def data(labels):
+    random = np.random.default_rng(0)
+    return random.random((4096, WIDTHS[0]), "float32"), random.integers(0, WIDTHS[-1], 4096, labels)
+
+
+@contextmanager
+def tiny(stream, **settings):
+    with (
+        train.Prefetcher(train.ArraySource(data("int32"), ROWS, True), stream) as batches,
+        train.Solver(
+            MLP(stream, WIDTHS, ROWS), batches, train.SGD(0.01), stream=stream, **settings
+        ) as solver,
+    ):
+        yield solver
+
+
+@contextmanager
+def tiny_torch(stream, **settings):
+    layers = torch.nn.Linear(*WIDTHS[:2]), torch.nn.ReLU(), torch.nn.Linear(*WIDTHS[1:])
+    with (
+        train.Prefetcher(train.ArraySource(data("int64"), ROWS, True), stream) as batches,
+        TorchModel(torch.nn.Sequential(*layers), torch.nn.functional.cross_entropy, stream) as model,
+        train.Solver(model, batches, train.SGD(0.01), stream=stream, max_iter=10**6, **settings) as solver,
+    ):
+        yield solver
+
+
+def microseconds(device, size, build, comms=None):
+    """From when all workers start until the last one's stream is idle."""
+
+    def work(worker):
+        sharing = {"comm": comms[worker.rank], "exchange": train.AverageGradients()} if comms else {}
+        with build(worker.stream, **sharing) as solver:
+            solver.step(100)
+            assert solver.replaying, solver.replay_status
+            spans = []
+            for _ in range(ROUNDS):
+                this_thread.group.barrier.wait(worker.comm)
+                began = time.perf_counter()
+                solver.step(STEPS)
+                solver.synchronize()
+                spans.append((began, time.perf_counter()))
+            return spans
+
+    rounds = np.array(train.run_workers([device] * size, work, timeout=60))
+    return statistics.median(rounds[..., 1].max(0) - rounds[..., 0].min(0)) / STEPS * 1e6
+
+
+@contextmanager
+def lone_ranks(device):
+    """Each does all that a rank among several does, and its thread waits for the others as theirs do."""
+
+    def guard_for(comm):
+        group = this_thread.group
+        return CollectiveGuard(group.barrier, this_thread.comm) if group.size > 1 else None
+
+    with ExitStack() as stack:
+        stack.enter_context(as_among_several())
+        stack.enter_context(mock.patch("cudabind.train.distributed.traffic.guard_for", guard_for))
+        yield [stack.enter_context(*cb.Comm.init_all([device], transport="nccl")) for _ in range(max(SIZES))]
+
+
+class Idle(train.Callback):
+    def on_step_end(self, solver):
+        pass
+
+
+@pytest.fixture
+def by_size(score):
+    def measure(name, of_size):
+        times = {size: of_size(size) for size in SIZES}
+        score.show(f"a step of so many threads, {name}", times, "us")
+        return times
+
+    return measure
+
+
+def test_beside_c_threads(score, by_size, device, tmp_path):
+    in_c, promised = c_threads.build(tmp_path), partial(tiny, graphs=True)
+    floor = by_size("in C", lambda size: statistics.median(in_c(device.index, size, 4000) for _ in range(3)))
+    assert min(floor.values()) > 0
+    alone = by_size("graphs=True", lambda size: microseconds(device, size, promised))
+    with lone_ranks(device) as comms:
+        sharing = by_size("with an exchange", lambda size: microseconds(device, size, promised, comms))
+        watched = partial(promised, callbacks=[Idle()])
+        by_size("with an exchange and a callback", lambda size: microseconds(device, size, watched, comms))
+    score.hold("one thread's step, against C", alone[1] / floor[1], at_most=3)
+    score.hold("eight threads' step, against C", alone[8] / floor[8], at_most=8)
+    score.hold("eight threads' step with an exchange, against without", sharing[8] / alone[8], at_most=2)
+    score.require_all_met()
+
+
+def test_under_guards(score, by_size, device):
+    alone = by_size("TorchModel", lambda size: microseconds(device, size, tiny_torch))
+    with lone_ranks(device) as comms:
+        by_size("TorchModel with an exchange", lambda size: microseconds(device, size, tiny_torch, comms))
+    score.hold("eight threads' step under graphs=\"auto\", against one's", alone[8] / alone[1], at_most=10)
+    score.require_all_met()
+
+
+def test_python_calls(score, stream):
+    events = Counter()
+    with tiny(stream, graphs=True) as solver:
+        solver.step(2000)
+        sys.setprofile(lambda frame, event, _: events.update([event]))
+        try:
+            solver.step(STEPS)
+        finally:
+            sys.setprofile(None)
+    score.hold("Python calls in a replayed step", events["call"] / STEPS, at_most=30)
+    score.require_all_met()

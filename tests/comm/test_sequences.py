@@ -1,0 +1,60 @@
+"""Collectives in prepared sequences."""
+
+import numpy as np
+import pytest
+
+import cudabind as cb
+
+
+def test_they_are_made_again_alone_and_in_groups(crew):
+    def work(member):
+        comm, stream = member.join(), member.stream()
+        own = stream.upload(np.full(2, comm.rank + 1, "float32"))
+        first, gathered = comm.device.empty(2, "float32"), comm.device.empty((2, 2), "float32")
+
+        def calls():
+            comm.all_reduce(own, scale=2, stream=stream)
+            with comm.group():
+                comm.all_gather(own, out=gathered, stream=stream)
+                comm.all_reduce(own, "max", out=first, stream=stream)
+
+        sequence = cb.PreparedSequence(calls)
+        if comm.rank:  # the ranks need not both use one
+            sequence.enqueue(sequence)
+        else:
+            calls()
+            calls()
+        return {*stream.download(gathered).ravel(), *stream.download(first)}
+
+    assert crew(2, work) == [{2 * 3 * 4 * 4}] * 2
+
+
+@pytest.mark.crews("stand-in", "processes")
+@pytest.mark.parametrize("replayed", [False, True])
+def test_the_deadline_reaches_a_wait_on_another_stream(crew, replayed):
+    def work(member):
+        comm, stream, other = member.join(), member.stream(), member.stream()
+        buffer, event = comm.device.zeros(2, "float32"), comm.device.event()
+        comm.all_reduce(buffer, stream=stream)
+        stream.synchronize()
+        with stream.capture() as graph:
+            comm.all_reduce(buffer, stream=stream)
+
+        def calls():
+            stream.replay(graph) if replayed else comm.all_reduce(buffer, stream=stream)
+            other.wait(stream)
+            other.record(event)
+
+        sequence = cb.PreparedSequence(calls)
+        event.synchronize()
+        member.meet()
+        if comm.rank == 0:
+            comm.timeout = 0.3
+            sequence.enqueue(poll=[event])
+            with pytest.raises(cb.Timeout, match=r"all_reduce #\d on rank 0 did not finish"):
+                event.synchronize()
+            with pytest.raises(cb.Timeout):
+                sequence.enqueue()
+        member.meet()
+
+    crew(2, work)

@@ -1,0 +1,170 @@
+"""Steps that are one call into the engine give what eager ones do, and threads do not meet for them."""
+
+import sys
+import time
+from collections import Counter
+
+import numpy as np
+import pytest
+
+import cudabind as cb
+from cudabind import train
+from cudabind.train.worker_group import Barrier, this_thread
+from support.rules import samples
+from support.running import PATIENCE
+from support.sharing import EXCHANGES, Layered
+
+SCHEDULED = train.Adam(lambda iteration: 0.01 / (1 + iteration % 5), clip_norm=3)
+ONE_BUCKET = train.AverageGradients()
+
+
+def trained(comm, stream, calls, *, rows=83, data=samples, optimizer=SCHEDULED, during=id, **settings):
+    """Each epoch ends in a short batch, which one rank has no rows of."""
+    rank, size = (0, 1) if comm is None else (comm.rank, comm.size)
+    model, history = Layered(stream), train.History()
+    settings["callbacks"] = [history, *settings.get("callbacks", ())]
+    with (
+        train.Prefetcher(train.ArraySource(data(rows), 4, True, 0, rank, size), stream) as batches,
+        train.Solver(model, batches, optimizer, stream=stream, comm=comm, **settings) as solver,
+    ):
+        for steps in calls:
+            assert solver.step(steps) == steps
+            during(solver)
+    return model.weights(stream).tobytes(), history.steps, solver.bytes_sent
+
+
+@pytest.mark.parametrize("run_ahead", [1, 2, 8])
+def test_a_lone_solver_equals_an_eager_one_bit_for_bit(stream, run_ahead):
+    calls = [30, 1, 1, 1, 57]
+    eager = trained(None, stream, calls, graphs=False)
+    assert trained(None, stream, calls, run_ahead=run_ahead) == eager
+
+
+@pytest.mark.parametrize("exchange", [ONE_BUCKET, EXCHANGES["gradients"], EXCHANGES["sharded"]])
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_ranks_equal_eager_ones_bit_for_bit(on_ranks, exchange, ranks):
+    def work(comm, stream):
+        return [
+            trained(comm, stream, [30, 1, 1, 30], rows=81, exchange=exchange, graphs=it)
+            for it in (False, True)
+        ]
+
+    for eager, steady in on_ranks(ranks, work):
+        assert steady == eager
+
+
+def test_a_steady_step_is_one_call_of_its_sequences(stream, unobserved):
+    flushes = []
+
+    def profile(frame, event, _):
+        if event == "call" and frame.f_code.co_name in ("_flush", "_passes_and_update"):
+            flushes.append(frame.f_code.co_name)
+
+    def during(solver):
+        meter = solver.batches._meter
+        meter.stalls.due = meter.link.due = 10**9  # or they would time a sample of the batches
+        sys.setprofile(profile if solver.iteration == 60 else None)
+
+    trained(None, stream, [20, 40, 50], rows=4000, during=during)
+    assert flushes == ["_flush"] * 50
+
+
+@pytest.fixture
+def meetings(monkeypatch):
+    """By rank, how often it has gone to the barrier."""
+    counts, wait = Counter(), Barrier.wait
+    monkeypatch.setattr(Barrier, "wait", lambda it, comm: counts.update([comm.rank]) or wait(it, comm))
+    return counts
+
+
+@pytest.mark.crews("stand-in")
+@pytest.mark.parametrize("exchange", [ONE_BUCKET, EXCHANGES["sharded"]])
+def test_threads_meet_for_a_snapshot_and_not_for_steady_steps(threaded, meetings, tmp_path, exchange):
+    def work(worker):
+        seen = []
+        settings = {
+            "exchange": exchange,
+            "callbacks": [train.Snapshots(tmp_path, 100), train.Log(10**6, write=len)],
+        }
+        settings["during"] = lambda solver: seen.append(meetings[worker.rank])
+        trained(worker.comm, worker.stream, [40, 50, 20], rows=4000, **settings)
+        return np.diff(seen).tolist()
+
+    for steady, with_a_snapshot in threaded(2, lambda devices: train.run_workers(devices, work)):
+        assert steady == 0 < with_a_snapshot
+
+
+@pytest.mark.crews("stand-in", "threads")
+def test_a_worker_runs_one_step_ahead_of_one_that_has_promised_it(threaded):
+    """Rank 1 stands still before its 41st step, which it has promised."""
+    iterations, streams = {}, {}
+
+    def rate(iteration):
+        barrier = this_thread.group.barrier
+        iterations[rank := this_thread.comm.rank] = iteration
+        if iteration < 40:  # so that the next batches are loaded, without which nothing is promised
+            streams[rank].synchronize()
+        elif rank and iteration == 40:
+            cb.wait_until(lambda s: time.sleep(s) or (iterations[0] > 40 and 0 in barrier._waiting), PATIENCE)
+            assert iterations[0] == 41
+            assert barrier.counts[0] == barrier.promises[1] > barrier.counts[1]
+        return 0.01
+
+    def work(worker):
+        streams[worker.rank] = worker.stream
+        return trained(worker.comm, worker.stream, [60], rows=4000, optimizer=train.SGD(rate))[0]
+
+    first, second = threaded(2, lambda devices: train.run_workers(devices, work))
+    assert first == second
+
+
+@pytest.mark.crews("stand-in", "threads")
+@pytest.mark.parametrize("how", ["callback", "return", "evaluation", "bad gradient"])
+def test_no_collective_waits_for_a_thread_while_other_code_runs(threaded, how):
+    """Whenever a worker leaves its steady steps, every collective that any has enqueued is on all ranks."""
+    looks = []
+
+    def look(*_):
+        barrier, rank = this_thread.group.barrier, this_thread.comm.rank
+        own, counts = barrier.counts[rank], barrier.counts.values()
+        looks.append(barrier.promises[rank] == own == min(counts) >= max(counts) - 1)
+
+    class Looking(train.Callback):
+        on_step_end = look
+
+    def spoiled(rows):
+        x, y = samples(rows)
+        y[::300] = np.nan
+        return x, y
+
+    def work(worker):
+        settings = {"rows": 800, "during": look if how == "return" else id}
+        if how == "callback":
+            settings["callbacks"] = [Looking()] * worker.rank
+        elif how == "evaluation":
+            settings["callbacks"] = [evaluate := train.Evaluate([], 9)]
+            evaluate._evaluate = look
+        elif how == "bad gradient":
+            settings |= {"data": spoiled, "nonfinite": "warn"}
+            settings["during"] = lambda solver: setattr(solver._skips, "note", look)
+        trained(worker.comm, worker.stream, [0, 30, 7, 7, 50], **settings)
+
+    threaded(2, lambda devices: train.run_workers(devices, work))
+    assert len(looks) > 3
+    assert all(looks)
+
+
+@pytest.mark.parametrize("run_ahead", [1, 3, 50])
+def test_one_ranks_request_gives_one_snapshot_in_its_own_folder(on_ranks, tmp_path, run_ahead):
+    def work(comm, stream):
+        idle, asked = (train.Snapshots(tmp_path / name, keep=None) for name in ("idle", "asked"))
+
+        def during(solver):
+            if comm.rank and solver.iteration in (20, 40):
+                asked.request()
+
+        trained(comm, stream, [20] * 3, during=during, callbacks=[idle, asked], run_ahead=run_ahead)
+        return [[train.Snapshot.read(path).iteration for path in each.paths] for each in (idle, asked)]
+
+    lag = 1 + min(run_ahead, 8)
+    assert on_ranks(2, work)[0] == [[], [20 + lag, 40 + lag]]
