@@ -1,7 +1,7 @@
 """What the engine and `core` need from a back end. Back ends check no arguments and keep nothing alive."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn, Protocol
@@ -133,6 +133,9 @@ class Backend(Protocol):
     def submit(self, stream: int, work: Callable[[], object]) -> None: ...
 
     def begin_capture(self, stream: int) -> None: ...
+
+    def captured_nodes(self, stream: int) -> Mapping[str, int]:
+        """How many of each type the stream's capture has so far."""
 
     def end_capture(self, stream: int) -> int:
         """Return a graph. Whether or not this raises, no stream is left in the capture."""

@@ -352,9 +352,13 @@ class Capture:
     def end(self) -> None: ...
 
 class Graph(Closeable):
-    """Work captured by `Stream.capture`, for `Stream.replay`. Keeps alive all that it captured."""
+    """Work captured by `Stream.capture`, for `Stream.replay`. Keeps alive all that it captured.
+
+    `nodes` counts its nodes by CUDA's type, such as "kernel" and "memcpy". A host device's are all "kernel".
+    """
 
     device: Final[Device]
+    nodes: Final[dict[str, int]]
     def __init__(self, device: Device) -> None: ...
     def close(self) -> None:
         """Release the graph. Replays in flight finish, and keep their memory. Never waits."""
@@ -502,18 +506,16 @@ class Ring:
         """Hold nothing, if the stream has finished its work."""
 
 def copy_buffers(stream: Stream, dst: Buffer, src: Buffer) -> int: ...
-def gather_rows(
-    fields: int,
-    outs: int,
-    field_count: int,
-    length: int,
-    rows: NDArray[np.int64],
-    threads: int,
-    mapped: bool,
-    cold: bool,
-    is_short: bool,
-) -> int:
-    """As `cb_gather`. One that `is_short` keeps the GIL, which may take longer to get back than it does."""
+
+# gather.pxi
+
+class ShortGather:
+    """Takes the arguments of `cb_gather`. `otherwise(rows)` serves longer calls, and raises for bad ones."""
+
+    def __init__(
+        self, otherwise: Callable[[Any], None], fields: Any, outs: Any, length: int, room: int, row_bytes: int
+    ) -> None: ...
+    def __call__(self, rows: Any) -> None: ...
 
 # launch.pxi
 

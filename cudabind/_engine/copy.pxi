@@ -7,8 +7,6 @@ cdef tuple FILL = ("fill", "copy")
 
 ctypedef void (*Stage)(uintptr_t, const char*, size_t, int, int) noexcept nogil
 cdef Stage stage = <Stage>address_in(ffi.addressof(lib, "cb_stage"))
-ctypedef int64_t (*Gather)(uintptr_t, uintptr_t, int, int64_t, void*, int64_t, int, int, int) noexcept nogil
-cdef Gather gather = <Gather>address_in(ffi.addressof(lib, "cb_gather"))
 
 
 cdef struct Copy:
@@ -143,24 +141,6 @@ cpdef int copy_buffers(Stream stream, Buffer dst, Buffer src) except -1:
         return 0
     label = TO_HOST if dst.pinned else TO_DEVICE if src.pinned else COPY
     return enqueue(stream, issue_copy, &copy, (src, dst), 1, label)
-
-
-def gather_rows(
-    uintptr_t fields, uintptr_t outs, int field_count, int64_t length, rows, int threads, bint mapped,
-    bint cold, bint is_short,
-):
-    """As `cb_gather`. One that `is_short` keeps the GIL, which may take longer to get back than it does."""
-    cdef Py_buffer view
-    cdef int64_t code
-    PyObject_GetBuffer(rows, &view, PyBUF_SIMPLE)
-    cdef int64_t count = view.len // sizeof(int64_t)
-    if is_short:
-        code = gather(fields, outs, field_count, length, view.buf, count, threads, mapped, cold)
-    else:
-        with nogil:
-            code = gather(fields, outs, field_count, length, view.buf, count, threads, mapped, cold)
-    PyBuffer_Release(&view)
-    return code
 
 
 cdef int issue_fill(StreamState state, void* arguments) except -1:

@@ -6,7 +6,7 @@ Cython code gives up the GIL only around a back end's call, and where it calls o
 """
 
 cimport cython
-from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
+from cpython.buffer cimport PyBUF_SIMPLE, PyBUF_STRIDES, PyBuffer_Release, PyObject_GetBuffer
 from cpython.exc cimport PyErr_Clear
 from cpython.long cimport PyLong_AsLongAndOverflow
 from cpython.number cimport PyNumber_Index
@@ -79,6 +79,7 @@ include "stream.pxi"
 include "graph.pxi"
 include "ring.pxi"
 include "copy.pxi"
+include "gather.pxi"
 include "launch.pxi"
 include "collective.pxi"
 include "nccl.pxi"

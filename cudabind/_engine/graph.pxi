@@ -64,16 +64,20 @@ cdef class Executable:
 
 @cython.final
 cdef class Graph(Closeable):
-    """Work captured by `Stream.capture`, for `Stream.replay`. Keeps alive all that it captured."""
+    """Work captured by `Stream.capture`, for `Stream.replay`. Keeps alive all that it captured.
+
+    `nodes` counts its nodes by CUDA's type, such as "kernel" and "memcpy". A host device's are all "kernel".
+    """
 
     cdef readonly object device
+    cdef readonly dict nodes
     cdef Executable executable
     cdef dict issuers
     cdef bint closed
     cdef object __weakref__
 
     def __init__(self, device):
-        self.device, self.issuers = device, NO_WORK
+        self.device, self.issuers, self.nodes = device, NO_WORK, {}
 
     cdef Executable open(self):
         # A failure closes the graph soon after, and is the more useful thing to hear of.

@@ -1,5 +1,6 @@
 /* Hot stream calls and sliced waits, through function pointers that Python fills in. */
 
+#define _GNU_SOURCE
 #include <pthread.h>
 #include <sched.h>
 #include <stdint.h>
@@ -132,10 +133,16 @@ static int replay(uintptr_t context, uintptr_t stream, uintptr_t graph) {
 #define LONGEST_GAP_SECONDS 2e-6
 #define GAP_FRACTION 0.02
 #define YIELD_SECONDS 1e-3 /* after which a thread that needs this core gets it */
+#define CONFINED_SECONDS 5e-6 /* the same for a thread that has only one core, as others then may */
 static const struct timespec NAP = {0, 50000};
 
 static CUresult query(CUstream stream, CUevent event) {
     return event ? cuEventQuery(event) : cuStreamQuery(stream);
+}
+
+static int is_confined(void) {
+    cpu_set_t allowed;
+    return !sched_getaffinity(0, sizeof allowed, &allowed) && CPU_COUNT(&allowed) == 1;
 }
 
 static CUresult poll(CUstream stream, CUevent event, double seconds, int spin) {
@@ -143,12 +150,14 @@ static CUresult poll(CUstream stream, CUevent event, double seconds, int spin) {
     cuThreadExchangeStreamCaptureMode(&mode);
     CUresult result = query(stream, event);
     if (result == CUDA_ERROR_NOT_READY && seconds > 0) {
-        double start = cb_now(), time;
+        double start = cb_now(), time, patience = 0;
         while (result == CUDA_ERROR_NOT_READY && (time = cb_now()) - start < seconds) {
             if (spin) {
                 double gap = (time - start) * GAP_FRACTION;
                 while (cb_now() - time < (gap < LONGEST_GAP_SECONDS ? gap : LONGEST_GAP_SECONDS)) {}
-                if (time - start > YIELD_SECONDS) sched_yield();
+                if (!patience && time - start > CONFINED_SECONDS)
+                    patience = is_confined() ? CONFINED_SECONDS : YIELD_SECONDS;
+                if (patience && time - start > patience) sched_yield();
             } else {
                 nanosleep(&NAP, NULL);
             }

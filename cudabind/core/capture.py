@@ -81,6 +81,7 @@ def capture(stream: Stream, by: Recorder | None, strict: bool) -> Iterator[Graph
         state.join_capture(captured, maker.begin)
         with observers.capturing_strictly(state) if strict else observers.NOTHING:
             yield graph
+        graph.nodes.update(state.owner.backend.captured_nodes(state.handle))
         maker.finish(captured)
     except BaseException:
         maker.abandon()

@@ -6,7 +6,7 @@ import weakref
 
 import torch
 
-from cudabind.torch.streams import current
+from cudabind.torch.streams import current, is_current
 
 # Emptying torch's cache waits for the whole GPU, so it is done only where it saves this much.
 _LEAST_RELEASED = 256 << 20
@@ -52,6 +52,7 @@ class TorchRecorder:
     def __init__(self, kept: object) -> None:
         self._stream, self._kept = torch.cuda.current_stream(), kept
         self._handle, place = self._stream.cuda_stream, self._stream.device
+        self._index = place.index
         self._family = _families.setdefault((place.index, self._handle), _Family())
         if _is_worth_releasing(self._family.spare_bytes(place), place):
             torch.cuda.empty_cache()
@@ -70,6 +71,9 @@ class TorchRecorder:
 
     def replay(self, stream: int) -> None:
         theirs = self._stream
+        if is_current(self._index, stream):  # as in a solver's call
+            self._graph.replay()
+            return
         with current(theirs if stream == self._handle else torch.cuda.ExternalStream(stream, theirs.device)):
             self._graph.replay()
 

@@ -1,7 +1,7 @@
 """Puts torch's work on a cudabind stream, and in order with the stream that its user has."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -20,38 +20,49 @@ def as_torch_stream(stream: Stream, place: torch.device) -> Any:
 
 def current(stream: Any, handover: Any = None) -> AbstractContextManager[None]:
     """Make a torch stream and its GPU current. With an event, work before and after is in order with it."""
-    index = stream.device_index
     # As all through a solver's call. The public way to ask takes as long as a launch.
-    if (
-        torch._C._cuda_getDevice() == index
-        and torch._C._cuda_getCurrentRawStream(index) == stream.cuda_stream
-    ):
-        return _AS_IT_IS
-    return _switched(stream, handover)
+    return _AS_IT_IS if is_current(stream.device_index, stream.cuda_stream) else _Switch(stream, handover)
 
 
-@contextmanager
-def _switched(stream: Any, handover: Any) -> Iterator[None]:
+def is_current(index: int, handle: int) -> bool:
+    return bool(torch._C._cuda_getDevice() == index and torch._C._cuda_getCurrentRawStream(index) == handle)
+
+
+@lru_cache(maxsize=256)
+def _stream_known_as(stream_id: int, device_index: int, device_type: int) -> Any:
+    return torch.cuda.Stream(stream_id=stream_id, device_index=device_index, device_type=device_type)
+
+
+class _Switch:
     """`torch.cuda.stream` alone would open a context on the GPU that was current: GPU 0, on every rank."""
-    with torch.cuda.device(stream.device_index):
-        if (before := torch.cuda.current_stream(stream.device_index)).cuda_stream == stream.cuda_stream:
-            yield
-            return
+
+    def __init__(self, stream: Any, handover: Any) -> None:
+        self._stream, self._handover = stream, handover
+
+    def __enter__(self) -> None:
+        stream, index = self._stream, self._stream.device_index
+        self._before = before = _stream_known_as(*torch._C._cuda_getCurrentStream(index))
+        self._device = torch.cuda.device(index)
+        self._device.__enter__()
         try:
             torch.cuda.set_stream(stream)
-            if handover is not None:
-                handover.record(before)
-                handover.wait(stream)
-            yield
-        finally:
+            if before.cuda_stream == stream.cuda_stream:  # only the GPU was another
+                self._handover = None
+            elif self._handover is not None:
+                self._handover.record(before)
+                self._handover.wait(stream)
+        except BaseException:
+            self.__exit__()
+            raise
+
+    def __exit__(self, *exception: object) -> None:
+        before = self._before
+        try:
             torch.cuda.set_stream(before)
-            if handover is not None:
-                _hand_back(handover, stream, before)
-
-
-def _hand_back(handover: Any, stream: Any, before: Any) -> None:
-    try:
-        handover.record(stream)
-        handover.wait(before)
-    except RuntimeError:  # after a kernel's fault, which cudabind's next call reports with its cause
-        return
+            if self._handover is not None:
+                self._handover.record(self._stream)
+                self._handover.wait(before)
+        except RuntimeError:  # after a kernel's fault, which cudabind's next call reports with its cause
+            pass
+        finally:
+            self._device.__exit__(None, None, None)

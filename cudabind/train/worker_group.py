@@ -9,6 +9,7 @@ from typing import Protocol
 from cudabind.comm import Comm
 from cudabind.core import running_time, wait_until
 from cudabind.errors import Timeout
+from cudabind.train.affinity import SharedCore
 from cudabind.train.signals import Signals
 from cudabind.train.wakeup import WakeupEvent
 
@@ -142,7 +143,7 @@ class WorkerGroup:
         self.cancel, self.signals = cancel, Signals()
         self.stop_requests: set[Stoppable] = set()  # of the open solvers
         self.has_had_solvers = False
-        self.barrier, self.size = Barrier(ranks), len(ranks)
+        self.barrier, self.core, self.size = Barrier(ranks), SharedCore(), len(ranks)
         self.writing: set[int] = set()  # threads
         self.taking: set[int] = set()
         self._latest_progress = 0.0

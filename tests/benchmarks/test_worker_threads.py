@@ -51,7 +51,7 @@ def tiny_torch(stream, **settings):
         yield solver
 
 
-def microseconds(device, size, build, comms=None):
+def microseconds(device, size, build, comms=None, steps=STEPS):
     """From when all workers start until the last one's stream is idle."""
 
     def work(worker):
@@ -63,13 +63,13 @@ def microseconds(device, size, build, comms=None):
             for _ in range(ROUNDS):
                 this_thread.group.barrier.wait(worker.comm)
                 began = time.perf_counter()
-                solver.step(STEPS)
+                solver.step(steps)
                 solver.synchronize()
                 spans.append((began, time.perf_counter()))
             return spans
 
     rounds = np.array(train.run_workers([device] * size, work, timeout=60))
-    return statistics.median(rounds[..., 1].max(0) - rounds[..., 0].min(0)) / STEPS * 1e6
+    return statistics.median(rounds[..., 1].max(0) - rounds[..., 0].min(0)) / steps * 1e6
 
 
 @contextmanager
@@ -109,7 +109,9 @@ def test_beside_c_threads(score, by_size, device, tmp_path):
     with lone_ranks(device) as comms:
         sharing = by_size("with an exchange", lambda size: microseconds(device, size, promised, comms))
         watched = partial(promised, callbacks=[Idle()])
-        by_size("with an exchange and a callback", lambda size: microseconds(device, size, watched, comms))
+        by_size(
+            "with an exchange and a callback", lambda size: microseconds(device, size, watched, comms, 100)
+        )
     score.hold("one thread's step, against C", alone[1] / floor[1], at_most=3)
     score.hold("eight threads' step, against C", alone[8] / floor[8], at_most=8)
     score.hold("eight threads' step with an exchange, against without", sharing[8] / alone[8], at_most=2)
@@ -117,9 +119,11 @@ def test_beside_c_threads(score, by_size, device, tmp_path):
 
 
 def test_under_guards(score, by_size, device):
-    alone = by_size("TorchModel", lambda size: microseconds(device, size, tiny_torch))
+    alone = by_size("TorchModel", lambda size: microseconds(device, size, tiny_torch, steps=300))
     with lone_ranks(device) as comms:
-        by_size("TorchModel with an exchange", lambda size: microseconds(device, size, tiny_torch, comms))
+        by_size(
+            "TorchModel with an exchange", lambda size: microseconds(device, size, tiny_torch, comms, 300)
+        )
     score.hold("eight threads' step under graphs=\"auto\", against one's", alone[8] / alone[1], at_most=10)
     score.require_all_met()
 

@@ -210,3 +210,18 @@ def test_each_replay_records_a_mark_anew(device, stream, other, gate, ones, tota
     assert not middle.done()
     gate.open()
     assert (other.download(total) == 4).all()
+
+
+def test_a_graph_counts_its_nodes_by_type(device, stream):
+    x, y = device.zeros(4, "float32"), device.zeros(4, "float32")
+    axpy(stream, y, x)
+    with stream.capture() as empty:
+        pass
+    with stream.capture() as graph:
+        axpy(stream, y, x)
+        stream.copy(x, y)
+        axpy(stream, y, x)
+        stream.fill(y, 0)
+    assert empty.nodes == {}
+    is_real = device.kind == "cuda" and AXPY._functions[device]  # the stand-in driver runs twins
+    assert graph.nodes == ({"kernel": 2, "memcpy": 1, "memset": 1} if is_real else {"kernel": 4})

@@ -321,6 +321,16 @@ class _Driver:
         stream = self._stream(stream)
         out[0] = self._owner(stream).host.is_capturing(stream)
 
+    def cuStreamGetCaptureInfo(self, stream):
+        return 1, 0, stream
+
+    def cuGraphGetNodes(self, stream, room=0):
+        count = sum(self._owner(stream).host.captured_nodes(stream).values())
+        return [real.CUgraphNodeType.CU_GRAPH_NODE_TYPE_KERNEL] * min(room, count), count
+
+    def cuGraphNodeGetType(self, node):
+        return node
+
     def cuStreamEndCapture(self, stream):
         backend = self._own(stream).host
         self.graphs[graph] = backend.take_graph(graph := self._made(backend.end_capture(stream)))
@@ -344,7 +354,8 @@ class _Driver:
 def _with_code(method):
     def call(*args):
         try:
-            return 0, method(*args)
+            result = method(*args)
+            return (0, *result) if isinstance(result, tuple) else (0, result)
         except _Refused as refusal:
             return refusal.args[0], None
 

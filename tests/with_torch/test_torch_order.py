@@ -162,9 +162,8 @@ def test_torchs_stream_is_switched_only_while_its_gpu_is_current():
     with (
         mock.patch("torch.cuda.device", device),
         mock.patch("torch._C._cuda_getDevice", return_value=0, create=True),
-        mock.patch(
-            "torch.cuda.current_stream", lambda at=None: stream_on(state["device"] if at is None else at, 0)
-        ),
+        mock.patch("torch._C._cuda_getCurrentStream", lambda at: (at, 0), create=True),
+        mock.patch.object(streams, "_stream_known_as", stream_on),
         mock.patch(
             "torch.cuda.set_stream",
             lambda it: calls.append((state["device"], it.device_index, it.cuda_stream)),

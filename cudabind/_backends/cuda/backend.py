@@ -1,6 +1,7 @@
 """The CUDA back end: hot calls through the extension, the rest through cuda.bindings."""
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -225,6 +226,15 @@ class CudaBackend:
         # Global mode would forbid other threads, the prefetcher's among them, to allocate or poll.
         mode = self._cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
         self._call("cuStreamBeginCapture", stream, mode)
+
+    def captured_nodes(self, stream: int) -> Mapping[str, int]:
+        with self.current():
+            code, _, _, graph, *_ = self._cu.cuStreamGetCaptureInfo(stream)
+            if code or not int(graph):  # it has failed, as ending it will tell
+                return {}
+            nodes = self._cu.cuGraphGetNodes(graph, self._cu.cuGraphGetNodes(graph)[2])[1]
+            types = [self._cu.cuGraphNodeGetType(node)[1].name for node in nodes]
+        return Counter(name.removeprefix("CU_GRAPH_NODE_TYPE_").lower() for name in types)
 
     def end_capture(self, stream: int) -> int:
         template = self._call("cuStreamEndCapture", stream)

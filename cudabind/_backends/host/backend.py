@@ -5,7 +5,7 @@ import ctypes
 import itertools
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from typing import Any
@@ -191,6 +191,10 @@ class HostBackend:
 
     def is_capturing(self, stream: int) -> bool:
         return _streams[stream].capture is not None
+
+    def captured_nodes(self, stream: int) -> Mapping[str, int]:
+        capture = _streams[stream].capture
+        return {"kernel": len(capture.work)} if capture and capture.work else {}
 
     def end_capture(self, stream: int) -> int:
         work = _streams[stream].end_capture()

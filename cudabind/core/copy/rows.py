@@ -12,16 +12,15 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 from numpy.typing import ArrayLike, NDArray
 
-from cudabind._engine import gather_rows
+from cudabind._engine import ShortGather
 from cudabind._engine.values import native
 from cudabind._native import ffi, lib
 from cudabind.core.copy.threads import threads_for
 
 _BYTES_A_THREAD = 96 << 10  # less than this is gathered sooner than a thread wakes
-_SHORT_BYTES, _SHORT_ROWS = 16 << 10, 256  # are gathered sooner than the GIL changes hands
 _COLD_READS = 16  # for how long a file counts as not cached, once the disk has been at work
 
-_BYTES, _POINTERS, _ADDRESS = map(ffi.typeof, ("char[]", "char *[]", "uintptr_t"))
+_BYTES, _POINTERS, _INDICES = map(ffi.typeof, ("char[]", "char *[]", "int64_t[]"))
 _OVERLAP, _UNREADABLE = lib.CB_OVERLAP, lib.CB_UNREADABLE
 
 
@@ -115,9 +114,7 @@ class RowGather:
                 others.append((out, column))
         if others and any(np.may_share_memory(*pair) for pair in itertools.product(outs, self._parts())):
             raise ValueError("an out overlaps an array")
-        room = min(map(len, outs))
-        kept.append(ffi.new(_POINTERS, kept))
-        head = int(ffi.cast(_ADDRESS, self._table)), int(ffi.cast(_ADDRESS, kept[-1]))
+        head, room = (self._table, ffi.new(_POINTERS, kept)), min(map(len, outs))
 
         def read(rows: ArrayLike) -> None:
             indices = np.asarray(rows)
@@ -125,12 +122,14 @@ class RowGather:
                 raise TypeError("rows must be a one-dimensional array of integers")
             if (count := len(indices)) > room:
                 raise ValueError(f"size mismatch: {count} rows do not fit an out of {room}")
-            indices, nbytes, mapped = indices.astype(np.int64), count * self._row_bytes, self.mapped
-            short = nbytes <= _SHORT_BYTES and count <= _SHORT_ROWS and not mapped
-            threads = 1 if short else threads_for(nbytes, _BYTES_A_THREAD)
+            indices = indices.astype(np.int64)
+            numbers, threads = (
+                ffi.from_buffer(_INDICES, indices),
+                threads_for(count * self._row_bytes, _BYTES_A_THREAD),
+            )
             # One C call for all, since each release of the GIL may cost a wait to get it back.
-            cold = mapped and self._is_cold()
-            code = gather_rows(*head, len(kept) - 1, self._length, indices, threads, mapped, cold, short)
+            cold = self.mapped and self._is_cold()
+            code = lib.cb_gather(*head, len(kept), self._length, numbers, count, threads, self.mapped, cold)
             if code >= 0:
                 raise IndexError(f"row {indices[code]} is outside an array of {self._length} rows")
             if code == _OVERLAP:
@@ -140,7 +139,9 @@ class RowGather:
             for out, column in others:
                 column.index_into(out, indices)
 
-        return read
+        return (
+            read if others or self.mapped else ShortGather(read, *head, self._length, room, self._row_bytes)
+        )
 
     def _is_cold(self) -> bool:
         """Asking for rows ahead makes a disk several times faster, and the page cache a quarter slower."""

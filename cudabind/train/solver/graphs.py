@@ -19,6 +19,7 @@ from cudabind.train.worker_group import CollectiveGuard
 _MOST_ADDRESSES, _MOST_LAYOUTS = 8, 2  # that are replayed where they lie: some slots, full and short
 _MOST_REMEMBERED = 4096
 _layout_of, _address_of = attrgetter("shape", "dtype"), attrgetter("ptr")
+_place_of = attrgetter("shape", "dtype", "ptr")
 
 
 class Staging:
@@ -88,7 +89,7 @@ class ModelSegment(Segment):
         self._training = False  # whether the latest pass is
         self._staging = Staging(stream), Staging(stream)  # for evaluation, and for training
         self._refusals: dict[Hashable, str] = {}
-        self._misses, self._misses_in_a_row, self._most_misses = 0, 0, _LEAST_MISSES
+        self._misses, self.misses_in_a_row, self._most_misses = 0, 0, _LEAST_MISSES
         self.began = False  # whether the latest pass has enqueued anything, as a failed capture has not
         self.caller_had_control = True
         self.passes_ahead: Callable[[], float] = float
@@ -139,18 +140,21 @@ class ModelSegment(Segment):
         if self._framework is not None:
             self._framework._weights_changed(finite)
 
-    def graph_of(self, batch: Batch) -> Graph | None:
-        """The one that a training pass would replay on this batch where it lies, if it has been captured."""
+    def key_of(self, batch: Batch) -> Hashable:
+        """Judge a training pass. Those with the same key replay the same graph, if it has been captured."""
         flat = flatten(batch)
         self.state = state = self._judge(True, flat)
         self.judged = batch, flat
-        if isinstance(state, str) or (self._refusals and (True, state) in self._refusals):
+        return state, flat.structure, *map(_place_of, flat.buffers)
+
+    def graph_in_place(self) -> Graph | None:
+        """The one that the pass which was just judged is going to replay, on its batch where that lies."""
+        if self.judged is None or isinstance(self.state, str) or (True, self.state) in self._refusals:
             return None
-        place = flat.structure, tuple(map(_layout_of, flat.buffers)), tuple(map(_address_of, flat.buffers))
-        if (made := self._graphs.get((True, (state, place)))) is None:
-            return None
-        self._misses_in_a_row = 0
-        return made[0]
+        flat = self.judged[1]
+        layout, addresses = self._staging[True].key_for(flat.buffers)
+        made = self._graphs.get((True, (self.state, (flat.structure, layout, addresses))))
+        return None if made is None or addresses is None else made[0]
 
     def run_pass(self, training: bool, batch: Batch, enqueue: Callable[[Batch], _Result]) -> _Result:
         self.began, self._training, judged, self.judged = False, training, self.judged, None
@@ -169,7 +173,7 @@ class ModelSegment(Segment):
         if training:
             self.why_eager = why
         if made:  # it holds no collective, so worker threads need no guard
-            self.began, self._misses_in_a_row = True, 0
+            self.began, self.misses_in_a_row = True, 0
             self._stream.replay(made[0])
             return cast(_Result, made[1])
         if self._graphs and self._capturing is not None and self._capturing.needs_room():
@@ -215,11 +219,11 @@ class ModelSegment(Segment):
         """Return why a pass that may be replayed has no graph."""
         if self._counts[training] < MOST_GRAPHS:
             return "a batch at these addresses and of these shapes has not come before"
-        self._misses, self._misses_in_a_row = self._misses + 1, self._misses_in_a_row + 1
+        self._misses, self.misses_in_a_row = self._misses + 1, self.misses_in_a_row + 1
         stale = any(kind == training and theirs != state for kind, (theirs, _) in self._graphs)
-        if (self._misses if stale else self._misses_in_a_row) >= self._most_misses:
+        if (self._misses if stale else self.misses_in_a_row) >= self._most_misses:
             self.clear()
-            self._misses, self._misses_in_a_row, self._most_misses = 0, 0, 2 * self._most_misses
+            self._misses, self.misses_in_a_row, self._most_misses = 0, 0, 2 * self._most_misses
         return f"there are {MOST_GRAPHS} graphs already, for batches of other shapes"
 
     def _capture(self, enqueue: Callable[..., object], args: tuple[Any, ...]) -> tuple[Graph, Any]:

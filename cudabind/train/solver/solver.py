@@ -543,6 +543,8 @@ class Solver:
                     intake.flush()
                     steady.let_others_catch_up()
             raise
+        finally:
+            steady.leave_core()
         intake.flush()
         return taken
 

@@ -1,18 +1,23 @@
 """Enqueues a step that repeats an earlier one with one call into the engine."""
 
+import operator
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
-from cudabind.core import PreparedSequence
+from cudabind.core import Graph, PreparedSequence
 from cudabind.train.batches import rows_of
 from cudabind.train.data.peekable import PeekableBatches
 from cudabind.train.distributed.exchanges.runner import ExchangeRunner
 from cudabind.train.optim.results import Results
 from cudabind.train.solver.passes import Passes
+from cudabind.train.worker_group import this_thread
 
-# Barriers that a worker may be ahead of another, at two for each replay of collectives. NCCL's graphs have
-# host nodes, and behind 28 of those an H100's driver waits for the device and holds up all other threads.
-_MOST_BARRIERS_AHEAD = 16
+# A worker's queue must not fill up behind a collective that another has yet to enqueue: a replay of NCCL's,
+# which has a host node, then waits in the driver and holds up all other threads. An H100's queue takes 28 of
+# those, and about 1,000 entries in all. A run of kernels takes one entry, and so does any other node.
+_MOST_BARRIERS_AHEAD = 16  # at two for each replay of collectives
+_MOST_ENTRIES_AHEAD, _KERNELS_AN_ENTRY = 600, 100
+_MOST_NODES_ON_ONE_CORE = 500  # a larger graph may take so long to launch that it should have its own
 _MOST_REMEMBERED = 64
 
 
@@ -20,6 +25,8 @@ class _Step(NamedTuple):
     sequence: PreparedSequence
     bytes_sent: int
     barriers: int  # that it passed, when it was prepared
+    fitting: int  # how many of it a worker may be ahead of another
+    is_short: bool
 
 
 class SteadySteps:
@@ -30,6 +37,7 @@ class SteadySteps:
 
     Worker threads do not meet around such a step's collectives. Each promises the step to the others as
     soon as it knows that only these replays will come, which is one step ahead if `goes_on_quietly` says so.
+    They also share a core from one such step to the next.
     """
 
     def __init__(
@@ -37,30 +45,36 @@ class SteadySteps:
     ) -> None:
         self._passes, self._batches, self._results, self._runner = passes, batches, results, runner
         self._guard = None if runner is None else runner.traffic.guard
-        self._key: Hashable | None = None  # of the step under way, if it can be prepared
+        group = this_thread.group
+        self._core = group.core if group is not None and group.size > 1 and batches.prefetched else None
+        self._preparable: tuple[Hashable, Graph] | None = None  # of the step under way
         self._repeated: set[Hashable] = set()  # slots' contents, since the last step that was not
         self._paused = False
 
     def repeat(self, goes_on_quietly: Callable[[], bool]) -> bool:
         """Whether it has enqueued the step, with what its batch and its control all-reduce still needed."""
         passes, runner, batches, segment = self._passes, self._runner, self._batches, self._passes.of_model
-        self._key, paused, self._paused = None, self._paused, False
+        self._preparable, paused, self._paused = None, self._paused, False
         if paused or not passes.repeats or passes.count or (batch := batches.held) is None:
+            return False
+        if segment.why_eager is not None:  # tracing may follow, and a peer's failure should come before that
             return False
         if not (rows := rows_of(batch)) or (runner is not None and not self._exchange_repeats(runner, rows)):
             return False
-        if (graph := segment.graph_of(batch)) is None:
+        if (step := segment.steps.get(key := (segment.key_of(batch), rows))) is None:
+            if (graph := segment.graph_in_place()) is not None:
+                self._preparable = key, graph
             return False
-        if (step := segment.steps.get(key := (graph, rows))) is None:
-            self._key = key
-            return False
-        if (guard := self._guard) is not None:
-            if step.barriers > _MOST_BARRIERS_AHEAD:
+        guard, core = self._guard, self._core
+        quiet = (guard is not None or core is not None) and goes_on_quietly()
+        if guard is not None:
+            further = step.barriers if quiet and step.fitting > 1 and self._next_repeats() else 0
+            if not (step.fitting and guard.promise(step.barriers, further)):
                 return False
-            ahead = 2 * step.barriers <= _MOST_BARRIERS_AHEAD and self._next_repeats() and goes_on_quietly()
-            if not guard.promise(step.barriers, step.barriers * ahead):
-                return False
-        batches.held = segment.judged = segment.why_eager = None
+        if core is not None and (quiet and step.is_short) != (self in core.members):
+            core.leave(self) if self in core.members else core.join(self)
+        batches.held = segment.judged = None
+        segment.misses_in_a_row = 0
         try:
             if runner is not None:
                 runner.control.owed, runner.unsettled = False, True
@@ -92,14 +106,20 @@ class SteadySteps:
 
     def take_as_usual(self, step: Callable[[], bool]) -> bool:
         """For one that `repeat` has not enqueued. Returns what `step` does, which is True if it is kept."""
+        self.leave_core()
         self._batches.flush()
-        if (key := self._key) is None:
+        if self._preparable is None:
             self._repeated.clear()
             return step()
-        sent, barriers = self._counts()
+        (key, graph), (sent, barriers), self._preparable = self._preparable, self._counts(), None
         sequence = PreparedSequence(step)
-        now_sent, now_barriers = self._counts()
-        self._passes.of_model.steps[key] = _Step(sequence, now_sent - sent, now_barriers - barriers)
+        sent, barriers = map(operator.sub, self._counts(), (sent, barriers))
+        nodes, kernels = sum(graph.nodes.values()), graph.nodes.get("kernel", 0)
+        entries = 1 + nodes - kernels + kernels // _KERNELS_AN_ENTRY
+        fitting = min(_MOST_BARRIERS_AHEAD // max(barriers, 1), _MOST_ENTRIES_AHEAD // entries)
+        self._passes.of_model.steps[key] = _Step(
+            sequence, sent, barriers, fitting, nodes <= _MOST_NODES_ON_ONE_CORE
+        )
         return True
 
     def _counts(self) -> tuple[int, int]:
@@ -109,8 +129,13 @@ class SteadySteps:
     def pause(self) -> None:
         """Before something unforeseen, which all ranks do in this step, and which may wait in the driver."""
         self._paused = True
+        self.leave_core()
         self.let_others_catch_up()
 
     def let_others_catch_up(self) -> None:
         if self._guard is not None:
             self._guard.withdraw_promise()
+
+    def leave_core(self) -> None:
+        if self._core is not None:
+            self._core.leave(self)

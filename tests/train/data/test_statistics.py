@@ -127,25 +127,25 @@ def sample(device, stream, monkeypatch):
 
 
 def test_a_sample_of_spans_stands_for_all_of_them(sample):
-    timed, total = sample([0.25e-3] * 10_000, lambda span: 4.0 * (span % 4 == 0))
+    timed, total = sample([1.25e-3] * 10_000, lambda span: 4.0 * (span % 4 == 0))
     assert 400 < len(timed) < 600
     assert total == pytest.approx(10_000, rel=0.25)
 
 
 @pytest.mark.parametrize("paused", [[0], [5000], range(0, 10_000, 500)], ids=["set-up", "once", "epochs"])
 def test_pauses_do_not_make_the_sample_dense(sample, paused):
-    timed, _ = sample([60 if span in paused else 0.25e-3 for span in range(10_000)])
+    timed, _ = sample([60 if span in paused else 1.25e-3 for span in range(10_000)])
     assert 400 < len(timed) < 600
 
 
 def test_the_sample_follows_a_change_of_pace(sample):
-    timed, total = sample([0.25e-3] * 10_000 + [0.1] * 300, lambda span: 0.1 * (span >= 10_000))
+    timed, total = sample([1.25e-3] * 10_000 + [0.5] * 300, lambda span: 0.1 * (span >= 10_000))
     assert timed[-200:] == list(range(10_100, 10_300))
     assert total == pytest.approx(30, rel=0.1)
 
 
 def test_a_burst_does_not_make_the_sample_sparse(sample):
-    timed, total = sample([0.1, 0, 0, 0] * 250, lambda span: 0.1 * (span % 4 == 0))
+    timed, total = sample([0.5, 0, 0, 0] * 250, lambda span: 0.1 * (span % 4 == 0))
     assert len(timed) > 250
     assert total == pytest.approx(25, rel=0.15)
 

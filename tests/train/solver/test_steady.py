@@ -1,6 +1,8 @@
 """Steps that are one call into the engine give what eager ones do, and threads do not meet for them."""
 
+import os
 import sys
+import threading
 import time
 from collections import Counter
 
@@ -9,7 +11,9 @@ import pytest
 
 import cudabind as cb
 from cudabind import train
-from cudabind.train.worker_group import Barrier, this_thread
+from cudabind.train import worker_group
+from cudabind.train.solver import steady
+from cudabind.train.worker_group import Barrier
 from support.rules import samples
 from support.running import PATIENCE
 from support.sharing import EXCHANGES, Layered
@@ -18,10 +22,12 @@ SCHEDULED = train.Adam(lambda iteration: 0.01 / (1 + iteration % 5), clip_norm=3
 ONE_BUCKET = train.AverageGradients()
 
 
-def trained(comm, stream, calls, *, rows=83, data=samples, optimizer=SCHEDULED, during=id, **settings):
+def trained(
+    comm, stream, calls, *, rows=83, data=samples, optimizer=SCHEDULED, during=id, between=id, **settings
+):
     """Each epoch ends in a short batch, which one rank has no rows of."""
     rank, size = (0, 1) if comm is None else (comm.rank, comm.size)
-    model, history = Layered(stream), train.History()
+    model, history = Layered(stream, between=between), train.History()
     settings["callbacks"] = [history, *settings.get("callbacks", ())]
     with (
         train.Prefetcher(train.ArraySource(data(rows), 4, True, 0, rank, size), stream) as batches,
@@ -49,8 +55,8 @@ def test_ranks_equal_eager_ones_bit_for_bit(on_ranks, exchange, ranks):
             for it in (False, True)
         ]
 
-    for eager, steady in on_ranks(ranks, work):
-        assert steady == eager
+    for eager, repeated in on_ranks(ranks, work):
+        assert repeated == eager
 
 
 def test_a_steady_step_is_one_call_of_its_sequences(stream, unobserved):
@@ -90,8 +96,8 @@ def test_threads_meet_for_a_snapshot_and_not_for_steady_steps(threaded, meetings
         trained(worker.comm, worker.stream, [40, 50, 20], rows=4000, **settings)
         return np.diff(seen).tolist()
 
-    for steady, with_a_snapshot in threaded(2, lambda devices: train.run_workers(devices, work)):
-        assert steady == 0 < with_a_snapshot
+    for without, with_a_snapshot in threaded(2, lambda devices: train.run_workers(devices, work)):
+        assert without == 0 < with_a_snapshot
 
 
 @pytest.mark.crews("stand-in", "threads")
@@ -100,8 +106,8 @@ def test_a_worker_runs_one_step_ahead_of_one_that_has_promised_it(threaded):
     iterations, streams = {}, {}
 
     def rate(iteration):
-        barrier = this_thread.group.barrier
-        iterations[rank := this_thread.comm.rank] = iteration
+        barrier = worker_group.this_thread.group.barrier
+        iterations[rank := worker_group.this_thread.comm.rank] = iteration
         if iteration < 40:  # so that the next batches are loaded, without which nothing is promised
             streams[rank].synchronize()
         elif rank and iteration == 40:
@@ -125,7 +131,7 @@ def test_no_collective_waits_for_a_thread_while_other_code_runs(threaded, how):
     looks = []
 
     def look(*_):
-        barrier, rank = this_thread.group.barrier, this_thread.comm.rank
+        barrier, rank = worker_group.this_thread.group.barrier, worker_group.this_thread.comm.rank
         own, counts = barrier.counts[rank], barrier.counts.values()
         looks.append(barrier.promises[rank] == own == min(counts) >= max(counts) - 1)
 
@@ -149,9 +155,9 @@ def test_no_collective_waits_for_a_thread_while_other_code_runs(threaded, how):
             settings["during"] = lambda solver: setattr(solver._skips, "note", look)
         trained(worker.comm, worker.stream, [0, 30, 7, 7, 50], **settings)
 
-    threaded(2, lambda devices: train.run_workers(devices, work))
-    assert len(looks) > 3
-    assert all(looks)
+    seen = threaded(2, lambda devices: train.run_workers(devices, work) and looks)
+    assert len(seen) > 3
+    assert all(seen)
 
 
 @pytest.mark.parametrize("run_ahead", [1, 3, 50])
@@ -168,3 +174,46 @@ def test_one_ranks_request_gives_one_snapshot_in_its_own_folder(on_ranks, tmp_pa
 
     lag = 1 + min(run_ahead, 8)
     assert on_ranks(2, work)[0] == [[], [20 + lag, 40 + lag]]
+
+
+@pytest.mark.crews("stand-in")
+def test_threads_meet_around_the_collectives_of_a_step_that_could_fill_their_queue(
+    threaded, meetings, monkeypatch
+):
+    monkeypatch.setattr(steady, "_KERNELS_AN_ENTRY", 1)  # as which a host device counts its fills
+
+    def work(worker):
+        seen, flag = [], worker.device.empty(1, "int32")
+        settings = {"during": lambda solver: seen.append(meetings[worker.rank]), "exchange": ONE_BUCKET}
+        settings["between"] = lambda stream: [stream.fill(flag, 0) for _ in range(600)]
+        trained(worker.comm, worker.stream, [20, 3], rows=400, **settings)
+        return seen[1] - seen[0]
+
+    assert threaded(2, lambda devices: train.run_workers(devices, work)) == [3 * 4] * 2
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
+@pytest.mark.parametrize("workers", [1, 2])
+def test_threads_share_a_core_in_steady_steps_and_never_in_other_code(team, workers):
+    usual, elsewhere = os.sched_getaffinity(0), []
+
+    def look(*_):
+        elsewhere.append(os.sched_getaffinity(0))
+
+    def work(worker):
+        def rate(iteration):
+            if iteration == 35:
+                together.wait()
+                cores.append(os.sched_getaffinity(0))
+            return 0.01 / (iteration != 45)
+
+        (evaluate := train.Evaluate([], 20))._evaluate = look
+        settings = {"optimizer": train.SGD(rate), "during": look, "between": look, "callbacks": [evaluate]}
+        with pytest.raises(ZeroDivisionError):
+            trained(None, worker.stream, [30, 30], rows=400, **settings)
+        look()
+
+    together, cores = threading.Barrier(workers, timeout=PATIENCE), []
+    train.run_workers(team(workers), work)
+    assert len(set().union(*cores)) == (1 if workers > 1 else len(usual))
+    assert elsewhere == [usual] * len(elsewhere)

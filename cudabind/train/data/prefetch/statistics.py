@@ -12,7 +12,7 @@ from cudabind.core import Device, Stream
 from cudabind.errors import Error
 
 _ALWAYS_TIMED = 16  # spans at the start, while their pace is not known
-_SECONDS_BETWEEN_LAPS = 5e-3  # on average, so that timing takes under a hundredth of the time
+_SECONDS_BETWEEN_LAPS = 25e-3  # on average, so that timing takes under a hundredth of the time
 
 
 @dataclass(frozen=True, kw_only=True)
