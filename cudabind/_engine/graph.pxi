@@ -102,7 +102,8 @@ cdef class Graph(Closeable):
 cdef int issue_replay(StreamState state, void* arguments) except -1:
     cdef Executable it = <Executable>arguments
     if it.launch is not None:
-        it.launch(state.handle)
+        if (handle := it.launch(state.handle)) is not None:  # which is all that it does
+            it.handle, it.launch = handle, None
         return 0
     cdef const cb_backend* table = state.owner.table
     cdef uintptr_t context = state.owner.context, stream = state.handle, graph = it.handle

@@ -32,6 +32,7 @@ cdef class Operation:
     cdef tuple operands  # views of its own, since the user may close the buffers
     cdef Py_ssize_t read
     cdef object label
+    cdef bint unchecked
 
     cdef int admit(self) except -1:
         """Raise what it would, and enqueue nothing."""
@@ -165,6 +166,7 @@ cdef Operation keep_call(Kind kind, Stream stream, subject):
         return None
     cdef Operation it = Operation.__new__(Operation)
     it.kind, it.stream, it.subject, it.operands = kind, stream, subject, ()
+    it.unchecked = observers.this_thread.unchecked
     sequence.add(it)
     return it
 
@@ -218,7 +220,9 @@ cdef int enqueue_all(list operations, list streams, tuple events) except -1:
                 for operation in operations:
                     operation.admit()
             enqueue_together(operations[start:at], None if start else streams, ())
-            (<Operation>operations[at]).enqueue_alone()
+            operation = <Operation>operations[at]
+            with observers.unchecked() if operation.unchecked else UNTRACED:
+                operation.enqueue_alone()
             start = at + 1
     return enqueue_together(operations[start:], None if start else streams, events)
 

@@ -18,9 +18,12 @@ from cudabind.comm.calls import Call, difference, refuse
 from cudabind.comm.transport import Transport
 from cudabind.errors import CaptureError
 
+_GROUP_AROUND_A_SEQUENCE = "a prepared sequence with collectives cannot be in a group: put the group in it"
+
 
 class _ThisThread(threading.local):
     group: list[Call] | None = None
+    sequence: object = None  # that was being prepared when the outermost group began
 
 
 this_thread = _ThisThread()
@@ -28,6 +31,8 @@ this_thread = _ThisThread()
 
 def submit(call: Call) -> None:
     if (open_group := this_thread.group) is not None:
+        if preparing and preparing.get(threading.get_ident()) is not this_thread.sequence:
+            raise CaptureError(_GROUP_AROUND_A_SEQUENCE)
         open_group.append(call)
     elif preparing:
         as_one_operation(call.stream, _run_anew, [call])
@@ -45,6 +50,8 @@ def _run_alone(call: Call) -> None:
 
 def _run_anew(calls: Sequence[Call]) -> None:
     """A prepared sequence makes its calls many times, and each time they get numbers of their own."""
+    if this_thread.group is not None:
+        raise CaptureError(_GROUP_AROUND_A_SEQUENCE)
     if len(calls) == 1:
         _run_alone(calls[0].again())
     else:
@@ -60,11 +67,13 @@ def refuse_group(what: str) -> None:
 def group() -> Iterator[None]:
     outer = this_thread.group
     calls: list[Call] = []
+    if outer is None:
+        this_thread.sequence = preparing.get(threading.get_ident())
     try:
         this_thread.group = calls
         yield
     finally:
-        this_thread.group = outer
+        this_thread.group, this_thread.sequence = outer, None if outer is None else this_thread.sequence
     if outer is not None:
         outer += calls
     elif calls and preparing:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Protocol
 
 from cudabind._engine import Capture, Graph, Stream, StreamState, observers, stream_state
@@ -9,7 +10,11 @@ from cudabind.errors import Error
 
 
 class Recorder(Protocol):
-    """One graph of a framework that must capture by itself, as torch must for its allocator and generator."""
+    """One graph of a framework that must capture by itself, as torch must for its allocator and generator.
+
+    If launching a `CUgraphExec` is all that its `replay` does, it may set an attribute `executable` to that
+    handle. Later replays then launch it without any Python.
+    """
 
     def begin(self) -> None:
         """Start capturing the stream."""
@@ -59,7 +64,7 @@ class ForeignCapture(OwnCapture):
 
     def finish(self, captured: Capture) -> None:
         self._recorder.end()
-        captured.finish(self._owner, None, self._recorder.replay)
+        captured.finish(self._owner, None, partial(_replay, self._recorder))
 
     def abandon(self) -> None:
         # torch cleans up only after a capture that ends well. Otherwise its generator stays unusable.
@@ -69,6 +74,11 @@ class ForeignCapture(OwnCapture):
             self._recorder.end()
         super().abandon()
         del self._owner  # which a traceback would otherwise keep
+
+
+def _replay(recorder: Recorder, stream: int) -> int | None:
+    recorder.replay(stream)
+    return getattr(recorder, "executable", None)
 
 
 @contextmanager

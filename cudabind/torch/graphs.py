@@ -3,10 +3,12 @@
 import threading
 import warnings
 import weakref
+from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from cudabind.torch.streams import current, is_current
+from cudabind.torch.streams import current
 
 # Emptying torch's cache waits for the whole GPU, so it is done only where it saves this much.
 _LEAST_RELEASED = 256 << 20
@@ -46,13 +48,27 @@ def needs_room(stream: torch.cuda.Stream) -> bool:
     return bool(free + family.spare_bytes(stream.device) < _HEADROOM * family.pool_bytes)
 
 
+class _Operations(TorchDispatchMode):  # type: ignore[misc]
+    seen = False
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # which would import it
+
+    def __torch_dispatch__(self, function: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        self.seen = True
+        return function(*args, **(kwargs or {}))
+
+
 class TorchRecorder:
-    """Made with its stream as torch's current one. It must still be that for `begin` and `end`."""
+    """Made with its stream and its generator as torch's current ones, as they are for `begin` and `end`."""
 
     def __init__(self, kept: object) -> None:
         self._stream, self._kept = torch.cuda.current_stream(), kept
         self._handle, place = self._stream.cuda_stream, self._stream.device
-        self._index = place.index
+        self._state = torch.cuda.default_generators[place.index].graphsafe_get_state()
+        self._has_replayed = False
+        self.executable: int | None = None
         self._family = _families.setdefault((place.index, self._handle), _Family())
         if _is_worth_releasing(self._family.spare_bytes(place), place):
             torch.cuda.empty_cache()
@@ -71,11 +87,24 @@ class TorchRecorder:
 
     def replay(self, stream: int) -> None:
         theirs = self._stream
-        if is_current(self._index, stream):  # as in a solver's call
-            self._graph.replay()
-            return
         with current(theirs if stream == self._handle else torch.cuda.ExternalStream(stream, theirs.device)):
+            if self._has_replayed:
+                self._graph.replay()
+            else:
+                self._replay_watching()
+
+    def _replay_watching(self) -> None:
+        """Ahead of a graph that draws random numbers, torch fills in its generators' offsets."""
+        watch, offset = _Operations(), self._state.get_offset()
+        # Not as a `with` block, which sets flags that other threads' tracing would see.
+        torch._C._push_on_torch_dispatch_stack(watch)
+        try:
             self._graph.replay()
+        finally:
+            torch._C._pop_torch_dispatch_stack(None)
+        self._has_replayed = True
+        if not watch.seen and self._state.get_offset() == offset:
+            self.executable = self._graph.raw_cuda_graph_exec()
 
     def close(self) -> None:
         del self._graph, self._family, self._kept

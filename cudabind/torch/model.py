@@ -333,8 +333,10 @@ class TorchModel(FrameworkModel):
             return
         with self._on_stream():
             self._binding.put_back()  # now, or every replay would repeat the copy
-            recorder = graphs.TorchRecorder(self._binding.places())
-            with self._generator.in_use(), stream.capture(by=recorder, strict=True) as graph:
+            with (
+                self._generator.in_use(),
+                stream.capture(by=graphs.TorchRecorder(self._binding.places()), strict=True) as graph,
+            ):
                 yield graph
 
     def needs_room(self) -> bool:

@@ -20,12 +20,14 @@ def as_torch_stream(stream: Stream, place: torch.device) -> Any:
 
 def current(stream: Any, handover: Any = None) -> AbstractContextManager[None]:
     """Make a torch stream and its GPU current. With an event, work before and after is in order with it."""
+    index = stream.device_index
     # As all through a solver's call. The public way to ask takes as long as a launch.
-    return _AS_IT_IS if is_current(stream.device_index, stream.cuda_stream) else _Switch(stream, handover)
-
-
-def is_current(index: int, handle: int) -> bool:
-    return bool(torch._C._cuda_getDevice() == index and torch._C._cuda_getCurrentRawStream(index) == handle)
+    if (
+        torch._C._cuda_getDevice() == index
+        and torch._C._cuda_getCurrentRawStream(index) == stream.cuda_stream
+    ):
+        return _AS_IT_IS
+    return _Switch(stream, handover)
 
 
 @lru_cache(maxsize=256)

@@ -3,6 +3,7 @@
 import ctypes
 import os
 from contextlib import suppress
+from threading import get_ident
 
 _libc = ctypes.PyDLL(None)
 
@@ -19,17 +20,16 @@ class SharedCore:
 
     def __init__(self) -> None:
         self._core = 0
-        self.members: dict[object, set[int]] = {}  # each with the cores that its thread had before
+        self.threads: dict[int, set[int]] = {}  # by identity, with the cores that each had before
 
-    def join(self, member: object) -> None:
+    def join(self) -> None:
         """Move the calling thread, unless it is kept off that core."""
-        if not self.members:
+        if not self.threads:
             self._core = _libc.sched_getcpu()
-        self.members[member] = allowed = os.sched_getaffinity(0)
+        self.threads[get_ident()] = allowed = os.sched_getaffinity(0)
         _confine(allowed & {self._core} or allowed)
 
-    def leave(self, member: object) -> None:
+    def leave(self) -> None:
         """Before the user's code runs, whose threads and processes would inherit the one core."""
-        if (allowed := self.members.get(member)) is not None:
+        if (allowed := self.threads.pop(get_ident(), None)) is not None:
             _confine(allowed)
-            del self.members[member]

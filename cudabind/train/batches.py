@@ -28,7 +28,7 @@ Batch = Any  # a tuple or a mapping, of Buffers, of more of these or lists, and 
 Structure = tuple[Any, ...] | None
 
 
-ONLY_BUFFERS = {Buffer}
+_ONLY_BUFFERS = {Buffer}
 
 
 class Flat(NamedTuple):
@@ -38,8 +38,8 @@ class Flat(NamedTuple):
 
 
 def flatten(batch: Batch) -> Flat:
-    if type(batch) is tuple and ONLY_BUFFERS.issuperset(map(type, batch)):
-        return tuple.__new__(Flat, (None, batch, ()))  # without its constructor's Python
+    if type(batch) is tuple and _ONLY_BUFFERS.issuperset(map(type, batch)):
+        return Flat(None, batch, ())
     buffers: list[Buffer] = []
     objects: list[object] = []
     return Flat(_walk(batch, buffers, objects), buffers, objects)
@@ -87,6 +87,8 @@ def _lengths(fields: Any) -> list[int]:
 
 
 def require_batch(batch: Any) -> None:
+    if type(batch) is tuple and batch and _ONLY_BUFFERS.issuperset(map(type, batch)):
+        return
     parts = list(leaves(batch)) if isinstance(batch, tuple | list | Mapping) else []
     arrays = [each for each in parts if getattr(each, "shape", None) or isinstance(each, Buffer)]
     is_empty = isinstance(batch, tuple | Mapping) and bool(batch) and not parts

@@ -13,6 +13,8 @@ from cudabind.train.affinity import SharedCore
 from cudabind.train.signals import Signals
 from cudabind.train.wakeup import WakeupEvent
 
+_USUAL_SECONDS = 0.01  # of a wait, which is slept through without the cost of a deadline
+
 
 class Late(Timeout):
     """Another worker's doing, and so never the first cause."""
@@ -28,13 +30,15 @@ class Barrier:
     def __init__(self, ranks: list[int]) -> None:
         self.counts, self.promises = dict.fromkeys(ranks, 0.0), dict.fromkeys(ranks, 0.0)
         self._wakeups = {rank: WakeupEvent() for rank in ranks}
-        self._waiting: dict[int, tuple[dict[int, float], float]] = {}  # by rank: on which, and for what
+        self._waiting: dict[int, tuple[bool, float]] = {}  # by rank: whether for promises, and how high
 
     def advance(self, rank: int, count: float, promise: float) -> None:
         self.counts[rank], self.promises[rank] = count, promise
-        for other, (numbers, wanted) in self._waiting.copy().items():
-            if min(numbers.values()) >= wanted:
-                self._wakeups[other].set()
+        if self._waiting:
+            least = min(self.counts.values()), min(self.promises.values())
+            for other, (promised, wanted) in self._waiting.copy().items():
+                if least[promised] >= wanted:
+                    self._wakeups[other].set()
 
     def leave(self, rank: int) -> None:
         """A worker that has ended counts as there."""
@@ -54,16 +58,18 @@ class Barrier:
         rank, late = comm.rank, list[int]()
 
         def all_came(seconds: float) -> bool:
-            if min(numbers.values()) < wanted:  # or the last came before this one was known to be waiting
-                self._wakeups[rank].wait(seconds)
+            self._wakeups[rank].wait(seconds)
             late[:] = [other for other, theirs in numbers.items() if theirs < wanted]
             if late:
                 comm.raise_if_failed()
             return not late
 
         try:
-            self._waiting[rank] = numbers, wanted
-            wait_until(all_came, comm.timeout)
+            self._waiting[rank] = numbers is self.promises, wanted
+            if min(numbers.values()) < wanted:  # or the last came before this one was known to be waiting
+                self._wakeups[rank].wait(_USUAL_SECONDS)
+            if min(numbers.values()) < wanted:
+                wait_until(all_came, comm.timeout)
         except Timeout:
             comm.raise_if_failed()  # which may have been what timed out
             cause = f"worker {', '.join(map(str, late))} was not ready in {comm.timeout:g} s"
@@ -95,6 +101,10 @@ class CollectiveGuard:
     def barriers_passed(self) -> int:
         return int(self._barrier.counts[self._rank])
 
+    @property
+    def has_promised(self) -> bool:
+        return self._barrier.promises[self._rank] > self._barrier.counts[self._rank]
+
     def promise(self, barriers: int, further: int) -> bool:
         """For blocks that would pass so many barriers, and `further` after them. Waits for all to answer.
 
@@ -103,7 +113,7 @@ class CollectiveGuard:
         """
         barrier, promises = self._barrier, self._barrier.promises
         start = barrier.counts[self._rank]
-        barrier.advance(self._rank, start, start + barriers + further)
+        barrier.advance(self._rank, start, max(start + barriers + further, promises[self._rank]))
         barrier.wait_for_all(self.comm, promises, start + 1)
         return min(promises.values()) >= start + barriers
 
@@ -118,7 +128,8 @@ class CollectiveGuard:
     def withdraw_promise(self) -> None:
         """And wait until none of this worker's collectives waits for another thread."""
         barrier = self._barrier
-        if barrier.promises[self._rank] > (count := barrier.counts[self._rank]):
+        if self.has_promised:
+            count = barrier.counts[self._rank]
             barrier.advance(self._rank, count, count)
             barrier.wait_for_all(self.comm, barrier.counts, count)
 

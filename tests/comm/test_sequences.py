@@ -1,5 +1,7 @@
 """Collectives in prepared sequences."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -58,3 +60,12 @@ def test_the_deadline_reaches_a_wait_on_another_stream(crew, replayed):
         member.meet()
 
     crew(2, work)
+
+
+def test_a_group_around_a_sequence_is_refused(device, stream):
+    buffer = device.zeros(1, "float32")
+    with cb.Comm.init_all([device], transport="in-process")[0] as comm:
+        prepare = partial(cb.PreparedSequence, lambda: comm.all_reduce(buffer, stream=stream))
+        for call in (prepare, prepare().enqueue):
+            with comm.group(), pytest.raises(cb.CaptureError, match="put the group in it"):
+                call()

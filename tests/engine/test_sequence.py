@@ -200,8 +200,11 @@ def test_the_race_checker_sees_each_operation(device, stream, other):
     with checking(True):
         buffer = device.zeros(1, "int32")
         sequence = cb.PreparedSequence(stream.fill, buffer, 1)
+        with cb.unchecked():
+            on_purpose = cb.PreparedSequence(stream.fill, buffer, 1)
         stream.synchronize()
         other.fill(buffer, 2)
+        on_purpose.enqueue()
         with pytest.raises(cb.RaceError, match="fill"):
             sequence.enqueue()
 

@@ -3,12 +3,13 @@
 import operator
 import sys
 import weakref
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from cudabind.core import PreparedSequence, Stream
-from cudabind.train.batches import ONLY_BUFFERS, Batch, require_batch
+from cudabind.train.batches import Batch, require_batch
 from cudabind.train.data.prefetch import Prefetcher
+from cudabind.train.data.prefetch.slot import Slot
 from cudabind.train.data.sources import IterableSource
 from cudabind.train.data.sources.rows import Order, RowSource, Start
 from cudabind.train.data.sources.same_rows import has_fixed_rows, require_own_rows
@@ -48,8 +49,12 @@ class PeekableBatches:
         self._seekable = hasattr(batches, "seek") and hasattr(batches, "position")
         self.held: Batch | None = None
         # A prefetcher leaves the held batch's operations to `flush`, which takes other sequences along.
-        self.unflushed = batches._queue if isinstance(batches, Prefetcher) else PreparedSequence()
-        self.flush = batches._flush if isinstance(batches, Prefetcher) else self.unflushed.enqueue
+        self._unflushed = batches._queue if isinstance(batches, Prefetcher) else PreparedSequence()
+        self.flush = batches._flush if isinstance(batches, Prefetcher) else self._unflushed.enqueue
+        self.notes_ahead = batches._notes_ahead if isinstance(batches, Prefetcher) else list[Any]
+        # The held batch's, as `Slot.keep_untouched` takes them, until any code but the solver's has run.
+        self.slot: Slot | None = None
+        self.note: Any = None
         source: Any = batches._source if isinstance(batches, Prefetcher) else None
         self.sharded_to = source.size if isinstance(source, Shard) else 1
         source = source._sharder.source if isinstance(source, Shard) else source
@@ -67,17 +72,22 @@ class PeekableBatches:
         """The next batch, or None at the end. `check` may raise while a prefetcher's source is late."""
         if self.held is None:
             try:
-                batch = self._batches._take(check, True) if self.prefetched else next(self._iterator)
+                if self.prefetched:
+                    batch, self.note, self.slot = self._batches._take(check, True)
+                else:
+                    batch = next(self._iterator)
             except StopIteration:
                 return None
-            if type(batch) is not tuple or not batch or not ONLY_BUFFERS.issuperset(map(type, batch)):
+            if self.note is None:
                 require_batch(batch)
             self.held = batch
         return self.held
 
-    def this_and_next(self) -> tuple[Hashable, Hashable] | None:
-        """As `Prefetcher._this_and_next`."""
-        return self._batches._this_and_next() if self.prefetched else None
+    def expose(self) -> None:
+        """Before the user's code runs, which may use the held batch or the prefetcher."""
+        self.slot = self.note = None
+        if self._unflushed:
+            self.flush()
 
     def next_is_safe(self) -> bool:
         """Whether no source's death or stall can come between this rank and the batch after the held one."""

@@ -108,7 +108,7 @@ class ControlAllReduce:
         self._has_called = self.called_off = False
         self._passes = 0  # of this step, that are agreed on
         self._requests: list[Callable[[], bool]] = []
-        self._heard_by_all = 0  # the latest step, from 1, whose call every rank has waited for
+        self._heard_by_all = -1  # the current step, from 1, if every rank waits for its call
 
     @property
     def stop_is_requested(self) -> bool:
@@ -120,9 +120,9 @@ class ControlAllReduce:
         """As the other ranks were last told."""
         return bool(self._told[_BATCHES])
 
-    @property
-    def rows_told(self) -> int:
-        return self._told[_ROWS]
+    def has_told(self, rows: int) -> bool:
+        """Whether the device has these rows for the step, or will with the call that is owed."""
+        return self._told[_ROWS] == rows and bool(self._told[_BATCHES] or not self.shared)
 
     def _tell(self, field: int, value: int) -> None:
         if self._told[field] != value:
@@ -171,15 +171,13 @@ class ControlAllReduce:
             if wanted != self._told:
                 for field, value in enumerate(wanted):
                     self._tell(field, value)
-            self._passes = 1
+            self._passes, self._heard_by_all = 1, self._results.enqueued + 1 if self._first else -1
             if has_batch and not (self._first or self._requested or self._in_doubt):
                 self.owed = True
                 return True, False
             self._make_call()
             self._unanswered = True
         first, lost = self._first, self._wait_for_answer()
-        if first:
-            self._heard_by_all = self._results.enqueued + 1
         batches, _, stops = self._heard[:_MISSING]
         self._first = lost or not batches or stops >= (1 if first else self._traffic.comm.size)
         if not self._first:
@@ -250,7 +248,8 @@ class ControlAllReduce:
         if heard_by > self._results.collected:
             with aborting_at_timeout(self._traffic.comm):
                 self._results.wait_for(heard_by - 1, self._timeout)
-        heard_by = iteration if iteration == self._heard_by_all else heard_by
+        if iteration == self._heard_by_all:
+            heard_by = iteration
         since = self._heard[field]  # which is ahead of `iteration` if an older snapshot has been restored
         return bool(since) and not heard_by < since <= iteration
 

@@ -53,8 +53,8 @@ class Evaluate(Callback):
     def _common_settings(self) -> tuple[object, ...]:
         return (f"Evaluate(every={self._every}, at_start={self._at_start}, sharded=True)",) * self._sharded
 
-    def _uses_device(self, iteration: int) -> bool:
-        return not iteration or bool(self._every and not iteration % self._every)
+    def _is_quiet(self, solver: Solver, iteration: int) -> bool:
+        return bool(iteration % self._every if self._every else iteration)
 
     def on_attach(self, solver: Solver) -> None:
         self._latest = None
@@ -127,6 +127,9 @@ class Log(Callback):
 
     def __init__(self, every: int = 100, *, write: Callable[[str], object] = print) -> None:
         self._every, self._write = at_least(1, "every", every), write
+
+    def _is_quiet(self, solver: Solver, iteration: int) -> bool:
+        return bool(solver.rank or (iteration - solver._results.depth) % self._every)
 
     def on_result(self, solver: Solver, result: StepResult) -> None:
         if not result.iteration % self._every and not solver.rank and result.smoothed_loss is not None:

@@ -19,7 +19,6 @@ from cudabind.train.worker_group import CollectiveGuard
 _MOST_ADDRESSES, _MOST_LAYOUTS = 8, 2  # that are replayed where they lie: some slots, full and short
 _MOST_REMEMBERED = 4096
 _layout_of, _address_of = attrgetter("shape", "dtype"), attrgetter("ptr")
-_place_of = attrgetter("shape", "dtype", "ptr")
 
 
 class Staging:
@@ -140,12 +139,11 @@ class ModelSegment(Segment):
         if self._framework is not None:
             self._framework._weights_changed(finite)
 
-    def key_of(self, batch: Batch) -> Hashable:
-        """Judge a training pass. Those with the same key replay the same graph, if it has been captured."""
-        flat = flatten(batch)
-        self.state = state = self._judge(True, flat)
+    def judge_ahead(self, batch: Batch, flat: Flat) -> Hashable:
+        """The state of the training pass that is to come."""
+        self.state = self._judge(True, flat)
         self.judged = batch, flat
-        return state, flat.structure, *map(_place_of, flat.buffers)
+        return self.state
 
     def graph_in_place(self) -> Graph | None:
         """The one that the pass which was just judged is going to replay, on its batch where that lies."""

@@ -61,9 +61,9 @@ class Callback:
         """What all ranks must have alike, since it makes collectives."""
         return ()
 
-    def _uses_device(self, iteration: int) -> bool:
-        """Whether its built-in hooks may, between the step that ends at this iteration and the next."""
-        return False
+    def _is_quiet(self, solver: Solver, iteration: int) -> bool:
+        """Whether its built-in hooks neither use a device nor run the user's code, after so many steps."""
+        return True
 
     def _unwrapped(self) -> Callback:
         """The callback that the user gave."""
@@ -79,6 +79,7 @@ class Watch(Protocol):
 
 _NAMES = [name for name in vars(Callback) if name.startswith("on_")]
 _OF_EVERY_STEP = ("on_step_start", "on_step_end", "on_result")
+_IsQuiet = Callable[["Solver", int], bool]
 
 
 class Hooks:
@@ -86,23 +87,26 @@ class Hooks:
 
     def __init__(self, callbacks: Iterable[Callback]) -> None:
         self.methods: dict[str, list[Callable[..., object]]] = {name: [] for name in _NAMES}
-        self._device_users: list[Callable[[int], bool]] = []
+        # For those that are not always quiet: of any hook of a step, and of `on_step_start`.
+        self._askers: tuple[list[_IsQuiet], list[_IsQuiet]] = [], []
         for callback in callbacks:
             if not isinstance(callback, Callback):
                 raise TypeError(f"a callback must be an instance of train.Callback, not {callback!r}")
             for name, method in overrides(callback).items():
                 self.methods[name].append(method)
             own = callback._unwrapped()
-            if any(is_users(getattr(own, name)) for name in _OF_EVERY_STEP):
-                self._device_users.append(lambda iteration: True)
-            elif type(own)._uses_device is not Callback._uses_device:
-                self._device_users.append(own._uses_device)
+            for askers, names in zip(self._askers, (_OF_EVERY_STEP, _OF_EVERY_STEP[:1]), strict=True):
+                if any(is_users(getattr(own, name)) for name in names):
+                    askers.append(lambda solver, iteration: False)
+                elif type(own)._is_quiet is not Callback._is_quiet and overrides(own).keys() & set(names):
+                    askers.append(own._is_quiet)
         self.methods["on_attach"].append(lambda solver: solver._state.extras.attached())
         self.watch_gradients = bool(self.methods["on_gradients_ready"])
 
-    def use_device(self, iteration: int) -> bool:
-        """Whether any may, between the step that ends at this iteration and the next."""
-        return bool(self._device_users) and any(uses(iteration) for uses in self._device_users)
+    def are_quiet(self, solver: Solver, iteration: int, at_start: bool = False) -> bool:
+        """As `Callback._is_quiet`, of all."""
+        askers = self._askers[at_start]
+        return not askers or all(is_quiet(solver, iteration) for is_quiet in askers)
 
     def call(self, hook: str, solver: Solver, *args: object) -> None:
         for method in self.methods[hook]:
@@ -123,7 +127,7 @@ class Hooks:
         self.methods[hook].sort(key=lambda each: method in (each, *getattr(each, "args", ())))
 
     def drop(self) -> None:
-        self.methods, self._device_users = {name: [] for name in _NAMES}, []
+        self.methods, self._askers = {name: [] for name in _NAMES}, ([], [])
 
 
 def overrides(callback: Callback) -> dict[str, Callable[..., object]]:

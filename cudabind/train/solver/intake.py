@@ -95,8 +95,7 @@ class Intake:
 
     def flush(self) -> None:
         """Enqueue what the batch and the control all-reduce have left to a steady step's one call."""
-        if self._batches.unflushed:
-            self._batches.flush()
+        self._batches.expose()
         if self.control is not None:
             self.control.flush()
 

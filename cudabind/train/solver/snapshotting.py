@@ -79,13 +79,16 @@ class Snapshots(Callback):
     def _common_settings(self) -> tuple[object, ...]:
         return (f"Snapshots(every={self._every}, resume={self._resume})",)
 
-    def _uses_device(self, iteration: int) -> bool:
-        """Whether a snapshot is due after so many steps."""
+    def _is_quiet(self, solver: Solver, iteration: int) -> bool:
+        if self._solver() is not solver or (self._writing is not None and self._writing.done()):
+            return False
+        return not self._is_due(solver, iteration)
+
+    def _is_due(self, solver: Solver, iteration: int) -> bool:
         if self._every and not iteration % self._every:
             return True
-        if (solver := self._solver()) is None or (control := solver._intake.control) is None:
-            return self._requested
-        return control.is_granted(self._field, iteration)
+        control = solver._intake.control
+        return self._requested if control is None else control.is_granted(self._field, iteration)
 
     def on_attach(self, solver: Solver) -> None:
         control = solver._intake.control  # which takes a request to the other ranks
@@ -142,9 +145,9 @@ class Snapshots(Callback):
 
     def on_step_end(self, solver: Solver) -> None:
         self._taken_at = None
-        if self._uses_device(solver.iteration):
+        if self._is_due(solver, solver.iteration):
             self._take(solver)
-        elif self._writing is not None and self._writing.done():
+        elif self._writing is not None and self._writing.done() and not solver._steady.has_promised:
             self.wait()
 
     def on_settle(self, solver: Solver) -> None:

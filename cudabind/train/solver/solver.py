@@ -135,7 +135,7 @@ class Solver:
         self._in_lockstep = runner is not None and self._shared and runner.in_lockstep
         control = runner.control if runner is not None and self._shared else None
         self._intake = Intake(self._peekable, self._passes, self._stop_requests, control, comm, stream)
-        self._steady = SteadySteps(self._passes, self._peekable, self._results, runner)
+        self._steady = SteadySteps(self._passes, self._peekable, self._results, runner, timeout)
         self.graphs = graphs
         settings = {
             "the optimizer": optimizer,
@@ -180,7 +180,7 @@ class Solver:
             if not self._begin_step(at_end):
                 return False
             if hooks.methods["on_step_start"]:
-                if hooks.use_device(results.enqueued):
+                if not hooks.are_quiet(self, results.enqueued, at_start=True):
                     intake.flush()
                 hooks.call("on_step_start", self)
             results.post(self._update.rate(results.enqueued))
@@ -243,12 +243,12 @@ class Solver:
             raise
         self._peekable.held = None
 
-    def _goes_on_quietly(self) -> bool:
-        """Whether this call takes another step after this one, with nothing between that uses the device."""
-        iteration = self._results.enqueued + 1
+    def _goes_on_quietly(self, steps: int) -> bool:
+        """Whether this call takes another step after so many, with only quiet callbacks before it."""
+        iteration = self._results.enqueued + steps
         if iteration == self._call_ends_at or not iteration % _STEPS_BETWEEN_COMPARISONS:
             return False
-        return not self._hooks.use_device(iteration)
+        return self._hooks.are_quiet(self, iteration)
 
     def _gradients_ready(self) -> None:
         with self._segment.gradients_counting():
@@ -371,6 +371,7 @@ class Solver:
     def synchronize(self, timeout: float | None = None) -> None:
         """Wait for the stream, and pass on the results of all steps."""
         self._require_open()
+        self._steady.leave_core()
         with self._segment.ordered():
             self.stream.synchronize(self.timeout if timeout is None else timeout)
             self._segment.caller_had_control = True
@@ -537,11 +538,11 @@ class Solver:
         try:
             while taken < most and self._step(solving):
                 taken += 1
-        except Exception:
+        except Exception as error:
             if not self._closed:
+                steady.break_promise(error)
                 with suppress(Error):  # it would only hide the cause
                     intake.flush()
-                    steady.let_others_catch_up()
             raise
         finally:
             steady.leave_core()

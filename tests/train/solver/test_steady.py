@@ -5,6 +5,7 @@ import sys
 import threading
 import time
 from collections import Counter
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ from cudabind.train.solver import steady
 from cudabind.train.worker_group import Barrier
 from support.rules import samples
 from support.running import PATIENCE
-from support.sharing import EXCHANGES, Layered
+from support.sharing import EXCHANGES, At, Layered
 
 SCHEDULED = train.Adam(lambda iteration: 0.01 / (1 + iteration % 5), clip_norm=3)
 ONE_BUCKET = train.AverageGradients()
@@ -101,8 +102,8 @@ def test_threads_meet_for_a_snapshot_and_not_for_steady_steps(threaded, meetings
 
 
 @pytest.mark.crews("stand-in", "threads")
-def test_a_worker_runs_one_step_ahead_of_one_that_has_promised_it(threaded):
-    """Rank 1 stands still before its 41st step, which it has promised."""
+def test_a_worker_runs_ahead_of_another_as_far_as_that_has_promised(threaded):
+    """Rank 1 stands still before its 41st step. It has promised the two whose batches it has."""
     iterations, streams = {}, {}
 
     def rate(iteration):
@@ -111,8 +112,8 @@ def test_a_worker_runs_one_step_ahead_of_one_that_has_promised_it(threaded):
         if iteration < 40:  # so that the next batches are loaded, without which nothing is promised
             streams[rank].synchronize()
         elif rank and iteration == 40:
-            cb.wait_until(lambda s: time.sleep(s) or (iterations[0] > 40 and 0 in barrier._waiting), PATIENCE)
-            assert iterations[0] == 41
+            cb.wait_until(lambda s: time.sleep(s) or (iterations[0] > 41 and 0 in barrier._waiting), PATIENCE)
+            assert iterations[0] == 42
             assert barrier.counts[0] == barrier.promises[1] > barrier.counts[1]
         return 0.01
 
@@ -208,7 +209,13 @@ def test_threads_share_a_core_in_steady_steps_and_never_in_other_code(team, work
             return 0.01 / (iteration != 45)
 
         (evaluate := train.Evaluate([], 20))._evaluate = look
-        settings = {"optimizer": train.SGD(rate), "during": look, "between": look, "callbacks": [evaluate]}
+        log = train.Log(22, write=look)
+        settings = {
+            "optimizer": train.SGD(rate),
+            "during": look,
+            "between": look,
+            "callbacks": [evaluate, log],
+        }
         with pytest.raises(ZeroDivisionError):
             trained(None, worker.stream, [30, 30], rows=400, **settings)
         look()
@@ -217,3 +224,85 @@ def test_threads_share_a_core_in_steady_steps_and_never_in_other_code(team, work
     train.run_workers(team(workers), work)
     assert len(set().union(*cores)) == (1 if workers > 1 else len(usual))
     assert elsewhere == [usual] * len(elsewhere)
+
+
+class Starting(train.Callback):
+    def on_step_start(self, solver):
+        pass
+
+
+@pytest.mark.crews("stand-in")
+@pytest.mark.parametrize("callback", [Starting(), At(0, None)])
+def test_threads_do_not_meet_around_each_collective_for_a_callback(threaded, meetings, tmp_path, callback):
+    """Only a call of `on_step_start` comes after the control all-reduce, and so needs a meeting."""
+
+    def work(worker):
+        seen, callbacks = [], [callback, train.Snapshots(tmp_path)]
+        settings = {"during": lambda solver: seen.append(meetings[worker.rank]), "exchange": ONE_BUCKET}
+        return trained(worker.comm, worker.stream, [20, 10], rows=400, callbacks=callbacks, **settings)[
+            0
+        ], seen
+
+    def eager(worker):
+        return trained(worker.comm, worker.stream, [30], rows=400, graphs=False)[0]
+
+    expected = threaded(2, lambda devices: train.run_workers(devices, eager))[0]
+    for weights, (before, after) in threaded(2, lambda devices: train.run_workers(devices, work)):
+        assert (weights, after - before) == (expected, 2 * 10 * isinstance(callback, Starting))
+
+
+@pytest.mark.crews("stand-in", "threads")
+def test_a_worker_that_cannot_take_a_promised_step_aborts_before_its_handler_runs(threaded):
+    def work(worker):
+        def rate(iteration):
+            worker.stream.synchronize()  # so that the next batches are loaded
+            return 0.01 / (iteration != 40 or not worker.rank)
+
+        with pytest.raises((ZeroDivisionError, cb.Aborted)):
+            trained(worker.comm, worker.stream, [60], rows=4000, optimizer=train.SGD(rate))
+        worker.comm.raise_if_failed()
+
+    with pytest.raises(cb.Aborted, match="ZeroDivisionError"):
+        threaded(2, lambda devices: train.run_workers(devices, work))
+
+
+@pytest.mark.crews("stand-in", "threads")
+def test_workers_go_on_after_a_snapshot_could_not_be_written(threaded, tmp_path):
+    def work(worker):
+        stream, snapshots, failures = worker.stream, train.Snapshots(tmp_path, 50), 0
+        snapshots._files.add = lambda snapshot: 1 / 0
+        with train.Prefetcher(
+            train.ArraySource(samples(4000), 4, rank=worker.rank, size=2), stream
+        ) as batches:
+            settings = {"stream": stream, "comm": worker.comm, "callbacks": [snapshots]}
+            solver = train.Solver(Layered(stream), batches, SCHEDULED, **settings)
+            while solver.iteration < 190:
+                try:
+                    solver.step(190 - solver.iteration)
+                except ZeroDivisionError:
+                    failures += 1
+            solver.synchronize()
+            with suppress(ZeroDivisionError):
+                solver.close()
+        return failures
+
+    first, second = threaded(2, lambda devices: train.run_workers(devices, work))
+    assert (first >= 2, second) == (True, 0)
+
+
+def test_a_request_after_going_back_to_the_first_step_reaches_all_ranks_in_one_step(on_ranks, tmp_path):
+    def work(comm, stream):
+        snapshots = train.Snapshots(tmp_path / "asked")
+
+        def during(solver):
+            if not solver.iteration:
+                solver.save(tmp_path / "start")
+            elif solver.iteration == 30:
+                solver.restore(tmp_path / "start")
+                if comm.rank:
+                    snapshots.request()
+
+        trained(comm, stream, [0, 30, 12], during=during, callbacks=[snapshots])
+        return [train.Snapshot.read(path).iteration for path in snapshots.paths]
+
+    assert on_ranks(2, work)[0] == [9]

@@ -4,7 +4,7 @@ import math
 import os
 import time
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Final, Self
 
 from cudabind.core import Event, PreparedSequence, Stream, running_time, span
@@ -12,6 +12,7 @@ from cudabind.errors import CaptureError, Closed, Timeout
 from cudabind.train.checks import at_least
 from cudabind.train.data.prefetch.feeds import Feed, ThreadFeed
 from cudabind.train.data.prefetch.lending import Wrap
+from cudabind.train.data.prefetch.slot import Slot
 from cudabind.train.data.prefetch.slots import Slots
 from cudabind.train.data.prefetch.statistics import PrefetchStats
 from cudabind.train.data.prefetch.transforming import Transforms, fitted
@@ -109,16 +110,19 @@ class Prefetcher:
         if feed is not None and not feed.slots.quick:
             feed.release()
 
-    def _this_and_next(self) -> tuple[Hashable, Hashable] | None:
-        """What is the same for batches with the same addresses, shapes and structure.
+    def _notes_ahead(self) -> list[Any]:
+        """Those on the next batches, as far as they are loaded and have one.
 
-        None unless the next is loaded, and loading more is sure not to allocate or to run the user's code.
+        There are none unless loading more is sure not to allocate, or to run the user's code.
         """
+        notes = []
         for feed in self._feeds:
-            if feed.filled > feed.taken and feed.slots.arrays is not None:
-                this, following = feed.ring[(feed.taken - 1) % feed.depth], feed.ring[feed.taken % feed.depth]
-                return (this.layout.number, this.filled), (following.layout.number, following.filled)
-        return None
+            for number in range(feed.taken, feed.filled if feed.slots.arrays else 0):
+                slot = feed.ring[number % feed.depth]
+                if slot.untouched is None or slot.untouched[:2] != (slot.layout, slot.filled):
+                    break
+                notes.append(slot.untouched[3])
+        return notes
 
     def __len__(self) -> int:
         """The batches of one epoch, as for a DataLoader. Raises TypeError if the source does not say."""
@@ -139,12 +143,12 @@ class Prefetcher:
     def take(self, *, check: Callable[[], object] | None = None) -> Any:
         """As `next`. While the source is late, `check` is called every 20 ms, and may raise to give up."""
         self._refuse_capture()
-        return self._take(check, False)
+        return self._take(check, False)[0]
 
     __next__ = take
 
-    def _take(self, check: Callable[[], object] | None, deferring: bool) -> Any:
-        """With `deferring`, the batch is ready in the stream's order only after `_flush`."""
+    def _take(self, check: Callable[[], object] | None, deferring: bool) -> tuple[Any, Any, Slot]:
+        """As `Slot.batch`, and the slot. With `deferring`, the batch is ready only after `_flush`."""
         meter, stream, asked = self._meter, self.stream, time.perf_counter()
         deadline = running_time() + self._timeout if self._waits_on_host and self._timeout else 0
         feed = self._feeds[0] if self._feeds else self._open()
@@ -180,12 +184,12 @@ class Prefetcher:
         if not came:
             stalls.running, self._end_was_told = False, True
             raise _end_of(feed)
-        batch, now = slot.batch(), time.perf_counter()
+        taken, now = (*slot.batch(), slot), time.perf_counter()
         meter.began, meter.latest = meter.began or asked, now
         meter.waited += now - asked
         stalls.count += 1
         feed.taken += 1
-        return batch
+        return taken
 
     def _give_up(self, error: BaseException, feed: Feed, asked: float) -> None:
         """Raises a clearer error, where there is one."""

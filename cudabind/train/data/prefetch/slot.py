@@ -19,8 +19,6 @@ _LEAST_APART_BYTES = 256 << 10  # beside a copy of this much, a further call doe
 _MOST_LAYOUTS = 64  # that a slot remembers
 _FIRST = -100  # a priority, so that a batch's kernels do not queue behind the model's
 
-_layout_numbers = itertools.count()
-
 
 def _starts(fields: Sequence[Field]) -> list[int]:
     return [0, *itertools.accumulate(-(-bytes_of(it) // _ALIGNMENT) * _ALIGNMENT for it in fields)]
@@ -65,7 +63,7 @@ class Layout:
         self.arrays = tuple(
             np.ndarray(it.shape, it.dtype, on_host, it.ptr - pinned.ptr) for it in self.loaded
         )
-        self.number, self.uploads = next(_layout_numbers), dict[Hashable, PreparedSequence]()
+        self.uploads: dict[Hashable, PreparedSequence] = {}
         self.buffers = self.raw  # which the consumer gets
         self.transforms: dict[int, FittedTransform] = {}
         self.lender: Lender | None = None  # made on the consumer's thread, where its framework is at home
@@ -100,6 +98,8 @@ class Slot:
         self.detour: in_place.Detour | None = None
         self.filled = Filled(None)
         self._lent: Lender | None = None
+        # A batch that came back untouched, with what it was made for and its consumer's note on it.
+        self.untouched: tuple[Layout, Filled, Any, Any] | None = None
         self._is_kept = False  # whether the consumer has been seen to keep a batch
         self.renew()
         self.read = reader.into(self.layout.arrays) if reader else None
@@ -114,7 +114,7 @@ class Slot:
         self._renewing = True  # so that a renewal which Ctrl-C cuts short is done again
         if self._lent is not None:  # so what it keeps should be no larger than it needs to be
             self._is_kept, self._sizes = True, {}
-        self._parts, self._layouts = dict[object, Buffer](), dict[object, Layout]()
+        self._parts, self._layouts, self.untouched = dict[object, Buffer](), dict[object, Layout](), None
         self._lay_out(self._fields)
         if self.detour is not None and self.reader is not None:
             pairs = zip(self.reader.placed, self.detour.copies, strict=True)
@@ -169,13 +169,21 @@ class Slot:
             del self._layouts[next(iter(self._layouts))]
         self._fields, self.layout, self._layouts[fields] = fields, layout, layout
 
-    def batch(self) -> Any:
-        layout, (build, rows) = self.layout, self.filled
+    def batch(self) -> tuple[Any, Any]:
+        """And the consumer's note, if it has had this very batch of views before."""
+        layout, untouched, self.untouched = self.layout, self.untouched, None
         self._lent = layout.lender = lender = layout.lender or Lender(layout.buffers, self._wrap)
+        if untouched is not None and untouched[0] is layout and untouched[1] is self.filled:
+            return untouched[2:]
+        build, rows = self.filled
         views = tuple(map(operator.call, lender.viewers))
         if rows is not None:
             views = tuple(view[:rows] for view in views)
-        return views if build is None else build(views)
+        return views if build is None else build(views), None
+
+    def keep_untouched(self, batch: Any, note: Any) -> None:
+        """The latest batch, to which nothing else refers. Its views will serve the next that is like it."""
+        self.untouched, self._lent = (self.layout, self.filled, batch, note), None
 
     def is_held(self) -> bool:
         """Whether anything of the consumer's refers to the latest batch. Pending work and graphs do not."""
@@ -185,5 +193,6 @@ class Slot:
     def close(self) -> None:
         """Its prepared uploads would keep an array locked that is read in place."""
         self.stream.close()
+        self.untouched = None
         for layout in (self.layout, *self._layouts.copy().values()):
             layout.uploads.clear()

@@ -36,7 +36,6 @@ class ExchangeRunner:
         if not isinstance(self._sharing, Sharing):
             raise TypeError(f"an exchange's start must return a train.Sharing, not {self._sharing!r}")
         self.unsettled = False
-        self.repeats = False  # whether all further steps enqueue what the next one does
         self._steps = 0
         # With nothing to settle, the ranks' weights are the same after every step.
         self.in_lockstep = type(self._sharing).settle is Sharing.settle
@@ -63,7 +62,11 @@ class ExchangeRunner:
         finally:
             replica._before_update = None
         self._steps += 1
-        self.repeats = self._sharing._is_uniform and self._steps >= STEPS_TO_CAPTURE
+
+    def repeats_with(self, rows: int) -> bool:
+        """Whether this step is going to enqueue what every other with so many rows does."""
+        is_settled = self._sharing._is_uniform and self._steps >= STEPS_TO_CAPTURE
+        return is_settled and self.control.has_told(rows)
 
     def abort_if_shared(self, error: BaseException) -> None:
         """The other ranks have part of this step, and cannot take it back."""
