@@ -38,6 +38,7 @@ class Barrier:
             least = min(self.counts.values()), min(self.promises.values())
             for other, (promised, wanted) in self._waiting.copy().items():
                 if least[promised] >= wanted:
+                    self._waiting.pop(other, None)
                     self._wakeups[other].set()
 
     def leave(self, rank: int) -> None:
@@ -57,18 +58,21 @@ class Barrier:
             return
         rank, late = comm.rank, list[int]()
 
+        def sleep(seconds: float) -> bool:
+            self._waiting[rank] = numbers is self.promises, wanted
+            if min(numbers.values()) < wanted:  # or the last came before this one was known to be waiting
+                self._wakeups[rank].wait(seconds)
+            return min(numbers.values()) >= wanted
+
         def all_came(seconds: float) -> bool:
-            self._wakeups[rank].wait(seconds)
+            sleep(seconds)
             late[:] = [other for other, theirs in numbers.items() if theirs < wanted]
             if late:
                 comm.raise_if_failed()
             return not late
 
         try:
-            self._waiting[rank] = numbers is self.promises, wanted
-            if min(numbers.values()) < wanted:  # or the last came before this one was known to be waiting
-                self._wakeups[rank].wait(_USUAL_SECONDS)
-            if min(numbers.values()) < wanted:
+            if not sleep(_USUAL_SECONDS):
                 wait_until(all_came, comm.timeout)
         except Timeout:
             comm.raise_if_failed()  # which may have been what timed out

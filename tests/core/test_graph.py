@@ -225,3 +225,15 @@ def test_a_graph_counts_its_nodes_by_type(device, stream):
     assert empty.nodes == {}
     is_real = device.kind == "cuda" and AXPY._functions[device]  # the stand-in driver runs twins
     assert graph.nodes == ({"kernel": 2, "memcpy": 1, "memset": 1} if is_real else {"kernel": 4})
+
+
+@pytest.mark.only("cuda")
+def test_another_frameworks_graph_is_launched_directly_once_it_says_so(stream, ones, total):
+    with stream.capture(by=(recorder := Recorder(stream))) as graph:
+        axpy(stream, total, ones)
+    recorder.executable = recorder.body
+    again = cb.PreparedSequence(stream.replay, graph)
+    recorder.replay = None
+    stream.replay(graph)
+    again.enqueue()
+    assert (stream.download(total) == 3).all()

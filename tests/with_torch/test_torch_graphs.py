@@ -12,6 +12,7 @@ from torch.nn.functional import cross_entropy
 import cudabind as cb
 from cudabind import train
 from cudabind.torch import TorchModel
+from cudabind.torch.graphs import TorchRecorder
 from support.torch_modules import (
     assert_same,
     many_and_large,
@@ -101,3 +102,29 @@ def test_a_short_batch_fits_where_only_one_pass_does(stream):
     solve(stream, module, train.ArraySource(arrays, 8, epochs=3), train.SGD(0.1))
     assert module[1].passes == 27
     torch.cuda.empty_cache()
+
+
+@pytest.mark.only("cuda")
+@pytest.mark.parametrize("draws", [False, True])
+def test_only_a_graph_that_draws_random_numbers_is_replayed_through_torch(stream, monkeypatch, draws):
+    module, replays, replay = mlp(*[nn.Dropout()] * draws), [], torch.cuda.CUDAGraph.replay
+    expected = solve(stream, copy.deepcopy(module), source(), train.SGD(0.1), graphs=False)
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda it: replays.append(id(it)) or replay(it))
+    assert_same(solve(stream, module, source(), train.SGD(0.1), graphs=True), expected)
+    assert (len(replays) > len(set(replays)) > 0) if draws else (len(replays) == len(set(replays)) > 0)
+
+
+@pytest.mark.only("cuda")
+def test_a_graph_that_draws_from_another_generator_goes_on_drawing(device, stream):
+    generator, drawn = torch.Generator("cuda"), []
+    with torch.cuda.stream(torch.cuda.ExternalStream(stream.handle)):
+        noise = torch.rand(4, device="cuda", generator=generator)
+        recorder = TorchRecorder(None)
+        recorder._graph.register_generator_state(generator)
+        with stream.capture(by=recorder) as graph:
+            noise.uniform_(generator=generator)
+    for _ in range(3):
+        stream.replay(graph)
+        stream.synchronize()
+        drawn += noise.tolist()
+    assert len(set(drawn)) == 12

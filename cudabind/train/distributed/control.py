@@ -164,7 +164,8 @@ class ControlAllReduce:
         since a second call would have no match.
         """
         if not self._unanswered:
-            self._tell_of_next(missing)
+            if self.next_is_safe is not None:
+                self._tell_of_next(missing, self.next_is_safe)
             self._requested = requested or self._heard[_STOPS] > 0 or self._requested
             wanted = [has_batch, self._told[_ROWS] if rows is None else rows, self._requested]
             wanted += (*self._told[_MISSING:_REQUESTS], *map(operator.call, self._requests))
@@ -189,20 +190,19 @@ class ControlAllReduce:
         """Whether the step may go on to so many passes. A wait that was cut short is taken up again."""
         while self.next_is_safe is not None and not self.called_off and self._passes < passes:
             if not self._unanswered:
-                self._tell_of_next(missing)
+                self._tell_of_next(missing, self.next_is_safe)
                 self._make_call()
                 self._unanswered = self._in_doubt
             self.called_off = self._unanswered and self._wait_for_answer()
             self._passes += 1
         return not self.called_off
 
-    def _tell_of_next(self, missing: bool) -> None:
-        if self.next_is_safe is not None:
-            self._called.synchronize(self._timeout)
-            self._in_doubt = not self._has_called or any(self._heard[_MISSING:_REQUESTS])
-            self._tell(_MISSING, missing)
-            self._tell(_NEXT_IN_DOUBT, not self.next_is_safe())
-            self._has_called = True
+    def _tell_of_next(self, missing: bool, next_is_safe: Callable[[], bool]) -> None:
+        self._called.synchronize(self._timeout)
+        self._in_doubt = not self._has_called or any(self._heard[_MISSING:_REQUESTS])
+        self._tell(_MISSING, missing)
+        self._tell(_NEXT_IN_DOUBT, not next_is_safe())
+        self._has_called = True
 
     def _wait_for_answer(self) -> bool:
         """Return whether a rank has lost its batch."""

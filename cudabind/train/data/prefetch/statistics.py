@@ -10,6 +10,7 @@ from typing import Literal
 
 from cudabind.core import Device, Stream
 from cudabind.errors import Error
+from cudabind.train.worker_group import this_thread
 
 _ALWAYS_TIMED = 16  # spans at the start, while their pace is not known
 _SECONDS_BETWEEN_LAPS = 25e-3  # on average, so that timing takes under a hundredth of the time
@@ -45,6 +46,8 @@ class Stopwatch:
 
     def __init__(self, device: Device, most_pending: int, every: bool = False) -> None:
         self._every = every
+        # Worker threads share the GIL, and so the time that timing may take.
+        self._interval = _SECONDS_BETWEEN_LAPS * (this_thread.group.size if this_thread.group else 1)
         self._laps = [(device.event(timing=True), device.event(timing=True)) for _ in range(most_pending)]
         self._weights = [0.0] * most_pending  # how many spans each lap stands for
         self._stopped = self._collected = 0
@@ -77,7 +80,7 @@ class Stopwatch:
         (count, then), now, weight = self._latest, time.perf_counter(), self._weight
         self._latest = self.count, now
         if self.count >= _ALWAYS_TIMED:
-            fitting = _SECONDS_BETWEEN_LAPS * (self.count - count) / max(now - then, 1e-9)
+            fitting = self._interval * (self.count - count) / max(now - then, 1e-9)
             self._weight = max(min(fitting, 2 * weight), weight / 2, 1)
 
     def _collect(self) -> None:
