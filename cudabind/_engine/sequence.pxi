@@ -174,7 +174,9 @@ cdef Operation keep_call(Kind kind, Stream stream, subject):
 cdef int keep_enqueued(
     Stream stream, Issue issue, void* arguments, tuple operands, Py_ssize_t read, label
 ) except -1:
-    cdef Operation it = None if issue == issue_replay else keep_call(KEEP, stream, None)
+    if issue != NULL and issue != issue_copy and issue != issue_fill and issue != issue_launch:
+        return 0 if issue == issue_replay else refuse_in_sequence("this call")
+    cdef Operation it = keep_call(KEEP, stream, None)
     if it is None:
         return 0
     it.issue, it.operands, it.read, it.label = issue, views_of(operands), read, label

@@ -29,6 +29,7 @@ class Barrier:
 
     def __init__(self, ranks: list[int]) -> None:
         self.counts, self.promises = dict.fromkeys(ranks, 0.0), dict.fromkeys(ranks, 0.0)
+        self.claims = dict.fromkeys(ranks, 0.0)  # how far each has gone, or is about to, on promises
         self._wakeups = {rank: WakeupEvent() for rank in ranks}
         self._waiting: dict[int, tuple[bool, float]] = {}  # by rank: whether for promises, and how high
 
@@ -119,7 +120,10 @@ class CollectiveGuard:
         start = barrier.counts[self._rank]
         barrier.advance(self._rank, start, max(start + barriers + further, promises[self._rank]))
         barrier.wait_for_all(self.comm, promises, start + 1)
-        return min(promises.values()) >= start + barriers
+        barrier.claims[self._rank] = start + barriers  # first, so that one who withdraws now sees it
+        if min(promises.values()) < start + barriers:
+            barrier.claims[self._rank] = start
+        return barrier.claims[self._rank] > start
 
     def keep_promise(self, barriers: int) -> None:
         """Unless it has promised further, waits until the others have enqueued theirs too."""
@@ -129,13 +133,15 @@ class CollectiveGuard:
         if promise == count:
             barrier.wait_for_all(self.comm, barrier.counts, count)
 
-    def withdraw_promise(self) -> None:
-        """And wait until none of this worker's collectives waits for another thread."""
-        barrier = self._barrier
+    def withdraw_promise(self) -> bool:
+        """Return False if another worker has relied on it. If not, wait until all have got this far."""
+        barrier, count = self._barrier, self._barrier.counts[self._rank]
         if self.has_promised:
-            count = barrier.counts[self._rank]
             barrier.advance(self._rank, count, count)
+            if max(barrier.claims.values()) > count:
+                return False
             barrier.wait_for_all(self.comm, barrier.counts, count)
+        return True
 
 
 _GRACE_STEPS = 4  # that an orderly stop takes, which come on top of its deadline

@@ -57,7 +57,7 @@ class Solver:
     With `comm`, every rank must build a solver. That checks that their settings agree, broadcasts rank 0's
     weights, and waits for them. Steps then share through `exchange`, by default `AverageGradients`.
     A rank whose batches have ended takes part without rows, until those of all have. Under NCCL, worker
-    threads also wait for each other, and before a capture for their stream, with the communicator's timeout.
+    threads may also wait for each other, and for their stream, with the communicator's timeout.
     """
 
     def __init__(
@@ -540,8 +540,8 @@ class Solver:
                 taken += 1
         except Exception as error:
             if not self._closed:
-                steady.break_promise(error)
                 with suppress(Error):  # it would only hide the cause
+                    steady.break_promise(error)
                     intake.flush()
             raise
         finally:

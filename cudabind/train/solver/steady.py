@@ -161,8 +161,8 @@ class SteadySteps:
             self._guard.withdraw_promise()
 
     def break_promise(self, error: BaseException) -> None:
-        """Or the others' collectives would wait on their devices, whatever this worker's handler does."""
-        if self._runner is not None and self.has_promised:
+        """A collective that counts on this worker must not wait on its device while a handler runs."""
+        if self._runner is not None and self._guard is not None and not self._guard.withdraw_promise():
             self._runner.abort_if_shared(error)
 
     def leave_core(self) -> None:

@@ -252,18 +252,35 @@ def test_threads_do_not_meet_around_each_collective_for_a_callback(threaded, mee
 
 
 @pytest.mark.crews("stand-in", "threads")
-def test_a_worker_that_cannot_take_a_promised_step_aborts_before_its_handler_runs(threaded):
-    def work(worker):
-        def rate(iteration):
-            worker.stream.synchronize()  # so that the next batches are loaded
-            return 0.01 / (iteration != 40 or not worker.rank)
+@pytest.mark.parametrize("failing", [{1}, {0, 1}])
+def test_an_exception_in_a_promised_step_aborts_only_if_another_worker_has_taken_it(threaded, failing):
+    def run(devices):
+        overtaken = threading.Event()
 
-        with pytest.raises((ZeroDivisionError, cb.Aborted)):
-            trained(worker.comm, worker.stream, [60], rows=4000, optimizer=train.SGD(rate))
-        worker.comm.raise_if_failed()
+        def work(worker):
+            def rate(iteration):
+                if iteration < 40:
+                    worker.stream.synchronize()  # so that the next batches are loaded
+                elif iteration == 41:
+                    overtaken.set()
+                elif iteration == 40 and worker.rank in failing:
+                    assert len(failing) == 2 or overtaken.wait(PATIENCE)
+                    raise ZeroDivisionError
+                return 0.01
 
-    with pytest.raises(cb.Aborted, match="ZeroDivisionError"):
-        threaded(2, lambda devices: train.run_workers(devices, work))
+            with pytest.raises(ZeroDivisionError if worker.rank in failing else cb.Aborted):
+                trained(worker.comm, worker.stream, [60], rows=4000, optimizer=train.SGD(rate))
+            try:
+                worker.comm.barrier()
+            except cb.Aborted as error:
+                outcomes.append("ZeroDivisionError" in str(error))
+
+        outcomes = []
+        with suppress(cb.Aborted):
+            train.run_workers(devices, work)
+        return outcomes
+
+    assert threaded(2, run) == ([True, True] if len(failing) == 1 else [])
 
 
 @pytest.mark.crews("stand-in", "threads")
