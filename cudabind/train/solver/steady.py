@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Callable, Hashable
-from threading import get_ident
 from typing import NamedTuple
 
 from cudabind.core import Graph, PreparedSequence
@@ -11,14 +10,9 @@ from cudabind.train.data.peekable import PeekableBatches
 from cudabind.train.distributed.exchanges.runner import ExchangeRunner
 from cudabind.train.optim.results import Results
 from cudabind.train.solver.passes import Passes
+from cudabind.train.solver.promises import Promises, StepSize
 from cudabind.train.worker_group import this_thread
 
-# A worker's queue must not fill up behind a collective that another has yet to enqueue: a replay of NCCL's,
-# which has a host node, then waits in the driver and holds up all other threads. An H100's queue takes 28 of
-# those, and about 1,000 entries in all. A run of kernels takes one entry, and so does any other node.
-_MOST_BARRIERS_AHEAD = 16  # at two for each replay of collectives
-_MOST_ENTRIES_AHEAD, _KERNELS_AN_ENTRY = 600, 100
-_MOST_NODES_ON_ONE_CORE = 500  # a larger graph may take so long to launch that it should have its own
 _place_of = operator.attrgetter("shape", "dtype", "ptr")
 
 
@@ -38,9 +32,7 @@ def _note_on(batch: Batch) -> _Note:
 class _Step(NamedTuple):
     sequence: PreparedSequence
     bytes_sent: int
-    barriers: int  # that it passed, when it was prepared
-    fitting: int  # how many of it a worker may be ahead of another
-    is_short: bool
+    size: StepSize
 
 
 class SteadySteps:
@@ -48,10 +40,6 @@ class SteadySteps:
 
     That holds for every later batch that has the same graph and as many rows. The rate, the iteration and
     the shares are in buffers.
-
-    Worker threads do not meet around such a step's collectives. Each promises the step to the others as
-    soon as it knows that only these replays will come, which may be a few steps ahead. They also share a
-    core from one such step to the next.
     """
 
     def __init__(
@@ -64,39 +52,24 @@ class SteadySteps:
     ) -> None:
         self._passes, self._batches, self._results, self._runner = passes, batches, results, runner
         self._guard = None if runner is None else runner.traffic.guard
-        # A timeout would break a promise. Further ahead than `depth`, snapshots are not known yet.
-        self._most_ahead = results.depth if timeout is None else 0
-        group = this_thread.group
-        self._core = group.core if group is not None and group.size > 1 else None
+        self._promises = None
+        if (group := this_thread.group) is not None and group.size > 1:
+            # A timeout would break a promise. Further ahead than `depth`, snapshots are not known yet.
+            self._promises = Promises(group, self._guard, results.depth if timeout is None else 0)
         self._preparable: tuple[Hashable, Graph] | None = None  # of the step under way
         self._paused = False
 
     def repeat(self, goes_on_quietly: Callable[[int], bool]) -> bool:
         """Whether it has enqueued the step, with what its batch and its control all-reduce still needed."""
-        passes, runner, batches, segment = self._passes, self._runner, self._batches, self._passes.of_model
-        self._preparable, paused, self._paused = None, self._paused, False
-        if paused or not passes.repeats or passes.count or (batch := batches.held) is None:
+        runner, batches, segment = self._runner, self._batches, self._passes.of_model
+        batch, is_familiar = batches.held, batches.note is not None
+        if (found := self._find(batch)) is None:
             return False
-        if segment.why_eager is not None:  # tracing may follow, and a peer's failure should come before that
+        note, step = found
+        if self._promises and not self._promises.begin(
+            step.size, self._following, goes_on_quietly, is_familiar
+        ):
             return False
-        if not (is_familiar := batches.note is not None):
-            self.leave_core()  # it may be traced
-        rows, flat, key = note = batches.note or _note_on(batch)
-        if not rows or (runner is not None and (not runner.repeats_with(rows) or passes.has_terms)):
-            return False
-        key = segment.judge_ahead(batch, flat), key, runner is not None and runner.control.owed
-        if (step := segment.steps.get(key)) is None:
-            if (graph := segment.graph_in_place()) is not None:
-                self._preparable = key, graph
-            return False
-        guard, core = self._guard, self._core
-        quiet = (guard is not None or core is not None) and goes_on_quietly(1)
-        if guard is not None:
-            further = self._barriers_sure_to_follow(step, goes_on_quietly) if quiet else 0
-            if not (step.fitting and guard.promise(step.barriers, further)):
-                return False
-        if core is not None and (quiet and is_familiar and step.is_short) != (get_ident() in core.threads):
-            core.leave() if get_ident() in core.threads else core.join()
         batches.held = batches.note = segment.judged = None
         segment.misses_in_a_row = 0
         try:
@@ -107,25 +80,41 @@ class SteadySteps:
         except BaseException as error:
             if runner is not None:
                 runner.abort_if_shared(error)
-            passes.discard()
+            self._passes.discard()
             raise
         if batches.slot is not None:
             batches.slot.keep_untouched(batch, note)
-        if guard is not None:
-            guard.keep_promise(step.barriers)
+        if self._guard is not None:
+            self._guard.keep_promise(step.size.barriers)
         return True
 
-    def _barriers_sure_to_follow(self, step: _Step, goes_on_quietly: Callable[[int], bool]) -> int:
-        segment, barriers, fitting = self._passes.of_model, 0, step.fitting
-        for ahead, note in enumerate(self._batches.notes_ahead()[: self._most_ahead], 1):
-            if (later := segment.steps.get((segment.state, note.key, True))) is None:
+    def _find(self, batch: Batch | None) -> tuple[_Note, _Step] | None:
+        """If there is none yet, it notes whether this step can be prepared."""
+        passes, runner, segment = self._passes, self._runner, self._passes.of_model
+        self._preparable, paused, self._paused = None, self._paused, False
+        # After an eager pass, tracing may follow, and a peer's failure should be heard of before that.
+        if paused or not passes.repeats or passes.count or batch is None or segment.why_eager is not None:
+            return None
+        if (note := self._batches.note) is None:
+            self.leave_core()  # it may be traced
+            note = _note_on(batch)
+        if not note.rows or (runner is not None and (not runner.repeats_with(note.rows) or passes.has_terms)):
+            return None
+        key = segment.judge_ahead(batch, note.flat), note.key, runner is not None and runner.control.owed
+        if (step := segment.steps.get(key)) is not None:
+            return note, step
+        if (graph := segment.graph_in_place()) is not None:
+            self._preparable = key, graph
+        return None
+
+    def _following(self) -> list[StepSize]:
+        """The next steps, as far as they are sure to be repeats."""
+        segment, sizes = self._passes.of_model, []
+        for note in self._batches.notes_ahead():
+            if (step := segment.steps.get((segment.state, note.key, True))) is None:
                 break
-            if ahead >= (fitting := min(fitting, later.fitting)) or not (
-                ahead == 1 or goes_on_quietly(ahead)
-            ):
-                break
-            barriers += later.barriers
-        return barriers
+            sizes.append(step.size)
+        return sizes
 
     def take_as_usual(self, step: Callable[[], bool]) -> bool:
         """For one that `repeat` has not enqueued. Returns what `step` does, which is True if it is kept."""
@@ -133,15 +122,10 @@ class SteadySteps:
         self._batches.expose()
         if self._preparable is None:
             return step()
-        (key, graph), (sent, barriers), self._preparable = self._preparable, self._counts(), None
+        (key, graph), before, self._preparable = self._preparable, self._counts(), None
         sequence = PreparedSequence(step)
-        sent, barriers = map(operator.sub, self._counts(), (sent, barriers))
-        nodes, kernels = sum(graph.nodes.values()), graph.nodes.get("kernel", 0)
-        entries = 1 + nodes - kernels + kernels // _KERNELS_AN_ENTRY
-        fitting = min(_MOST_BARRIERS_AHEAD // max(barriers, 1), _MOST_ENTRIES_AHEAD // entries)
-        self._passes.of_model.steps[key] = _Step(
-            sequence, sent, barriers, fitting, nodes <= _MOST_NODES_ON_ONE_CORE
-        )
+        sent, barriers = map(operator.sub, self._counts(), before)
+        self._passes.of_model.steps[key] = _Step(sequence, sent, StepSize.of(graph, barriers))
         return True
 
     def _counts(self) -> tuple[int, int]:
@@ -166,5 +150,5 @@ class SteadySteps:
             self._runner.abort_if_shared(error)
 
     def leave_core(self) -> None:
-        if self._core is not None:
-            self._core.leave()
+        if self._promises is not None:
+            self._promises.core.leave()

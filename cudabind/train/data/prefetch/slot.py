@@ -135,6 +135,7 @@ class Slot:
     def grow(self, nbytes: int) -> None:
         """The old memory goes first, since both may not fit the pinned cap."""
         self._pin(0)
+        self.untouched = None
         self._layouts.clear()
         self._lay_out(())
         self._pin(nbytes)
