@@ -652,22 +652,24 @@ def wrap(home: DeviceState, array: object, stream: Stream | None, timeout: float
 
 preparing: Mapping[int, PreparedSequence]
 
-class PreparedSequence:
+class PreparedSequence(Closeable):
     """Operations that were checked once, and are enqueued again in one call that gives up the GIL once.
 
     It calls `work(*args)`. The waits, records, copies, fills, launches, replays, collectives and submitted
     functions of that call run as usual, on any streams, and the sequence keeps them. It keeps their streams,
     events, graphs and operands alive. What it could not repeat raises `CaptureError`: a wait by the host,
-    a copy of pageable memory, a capture, and another sequence. Without `work`, it is empty.
+    a copy of a host array, a capture, and another sequence. Without `work`, it is empty.
     """
 
-    def __init__(self, work: Callable[..., object] | None = None, *args: object) -> None: ...
+    def __init__(self, work: Callable[..., object] = ..., *args: object) -> None: ...
     def extend(self, other: PreparedSequence) -> None:
         """Add another's operations to the end, and enqueue nothing."""
     def clear(self) -> None:
         """Let go of all operations. Pending work keeps its memory. Never waits."""
+    def close(self) -> None:
+        """As `clear`, and refuse any further use."""
     def __len__(self) -> int: ...
-    def enqueue(self, *others: PreparedSequence, poll: Iterable[Event] = ()) -> None:
+    def enqueue(self, *others: PreparedSequence, poll: Event | Iterable[Event] = ()) -> None:
         """Enqueue the operations again, with the same operands and scalars, and then other sequences'.
 
         Nothing is enqueued if a stream, event or graph is closed, or a stream is capturing. It waits only
@@ -676,7 +678,7 @@ class PreparedSequence:
         graph, and another framework's graphs run their Python, and so give up the GIL again.
         """
 
-def refuse_in_sequence(what: str) -> int: ...
+def refuse_in_sequence(what: str, remedy: str = "") -> int: ...
 def as_one_operation(stream: Stream, call: Callable[..., object], *args: object) -> None:
     """Call a function that enqueues work. A sequence calls it again, and keeps none of its own calls."""
 

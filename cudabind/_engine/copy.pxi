@@ -69,7 +69,7 @@ cdef admit_staged(Stream stream, Buffer buffer, array, dst, src, timeout):
         waits.seconds_allowed(timeout)
     if stream.is_capturing():
         raise CaptureError("a copy to or from pageable memory cannot be captured in a graph")
-    refuse_in_sequence("a copy to or from pageable memory")
+    refuse_in_sequence("a copy of a host array", ": give a pinned buffer, or one from `device.register`")
     if array is src:
         start, end = bounds_of(array)
         wait_for_writes(stream, start, end, timeout)

@@ -28,6 +28,7 @@ from copy import copy as copied
 from functools import partial
 from math import prod as product
 from operator import itemgetter
+from types import CoroutineType, GeneratorType
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds

@@ -14,6 +14,8 @@ cdef class Event(Closeable):
     cdef Capture capture
     cdef bint passed  # whether a sequence's poll has seen it done
     cdef Py_ssize_t recordings
+    cdef StreamState recorder
+    cdef Py_ssize_t number  # of an operation of that stream which comes before it
     cdef object clock, source  # for the observers: what it comes after, and its stream's name
     cdef object __weakref__
 
@@ -30,23 +32,29 @@ cdef class Event(Closeable):
             refuse_closed(self)
         return self.resource
 
-    cdef int note_recorded(self, StreamState state) except -1:
+    cdef int note_recorded(self, StreamState state, Py_ssize_t number) except -1:
         # Dropping the old ones may run any Python code, which must not find the event half changed.
-        work, capture = self.work, self.capture
+        work, capture, recorder = self.work, self.capture, self.recorder
+        self.recorder, self.number = state, number
         self.work, self.capture = state.work, state.capture
         self.passed, self.recordings = False, self.recordings + 1
         if observed:
             self.source, self.clock = state.name, observers.clock_of(state) or self.clock
-        work = capture = None
+        work = capture = recorder = None
         return 0
 
     cdef bint poll(self, double seconds) except -1:
         cdef Resource resource = self.open()
         if self.capture is not None:
             raise CaptureError(f"{self} was recorded in a capture, so the host cannot wait for it")
-        if self.passed and not faults:
-            return True
-        return self.work is None or self.home.poll_event(resource, seconds, not self.blocking)
+        cdef StreamState recorder = self.recorder
+        cdef Py_ssize_t number = self.number
+        if self.work is not None and (faults or not self.passed):
+            if not self.home.poll_event(resource, seconds, not self.blocking):
+                return False
+        if recorder is not None and number > recorder.seen_finished:
+            recorder.seen_finished = number
+        return True
 
     def done(self):
         """Whether the work before the latest recording has finished. Never waits."""

@@ -205,7 +205,7 @@ cdef Buffer take_gpu_array(Stream stream, array, str operation, bint for_values)
 cdef int refuse_ordering(StreamState state) except -1:
     """Neither a graph nor a sequence would wait for the producer again."""
     state.refuse_capture(WRAP)
-    return refuse_in_sequence(WRAP)
+    return refuse_in_sequence(WRAP, ": call `device.wrap` beforehand")
 
 
 cdef int order_streams(DeviceState home, uintptr_t first, uintptr_t then) except -1:

@@ -2,6 +2,7 @@
 
 preparing = {}  # by thread, the sequence that keeps its calls
 cdef dict being_prepared = preparing
+cdef str ANOTHER = "another prepared sequence, such as a prefetcher and a solver use,"
 
 
 cdef enum Kind:
@@ -68,25 +69,35 @@ cdef class Operation:
 
 
 @cython.final
-cdef class PreparedSequence:
+cdef class PreparedSequence(Closeable):
     """Operations that were checked once, and are enqueued again in one call that gives up the GIL once.
 
     It calls `work(*args)`. The waits, records, copies, fills, launches, replays, collectives and submitted
     functions of that call run as usual, on any streams, and the sequence keeps them. It keeps their streams,
     events, graphs and operands alive. What it could not repeat raises `CaptureError`: a wait by the host,
-    a copy of pageable memory, a capture, and another sequence. Without `work`, it is empty.
+    a copy of a host array, a capture, and another sequence. Without `work`, it is empty.
     """
 
     cdef list operations, streams
+    cdef bint closed
     cdef object __weakref__
 
     def __cinit__(self, *args, **named):
         self.clear()
 
-    def __init__(self, work=None, *args):
-        if work is not None:
-            refuse_in_sequence("another prepared sequence")
-            call_within(self, work, args)
+    def __init__(self, work=..., *args):
+        if work is ...:
+            return
+        if not callable(work):
+            raise TypeError(f"a PreparedSequence takes a function that enqueues work, not {work!r}")
+        refuse_in_sequence(ANOTHER)
+        if isinstance(call_within(self, work, args), (GeneratorType, CoroutineType)):
+            raise TypeError("a PreparedSequence takes a plain function, since a generator has not run yet")
+
+    cdef inline list open(self):
+        if self.closed:
+            refuse_closed(self)
+        return self.operations
 
     cdef add(self, Operation operation):
         self.operations.append(operation)
@@ -95,12 +106,18 @@ cdef class PreparedSequence:
 
     def extend(self, PreparedSequence other not None):
         """Add another's operations to the end, and enqueue nothing."""
-        for operation in other.operations[:]:
+        self.open()
+        for operation in other.open()[:]:
             self.add(operation)
 
     cpdef clear(self):
         """Let go of all operations. Pending work keeps its memory. Never waits."""
         self.operations, self.streams = [], []
+
+    def close(self):
+        """As `clear`, and refuse any further use."""
+        self.closed = True
+        self.clear()
 
     def __len__(self):
         return len(self.operations)
@@ -113,13 +130,13 @@ cdef class PreparedSequence:
         for a finished one without the driver. Library calls, submitted functions, collectives outside a
         graph, and another framework's graphs run their Python, and so give up the GIL again.
         """
-        refuse_in_sequence("another prepared sequence")
-        cdef list operations = self.operations[:], streams = self.streams[:]
-        cdef tuple events = tuple(poll)
+        refuse_in_sequence(ANOTHER)
+        cdef list operations = self.open()[:], streams = self.streams[:]
+        cdef tuple events = (poll,) if type(poll) is Event else tuple(poll)
         for other in others:
             if type(other) is not PreparedSequence:
                 raise TypeError(f"enqueue takes PreparedSequences, not {type(other).__name__}")
-            operations += (<PreparedSequence>other).operations
+            operations += (<PreparedSequence>other).open()
             streams += [each for each in (<PreparedSequence>other).streams if each not in streams]
         for event in events:
             if type(event) is not Event:
@@ -153,9 +170,9 @@ cdef inline PreparedSequence sequence_of_thread():
     return being_prepared.get(PyThread_get_thread_ident()) if being_prepared else None
 
 
-cpdef int refuse_in_sequence(str what) except -1:
+cpdef int refuse_in_sequence(str what, str remedy="") except -1:
     if sequence_of_thread() is not None:
-        raise CaptureError(f"{what} cannot be in a prepared sequence")
+        raise CaptureError(f"{what} cannot be in a prepared sequence{remedy}")
     return 0
 
 
@@ -281,7 +298,12 @@ cdef class Planned:
     cdef object subject, handle_owner
     cdef Resource stream_owner
     cdef tuple kept, operands
-    cdef Py_ssize_t read, number
+    cdef Py_ssize_t read
+    cdef Py_ssize_t number  # of the stream's operations, the collectives or the recordings before it
+
+    cdef inline bint records_event(self) noexcept:
+        """One of the program's, and not the one behind a collective."""
+        return self.call.kind == RECORD and type(self.subject) is Event
 
 
 cdef Planned plan(list planned, Kind kind, DeviceState home, Stream stream, subject, Resource event):
@@ -298,13 +320,15 @@ cdef int plan_operation(list planned, Operation operation) except -1:
     cdef Stream stream = operation.stream
     cdef StreamState state = stream.state
     cdef Event event
+    cdef Planned it
     if operation.kind == WAIT or operation.kind == RECORD:
         event = <Event>operation.subject
         resource = event.open()
         if event.work is not None:  # or nothing has recorded it, not even the sequence
-            plan(planned, operation.kind, state.owner, stream, event, resource)
+            it = plan(planned, operation.kind, state.owner, stream, event, resource)
+            it.number = state.sequence_number()
         return 0
-    cdef Planned it = plan(planned, operation.kind, state.owner, stream, operation, None)
+    it = plan(planned, operation.kind, state.owner, stream, operation, None)
     if operation.kind != REPLAY:
         it.call.arguments, it.operands, it.read = &operation.arguments, operation.operands, operation.read
         it.kept = storages_of(state, it.operands, it.read, None, operation.kind != KEEP)
@@ -376,10 +400,16 @@ cdef int note_made(list planned, Py_ssize_t made) except -1:
     """As the single calls do. Memory first, since the rest may run Python, and so be cut short."""
     cdef Planned it, replayed = None
     cdef Py_ssize_t at
+    cdef bint alone = True  # whether no other thread has added to a stream meanwhile
+    for it in planned:
+        if it.records_event() and it.number != it.state.sequence_number():
+            alone = False
     for at in range(made):
         it = <Planned>planned[at]
         if it.kept is not None:
             it.state.hold_operands(it.kept, it.operands, it.read)
+        elif alone and it.records_event():
+            it.number = it.state.sequence_number()
     cdef dict added = None  # by PendingCollectives, how many these calls have
     for at in range(made):
         it = <Planned>planned[at]
@@ -389,8 +419,8 @@ cdef int note_made(list planned, Py_ssize_t made) except -1:
             it.state.inherit((<Event>it.subject).work or NO_WORK)
         elif it.call.kind == POLL:
             note_passed(it)
-        elif it.call.kind == RECORD and type(it.subject) is Event:
-            (<Event>it.subject).note_recorded(it.state)
+        elif it.records_event():
+            (<Event>it.subject).note_recorded(it.state, it.number)
         elif it.call.kind == RECORD:
             pending, added = (<tuple>it.subject)[2], added or {}
             it.state.add_collective(<tuple>it.subject, it.number + added.get(pending, 0))

@@ -124,8 +124,9 @@ cdef class Stream(Closeable):
         if point.awaited:
             point.resource = target = state.owner.event(point.timing)
             point.awaited = False
+        cdef Py_ssize_t number = state.sequence_number()
         state.owner.record(state.handle, target)
-        point.note_recorded(state)
+        point.note_recorded(state, number)
         if being_prepared:
             keep_call(RECORD, self, point)
         resource = None

@@ -78,6 +78,7 @@ cdef class StreamState:
     cdef Fence before_capture
     cdef HostWrite latest_write
     cdef list earlier_writes
+    cdef Py_ssize_t seen_finished  # by the program's waits for events, which release nothing
 
     def __repr__(self):
         return self.shown
@@ -133,7 +134,7 @@ cdef class StreamState:
         """Whether work that is not known to have finished writes any of this host memory."""
         cdef HostWrite it = self.latest_write
         cdef Py_ssize_t at = len(self.earlier_writes)
-        while it.number > self.released:
+        while it.number > max(self.released, self.seen_finished):
             if max(it.start, start) < min(it.end, end):
                 return True
             if not at:

@@ -123,7 +123,7 @@ class Random(StreamBound):
         out = self._checked(out)
         width, most = _range(out.dtype, float(low), float(high))
         if out.size:
-            as_one_operation(self.stream, self._draw, out, False, low, width, most)
+            as_one_operation(self.stream, self._draw, out, False, float(low), width, most)
 
     def normal(self, out: object, mean: float = 0.0, std: float = 1.0) -> None:
         """Enqueue a fill from a normal distribution. The stream keeps `out` alive."""
@@ -131,7 +131,7 @@ class Random(StreamBound):
         if not (math.isfinite(mean) and 0 <= std < math.inf):
             raise ValueError(f"mean must be finite and std finite and not negative, not {mean} and {std}")
         if out.size:
-            as_one_operation(self.stream, self._draw, out, True, mean, std, math.inf)
+            as_one_operation(self.stream, self._draw, out, True, float(mean), float(std), math.inf)
 
 
 def _status_name(library: Library, code: int) -> str:

@@ -108,7 +108,9 @@ class CollectiveGuard:
 
     @property
     def has_promised(self) -> bool:
-        return self._barrier.promises[self._rank] > self._barrier.counts[self._rank]
+        """Also if it has since gone to the barrier, while another worker went on by the promise."""
+        barrier = self._barrier
+        return max(barrier.promises[self._rank], *barrier.claims.values()) > barrier.counts[self._rank]
 
     def promise(self, barriers: int, further: int) -> bool:
         """For blocks that would pass so many barriers, and `further` after them. Waits for all to answer.

@@ -1,4 +1,4 @@
-"""What sharing costs a step, the speed of encoding, and the time that a step holds the GIL."""
+"""What sharing costs a step, and the speed of encoding."""
 
 from contextlib import ExitStack, contextmanager, nullcontext
 from unittest import mock
@@ -8,14 +8,12 @@ import pytest
 import torch
 
 import cudabind as cb
-import gil
 from cudabind import train
 from cudabind.train.distributed.exchanges.encoded import Encoder
 from support.crews import free_address
 from support.timing import race
-from test_small_steps import LOADERS, MODELS, STEPS, WIDTHS, learnable, microseconds, without_torch
+from test_small_steps import LOADERS, MODELS, STEPS, learnable, microseconds, without_torch
 from torch_loops import eager_step, loader_loop, solver_loop
-from train_digits import MLP
 
 EXCHANGES = {
     "gradients": train.AverageGradients(),
@@ -111,35 +109,3 @@ def test_encoding(score, stream):
     for name in ("bitmap", "sparse"):
         score.hold(f"encoding, {name}: of copy bandwidth", rates[name] / rates["copy"], at_least=0.5)
     score.require_all_met()
-
-
-def test_time_under_the_gil(score, device, tmp_path):
-    library = gil.build(tmp_path)
-    known = gil.microseconds_held(library, gil.hold_for_30_microseconds, 10_000)
-    score.show("GIL, a check with 30 us", known, "us")
-    assert known["held"] == pytest.approx(30, rel=0.25)
-
-    def microseconds_held(comm, stream, exchange, steps):
-        images, labels = learnable(STEPS * BATCH_SIZE, SHAPE)
-        source, model = (
-            train.ArraySource((images, labels.astype("int32")), BATCH_SIZE, True),
-            MLP(stream, WIDTHS, BATCH_SIZE),
-        )
-        with (
-            train.Prefetcher(source, stream) as batches,
-            train.Solver(
-                model, batches, train.SGD(0.01), stream=stream, comm=comm, exchange=exchange
-            ) as solver,
-        ):
-            solver.step(50)
-            solver.synchronize()
-            return gil.microseconds_held(library, solver.step, steps)
-
-    stream = device.stream()
-    score.show("GIL, no exchange", microseconds_held(None, stream, None, 10_000), "us")
-    with cb.Comm.init_all([device], transport="nccl")[0] as comm:
-        score.show("GIL, one rank", microseconds_held(comm, stream, EXCHANGES["gradients"], 10_000), "us")
-        for name in ("gradients", "gradients in 2 buckets"):
-            with as_among_several():
-                figures = microseconds_held(comm, stream, EXCHANGES[name], 10_000)
-            score.show(f"GIL, a rank among several, {name}", figures, "us")

@@ -10,10 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cudabind as cb
+from cudabind import train
 from support.checking import checking
 from support.kernels import AXPY, axpy
 from support.ledger import live_bytes
 from support.running import GLANCE, PATIENCE
+from support.sharing import SGD, Layered, resident
 
 CALLS = st.tuples(
     st.sampled_from(["fill", "copy", "axpy", "replay"]), st.permutations(range(3)), st.booleans()
@@ -132,15 +134,18 @@ def test_nothing_is_enqueued_if_anything_has_ended(device, stream, other, closed
 
 def test_what_cannot_be_repeated_is_refused_by_name(device, stream):
     buffer, event, kept = device.zeros(1, "float32"), stream.record(), cb.PreparedSequence()
+    solver = train.Solver(Layered(stream), resident(stream), SGD, stream=stream)
     for cause, call in [
         ("a wait by the host", stream.synchronize),
         ("a wait by the host", event.synchronize),
         ("a wait by the host", device.synchronize),
-        ("pageable memory", lambda: stream.download(buffer)),
-        ("pageable memory", lambda: stream.copy(buffer, np.ones(1, "float32"))),
+        ("a host array", lambda: stream.download(buffer)),
+        ("a host array", lambda: stream.copy(buffer, np.ones(1, "float32"))),
         ("a capture", lambda: stream.capture().__enter__()),
-        ("another prepared sequence", kept.enqueue),
-        ("another prepared sequence", lambda: cb.PreparedSequence(print)),
+        ("a Transferer", cb.Transferer(stream).compute_after_upload),
+        ("a solver use,", solver.step),
+        ("a solver use,", kept.enqueue),
+        ("a solver use,", lambda: cb.PreparedSequence(print)),
     ]:
         with pytest.raises(cb.CaptureError, match=f"{cause} cannot be in a prepared sequence"):
             cb.PreparedSequence(call)
@@ -155,6 +160,13 @@ def test_it_cannot_be_captured_and_takes_only_its_own_kinds(device, stream):
         sequence.enqueue(stream)
     with pytest.raises(TypeError, match="takes Events, not Stream"):
         sequence.enqueue(poll=[stream])
+    for work in (None, lambda: (yield)):
+        with pytest.raises(TypeError, match="a PreparedSequence takes a"):
+            cb.PreparedSequence(work)
+    with sequence:
+        sequence.enqueue(poll=stream.record())
+    with pytest.raises(cb.Closed):
+        cb.PreparedSequence().enqueue(sequence)
 
 
 def test_other_threads_calls_are_not_kept(device, stream, other):
@@ -238,3 +250,28 @@ def test_an_upload_waits_for_work_that_writes_the_arrays_memory_and_for_no_other
             stream.copy(target, written, timeout=0.01)
     gate.open()
     assert stream.download(stream.upload(array)).tolist() == [2, 2, 3, 3, 1, 1, 4, 4]
+
+
+def test_an_upload_also_waits_for_another_streams_write(device, stream, other, gate, unobserved):
+    pinned, target = device.pinned(2, "int32"), device.empty(2, "int32")
+    array = pinned.numpy()
+    gate.stall(other)
+    other.fill(pinned, 7)
+    with pytest.raises(cb.Timeout):
+        stream.copy(target, array, timeout=0.01)
+    gate.open()
+    assert stream.download(stream.upload(array)).tolist() == [7, 7]
+
+
+@pytest.mark.parametrize("repeated", [False, True])
+def test_an_upload_does_not_wait_for_a_write_that_an_event_has_shown_finished(device, stream, gate, repeated):
+    pinned, target, written = device.pinned(2, "int32"), device.empty(2, "int32"), device.event()
+    stream.copy(target, array := pinned.numpy())  # which allocates
+    sequence = cb.PreparedSequence(lambda: [stream.fill(pinned, 7), stream.record(written)])
+    if repeated:
+        sequence.enqueue()
+    gate.stall(stream)
+    written.synchronize()
+    stream.copy(target, array, timeout=0.01)
+    gate.open()
+    assert stream.download(target).tolist() == [7, 7]

@@ -3,7 +3,7 @@
 import threading
 from typing import Final
 
-from cudabind._engine import Closeable, Event, Stream, stream_state
+from cudabind._engine import Closeable, Event, Stream, refuse_in_sequence, stream_state
 from cudabind.errors import Closed
 
 
@@ -71,6 +71,7 @@ class Transferer(Closeable):
     def _open(self) -> list[_Direction]:
         if not (directions := self._directions):
             raise Closed(f"{self} is closed")
+        refuse_in_sequence("a Transferer")  # which keeps track of its latest copies
         return directions
 
     def upload(self, dst: object, src: object, *, timeout: float | None = None) -> Event:

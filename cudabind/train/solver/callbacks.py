@@ -152,6 +152,9 @@ class Progress(Callback):
         self._bar: Any = None
         self._metrics = ""
 
+    def _is_quiet(self, solver: Solver, iteration: int) -> bool:
+        return bool(solver.rank) or self._bar is not None  # a new one starts a thread
+
     def on_result(self, solver: Solver, result: StepResult) -> None:
         if solver.rank:
             return

@@ -82,6 +82,7 @@ class ModelSegment(Segment):
         self._model, self._timeout = model, timeout
         self._capturing = cast(Capturing, model) if hasattr(model, "needs_room") else None
         self._framework = model if isinstance(model, FrameworkModel) else None
+        self.is_quiet = self._capturing is None or self._framework is not None  # no `refresh` of the user's
         self._escapes = Checksums(stream) if stream.device.kind == "cuda" else None
         self._graphs_wanted: Graphs = False
         self._can_capture = can_capture(stream)

@@ -17,6 +17,7 @@ class Skips:
         if nonfinite not in ("raise", "warn"):
             raise ValueError(f'nonfinite must be "raise" or "warn", not {nonfinite!r}')
         self._raises = nonfinite == "raise"
+        self.unnoted: list[StepResult] = []  # skipped steps, while other workers count on this one's next
         self.pending: list[int] = []  # iterations that have yet to be raised
         self._scaled, self._run = scaled, range(0)  # the latest skipped iterations in a row
 

@@ -248,7 +248,7 @@ class Solver:
         iteration = self._results.enqueued + steps
         if iteration == self._call_ends_at or not iteration % _STEPS_BETWEEN_COMPARISONS:
             return False
-        return self._hooks.are_quiet(self, iteration)
+        return self._segment.is_quiet and self._hooks.are_quiet(self, iteration)
 
     def _gradients_ready(self) -> None:
         with self._segment.gradients_counting():
@@ -260,10 +260,12 @@ class Solver:
         results, skips = self._results, self._skips
         # Ahead of a raise all are collected, so that one exception tells of them all.
         while results.enqueued - results.collected > (0 if skips.pending else most_pending):
-            if (result := results.collect(self.timeout, bool(self._hooks.methods["on_result"]))) is not None:
-                if result.skipped:
-                    self._steady.pause()
-                    skips.note(result, self._state.spoiled_buffer)
+            result = results.collect(self.timeout, bool(self._hooks.methods["on_result"]))
+            if result is not None and result.skipped:
+                skips.unnoted.append(result)
+            while skips.unnoted and self._steady.pause():
+                skips.note(skips.unnoted.pop(0), self._state.spoiled_buffer)
+            if result is not None:
                 self._hooks.call("on_result", self, result)
         self._segment.raise_if_work_escaped()
         if skips.pending:
@@ -467,7 +469,7 @@ class Solver:
         if not weights_only:
             self._passes.reset()
             self._intake.reset()
-            self._skips.pending.clear()
+            self._skips.pending, self._skips.unnoted = [], []
             self._had_rows = bool(self._results.window)
 
     def _require_open(self) -> None:
@@ -501,6 +503,7 @@ class Solver:
             raise ValueError("the solver is stepping already: neither a callback nor a second thread may")
         if self.stream.capturing:
             raise CaptureError("a solver cannot step during a capture: it captures its steps by itself")
+        self._peekable.flush()  # which refuses to be in a sequence
         intake = self._intake
         self._call_ends_at = self.iteration + (0 if solving else int(most))
         with self._stop_requests.listening(), self._segment.ordered():
@@ -534,17 +537,19 @@ class Solver:
         return taken
 
     def _take_steps(self, most: float, solving: bool) -> int:
-        taken, intake, steady = 0, self._intake, self._steady
+        taken, intake, steady, batches = 0, self._intake, self._steady, self._peekable
         try:
             while taken < most and self._step(solving):
                 taken += 1
-        except Exception as error:
-            if not self._closed:
-                with suppress(Error):  # it would only hide the cause
+        except BaseException as error:
+            with suppress(Error):  # it would only hide the cause
+                if not self._closed:
                     steady.break_promise(error)
+                if not self._closed and isinstance(error, Exception):  # or it could wait for the others
                     intake.flush()
             raise
         finally:
+            batches.slot = batches.note = None
             steady.leave_core()
         intake.flush()
         return taken

@@ -137,12 +137,11 @@ class SteadySteps:
         """Whether other workers may have enqueued this one's next collective, and so count on its step."""
         return self._guard is not None and self._guard.has_promised
 
-    def pause(self) -> None:
-        """Before something unforeseen, which all ranks do in this step, and which may wait in the driver."""
+    def pause(self) -> bool:
+        """Whether something unforeseen may wait in the driver now. If not, it may within a few steps."""
         self._paused = True
         self.leave_core()
-        if self._guard is not None:
-            self._guard.withdraw_promise()
+        return self._guard is None or self._guard.withdraw_promise()
 
     def break_promise(self, error: BaseException) -> None:
         """A collective that counts on this worker must not wait on its device while a handler runs."""

@@ -73,7 +73,7 @@ def test_a_steady_step_is_one_call_of_its_sequences(stream, unobserved):
         sys.setprofile(profile if solver.iteration == 60 else None)
 
     trained(None, stream, [20, 40, 50], rows=4000, during=during)
-    assert flushes == ["_flush"] * 50
+    assert flushes == ["_flush"] * (1 + 50)  # the first has nothing to enqueue
 
 
 @pytest.fixture
@@ -298,6 +298,7 @@ def test_workers_go_on_after_a_snapshot_could_not_be_written(threaded, tmp_path)
                     solver.step(190 - solver.iteration)
                 except ZeroDivisionError:
                     failures += 1
+                    assert not solver._steady.has_promised
             solver.synchronize()
             with suppress(ZeroDivisionError):
                 solver.close()
@@ -323,3 +324,26 @@ def test_a_request_after_going_back_to_the_first_step_reaches_all_ranks_in_one_s
         return [train.Snapshot.read(path).iteration for path in snapshots.paths]
 
     assert on_ranks(2, work)[0] == [9]
+
+
+def test_batches_that_are_taken_after_ctrl_c_in_a_step_change_no_later_one(stream):
+    def weights(graphs):
+        interrupts, model = [KeyboardInterrupt()], Layered(stream)
+
+        def rate(iteration):
+            if iteration == 20 and interrupts:
+                raise interrupts.pop()
+            return 0.01
+
+        settings = {"stream": stream, "graphs": graphs, "signals": False}
+        with (
+            train.Prefetcher(train.ArraySource(samples(400), 4), stream) as batches,
+            train.Solver(model, batches, train.SGD(rate), **settings) as solver,
+        ):
+            with pytest.raises(KeyboardInterrupt):
+                solver.step(30)
+            kept = next(batches), next(batches)
+            solver.step(30)
+        return model.weights(stream).tobytes(), stream.download(kept[0][0]).tobytes()
+
+    assert weights(True) == weights(False)
