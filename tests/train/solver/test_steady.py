@@ -268,19 +268,27 @@ def test_an_exception_in_a_promised_step_aborts_only_if_another_worker_has_taken
                     raise ZeroDivisionError
                 return 0.01
 
-            with pytest.raises(ZeroDivisionError if worker.rank in failing else cb.Aborted):
-                trained(worker.comm, worker.stream, [60], rows=4000, optimizer=train.SGD(rate))
             try:
+                trained(worker.comm, worker.stream, [60], rows=4000, optimizer=train.SGD(rate))
+            except ZeroDivisionError:
+                try:
+                    worker.comm.raise_if_failed()
+                except cb.Aborted as error:
+                    outcomes.append(str(error))
+                    raise
                 worker.comm.barrier()
-            except cb.Aborted as error:
-                outcomes.append("ZeroDivisionError" in str(error))
+                outcomes.append("sound")
 
         outcomes = []
-        with suppress(cb.Aborted):
+        with suppress(cb.Aborted, cb.NcclError):
             train.run_workers(devices, work)
         return outcomes
 
-    assert threaded(2, run) == ([True, True] if len(failing) == 1 else [])
+    if len(failing) == 2:
+        assert threaded(2, run) == ["sound"] * 2
+    else:
+        [cause] = threaded(2, run)
+        assert "aborted by rank 1: ZeroDivisionError" in cause
 
 
 @pytest.mark.crews("stand-in", "threads")
