@@ -229,9 +229,9 @@ class CudaBackend:
 
     def captured_nodes(self, stream: int) -> Mapping[str, int]:
         with self.current():
-            code, _, _, graph, *_ = self._cu.cuStreamGetCaptureInfo(stream)
-            if code or not int(graph):  # it has failed, as ending it will tell
-                return {}
+            code, status, _, graph, *_ = self._cu.cuStreamGetCaptureInfo(stream)
+            if code or status != self._cu.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_ACTIVE:
+                return {}  # it has failed, as ending it will tell
             nodes = self._cu.cuGraphGetNodes(graph, self._cu.cuGraphGetNodes(graph)[2])[1]
             types = [self._cu.cuGraphNodeGetType(node)[1].name for node in nodes]
         return Counter(name.removeprefix("CU_GRAPH_NODE_TYPE_").lower() for name in types)
