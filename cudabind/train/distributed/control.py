@@ -80,11 +80,8 @@ class ControlAllReduce:
         timeout: float | None,
     ) -> None:
         self._traffic, self._stream, self._timeout, device = traffic, stream, timeout, stream.device
-        self._results, self._iteration, self._lag = (
-            results,
-            iteration,
-            min(results.depth, _MOST_STEPS_TO_HEAR),
-        )
+        self._results, self._iteration = results, iteration
+        self._lag = min(results.depth, _MOST_STEPS_TO_HEAR)
         self.shared = traffic.shared
         self._mine, self._told = device.zeros(_MOST_FIELDS, "int64", stream), [0] * _REQUESTS
         self._totals = device.empty(_MOST_FIELDS, "int64", stream) if self.shared else self._mine
@@ -97,6 +94,7 @@ class ControlAllReduce:
         self._pinned, self._called = device.pinned(_MOST_FIELDS, "int64"), device.event()
         self._pinned.numpy()[...] = 0
         self._heard: Any = self._pinned.numpy().data
+        self._heard[_NEXT_IN_DOUBT] = 1  # nothing is known of the first batches
         self._kernel = ANNOUNCE[dtype.name]
         self._kernel.load(device)
         self.segment = Segment(stream, guard=traffic.guard)
@@ -105,7 +103,7 @@ class ControlAllReduce:
         self.owed = False  # whether the step's call, for which this rank need not wait, is yet to be enqueued
         self.next_is_safe: Callable[[], bool] | None = None  # of its batches, if any rank may lose one
         self._in_doubt = False  # whether some rank may lack this pass's batch
-        self._has_called = self.called_off = False
+        self.called_off = False
         self._passes = 0  # of this step, that are agreed on
         self._requests: list[Callable[[], bool]] = []
         self._heard_by_all = -1  # the current step, from 1, if every rank waits for its call
@@ -122,7 +120,7 @@ class ControlAllReduce:
 
     def has_told(self, rows: int) -> bool:
         """Whether the device has these rows for the step, or will with the call that is owed."""
-        return self._told[_ROWS] == rows and bool(self._told[_BATCHES] or not self.shared)
+        return self._told[_ROWS] == rows and (self.has_batch or not self.shared)
 
     def _tell(self, field: int, value: int) -> None:
         if self._told[field] != value:
@@ -166,7 +164,7 @@ class ControlAllReduce:
         if not self._unanswered:
             if self.next_is_safe is not None:
                 self._tell_of_next(missing, self.next_is_safe)
-            self._requested = requested or self._heard[_STOPS] > 0 or self._requested
+            self._requested = requested or self.stop_is_requested
             wanted = [has_batch, self._told[_ROWS] if rows is None else rows, self._requested]
             wanted += (*self._told[_MISSING:_REQUESTS], *map(operator.call, self._requests))
             if wanted != self._told:
@@ -199,10 +197,9 @@ class ControlAllReduce:
 
     def _tell_of_next(self, missing: bool, next_is_safe: Callable[[], bool]) -> None:
         self._called.synchronize(self._timeout)
-        self._in_doubt = not self._has_called or any(self._heard[_MISSING:_REQUESTS])
+        self._in_doubt = any(self._heard[_MISSING:_REQUESTS])
         self._tell(_MISSING, missing)
         self._tell(_NEXT_IN_DOUBT, not next_is_safe())
-        self._has_called = True
 
     def _wait_for_answer(self) -> bool:
         """Return whether a rank has lost its batch."""

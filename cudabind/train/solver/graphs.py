@@ -165,7 +165,7 @@ class ModelSegment(Segment):
         made = None
         if why is None:
             try:
-                made = self._replayed(training, state, batch, flat, enqueue)
+                made = self._graph_of(training, state, batch, flat, enqueue)
                 why = None if made else self._note_miss(training, state)
             except _Refused as refusal:
                 why = self._refusals[training, state] = str(refusal)
@@ -196,7 +196,7 @@ class ModelSegment(Segment):
                 return f"{type(self._model).__name__} does not declare `replayable = True`"
         return "the batch holds Python objects, which a graph would freeze" if flat.objects else None
 
-    def _replayed(
+    def _graph_of(
         self, training: bool, state: Hashable, batch: Batch, flat: Flat, enqueue: Callable[[Batch], object]
     ) -> tuple[Graph, Any] | None:
         staging = self._staging[training]

@@ -93,12 +93,13 @@ class Prefetcher:
         except IndexError:
             raise Closed("the Prefetcher is closed") from None
 
-    def _refuse_capture(self) -> None:
-        self._open()
+    def _open_outside_capture(self) -> Feed:
+        feed = self._open()
         if self.stream.capturing:
             raise CaptureError(
                 "a batch cannot be taken during a capture: take it first, then capture its use"
             )
+        return feed
 
     def _flush(self, *others: PreparedSequence, poll: tuple[Event, ...] = ()) -> None:
         """Enqueue what is queued, and other sequences behind it."""
@@ -142,7 +143,7 @@ class Prefetcher:
 
     def take(self, *, check: Callable[[], object] | None = None) -> Any:
         """As `next`. While the source is late, `check` is called every 20 ms, and may raise to give up."""
-        self._refuse_capture()
+        self._open_outside_capture()
         return self._take(check, False)[0]
 
     __next__ = take
@@ -241,8 +242,7 @@ class Prefetcher:
 
         It ends the current batch, as asking for the next does. Loading starts once a read under way is over.
         """
-        position, feed = at_least(0, "position", position), self._open()
-        self._refuse_capture()
+        position, feed = at_least(0, "position", position), self._open_outside_capture()
         feed.returned = feed.slots.take_back(feed.returned, feed.taken)
         self._flush()
         self._start(feed.slots, position, feed)
