@@ -21,7 +21,7 @@ from test_exchanges_speed import as_among_several
 from train_digits import MLP
 
 SIZES, STEPS, ROUNDS = (1, 2, 4, 8), 1000, 3
-ROWS, WIDTHS = 16, [16, 16, 10]  # whose step has as many kernels as that of the C threads
+ROWS, WIDTHS = 16, [16, 16, 10]  # whose step is 12 launches and products, for the C threads' 12 kernels
 
 
 def data(labels):

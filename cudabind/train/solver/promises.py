@@ -11,9 +11,9 @@ from typing import NamedTuple, Self
 from cudabind.core import Graph
 from cudabind.train.worker_group import CollectiveGuard, WorkerGroup
 
-# A worker's queue must not fill up behind a collective that another has yet to enqueue: a replay of NCCL's,
-# which has a host node, then waits in the driver and holds up all other threads. An H100's queue takes 28 of
-# those, and about 1,000 entries in all. A run of kernels takes one entry, and so does any other node.
+# A worker's queue must not fill up behind a collective that another has yet to enqueue: a graph with a host
+# node then waits in the driver and holds up all other threads. On an H100 that took 28 such graphs, about a
+# dozen of NCCL's, or about 1,000 entries in all. A run of kernels takes one entry, as does any other node.
 _MOST_BARRIERS_AHEAD = 16  # at two for each replay of collectives
 _MOST_ENTRIES_AHEAD, _KERNELS_AN_ENTRY = 600, 100
 _MOST_NODES_ON_ONE_CORE = 500  # a larger graph may take so long to launch that it should have its own
