@@ -1,22 +1,19 @@
 """What the engine and `core` need from a back end. Back ends check no arguments and keep nothing alive."""
 
-import os
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from cudabind.errors import Error, Forked
 
 # A poll of at most this long spins, if it may. A longer one naps, which by then no longer shows.
 SPIN_SECONDS = 0.01
+STATUS_PAGE = 4096
 LEGACY_STREAM, PER_THREAD_STREAM = 1, 2
-
-
-def physical_memory() -> int:
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
 def refuse_forked(*args: object) -> NoReturn:
@@ -33,7 +30,7 @@ class WorkFailed(Error):
 class Parameter(NamedTuple):
     name: str
     c_type: str
-    dtype: np.dtype[Any] | None  # None for a pointer that takes any buffer
+    dtype: np.dtype[Any] | None  # None for a struct, and for a pointer that takes any buffer
     pointer: bool
     const: bool
 
@@ -42,11 +39,20 @@ class Parameter(NamedTuple):
 class Program:
     """A kernel, in the form that either back end can load."""
 
-    source: str
+    code: object  # source as text, a compiled image as bytes, or another library's kernel
     name: str
     options: tuple[str, ...]
     parameters: tuple[Parameter, ...]
     twin: Callable[..., object] | None
+
+
+class Function(NamedTuple):
+    """A loaded kernel, and the most that a launch may ask of it without `Backend.allow`."""
+
+    handle: int
+    shared_bytes: int
+    cluster: int  # blocks
+    sizes: tuple[int, ...] | None  # of its parameters, if the back end can tell
 
 
 class Backend(Protocol):
@@ -62,6 +68,7 @@ class Backend(Protocol):
     capacity: int  # bytes of device memory
     capability: tuple[int, ...]  # a GPU's compute capability
     addresses_registered: bool  # whether kernels may use the host's address of registered memory
+    batches: bool  # whether the driver takes many copies in one call
     pooled: bool  # or else `free` may wait for the whole device
     strict: bool  # whether memory that goes into a cache is to be poisoned
 
@@ -70,6 +77,8 @@ class Backend(Protocol):
 
     def has_faulted(self) -> bool:
         """Ask the device whether a fault has ended its use. If so, `driver.fault` has it from then on."""
+
+    def free_memory(self) -> int: ...
 
     def open_to(self, peer: Any) -> None:
         """Let kernels of another back end of this kind address this one's memory, if the hardware can."""
@@ -85,6 +94,9 @@ class Backend(Protocol):
     def free_pinned(self, address: int) -> None:
         """May wait for the whole device."""
 
+    def allocate_status_page(self) -> int:
+        """STATUS_PAGE bytes that both kernels and the host address, for as long as the process lives."""
+
     def register(self, address: int, nbytes: int, readonly: bool) -> None:
         """Page-lock the caller's memory. Raises MemoryError, or ValueError if that memory cannot be."""
 
@@ -93,6 +105,9 @@ class Backend(Protocol):
 
     def locate(self, address: int, nbytes: int) -> str | None:
         """The name of the device whose memory this is, or "pinned", or None for pageable memory."""
+
+    def holds(self, address: int, nbytes: int) -> bool:
+        """Whether these bytes are all in one allocation, as far as the back end knows."""
 
     def addresses(self, address: int) -> bool:
         """Whether kernels may use this address of memory that another library has page-locked."""
@@ -127,8 +142,22 @@ class Backend(Protocol):
     ) -> None:
         """Copy between any two back ends of this kind. `own` says that `allocate` gave both sides."""
 
-    def load(self, program: Program) -> int:
-        """Return the function's handle. The first load of a program may wait for the whole device."""
+    def copy_pitched(
+        self, stream: int, dst: int, dst_pitch: int, src: int, src_pitch: int, width: int, height: int
+    ) -> None:
+        """By a copy engine. One side is device memory."""
+
+    def copy_batch(self, stream: int, table: NDArray[np.int64], at_once: bool) -> None:
+        """By the copy engines. The table's rows are the destinations, the sources and the sizes.
+
+        With `at_once`, which needs `batches` and no capture, it is one call of the driver.
+        """
+
+    def load(self, program: Program) -> Function:
+        """The first load of a program may wait for the whole device."""
+
+    def allow(self, name: str, function: Function, shared_bytes: int, cluster: int) -> Function:
+        """Raises ValueError for what the device cannot give."""
 
     def submit(self, stream: int, work: Callable[[], object]) -> None: ...
 

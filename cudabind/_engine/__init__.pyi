@@ -4,12 +4,14 @@ import threading
 from collections.abc import Callable, Generator, Hashable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
+from enum import IntEnum
+from types import EllipsisType
 from typing import Any, Final, NoReturn, Self, SupportsIndex, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cudabind._backends.protocol import Backend, Program
+from cudabind._backends.protocol import Backend, Function, Program
 from cudabind._engine.observers import Clock
 from cudabind._engine.values import DTypeLike, ShapeLike
 
@@ -17,6 +19,7 @@ from cudabind._engine.values import DTypeLike, ShapeLike
 from cudabind.core import Device, Kernel, Recorder
 from cudabind.errors import Error
 
+Index: TypeAlias = SupportsIndex | slice | EllipsisType | None
 Work: TypeAlias = Mapping[PendingCollectives, WorkHandle]
 
 def set_policy(given: object) -> None:
@@ -116,6 +119,10 @@ class Layout:
     dtype: Final[np.dtype[Any]]
     size: Final[int]
     nbytes: Final[int]
+    gaps: Final[tuple[int, ...] | None]
+    low: Final[int]
+    high: Final[int]
+    rows: Final[NDArray[np.int64] | EllipsisType | None]
 
 def layout_of(shape: ShapeLike, dtype: DTypeLike) -> Layout:
     """Checks what a user has given."""
@@ -152,7 +159,7 @@ class Lease:
 # buffer.pxi
 
 class Buffer(Closeable):
-    """A C-contiguous array in device or pinned memory. Get one from `Device`, `Stream` or `Workspace`.
+    """An array in device or pinned memory. Get one from `Device`, `Stream` or `Workspace`.
 
     The memory is freed once no buffer, view, exported array, graph or pending operation refers to it.
     """
@@ -167,6 +174,9 @@ class Buffer(Closeable):
     def strides(self) -> tuple[int, ...]:
         """The bytes from one element to the next along each axis."""
     @property
+    def contiguous(self) -> bool:
+        """Whether the elements lie end to end in C order, as in every new buffer. A view's may not."""
+    @property
     def readonly(self) -> bool:
         """Whether the memory was wrapped or registered from an array that must not be written."""
     @property
@@ -174,13 +184,19 @@ class Buffer(Closeable):
         """The address of the first element. The integer keeps nothing alive."""
     def __len__(self) -> int: ...
     def __bool__(self) -> bool: ...
-    def __getitem__(self, index: slice | SupportsIndex) -> Buffer:
+    def __getitem__(self, index: Index | tuple[Index, ...]) -> Buffer:
         """A view of one row, or of consecutive rows."""
+    def transpose(self, *axes: ShapeLike) -> Buffer:
+        """A view with its axes in this order, or without any in reverse, as in NumPy."""
+    @property
+    def T(self) -> Buffer:
+        """The view with its axes reversed."""
     def view(
         self, shape: ShapeLike | None = None, dtype: DTypeLike | None = None, *, keep: object = None
     ) -> Buffer:
         """The same bytes under another shape or dtype. One extent may be -1.
 
+        A buffer that is not contiguous can only take another dtype of the same size.
         The view keeps the object `keep` alive, as its own views and exports do. Pending work and graphs do
         not, so whoever lends memory out can tell by that object when the borrower has let go.
         """
@@ -229,6 +245,24 @@ def storage_of(buffer: Buffer) -> Storage:
 def byte_view(buffer: Buffer, start: int, nbytes: int) -> Buffer:
     """Nothing checks the bounds."""
 
+# strides.pxi
+
+def strided_view(
+    buffer: Buffer,
+    address: int,
+    shape: tuple[int, ...],
+    strides: Sequence[int],
+    dtype: DTypeLike | None = None,
+) -> Buffer:
+    """Nothing checks the bounds."""
+
+def rows_of(buffer: Buffer, count: int, rows: NDArray[np.int64] | None) -> Buffer:
+    """Stands for some rows of a buffer, as an operand and for nothing else. Unknown `rows` are None."""
+
+def layout_in_use(buffer: Buffer) -> Layout: ...
+def span_of(buffer: Buffer) -> tuple[int, int]:
+    """The lowest address of its elements, and the one past the highest."""
+
 def overlap(first: Buffer, second: Buffer) -> bool: ...
 
 # pending.pxi
@@ -255,6 +289,24 @@ class WorkHandle:
 def check_work(work: Work, waited: float = 0.0) -> None:
     """Raise if any of it has failed, or has taken too long."""
 
+# reports.pxi
+
+class RowReport:
+    """Host memory that one stream's kernels write: which kind of bad row they met, and its details."""
+
+    address: Final[int]
+
+class ReportWriter:
+    """Whatever may still write the report keeps this: the stream, its pending work, graphs and sequences."""
+
+    report: Final[RowReport]
+
+def report_writer(state: StreamState) -> ReportWriter:
+    """The stream's. From now on, the waits behind that stream look at its report."""
+
+def raise_reported(reports: tuple[RowReport, ...]) -> int:
+    """For a wait of the program's own that has succeeded. Each report is raised once."""
+
 # stream_state.pxi
 
 class Fence:
@@ -274,6 +326,7 @@ class StreamState:
     name: Final[str]
     held: Final[list[tuple[object, ...]]]
     work: Final[Work]
+    reports: Final[tuple[RowReport, ...]]
     capture: Final[Capture | None]
     ring: Final[Ring]
     @property
@@ -335,6 +388,12 @@ def enqueue_call(
     `label` is its name and kind, for the observers. `issuers` has the name of each one's collective.
     """
 
+def scratch(stream: Stream, shape: ShapeLike, dtype: DTypeLike) -> Buffer:
+    """Device memory for the inside of an operation."""
+
+def refuse_foreign_capture(stream: Stream) -> int:
+    """For an operation with memory of its own, which the caller could not keep alive for the replays."""
+
 # graph.pxi
 
 class Capture:
@@ -360,6 +419,12 @@ class Graph(Closeable):
     device: Final[Device]
     nodes: Final[dict[str, int]]
     def __init__(self, device: Device) -> None: ...
+    @property
+    def handle(self) -> int | None:
+        """The `CUgraphExec`, valid until the graph is closed or dropped. None if another framework has it.
+
+        A launch through the handle keeps nothing alive, so keep the graph until that work is done.
+        """
     def close(self) -> None:
         """Release the graph. Replays in flight finish, and keep their memory. Never waits."""
 
@@ -374,6 +439,12 @@ class Event(Closeable):
     device: Final[Device]
     timing: Final[bool]
     blocking: Final[bool]
+    @property
+    def handle(self) -> int:
+        """The `CUevent`, for other libraries to wait for or to record. Valid until it is closed or dropped.
+
+        Once it has been read, a `future` of this event may wait for later recordings too.
+        """
     def done(self) -> bool:
         """Whether the work before the latest recording has finished. Never waits."""
     def synchronize(self, timeout: float | None = None) -> None:
@@ -418,23 +489,55 @@ class Stream(Closeable):
     def copy(self, dst: object, src: object, *, timeout: float | None = None) -> None:
         """Copy between two arrays with the same dtype and number of elements, in any direction.
 
+        Either may have any strides. Elements go in C order, and the two must not share memory.
         A copy between buffers, or GPU arrays that `Device.wrap` takes, never waits. Other host arrays
         go through a ring of pinned memory. Such a source may be changed once the call returns. It waits
         while the ring is full, or while queued work writes its memory. Such a destination
         always waits. `timeout` bounds those waits. On a host device, a CPU tensor counts as a GPU array
         if neither side is a buffer.
         """
+    def copy_rows(
+        self,
+        dst: object,
+        src: object,
+        dst_rows: object = None,
+        src_rows: object = None,
+        axis: int = 0,
+        *,
+        timeout: float | None = None,
+    ) -> None:
+        """`dst[dst_rows] = src[src_rows]` along an axis, in any direction. None stands for all rows.
+
+        Rows count from 0, and are a list, an array, or int32 or int64 in a buffer or GPU array. One that is
+        out of range raises IndexError, and one that is written twice ValueError. Rows in a buffer or on the
+        GPU are read in the stream's order, and the first wait behind the copy raises for them. It waits as
+        `copy` does, and for such rows if a side is pageable. `dst` and `src` may be the same array.
+        """
+    def copy_many(self, pairs: Iterable[tuple[object, object]], *, timeout: float | None = None) -> None:
+        """As `copy(dst, src)` for each pair in turn, but in a few calls of the driver.
+
+        All pairs are checked before any is enqueued.
+        """
     def upload(self, array: object, *, timeout: float | None = None) -> Buffer:
-        """Copy an array into a new device buffer, which is ready in this stream's order. See `copy`."""
+        """Copy an array into a new contiguous device buffer, ready in this stream's order. See `copy`."""
     def download(self, buffer: object, timeout: float | None = None) -> NDArray[Any]:
         """Wait for this stream's work, and return the contents of a buffer or GPU array as a new array."""
     def fill(self, dst: object, value: complex | np.generic) -> None:
         """Set every element. A value that an integer dtype cannot hold exactly is refused."""
     def launch(
-        self, kernel: Kernel, grid: ShapeLike, block: ShapeLike, *args: object, shared_bytes: int = 0
+        self,
+        kernel: Kernel,
+        grid: ShapeLike,
+        block: ShapeLike,
+        *args: object,
+        shared_bytes: int = 0,
+        cluster: ShapeLike | None = None,
+        cooperative: bool = False,
     ) -> None:
         """Launch a kernel; on a host device, its twin. An empty grid does nothing.
 
+        `shared_bytes` may go up to the device's limit. `cluster` has the blocks of a thread block cluster
+        along each axis. The blocks of a `cooperative` launch all run at once, and may wait for each other.
         The first launch on a GPU compiles and loads the kernel, which waits: see `Kernel.load`.
         """
     def submit(
@@ -499,11 +602,28 @@ class Ring:
     def take(
         self, state: StreamState, nbytes: int, largest: int, most: int, left: Callable[[], float]
     ) -> Buffer:
-        """Room for one copy. Waits while it would make `most` bytes, in slots of up to `largest`."""
+        """Room for one copy. Waits while that would make `most` bytes. Small ones share up to `largest`."""
     def fence(self, state: StreamState) -> Fence | None:
         """The point behind the copies so far."""
     def rest(self, state: StreamState) -> None:
         """Hold nothing, if the stream has finished its work."""
+
+class Place(IntEnum):
+    ELSEWHERE = 0
+    ON_DEVICE = 1
+    PINNED = 2
+    PAGEABLE = 3
+
+def admit_sides(stream: Stream, dst: Buffer | NDArray[Any], src: Buffer | NDArray[Any]) -> int:
+    """What any kind of copy asks of each side by itself."""
+
+def admit_pageable(
+    stream: Stream, dst: Buffer | NDArray[Any], src: Buffer | NDArray[Any], timeout: float | None
+) -> None:
+    """One side is a NumPy array. If that is the source, this waits for the work that writes it."""
+
+def take_rows(stream: Stream, rows: object, timeout: float | None) -> Buffer | NDArray[Any]:
+    """A buffer, or else a NumPy array that no pending work writes."""
 
 def copy_buffers(stream: Stream, dst: Buffer, src: Buffer) -> int: ...
 
@@ -517,14 +637,33 @@ class ShortGather:
     ) -> None: ...
     def __call__(self, rows: Any) -> None: ...
 
+def find_bad_row(array: NDArray[np.int64], length: int, distinct: bool) -> int:
+    """The position of a row that is out of range or, if they must be `distinct`, comes again. Or else -1.
+
+    The array is contiguous int64.
+    """
+
 # launch.pxi
 
 class Launchable:
     """What a launch needs of a kernel. A subclass has `load(device)`, which adds to `_functions`."""
 
     _program: Final[Program]
-    _functions: Final[dict[Device, int]]
+    _functions: Final[dict[Device, Function]]
     def __init__(self, program: Program) -> None: ...
+
+def launch_over(
+    stream: Stream,
+    kernel: Launchable,
+    blocks: int,
+    threads: int,
+    struct: bytes,
+    reads: tuple[Buffer, ...],
+    writes: tuple[Buffer, ...],
+    label: tuple[str, str],
+    keep: object,
+) -> None:
+    """For a kernel whose one argument is a struct with bare addresses, which are these operands'."""
 
 # collective.pxi
 
@@ -563,7 +702,8 @@ class Issuer:
 class Collective:
     """`src` or `dst` is None where this rank reads or writes nothing.
 
-    They are views of its own, so that closing the caller's buffers takes nothing from it.
+    They are views of its own, so that closing the caller's buffers takes nothing from it. NCCL takes only
+    contiguous memory, so for any other they are scratch buffers, copied from `packed` and to `unpacked`.
     """
 
     transport: Any
@@ -573,6 +713,8 @@ class Collective:
     src: Buffer | None
     dst: Buffer | None
     scale: Buffer | None
+    packed: Final[Buffer | None]
+    unpacked: Final[Buffer | None]
     factor: Final[bytes | None]
     count: int
     dtype: Final[np.dtype[Any] | None]
@@ -591,6 +733,7 @@ class Collective:
         """The same call, without a number yet."""
     def require_capturable(self) -> None: ...
     def read(self, array: object) -> Buffer: ...
+    def read_from_copy(self) -> None: ...
     def write(self, array: object) -> Buffer: ...
     def reduce_by(self, op: str, scale: object) -> None:
         """Once it has its operands."""
@@ -642,11 +785,22 @@ def take_host_array(
 ) -> Buffer:
     """`place(home, described)` stands in for the policy's."""
 
-def operand(stream: Stream, array: object, role: str, of: str = "") -> Buffer:
+def operand(stream: Stream, array: object, role: str, of: str = "", strided: bool = False) -> Buffer:
     """Any array as a buffer that the stream can address, ready in its order. Errors name `of + role`."""
 
 def wrap(home: DeviceState, array: object, stream: Stream | None, timeout: float | None) -> Buffer:
     """As `Device.wrap`."""
+
+def wrap_pointer(
+    home: DeviceState,
+    address: SupportsIndex,
+    shape: ShapeLike,
+    dtype: DTypeLike,
+    owner: object,
+    strides: ShapeLike | None,
+    readonly: bool,
+) -> Buffer:
+    """As `Device.wrap_pointer`."""
 
 # sequence.pxi
 

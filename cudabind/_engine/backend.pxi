@@ -9,8 +9,11 @@ cdef extern from "backend.h" nogil:
         uint32_t grid[3]
         uint32_t block[3]
         uint32_t shared_bytes
+        uint32_t cluster[3]
+        int cooperative
         size_t nbytes
         const char* arguments
+        uint32_t offsets
         void* twin
 
     ctypedef struct cb_backend:

@@ -3,7 +3,7 @@ cdef Element BYTE = element_of(np.uint8)
 
 @cython.final
 cdef class Buffer(Closeable):
-    """A C-contiguous array in device or pinned memory. Get one from `Device`, `Stream` or `Workspace`.
+    """An array in device or pinned memory. Get one from `Device`, `Stream` or `Workspace`.
 
     The memory is freed once no buffer, view, exported array, graph or pending operation refers to it.
     """
@@ -62,6 +62,11 @@ cdef class Buffer(Closeable):
         return self.layout.strides
 
     @property
+    def contiguous(self):
+        """Whether the elements lie end to end in C order, as in every new buffer. A view's may not."""
+        return self.layout.gaps is None
+
+    @property
     def readonly(self):
         """Whether the memory was wrapped or registered from an array that must not be written."""
         return not self.open().writable
@@ -81,7 +86,9 @@ cdef class Buffer(Closeable):
         return True
 
     def __getitem__(self, index):
-        """A view of one row, or of consecutive rows."""
+        """A view, by NumPy's rules for integers, slices, None and `...`."""
+        if self.layout.gaps is not None or not self.layout.shape or type(index) not in (int, slice):
+            return sliced(self, index)
         cdef Py_ssize_t rows = len(self), first, stop, step, count = 1, row_size = 1
         cdef tuple shape = self.layout.shape[1:]
         for extent in shape:
@@ -89,19 +96,29 @@ cdef class Buffer(Closeable):
         if type(index) is slice:
             PySlice_GetIndicesEx(index, rows, &first, &stop, &step, &count)
             if step != 1:
-                raise ValueError(f"a buffer is contiguous, so a slice cannot have step {step}")
+                return sliced(self, index)
             shape = (count,) + shape
-        elif -rows <= (number := PyNumber_Index(index)) < rows:
-            first = number % rows
+        elif -rows <= index < rows:
+            first = index % rows
         else:
             raise IndexError(f"row {index} is outside {self}")
         cdef Element element = self.layout.element
         first *= row_size * element.itemsize
         return self.part(self.address + first, new_layout(shape, count * row_size, element))
 
+    def transpose(self, *axes):
+        """A view with its axes in this order, or without any in reverse, as in NumPy."""
+        return outlined(self, outline(self).transpose(*axes))
+
+    @property
+    def T(self):
+        """The view with its axes reversed."""
+        return self.transpose()
+
     def view(self, shape=None, dtype=None, *, keep=None):
         """The same bytes under another shape or dtype. One extent may be -1.
 
+        A buffer that is not contiguous can only take another dtype of the same size.
         The view keeps the object `keep` alive, as its own views and exports do. Pending work and graphs do
         not, so whoever lends memory out can tell by that object when the borrower has let go.
         """
@@ -113,6 +130,12 @@ cdef class Buffer(Closeable):
         if shape is None and dtype is None:
             return self.part(self.address, self.layout)
         cdef Element element = self.layout.element if dtype is None else element_of(dtype)
+        if self.layout.gaps is not None:
+            if shape is not None or element.itemsize != self.layout.element.itemsize:
+                require_contiguous(self, "a buffer that takes another shape or element size", "")
+            view = self.part(self.address, strided_layout(self.layout.shape, self.layout.gaps, element))
+            require_aligned(view.address, view.layout, self)
+            return view
         if shape is None:
             shape = self.layout.shape
         elif not is_of_ints(shape):
@@ -125,8 +148,7 @@ cdef class Buffer(Closeable):
             wanted = f"shape {values.as_shape(extents)} of {element.dtype} needs {nbytes}"
             raise ValueError(f"size mismatch: {self} has {self.nbytes} bytes, but {wanted}")
         view = self.part(self.address, layout_with(extents, element))
-        if self.address % element.alignment:
-            raise ValueError(f"{self} is not aligned for dtype {element.dtype}")
+        require_aligned(view.address, view.layout, self)
         return view
 
     def numpy(self):
@@ -138,7 +160,7 @@ cdef class Buffer(Closeable):
         if storage.addressable and not self.pinned:
             raise TypeError(f"{self} is in device memory: use stream.download(buffer)")
         self.home.refuse_forked()
-        array = array_at(self.address, self.shape, self.dtype, self.nbytes, storage.anchor())
+        array = array_at(self.address, self.shape, self.dtype, self.layout.gaps, storage.anchor())
         if observed:
             observers.on_host(self)
         if not storage.writable:
@@ -236,6 +258,10 @@ cdef int require_alike(Layout first, Layout second) except -1:
     return 0
 
 
-cpdef bint overlap(Buffer first, Buffer second) except -1:
-    cdef uintptr_t end = min(first.address + first.layout.nbytes, second.address + second.layout.nbytes)
-    return max(first.address, second.address) < end
+cdef inline int require_aligned(uintptr_t address, Layout layout, what) except -1:
+    if layout.gaps is not None:
+        for extent, stride in zip(layout.shape, layout.gaps):
+            address |= abs(stride) if extent > 1 else 0
+    if address % layout.element.alignment:
+        raise ValueError(f"{what} is not aligned for dtype {layout.element.dtype}")
+    return 0

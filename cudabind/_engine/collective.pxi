@@ -82,7 +82,8 @@ cdef class Issuer:
 cdef class Collective:
     """`src` or `dst` is None where this rank reads or writes nothing.
 
-    They are views of its own, so that closing the caller's buffers takes nothing from it.
+    They are views of its own, so that closing the caller's buffers takes nothing from it. NCCL takes only
+    contiguous memory, so for any other they are scratch buffers, copied from `packed` and to `unpacked`.
     """
 
     cdef readonly Issuer transport
@@ -90,6 +91,7 @@ cdef class Collective:
     cdef readonly Stream stream
     cdef readonly StreamState state
     cdef public Buffer src, dst, scale
+    cdef readonly Buffer packed, unpacked
     cdef readonly bytes factor  # a scale that is a number, as one element
     cdef public Py_ssize_t count  # elements in the buffer or, where it is shared out, in one rank's part
     cdef readonly object dtype
@@ -133,7 +135,7 @@ cdef class Collective:
     cdef Buffer take(self, array, str role, str named="'s operand"):
         if array is None:
             raise TypeError(f"{self.name} needs {role} on rank {self.transport.rank}")
-        cdef Buffer buffer = operand(self.stream, array, named, self.name)
+        cdef Buffer buffer = operand(self.stream, array, named, self.name, True)
         if buffer is not array:
             return buffer
         return buffer.over(storage_in_place(buffer))  # or `enqueue` would refuse it, which aborts
@@ -141,22 +143,33 @@ cdef class Collective:
     cpdef Buffer read(self, array):
         self.src = self.take(array, "a buffer")
         self.count, self.dtype = self.src.layout.size, self.src.layout.element.dtype
+        if self.src.layout.gaps is not None:
+            self.read_from_copy()
         return self.src
+
+    cpdef read_from_copy(self):
+        self.packed = self.src if self.packed is None else self.packed
+        self.src = self.scratch_like(self.src)
+
+    cdef Buffer scratch_like(self, Buffer buffer):
+        return scratch(self.stream, buffer.layout.shape, buffer.layout.element.dtype)
 
     cpdef Buffer write(self, array):
         self.dst = self.take(array, "an array to write to")
         require_writable(self.dst)
         self.count, self.dtype = self.dst.layout.size, self.dst.layout.element.dtype
+        if self.dst.layout.gaps is not None:
+            require_distinct(self.dst)
+            self.unpacked, self.dst = self.dst, self.scratch_like(self.dst)
         return self.dst
 
     def reduce_by(self, op, scale):
         """Once it has its operands."""
-        cdef int code = self.src.layout.element.nccl_code
         if not isinstance(op, str) or op not in OP_CODES:
             raise ValueError(f"op must be one of {', '.join(OP_CODES)}, not {op!r}")
-        if code < 0:
-            known = ", ".join(values.REDUCE_DTYPES)
-            raise TypeError(f"{self.name} cannot reduce dtype {self.src.dtype}, only {known}")
+        if self.src.layout.element.nccl_code < 0:
+            op = self.reduce_as_numbers(op, scale)
+        cdef int code = self.src.layout.element.nccl_code
         self.op = op
         if scale is not None:
             if op != "sum":
@@ -164,6 +177,25 @@ cdef class Collective:
             self.scale_by(scale, code < FIRST_FLOAT8 and self.transport.handle is not None)
         if code >= FIRST_FLOAT8:
             self.transport.prepare_float8(self, self.src)
+
+    cdef reduce_as_numbers(self, op, scale):
+        """Bools as bytes, and complex numbers as pairs of floats. Returns the op for those."""
+        dtype = self.src.dtype
+        if dtype == np.bool_:
+            if op == "avg" or scale is not None:
+                raise ValueError(f"{self.name} of bools takes no average and no scale")
+            op, plain = "max" if op in ("sum", "max") else "min", np.dtype(np.uint8)
+        elif dtype in (np.complex64, np.complex128):
+            if op not in ("sum", "avg"):
+                raise ValueError(f'{self.name} of complex numbers takes op "sum" or "avg", not {op!r}')
+            self.count, plain = 2 * self.count, np.finfo(dtype).dtype
+        else:
+            known = ", ".join(("bool", *values.REDUCE_DTYPES, "complex64", "complex128"))
+            raise TypeError(f"{self.name} cannot reduce dtype {dtype}, only {known}")
+        self.src = self.src.view(self.src.layout.nbytes // plain.itemsize, plain)
+        if self.dst is not None:
+            self.dst = self.dst.view(self.dst.layout.nbytes // plain.itemsize, plain)
+        return op
 
     cdef scale_by(self, scale, bint by_value):
         """NCCL takes a number by value. Kernels of our own read it from memory."""
@@ -177,7 +209,7 @@ cdef class Collective:
             if self.dst is not None and overlap(self.scale, self.dst):
                 raise ValueError(f"{self.name} would write over its scale")
         elif not by_value:
-            self.scale = self.state.owner.empty(1, element.dtype, self.stream)
+            self.scale = scratch(self.stream, 1, element.dtype)
             fill(self.stream, self.scale, scale)
         elif pack_fill(element, scale, packed):
             self.factor = packed[: element.itemsize]
@@ -187,8 +219,10 @@ cdef class Collective:
     cpdef Buffer write_alike(self, out):
         """To an array like the one that it reads, or else in place."""
         if out is None:
-            require_writable(self.src)
-            self.dst = self.src
+            require_writable(self.src if self.packed is None else self.packed)
+            if self.packed is not None:
+                require_distinct(self.packed)
+            self.dst, self.unpacked = self.src, self.packed
             return self.dst
         require_alike(self.src.layout, self.write(out).layout)
         if self.dst.address != self.src.address and overlap(self.dst, self.src):

@@ -43,38 +43,130 @@ cdef in_device_memory(Stream stream, array, side):
     return take_host_array(stream.state.owner, side if frameworks.laziness(array) else array)
 
 
+cdef inline bint are_in_reach(Buffer dst, Buffer src) except -1:
+    return (dst.pinned or dst.open().addressable) and (src.pinned or src.open().addressable)
+
+
+cdef tuple as_sides(Stream stream, dst, src, timeout):
+    target, source = as_side(stream, dst, True, timeout), as_side(stream, src, False, timeout)
+    if type(target) is not Buffer and type(source) is not Buffer:
+        target, source = in_device_memory(stream, dst, target), in_device_memory(stream, src, source)
+        if type(target) is not Buffer and type(source) is not Buffer:
+            raise TypeError("a copy needs a Buffer in device or pinned memory, or a GPU array, on one side")
+    return target, source
+
+
 cdef copy_sides(Stream stream, dst, src, timeout):
+    """One is a buffer."""
+    if type(dst) is Buffer and type(src) is Buffer:
+        require_writable(<Buffer>dst)
+        copy_buffers(stream, <Buffer>dst, <Buffer>src)
+        return
+    admit_pair(stream, dst, src)
+    admit_pageable(stream, dst, src, timeout)
+    if type(dst) is not Buffer:
+        policy.download(stream, dst, src, timeout)
+    elif not upload_at_once(stream, <Buffer>dst, src):
+        policy.upload(stream, dst, src, timeout)
+
+
+cdef int admit_pair(Stream stream, dst, src) except -1:
+    """Of the sides of a copy."""
+    cdef Buffer buffer = dst if type(dst) is Buffer else src
+    other = src if buffer is dst else dst
+    admit_sides(stream, dst, src)
+    if type(other) is Buffer:
+        require_alike(buffer.layout, (<Buffer>other).layout)
+        if overlap(buffer, <Buffer>other):
+            raise ValueError("the source and the destination of a copy overlap")
+    elif other.dtype is not buffer.layout.element.dtype or other.size != buffer.layout.size:
+        require_alike(buffer.layout, new_layout(other.shape, other.size, any_element(other.dtype)))
+    return 0
+
+
+cpdef int admit_sides(Stream stream, dst, src) except -1:
+    """What any kind of copy asks of each side by itself."""
     if type(dst) is Buffer:
         require_writable(<Buffer>dst)
-        if type(src) is Buffer:
-            copy_buffers(stream, <Buffer>dst, <Buffer>src)
-            return
-        admit_staged(stream, <Buffer>dst, src, dst, src, timeout)
-        if not upload_at_once(stream, <Buffer>dst, src):
-            policy.upload(stream, dst, src, timeout)
-    elif type(src) is Buffer:
-        admit_staged(stream, <Buffer>src, dst, dst, src, timeout)
-        policy.download(stream, dst, src, timeout)
-    else:
-        raise TypeError("copy needs a Buffer in device or pinned memory, or a GPU array, on one side")
-
-
-cdef admit_staged(Stream stream, Buffer buffer, array, dst, src, timeout):
-    cdef uintptr_t start, end
-    if array.dtype is not buffer.layout.element.dtype or array.size != buffer.layout.size:
-        require_alike(buffer.layout, new_layout(array.shape, array.size, any_element(array.dtype)))
-    if array is dst and not array.flags.writeable:
+        require_distinct(<Buffer>dst)
+    elif not dst.flags.writeable:
         raise ValueError("the destination array is read-only")
+    for side in (dst, src):
+        if type(side) is Buffer and (<Buffer>side).home.is_gpu != stream.state.owner.is_gpu:
+            raise ValueError(f"device mismatch: {stream} cannot copy with {side}")
+    return 0
+
+
+cpdef admit_pageable(Stream stream, dst, src, timeout):
+    """One side is a NumPy array. If that is the source, this waits for the work that writes it."""
     if timeout is not None:
         waits.seconds_allowed(timeout)
     if stream.is_capturing():
         raise CaptureError("a copy to or from pageable memory cannot be captured in a graph")
     refuse_in_sequence("a copy of a host array", ": give a pinned buffer, or one from `device.register`")
-    if array is src:
-        start, end = bounds_of(array)
-        wait_for_writes(stream, start, end, timeout)
+    if type(src) is not Buffer:
+        await_array(stream, src, timeout)
     if observed:
         observers.check_ahead("copy", stream.state, dst, src)
+
+
+cdef await_array(Stream stream, array, timeout):
+    cdef uintptr_t start, end
+    start, end = bounds_of(array)
+    wait_for_writes(stream, start, end, timeout)
+
+
+def take_rows(Stream stream not None, rows, timeout):
+    """A buffer, or else a NumPy array that no pending work writes."""
+    side = as_side(stream, rows, False, timeout)
+    if type(side) is not Buffer:
+        await_array(stream, side, timeout)
+    return side
+
+
+cdef tuple take_pairs(Stream stream, pairs, timeout):
+    """The destinations, the sources, and a row for each pair: its sides' spans, and where each side lies."""
+    cdef list dsts = [], srcs = []
+    cdef Py_ssize_t at = 0
+    try:
+        for pair in pairs:
+            if not isinstance(pair, (tuple, list)) or len(pair) != 2:
+                raise TypeError(f"copy_many takes pairs of (dst, src), not {type(pair).__name__}")
+            target, source = as_sides(stream, pair[0], pair[1], timeout)
+            admit_pair(stream, target, source)
+            dsts.append(target)
+            srcs.append(source)
+            at += 1
+    except (TypeError, ValueError) as error:
+        error.add_note(f"That is pair {at} of copy_many.")
+        raise
+    table = np.empty((at, 2, 3), np.int64)
+    cdef int64_t* entry = <int64_t*><uintptr_t>table.ctypes.data
+    for at in range(len(dsts)):
+        describe_side(stream.state.owner, dsts[at], entry + 6 * at)
+        describe_side(stream.state.owner, srcs[at], entry + 6 * at + 3)
+    return dsts, srcs, table
+
+
+cpdef enum Place:  # of a side that lies in one piece
+    ELSEWHERE, ON_DEVICE, PINNED, PAGEABLE
+
+
+cdef int describe_side(DeviceState home, side, int64_t* out) except -1:
+    cdef Buffer buffer
+    cdef uintptr_t start, end
+    if type(side) is not Buffer:
+        start, end = bounds_of(side)
+        out[0], out[1] = start, end
+        out[2] = PAGEABLE if side.flags.c_contiguous and side.dtype.isnative else ELSEWHERE
+        return 0
+    buffer = <Buffer>side
+    out[0], out[1] = buffer.address + buffer.layout.low, buffer.address + buffer.layout.high
+    if buffer.layout.gaps is not None or not buffer.open().addressable:
+        out[2] = ELSEWHERE
+    else:
+        out[2] = PINNED if buffer.pinned else ON_DEVICE if buffer.home is home else ELSEWHERE
+    return 0
 
 
 cdef (uintptr_t, uintptr_t) bounds_of(array) except *:
@@ -114,7 +206,7 @@ cdef bint upload_at_once(Stream stream, Buffer dst, array) except -1:
         stage(slot.address, <char*>view.buf, nbytes, 1, nbytes >= UNCACHED_UPLOAD)
     finally:
         PyBuffer_Release(&view)
-    slot.layout = dst.layout
+    slot.layout = dst.layout if dst.layout.gaps is None else checked_layout(dst.shape, dst.layout.element)
     copy_buffers(stream, dst, slot)
     return True
 
@@ -134,6 +226,10 @@ cpdef int copy_buffers(Stream stream, Buffer dst, Buffer src) except -1:
         raise ValueError("the source and the destination of a copy overlap")
     if not copy.nbytes:
         return touch(stream, (src,), (dst,))
+    if dst.layout.gaps is not None or src.layout.gaps is not None:
+        require_distinct(dst)
+        policy.copy_strided(stream, dst, src)
+        return 0
     if (dst.pinned and src.pinned) or not (
         (dst.pinned or dst.home is home) and (src.pinned or src.home is home)
     ):
@@ -156,6 +252,10 @@ cdef int fill(Stream stream, Buffer dst, value) except -1:
     cdef char[8] packed
     cdef Fill it = Fill(dst.address, &packed[0], dst.layout.element.itemsize, 0)
     cdef bytes converted
+    if dst.layout.gaps is not None:
+        require_writable(dst)
+        policy.fill_strided(stream, dst, value)
+        return 0
     if not pack_fill(dst.layout.element, value, packed):
         converted = values.as_element(value, dst.layout.element.dtype)
         it.pattern, it.width = converted, len(converted)

@@ -16,7 +16,7 @@ from cpython.ref cimport Py_INCREF, PyObject
 from cpython.slice cimport PySlice_GetIndicesEx
 from cpython.tuple cimport PyTuple_GET_ITEM, PyTuple_New, PyTuple_SET_ITEM
 from libc.stdint cimport INT32_MAX, int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t, uintptr_t
-from libc.stdlib cimport free, malloc
+from libc.stdlib cimport calloc, free, malloc
 from libc.string cimport memcmp, memcpy, memset
 
 import itertools
@@ -35,7 +35,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from cudabind._backends import protocol
 from cudabind._backends.cuda import driver
-from cudabind._backends.host.memory import array_at
+from cudabind._backends.host.memory import array_at, bounds
 from cudabind._engine import frameworks, observers, strict, values, waits
 from cudabind._engine.clock import running_time
 from cudabind._native import ffi, lib
@@ -72,7 +72,9 @@ include "device_state.pxi"
 include "layout.pxi"
 include "storage.pxi"
 include "buffer.pxi"
+include "strides.pxi"
 include "pending.pxi"
+include "reports.pxi"
 include "stream_state.pxi"
 include "enqueue.pxi"
 include "event.pxi"

@@ -25,7 +25,7 @@ cdef int enqueue(
     else:
         issue_and_keep(state, issue, arguments, kept, operands, read, label, issuers, events)
     if being_prepared:
-        keep_enqueued(stream, issue, arguments, operands, read, label)
+        keep_enqueued(stream, issue, arguments, operands, read, label, keep)
     state.count_operation()
     resource = None
     return 0
@@ -105,3 +105,19 @@ cpdef enqueue_call(Stream stream, call, args, reads=(), writes=(), label=None, k
     cdef tuple arguments = (call, args)
     operands = tuple(reads) + tuple(writes)
     enqueue(stream, issue_call, <void*>arguments, operands, len(reads), label, keep, issuers)
+
+
+cpdef Buffer scratch(Stream stream, shape, dtype):
+    """Device memory for the inside of an operation."""
+    refuse_foreign_capture(stream)
+    return stream.state.owner.empty(shape, dtype, stream)
+
+
+cpdef int refuse_foreign_capture(Stream stream) except -1:
+    """For an operation with memory of its own, which the caller could not keep alive for the replays."""
+    if stream.state.capture is None and stream.is_capturing():
+        raise CaptureError(
+            "this call needs memory of its own, which another framework's graph would not keep alive: "
+            "capture with stream.capture(), or with stream.capture(by=...)"
+        )
+    return 0

@@ -9,8 +9,10 @@ cdef class Event(Closeable):
     cdef DeviceState home
     cdef Resource resource
     cdef bint awaited  # by a future, which keeps the recording that it was made for
+    cdef bint exposed  # through `handle`, so that others may record it unseen
     # Of the latest recording. Before the first, `work` is None.
     cdef dict work
+    cdef tuple reports
     cdef Capture capture
     cdef bint passed  # whether a sequence's poll has seen it done
     cdef Py_ssize_t recordings
@@ -26,6 +28,21 @@ cdef class Event(Closeable):
     def device(self):
         return self.home.device
 
+    @property
+    def handle(self):
+        """The `CUevent`, for other libraries to wait for or to record. Valid until it is closed or dropped.
+
+        Once it has been read, a `future` of this event may wait for later recordings too.
+        """
+        cdef DeviceState home = self.home
+        self.open()
+        if home.is_gpu and not self.exposed:
+            if self.work is None:  # one from the pool may hold somebody's earlier recording
+                self.resource = home.resources.own(home.create_event(self.timing), home.destroy_event)
+                self.resource.handle, self.work = self.resource.value, NO_WORK
+            self.exposed, self.awaited, self.passed, self.recorder = True, False, False, None
+        return self.open().value
+
     cdef inline Resource open(self):
         self.home.refuse_forked()
         if self.resource is None:
@@ -35,8 +52,8 @@ cdef class Event(Closeable):
     cdef int note_recorded(self, StreamState state, Py_ssize_t number) except -1:
         # Dropping the old ones may run any Python code, which must not find the event half changed.
         work, capture, recorder = self.work, self.capture, self.recorder
-        self.recorder, self.number = state, number
-        self.work, self.capture = state.work, state.capture
+        self.recorder, self.number = None if self.exposed else state, number
+        self.work, self.capture, self.reports = state.work, state.capture, state.reports
         self.passed, self.recordings = False, self.recordings + 1
         if observed:
             self.source, self.clock = state.name, observers.clock_of(state) or self.clock
@@ -49,7 +66,7 @@ cdef class Event(Closeable):
             raise CaptureError(f"{self} was recorded in a capture, so the host cannot wait for it")
         cdef StreamState recorder = self.recorder
         cdef Py_ssize_t number = self.number
-        if self.work is not None and (faults or not self.passed):
+        if self.work is not None and (faults or not self.passed or self.exposed):
             if not self.home.poll_event(resource, seconds, not self.blocking):
                 return False
         if recorder is not None and number > recorder.seen_finished:
@@ -62,17 +79,17 @@ cdef class Event(Closeable):
         done = observers.telling(partial(poll_event, self), self.clock)(0) if observed else self.poll(0)
         if work:
             check_work(work)
-        return done
+        return done and not raise_reported(self.reports)
 
     def synchronize(self, timeout=None):
         """Wait until `done`. Raises `Timeout` after `timeout` seconds, and `Closed` if closed meanwhile."""
         cdef dict work = self.work
         refuse_in_sequence("a wait by the host")
-        if may_skip_loop(work, timeout) and self.poll(SPIN_SECONDS):
-            return
-        poll = observers.telling(partial(poll_event, self), self.clock)
-        with observers.timed("host wait", "wait", stream=self.source):
-            waits.wait(poll, timeout, partial(check_work, work) if work else None, self)
+        if not (may_skip_loop(work, timeout) and self.poll(SPIN_SECONDS)):
+            poll = observers.telling(partial(poll_event, self), self.clock)
+            with observers.timed("host wait", "wait", stream=self.source):
+                waits.wait(poll, timeout, partial(check_work, work) if work else None, self)
+        raise_reported(self.reports)
 
     def future(self):
         """A future for the latest recording, whatever becomes of the event afterwards. Never waits.
@@ -84,9 +101,9 @@ cdef class Event(Closeable):
         if work is None or self.capture is not None:
             self.poll(0)  # raises for a capture
             return policy.future_of(lambda _: True, NO_WORK)
-        self.awaited = True
-        poll = partial(self.home.poll_event, resource, spin=False)
-        return policy.future_of(observers.telling(poll, self.clock), work)
+        self.awaited = not self.exposed
+        poll = observers.telling(partial(self.home.poll_event, resource, spin=False), self.clock)
+        return policy.future_of(partial(then_reporting, poll, self.reports) if self.reports else poll, work)
 
     def __await__(self):
         import asyncio  # which is slow to import, and loaded already by whoever gets here
@@ -124,6 +141,7 @@ cdef class Event(Closeable):
 cpdef Event new_event(DeviceState home, bint timing, bint blocking):
     cdef Event event = Event.__new__(Event)
     event.home, event.timing, event.blocking, event.resource = home, timing, blocking, home.event(timing)
+    event.reports = ()
     return event
 
 

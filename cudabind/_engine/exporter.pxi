@@ -78,6 +78,7 @@ cdef order(Buffer buffer, uintptr_t consumer, timeout):
     for state in users:
         if not consumer:
             state.drain(left())
+            raise_reported(state.reports)
         elif (fence := state.fence()) is not None:
             home.wait(consumer, fence.event)
 
@@ -114,6 +115,10 @@ cdef write_capsule(Buffer buffer, owner, tuple place, bint versioned):
     cdef Layout layout = buffer.layout
     if layout.element.dlpack_code < 0:
         raise BufferError(f"dtype {layout.dtype} cannot be exported through DLPack")
+    for extent, step in zip(layout.shape, layout.gaps or ()):
+        # DLPack counts strides in elements, and torch ends the process on a negative one.
+        if extent > 1 and (step < 0 or step % layout.element.itemsize):
+            raise BufferError(f"strides {layout.gaps} cannot be exported through DLPack: export a copy")
     cdef int ndim = len(layout.shape), kind = place[0], index = place[1], axis
     cdef Managed* managed = <Managed*>malloc(sizeof(Managed) + 2 * ndim * sizeof(int64_t))
     if managed == NULL:
@@ -123,6 +128,8 @@ cdef write_capsule(Buffer buffer, owner, tuple place, bint versioned):
     for axis in range(ndim - 1, -1, -1):
         shape[axis], shape[ndim + axis] = layout.shape[axis], stride
         stride *= shape[axis]
+        if layout.gaps is not None and shape[axis] > 1:
+            shape[ndim + axis] = layout.gaps[axis] // layout.element.itemsize
     cdef DLTensor tensor = DLTensor(
         <void*>buffer.address, kind, index, ndim, layout.element.dlpack_code, 8 * layout.element.itemsize, 1,
         shape, shape + ndim, 0,

@@ -1,4 +1,4 @@
-# Gathers a few rows of host arrays without giving up the GIL, which may take longer to get back.
+# Checks rows, and gathers a few of host arrays, without giving up the GIL, which may take longer to get back.
 
 cdef enum:
     MOST_SHORT_ROWS = 256
@@ -39,3 +39,25 @@ cdef class ShortGather:
             ):
                 return None
         return self.otherwise(rows)
+
+
+def find_bad_row(array, uint64_t length, bint distinct):
+    """The position of a row that is out of range or, if they must be `distinct`, comes again. Or else -1.
+
+    The array is contiguous int64.
+    """
+    cdef uint64_t* rows = <uint64_t*><uintptr_t>bounds_of(array)[0]
+    cdef Py_ssize_t count = len(array), at, found = -1
+    cdef uint64_t* seen = <uint64_t*>calloc(length // 64 + 1 if distinct else 1, 8)
+    cdef uint64_t bit
+    if seen == NULL:
+        raise MemoryError
+    for at in range(count):
+        bit = <uint64_t>1 << rows[at] % 64
+        if rows[at] >= length or (distinct and seen[rows[at] // 64] & bit):
+            found = at
+            break
+        if distinct:
+            seen[rows[at] // 64] |= bit
+    free(seen)
+    return found

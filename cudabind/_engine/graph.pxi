@@ -25,7 +25,8 @@ cdef class Capture:
         for at, buffer in enumerate(operands):
             if buffer is not None:
                 views = self.reads if at < read else self.writes
-                views[kept[at], buffer.address, buffer.layout.nbytes] = buffer.over(kept[at])
+                extent = buffer.layout.nbytes if buffer.layout.gaps is None else buffer.layout
+                views[kept[at], buffer.address, extent] = buffer.over(kept[at])
         self.kept.append(kept[-1])
         self.names += label[:1] if label else (issuers or NO_WORK).values()
         for issuer, operation in (issuers or NO_WORK).items():
@@ -38,6 +39,7 @@ cdef class Capture:
         it.handle = body if type(body) is int else <uintptr_t><void*>body
         it.operands, it.read = (*self.reads.values(), *self.writes.values()), len(self.reads)
         it.kept, it.marks, it.history = self.kept, self.marks, self.history
+        it.reports = tuple([each.report for each in self.kept if type(each) is ReportWriter])
         it.summary = ", ".join([name + f" x {n}" * (n > 1) for name, n in Counter(self.names).items()])
         self.graph.issuers = self.issuers
         if not self.graph.closed:
@@ -56,7 +58,7 @@ cdef class Executable:
     cdef Resource owner
     cdef object body, launch, history
     cdef uintptr_t handle  # of the body
-    cdef tuple operands
+    cdef tuple operands, reports
     cdef Py_ssize_t read
     cdef list kept, marks
     cdef str summary  # for traces
@@ -89,6 +91,15 @@ cdef class Graph(Closeable):
         if self.executable is None:
             raise CaptureError(f"{self} cannot be replayed, since its capture has not finished")
         return self.executable
+
+    @property
+    def handle(self):
+        """The `CUgraphExec`, valid until the graph is closed or dropped. None if another framework has it.
+
+        A launch through the handle keeps nothing alive, so keep the graph until that work is done.
+        """
+        cdef Executable it = self.open()
+        return None if it.body is None else it.owner.value
 
     def close(self):
         """Release the graph. Replays in flight finish, and keep their memory. Never waits."""
@@ -139,6 +150,8 @@ cdef int replay(Stream stream, given) except -1:
 
 cdef int note_marks(Executable it, StreamState state) except -1:
     cdef Event mark
+    add_reports(state, it.reports)
     for mark in it.marks:  # the graph's own collectives may come before it
+        mark.reports = state.reports
         mark.passed, mark.recordings, mark.work = False, mark.recordings + 1, state.work
     return 0

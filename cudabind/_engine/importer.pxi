@@ -308,13 +308,8 @@ cpdef Buffer take_host_array(DeviceState home, array, place=None):
 cdef Buffer adopt(DeviceState home, Described described, place=None):
     cdef Layout layout = described.layout
     cdef uintptr_t address = described.address
-    if layout.gaps is not None:
-        raise ValueError(
-            f"an array of shape {layout.shape} and strides {layout.gaps} is not C-contiguous, "
-            "as a buffer must be: use a contiguous copy, and copy it back if it is written"
-        )
-    if layout.nbytes and address % layout.element.alignment:
-        raise ValueError(f"the array is not aligned for dtype {layout.dtype}")
+    if layout.nbytes:
+        require_aligned(address, layout, "the array")
     owner = described.owner if described.managed == NULL else described
     cdef Storage storage = new_storage(owner, home, not described.readonly)
     cdef bint pinned = place is not None
@@ -331,11 +326,11 @@ cdef Buffer adopt(DeviceState home, Described described, place=None):
             claim, pinned, storage.addressable = (place or policy.place)(home, described)
             storage.owner = described, claim
     if leases:
-        join_leases(storage, address, address + layout.nbytes)
+        join_leases(storage, address + layout.low, address + layout.high)
     return new_buffer(home, storage, address, layout, pinned)
 
 
-cpdef Buffer operand(Stream stream, array, str role, str of=""):
+cpdef Buffer operand(Stream stream, array, str role, str of="", bint strided=False):
     """Any array as a buffer that the stream can address, ready in its order. Errors name `of + role`."""
     cdef DeviceState home = stream.state.owner
     cdef Buffer buffer
@@ -349,6 +344,8 @@ cpdef Buffer operand(Stream stream, array, str role, str of=""):
         error.add_note(f"That array is {of}{role}.")
         raise
     require_addressable(home, buffer, role, of)
+    if not strided:
+        require_contiguous(buffer, role, of)
     return buffer
 
 
@@ -387,4 +384,22 @@ def wrap(DeviceState home not None, array, stream, timeout):
     if buffer is None:
         return take_host_array(home, array)
     touch(stream, (buffer,), ())  # so that exports are ordered after the producer too
+    return buffer
+
+
+def wrap_pointer(DeviceState home not None, address, shape, dtype, owner, strides, bint readonly):
+    """As `Device.wrap_pointer`."""
+    home.refuse_forked()
+    address, shape = PyNumber_Index(address), values.as_shape(shape)
+    if strides is not None and len(strides := values.as_extents(strides)) != len(shape):
+        raise ValueError(f"strides {strides} do not have the axes of shape {shape}")
+    if not 0 <= address < MOST_BYTES:
+        raise ValueError(f"{address} is not an address")
+    cdef Described described = described_as(address, shape, strides, dtype, readonly, owner)
+    start, nbytes = address + described.layout.low, described.layout.high - described.layout.low
+    if nbytes and start <= 0:
+        raise ValueError(f"an array of shape {shape} cannot be at address {address}")
+    cdef Buffer buffer = adopt(home, described)
+    if nbytes and not home.backend.holds(start, nbytes):
+        raise ValueError(f"{nbytes:,} bytes from {start:#x} reach past the end of their allocation")
     return buffer

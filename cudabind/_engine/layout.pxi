@@ -50,7 +50,9 @@ cdef class Layout:
     cdef readonly tuple shape
     cdef readonly Py_ssize_t size, nbytes
     cdef Element element
-    cdef tuple gaps  # the strides in bytes, or None for C order
+    cdef readonly tuple gaps  # the strides in bytes, or None for C order
+    cdef readonly Py_ssize_t low, high  # where its bytes begin and end, counted from the first element
+    cdef readonly object rows  # see `rows_of`
     cdef Bin bin  # from which it was last allocated
 
     @property
@@ -71,6 +73,7 @@ cdef class Layout:
 cdef inline Layout new_layout(tuple shape, Py_ssize_t size, Element element):
     cdef Layout layout = Layout.__new__(Layout)
     layout.shape, layout.size, layout.element, layout.nbytes = shape, size, element, size * element.itemsize
+    layout.high = layout.nbytes
     return layout
 
 
@@ -81,6 +84,8 @@ cdef Layout strided_layout(tuple shape, strides, Element element):
         for extent, stride, usual in zip(shape, strides, layout.strides, strict=True):
             if extent != 1 and stride != usual:
                 layout.gaps = tuple(strides)
+                layout.low, layout.high = bounds(shape, strides, element.itemsize)
+                break
     return layout
 
 

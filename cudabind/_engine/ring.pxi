@@ -32,10 +32,10 @@ cdef class Ring:
         return slot
 
     def take(self, StreamState state not None, nbytes, largest, most, left):
-        """Room for one copy. Waits while it would make `most` bytes, in slots of up to `largest`."""
+        """Room for one copy. Waits while that would make `most` bytes. Small ones share up to `largest`."""
         if (room := self.take_shared(nbytes)) is not None:
             return room
-        size = min(max(1 << (nbytes - 1).bit_length(), SMALLEST_SLOT), largest)
+        size = max(1 << (nbytes - 1).bit_length(), min(SMALLEST_SLOT, largest))
         self.wait_for_room(state, most - size, left)
         slot = state.owner.pinned(size, BYTE.dtype, left)
         room = byte_view(slot, 0, nbytes)

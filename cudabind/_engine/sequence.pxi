@@ -30,6 +30,7 @@ cdef class Operation:
     cdef Issue issue
     cdef Arguments arguments
     cdef object pointed_to  # by the arguments
+    cdef object keep
     cdef tuple operands  # views of its own, since the user may close the buffers
     cdef Py_ssize_t read
     cdef object label
@@ -64,7 +65,7 @@ cdef class Operation:
         elif self.kind == RECORD:
             self.stream.record(self.subject)
         else:
-            enqueue(self.stream, self.issue, &self.arguments, self.operands, self.read, self.label)
+            enqueue(self.stream, self.issue, &self.arguments, self.operands, self.read, self.label, self.keep)
         return 0
 
 
@@ -189,14 +190,14 @@ cdef Operation keep_call(Kind kind, Stream stream, subject):
 
 
 cdef int keep_enqueued(
-    Stream stream, Issue issue, void* arguments, tuple operands, Py_ssize_t read, label
+    Stream stream, Issue issue, void* arguments, tuple operands, Py_ssize_t read, label, keep
 ) except -1:
     if issue != NULL and issue != issue_copy and issue != issue_fill and issue != issue_launch:
         return 0 if issue == issue_replay else refuse_in_sequence("this call")
     cdef Operation it = keep_call(KEEP, stream, None)
     if it is None:
         return 0
-    it.issue, it.operands, it.read, it.label = issue, views_of(operands), read, label
+    it.issue, it.operands, it.read, it.label, it.keep = issue, views_of(operands), read, label, keep
     cdef bytes packed
     if issue == issue_copy:
         it.kind, it.arguments.copy = COPYING, (<Copy*>arguments)[0]
@@ -331,7 +332,7 @@ cdef int plan_operation(list planned, Operation operation) except -1:
     it = plan(planned, operation.kind, state.owner, stream, operation, None)
     if operation.kind != REPLAY:
         it.call.arguments, it.operands, it.read = &operation.arguments, operation.operands, operation.read
-        it.kept = storages_of(state, it.operands, it.read, None, operation.kind != KEEP)
+        it.kept = storages_of(state, it.operands, it.read, operation.keep, operation.kind != KEEP)
         return 0
     cdef Graph graph = <Graph>operation.subject
     cdef Executable executable = graph.open()
@@ -417,6 +418,7 @@ cdef int note_made(list planned, Py_ssize_t made) except -1:
             continue
         if it.call.kind == WAIT:
             it.state.inherit((<Event>it.subject).work or NO_WORK)
+            add_reports(it.state, (<Event>it.subject).reports)
         elif it.call.kind == POLL:
             note_passed(it)
         elif it.records_event():

@@ -72,7 +72,7 @@ cpdef Storage storage_in_place(Buffer buffer):
     cdef uintptr_t start, nbytes
     if storage.resizable is not None and buffer.layout.nbytes:
         start, nbytes = storage.resizable.data_ptr(), storage.resizable.nbytes()
-        if buffer.address < start or buffer.address + buffer.layout.nbytes > start + nbytes:
+        if buffer.address + buffer.layout.low < start or buffer.address + buffer.layout.high > start + nbytes:
             raise Closed(f"{buffer} is of a tensor whose memory torch has since freed, as `resize_` does")
     return storage
 

@@ -53,6 +53,7 @@ cdef class Stream(Closeable):
     def copy(self, dst, src, *, timeout=None):
         """Copy between two arrays with the same dtype and number of elements, in any direction.
 
+        Either may have any strides. Elements go in C order, and the two must not share memory.
         A copy between buffers, or GPU arrays that `Device.wrap` takes, never waits. Other host arrays
         go through a ring of pinned memory. Such a source may be changed once the call returns. It waits
         while the ring is full, or while queued work writes its memory. Such a destination
@@ -60,13 +61,34 @@ cdef class Stream(Closeable):
         if neither side is a buffer.
         """
         self.open()
-        target, source = as_side(self, dst, True, timeout), as_side(self, src, False, timeout)
-        if type(target) is not Buffer and type(source) is not Buffer:
-            target, source = in_device_memory(self, dst, target), in_device_memory(self, src, source)
-        copy_sides(self, target, source, timeout)
+        if type(dst) is Buffer and type(src) is Buffer and are_in_reach(dst, src):
+            copy_sides(self, dst, src, timeout)
+        else:
+            target, source = as_sides(self, dst, src, timeout)
+            copy_sides(self, target, source, timeout)
+
+    def copy_rows(self, dst, src, dst_rows=None, src_rows=None, axis=0, *, timeout=None):
+        """`dst[dst_rows] = src[src_rows]` along an axis, in any direction. None stands for all rows.
+
+        Rows count from 0, and are a list, an array, or int32 or int64 in a buffer or GPU array. One that is
+        out of range raises IndexError, and one that is written twice ValueError. Rows in a buffer or on the
+        GPU are read in the stream's order, and the first wait behind the copy raises for them. It waits as
+        `copy` does, and for such rows if a side is pageable. `dst` and `src` may be the same array.
+        """
+        self.open()
+        target, source = as_sides(self, dst, src, timeout)
+        policy.copy_rows(self, target, source, dst_rows, src_rows, axis, timeout)
+
+    def copy_many(self, pairs, *, timeout=None):
+        """As `copy(dst, src)` for each pair in turn, but in a few calls of the driver.
+
+        All pairs are checked before any is enqueued.
+        """
+        self.open()
+        policy.copy_many(self, *take_pairs(self, pairs, timeout), timeout)
 
     def upload(self, array, *, timeout=None):
-        """Copy an array into a new device buffer, which is ready in this stream's order. See `copy`."""
+        """Copy an array into a new contiguous device buffer, ready in this stream's order. See `copy`."""
         source = as_side(self, array, False, timeout)
         buffer = self.state.owner.empty(source.shape, values.native(source.dtype), self)
         copy_sides(self, buffer, source, timeout)
@@ -85,14 +107,16 @@ cdef class Stream(Closeable):
 
     def fill(self, dst, value):
         """Set every element. A value that an integer dtype cannot hold exactly is refused."""
-        fill(self, operand(self, dst, "fill's destination"), value)
+        fill(self, operand(self, dst, "fill's destination", "", True), value)
 
-    def launch(self, kernel, grid, block, *args, shared_bytes=0):
+    def launch(self, kernel, grid, block, *args, shared_bytes=0, cluster=None, cooperative=False):
         """Launch a kernel; on a host device, its twin. An empty grid does nothing.
 
+        `shared_bytes` may go up to the device's limit. `cluster` has the blocks of a thread block cluster
+        along each axis. The blocks of a `cooperative` launch all run at once, and may wait for each other.
         The first launch on a GPU compiles and loads the kernel, which waits: see `Kernel.load`.
         """
-        launch(self, kernel, grid, block, args, shared_bytes)
+        launch(self, kernel, grid, block, args, shared_bytes, cluster, cooperative)
 
     def submit(self, fn, *args, reads=(), writes=()):
         """Put another framework's work in this stream's order, and keep `fn` and `args` alive for it.
@@ -103,10 +127,10 @@ cdef class Stream(Closeable):
         """
         if not callable(fn):
             raise TypeError(f"submit takes a function, not {type(fn).__name__}")
-        cdef list read = [operand(self, each, "an operand of submit") for each in listed(reads)]
+        cdef list read = [operand(self, each, "an operand of submit", "", True) for each in listed(reads)]
         cdef list given = listed(writes)
         find_buffers(args, read, given, set())
-        written = [operand(self, each, "an operand of submit") for each in given]
+        written = [operand(self, each, "an operand of submit", "", True) for each in given]
         as_one_operation(self, submit, self, fn, args, tuple(read), tuple(written))
 
     cpdef record(self, event=None):
@@ -191,6 +215,7 @@ cdef class Stream(Closeable):
             self.state.report(work, 0)
         if done:
             self.state.release(number)
+            raise_reported(self.state.reports)
         return done
 
     def synchronize(self, timeout=None):
@@ -204,6 +229,7 @@ cdef class Stream(Closeable):
                 waits.wait(self.observed_poll(), timeout, partial(state.report, work), state)
         state.release(number)
         state.owner.resources.collect()
+        raise_reported(state.reports)
 
     def capture(self, *, by=None, strict=False):
         """Put the work that the block enqueues into a graph, rather than run it.
@@ -264,6 +290,7 @@ cdef int wait_for_event(StreamState state, Event event) except -1:
             state.owner.wait(state.handle, target)
         if event.work and capture is None:
             state.inherit(event.work)
+        add_reports(state, event.reports)
     elif capture is not None and capture.graph is not None and state.capture is None:
         state.join_capture(capture, partial(state.owner.wait, state.handle, target))
     else:
@@ -278,6 +305,7 @@ cpdef follow(Stream stream, StreamState other, Fence fence):
     cdef Resource resource = stream.open()
     stream.state.owner.wait(resource.value, fence.event)
     stream.state.inherit(other.work)
+    add_reports(stream.state, other.reports)
 
 
 def submit(Stream stream, fn, tuple args, tuple read, tuple written):

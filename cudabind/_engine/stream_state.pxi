@@ -62,6 +62,8 @@ cdef class StreamState:
     cdef readonly str name
     cdef readonly list held  # for each operation, a tuple of its storages and what else it needs
     cdef readonly dict work
+    cdef readonly tuple reports
+    cdef ReportWriter writer
     cdef readonly Capture capture
     cdef readonly Ring ring
     cdef str shown
@@ -120,7 +122,7 @@ cdef class StreamState:
         for at in range(read, len(operands)):
             buffer = <Buffer>operands[at]
             if buffer is not None and (buffer.pinned or not self.owner.is_gpu):
-                self.note_write(buffer.address, buffer.address + buffer.layout.nbytes)
+                self.note_write(buffer.address + buffer.layout.low, buffer.address + buffer.layout.high)
         return 0
 
     cdef int note_write(self, uintptr_t start, uintptr_t end) except -1:
@@ -198,7 +200,7 @@ cdef class StreamState:
         with self.lock:
             if self.held if borrowed else not self.is_idle():
                 return False
-            self.retired, self.work = True, NO_WORK
+            self.retired, self.work, self.writer = True, NO_WORK, None
             list_stream(self, False)
             self.by_issuer.clear()
             self.markers.clear()
@@ -361,7 +363,7 @@ def adopt_stream(DeviceState owner not None, handle, *, name=None, owners=None):
     if owners is not None:  # to the observers, it is the same stream however often it is wrapped
         state.number = borrowed_numbers.setdefault((owner, handle), state.number)
     state.bit = 1 << state.number % 64
-    state.earlier_writes = []
+    state.earlier_writes, state.reports = [], ()
     state.identity, state.name = object(), name or f"stream {state.number}"
     state.shown = f"Stream({repr(name) if name else state.number}, on {owner.device})"
     state.held, state.work, state.markers, state.until_reclaim = [], NO_WORK, deque(), BATCH

@@ -18,7 +18,7 @@ class TorchDType(Protocol):
     def is_floating_point(self) -> bool: ...
 
 
-_ML_DTYPES = ("bfloat16", "float8_e4m3fn", "float8_e5m2")
+_ML_DTYPES = ("bfloat16", "float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu")
 # Each dtype's code and bits.
 DLPACK_TYPES = {
     **{f"int{bits}": (0, bits) for bits in (8, 16, 32, 64)},
@@ -29,12 +29,13 @@ DLPACK_TYPES = {
     "bool": (6, 8),
     "float8_e4m3fn": (10, 8),
     "float8_e5m2": (12, 8),
+    "float8_e8m0fnu": (14, 8),
 }
 DLPACK_NAMES = {coded: name for name, coded in DLPACK_TYPES.items()}
 # What collectives reduce, in the order of NCCL's enums.
 REDUCE_OPS = ("sum", "prod", "max", "min", "avg")
 REDUCE_DTYPES = (
-    "int8", "uint8", "int32", "uint32", "int64", "uint64", "float16", "float32", "float64", *_ML_DTYPES,
+    "int8", "uint8", "int32", "uint32", "int64", "uint64", "float16", "float32", "float64", *_ML_DTYPES[:3],
 )  # fmt: skip
 FIRST_FLOAT8 = REDUCE_DTYPES.index("float8_e4m3fn")
 

@@ -6,8 +6,12 @@ enum { CB_NOT_READY = 600, CB_CAPTURING = 906, CB_NO_GPU = -1 };
 typedef struct {
     uintptr_t function;
     uint32_t grid[3], block[3], shared_bytes;
+    uint32_t cluster[3]; /* or zeros */
+    int cooperative;
     size_t nbytes;
     const char *arguments; /* as a C struct */
+    /* Unless 0, the driver is to lay them out, and they begin with the offset of each as a uint32_t. */
+    uint32_t offsets;
     void *twin;            /* if the function is 0: a Python tuple of the program and the arguments */
 } cb_launch;
 

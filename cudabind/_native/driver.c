@@ -75,6 +75,20 @@ static int copy(uintptr_t context, uintptr_t stream, uintptr_t dst, uintptr_t sr
     RETURN_IN_CONTEXT(context, cuMemcpyAsync(dst, src, nbytes, (CUstream)stream));
 }
 
+static CUresult copy_batch(CUstream stream, CUdeviceptr *dsts, size_t count, int at_once) {
+    CUdeviceptr *srcs = dsts + count;
+    size_t *sizes = (size_t *)(srcs + count), first = 0;
+    CUmemcpyAttributes in_order = {.srcAccessOrder = CU_MEMCPY_SRC_ACCESS_ORDER_STREAM};
+    if (at_once) return cuMemcpyBatchAsync(dsts, srcs, sizes, count, &in_order, &first, 1, stream);
+    CUresult result = 0;
+    for (size_t i = 0; i < count && !result; i++) result = cuMemcpyAsync(dsts[i], srcs[i], sizes[i], stream);
+    return result;
+}
+
+int cb_copy_batch(uintptr_t context, uintptr_t stream, int64_t *table, size_t count, int at_once) {
+    RETURN_IN_CONTEXT(context, copy_batch((CUstream)stream, (CUdeviceptr *)table, count, at_once));
+}
+
 static CUresult set_memory(CUstream stream, CUdeviceptr dst, const char *pattern, size_t width, size_t count) {
     uint16_t half;
     uint32_t word;
@@ -98,13 +112,30 @@ static int fill(uintptr_t context, uintptr_t stream, uintptr_t dst, const char *
     RETURN_IN_CONTEXT(context, set_memory((CUstream)stream, dst, pattern, width, count));
 }
 
-static int launch(uintptr_t context, uintptr_t stream, const cb_launch *it) {
+static CUresult launch_on(CUstream stream, const cb_launch *it) {
     size_t nbytes = it->nbytes;
-    void *extra[] = {(void *)CU_LAUNCH_PARAM_BUFFER_POINTER, (void *)it->arguments,
-                     (void *)CU_LAUNCH_PARAM_BUFFER_SIZE, &nbytes, NULL};
-    RETURN_IN_CONTEXT(context, cuLaunchKernel((CUfunction)it->function, it->grid[0], it->grid[1], it->grid[2],
-                                              it->block[0], it->block[1], it->block[2], it->shared_bytes,
-                                              (CUstream)stream, NULL, nbytes ? extra : NULL));
+    void *packed[] = {(void *)CU_LAUNCH_PARAM_BUFFER_POINTER, (void *)it->arguments,
+                      (void *)CU_LAUNCH_PARAM_BUFFER_SIZE, &nbytes, NULL};
+    void *pointers[it->offsets + 1];
+    for (uint32_t i = 0, offset; i < it->offsets; i++) {
+        memcpy(&offset, it->arguments + i * sizeof offset, sizeof offset);
+        pointers[i] = (void *)(it->arguments + offset);
+    }
+    void **each = it->offsets ? pointers : NULL, **extra = nbytes && !each ? packed : NULL;
+    if (!it->cooperative && !it->cluster[0])
+        return cuLaunchKernel((CUfunction)it->function, it->grid[0], it->grid[1], it->grid[2], it->block[0],
+                              it->block[1], it->block[2], it->shared_bytes, stream, each, extra);
+    CUlaunchAttribute attributes[] = {
+        {CU_LAUNCH_ATTRIBUTE_COOPERATIVE, {.cooperative = it->cooperative}},
+        {CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, {.clusterDim = {it->cluster[0], it->cluster[1], it->cluster[2]}}},
+    };
+    CUlaunchConfig config = {it->grid[0], it->grid[1], it->grid[2], it->block[0], it->block[1], it->block[2],
+                             it->shared_bytes, stream, attributes, it->cluster[0] ? 2 : 1};
+    return cuLaunchKernelEx(&config, (CUfunction)it->function, each, extra);
+}
+
+static int launch(uintptr_t context, uintptr_t stream, const cb_launch *it) {
+    RETURN_IN_CONTEXT(context, launch_on((CUstream)stream, it));
 }
 
 static int capture_status(CUstream stream) {

@@ -18,6 +18,8 @@ const cb_backend *cb_driver_table(void);
 int cb_enter(uintptr_t context, int *saved_mode);
 void cb_leave(int saved_mode);
 
+/* The table has all destinations, then all sources, and then all sizes. `at_once` needs CUDA 13. */
+int cb_copy_batch(uintptr_t context, uintptr_t stream, int64_t *table, size_t count, int at_once);
 
 /* nccl.c */
 
@@ -73,3 +75,10 @@ enum { CB_UNCACHED_UPLOAD = 32768 };
 
 void cb_stage(uintptr_t pinned, const char *pageable, size_t nbytes, int threads, int uncached);
 void cb_unstage(char *pageable, uintptr_t pinned, size_t nbytes, int threads, int uncached);
+/* The table is as for cb_copy_batch, of host memory. */
+void cb_move_many(const int64_t *table, int64_t count, int threads);
+
+enum { CB_HUGE_PAGE = 2097152 };
+
+/* Makes the system back these pages, and leaves their contents as they are. */
+void cb_touch(uintptr_t address, size_t nbytes, int threads);

@@ -10,12 +10,15 @@ from cudabind._engine import (
     StreamState,
     as_one_operation,
     observers,
+    overlap,
     preparing,
+    span_of,
     storage_in_place,
     stream_state,
 )
 from cudabind.comm.calls import Call, difference, refuse
 from cudabind.comm.transport import Transport
+from cudabind.core.copy.kernels import load_copy_kernels
 from cudabind.errors import CaptureError
 
 _GROUP_AROUND_A_SEQUENCE = "a prepared sequence with collectives cannot be in a group: put the group in it"
@@ -34,10 +37,31 @@ def submit(call: Call) -> None:
         if preparing and preparing.get(threading.get_ident()) is not this_thread.sequence:
             raise CaptureError(_GROUP_AROUND_A_SEQUENCE)
         open_group.append(call)
-    elif preparing:
-        as_one_operation(call.stream, _run_anew, [call])
+    elif preparing or call.packed is not None or call.unpacked is not None:
+        _pack_and_run([call])
     else:
         _run_alone(call)
+
+
+def _pack_and_run(calls: Sequence[Call]) -> None:
+    """Operands that are not contiguous are copied before and after, so each rank may have its own layout."""
+    _require_apart(calls)
+    for call in calls:
+        if call.unpacked is not None:
+            # Now, since the copy after the collective must neither be refused nor wait to load its kernel.
+            storage_in_place(call.unpacked)
+            observers.check_ahead(call.name, call.state, call.unpacked)
+            load_copy_kernels(call.stream.device)
+    for call in calls:
+        if call.packed is not None and call.src is not None:
+            call.stream.copy(call.src.view(call.packed.shape, call.packed.dtype), call.packed)
+    if preparing:
+        as_one_operation(calls[0].stream, _run_anew, calls)
+    else:
+        run(calls)
+    for call in calls:
+        if call.unpacked is not None and call.dst is not None:
+            call.stream.copy(call.unpacked, call.dst.view(call.unpacked.shape, call.unpacked.dtype))
 
 
 def _run_alone(call: Call) -> None:
@@ -76,10 +100,8 @@ def group() -> Iterator[None]:
         this_thread.group, this_thread.sequence = outer, None if outer is None else this_thread.sequence
     if outer is not None:
         outer += calls
-    elif calls and preparing:
-        as_one_operation(calls[0].stream, _run_anew, calls)
     elif calls:
-        run(calls)
+        _pack_and_run(calls)
 
 
 def run(calls: Sequence[Call]) -> None:
@@ -168,26 +190,25 @@ def _require_runnable(calls: Sequence[Call]) -> None:
             raise ValueError(
                 f"rank {transport.rank} can send to itself only in a group that receives the like"
             )
-    _require_apart(calls)
 
 
 def _require_apart(calls: Sequence[Call]) -> None:
     """A group's calls run at the same time, so none may touch what another writes."""
     spans = sorted(
-        (buffer.ptr, buffer.ptr + buffer.nbytes, index, written)
+        (*span_of(buffer), index, written, place, buffer)
         for index, call in enumerate(calls)
-        for written, buffers in enumerate((call.reads, call.writes))
-        for buffer in buffers
-        if buffer.nbytes
+        for written, buffers in enumerate(((*call.reads, call.packed), (*call.writes, call.unpacked)))
+        for place, buffer in enumerate(buffers)
+        if buffer is not None and buffer.nbytes
     )
-    reaching: list[tuple[int, int, int]] = []
-    for start, end, index, written in spans:
+    reaching: list[tuple[int, int, int, Buffer]] = []
+    for start, end, index, written, _, buffer in spans:
         reaching = [span for span in reaching if span[0] > start]
-        for _, other, other_written in reaching:
-            if other != index and (written or other_written):
+        for _, other, other_written, theirs in reaching:
+            if other != index and (written or other_written) and overlap(buffer, theirs):
                 first, second = sorted((other, index))
                 raise ValueError(
                     f"calls {first} and {second} of the group ({calls[first].name} and {calls[second].name}) "
                     "overlap in memory that one of them writes"
                 )
-        reaching.append((end, index, written))
+        reaching.append((end, index, written, buffer))

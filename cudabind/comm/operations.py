@@ -16,7 +16,8 @@ from cudabind.comm.transport import Transport
 
 class Operations:
     """Each operation enqueues on `stream`, which keeps the operands alive. It takes buffers, and the arrays
-    that `Device.wrap` takes. The call may wait for other ranks to make theirs, but not for the device."""
+    that `Device.wrap` takes, whose elements count in C order whatever their strides. The call may wait for
+    other ranks to make theirs, but not for the device."""
 
     def _open(self) -> Transport:
         raise NotImplementedError
@@ -28,6 +29,8 @@ class Operations:
 
         `op` is "sum", "prod", "max", "min" or "avg". A sum may take `scale`, a number or a one-element
         array by which this rank's values are multiplied first. All ranks give one, or none.
+        Of bools, "sum" and "max" give the logical or, and "prod" and "min" the logical and. Complex numbers
+        take "sum" and "avg", and a real scale.
         """
         call = Call(self._open(), "all_reduce", stream)
         call.read(buffer)
@@ -96,8 +99,7 @@ class Operations:
             raise ValueError(f"size mismatch: {src.size} elements cannot be shared among {size} ranks")
         call.count //= size
         if dst.ptr == src.ptr:
-            call.src = stream.device.empty(src.shape, src.dtype, stream)
-            stream.copy(call.src, src)
+            call.read_from_copy()
         dispatch.submit(call)
 
     def gather(self, buffer: object, root: int = 0, *, out: object = None, stream: Stream) -> None:

@@ -6,7 +6,7 @@ from cudabind._engine.observers import unchecked
 from cudabind._engine.waits import wait_until
 from cudabind.core import policy
 from cudabind.core.capture import Recorder
-from cudabind.core.copy.rows import RowGather
+from cudabind.core.copy.row_gather import RowGather
 from cudabind.core.copy.transferer import Transferer
 from cudabind.core.device import Device, devices
 from cudabind.core.kernel import Kernel

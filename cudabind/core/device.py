@@ -6,14 +6,17 @@ import re
 import threading
 from contextlib import AbstractContextManager
 from functools import cached_property
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, SupportsIndex
+from uuid import UUID
 
 from cudabind import _engine as engine
 from cudabind._backends.cuda import driver
 from cudabind._backends.cuda.backend import CudaBackend
+from cudabind._backends.cuda.facts import GpuFacts
 from cudabind._backends.host.backend import HostBackend
+from cudabind._backends.host.facts import HostFacts
 from cudabind._backends.protocol import refuse_forked
-from cudabind._engine import Buffer, DeviceState, Event, Resources, Stream, observers, waits
+from cudabind._engine import Buffer, DeviceState, Event, Resources, Stream, StreamState, observers, waits
 from cudabind._engine.values import DTypeLike, ShapeLike
 from cudabind.core.memory.allocator import Allocator, Memory
 from cudabind.core.sharing import foreign_streams, host_arrays
@@ -52,6 +55,54 @@ class Device:
     @cached_property
     def _state(self) -> DeviceState:
         return engine.device_state(self)
+
+    @cached_property
+    def _facts(self) -> GpuFacts | HostFacts:
+        return GpuFacts(self.index) if self.kind == "cuda" else HostFacts()
+
+    @property
+    def name(self) -> str:
+        """Such as "NVIDIA H100 80GB HBM3", or "host". Of a device's facts, only `free_memory` opens it."""
+        return self._facts.name()
+
+    @property
+    def compute_capability(self) -> tuple[int, int]:
+        """Such as (9, 0). A host device has (0, 0)."""
+        return self._facts.compute_capability()
+
+    @property
+    def uuid(self) -> UUID | None:
+        """The same in every process, however that numbers its GPUs. A host device has None."""
+        return self._facts.uuid()
+
+    @property
+    def pci_address(self) -> str | None:
+        """As in /sys/bus/pci/devices, such as "0000:3b:00.0". A host device has None."""
+        return self._facts.pci_address()
+
+    @property
+    def multiprocessor_count(self) -> int:
+        """A host device has the cores that this process may keep busy."""
+        return self._facts.multiprocessor_count()
+
+    @property
+    def total_memory(self) -> int:
+        """In bytes. A host device has the machine's, or its container's limit."""
+        return self._facts.total_memory()
+
+    @property
+    def free_memory(self) -> int:
+        """The bytes that no process holds. What cudabind has cached counts as held: see `memory`."""
+        return self._state.backend.free_memory()
+
+    def attribute(self, name: str) -> int:
+        """One of the driver's `CU_DEVICE_ATTRIBUTE_` values, by a name such as "l2_cache_size".
+
+        A host device raises `Unavailable`.
+        """
+        if not isinstance(name := getattr(name, "name", name), str):  # or cuda.bindings' enum
+            raise TypeError(f"an attribute's name must be a string, not {type(name).__name__}")
+        return self._facts.attribute(name)
 
     def current(self) -> AbstractContextManager[None]:
         """For a block on a thread of your own: other libraries' calls there go to this device, and cannot
@@ -116,7 +167,8 @@ class Device:
     def pinned_limit(self) -> int:
         """The most bytes to page-lock for this device, cached and registered ones included. Can be set.
 
-        At first it is half of the machine's memory. Lowering it unlocks nothing until that is needed.
+        At first it is half of the machine's or the container's memory, divided among a launcher's ranks on
+        this machine, and all devices share it. Lowering it unlocks nothing until that is needed.
         """
         return int(self._state.allocator.pinned.limit)
 
@@ -147,24 +199,46 @@ class Device:
         return self._state.backend.addresses_registered
 
     def wrap(self, array: object, stream: Stream | None = None, *, timeout: float | None = None) -> Buffer:
-        """Another framework's C-contiguous array as a buffer, which shares its memory and keeps it alive.
+        """Another framework's array, in any layout, as a buffer, which shares its memory and keeps it alive.
 
         It is ready in `stream`'s order. Without a stream, this waits for the work that is producing it.
         A GPU takes GPU arrays and page-locked host arrays, and a host device takes host arrays.
         """
         return engine.wrap(self._state, array, stream, timeout)
 
+    def wrap_pointer(
+        self,
+        address: SupportsIndex,
+        shape: ShapeLike,
+        dtype: DTypeLike,
+        owner: object = None,
+        *,
+        strides: ShapeLike | None = None,
+        readonly: bool = False,
+    ) -> Buffer:
+        """Raw device or page-locked memory as a buffer. `strides` are in bytes. Orders nothing, never waits.
+
+        `owner` is kept alive for as long as the memory is in use. Without one, the caller must keep the
+        memory until then. A GPU refuses memory that is not its own, and a shape that leaves the allocation.
+        """
+        return engine.wrap_pointer(self._state, address, shape, dtype, owner, strides, readonly)
+
     def synchronize(self, timeout: float | None = None) -> None:
         """Wait for the work of this device's streams: cudabind's own, and those that it has wrapped."""
+        for stream in self._drain(timeout):
+            engine.raise_reported(stream.reports)
+
+    def _drain(self, timeout: float | None) -> list[StreamState]:
         self._state.refuse_forked()
         engine.refuse_in_sequence("a wait by the host")
         left, checker = waits.countdown(timeout), observers.checker()
         clocks = checker.clocks_of_device(self._state) if checker else []
-        for stream in engine.streams(self._state):
+        for stream in (streams := engine.streams(self._state)):
             stream.drain(left())
         if checker:
             checker.seen(*clocks)
         self._state.resources.collect()
+        return streams
 
     def memory(self) -> Memory:
         """Live, cached and peak bytes. Never waits."""
@@ -174,7 +248,7 @@ class Device:
 
     def trim(self, *, timeout: float | None = None) -> None:
         """Wait as `synchronize` does, then give cached memory and library handles back to the system."""
-        self.synchronize(timeout)
+        self._drain(timeout)
         self._state.allocator.trim()
         self._state.resources.destroy_spares()
 

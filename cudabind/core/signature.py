@@ -21,24 +21,73 @@ _QUALIFIERS = {"const", "volatile", "__restrict__", "__restrict", "__grid_consta
 _COMMENTS_AND_STRINGS = re.compile(r'//[^\n]*|/\*.*?\*/|"(?:\\.|[^"\\\n])*"', re.DOTALL)
 
 
+_ATTRIBUTES = re.compile(r"__(launch_bounds|cluster_dims|maxnreg)__\s*\((?:[^()]|\([^()]*\))*\)")
+_KERNEL = re.compile(
+    r"(?:\btemplate\s*<([^{};]*?)>[\w\s]*?)?__global__[\w\s]*?\b(\w+)\s*\(((?:[^()]|\([^()]*\))*)\)\s*\{"
+)
+
+
 def parse(source: str, name: str | None) -> tuple[str, tuple[Parameter, ...]]:
     """Return the kernel's name and parameters. The name may be left out if there is one kernel."""
-    code = _COMMENTS_AND_STRINGS.sub(" ", source)
-    code = re.sub(r"__(launch_bounds|cluster_dims|maxnreg)__\s*\((?:[^()]|\([^()]*\))*\)", " ", code)
-    kernels = dict(re.findall(r"__global__[\w\s]*?\b(\w+)\s*\(([^()]*)\)\s*\{", code))
+    code = _ATTRIBUTES.sub(" ", _COMMENTS_AND_STRINGS.sub(" ", source))
+    kernels = {own: (template, listed) for template, own, listed in _KERNEL.findall(code)}
     if name is None and len(kernels) == 1:
         (name,) = kernels
-    if name is None or name not in kernels:
+    qualified, _, arguments = (name or "").strip().partition("<")
+    if name is None or (plain := qualified.rpartition("::")[2].strip()) not in kernels:
         wanted = (
             "exactly one __global__ function, or else a name" if name is None else f"a kernel named {name}"
         )
         raise ValueError(f"expected {wanted}, but the source defines: {', '.join(kernels) or 'none'}")
-    declarations = [] if kernels[name].strip() in ("", "void") else kernels[name].split(",")
-    return name, tuple(_parameter(name, text, index) for index, text in enumerate(declarations))
+    template, listed = kernels[plain]
+    return name, parse_parameters(name, _instantiated(plain, listed, template, arguments.removesuffix(">")))
+
+
+def parse_parameters(kernel: str, listed: str) -> tuple[Parameter, ...]:
+    """Of text such as "float* y, const float* x, int n", in which the names may be left out."""
+    if not isinstance(listed, str):
+        raise TypeError(f'a signature is text such as "float* x, int n", not {type(listed).__name__}')
+    listed = _COMMENTS_AND_STRINGS.sub(" ", listed).strip()
+    if listed.startswith("(") and listed.endswith(")"):
+        listed = listed[1:-1]
+    return tuple(_parameter(kernel, text, index) for index, text in enumerate(_split(listed)))
+
+
+def _split(listed: str) -> list[str]:
+    """At the commas that are in no brackets."""
+    parts, depth = [""], 0
+    for character in listed:
+        depth += (character in "<([") - (character in ">)]")
+        if character == "," and depth <= 0:
+            parts.append("")
+        else:
+            parts[-1] += character
+    return [] if listed.strip() in ("", "void") else [part.strip() for part in parts]
+
+
+def _instantiated(kernel: str, listed: str, template: str, arguments: str) -> str:
+    """The parameters, with a template's arguments or defaults in place of their names."""
+    given, values = _split(arguments), dict[str, str]()
+
+    def substitute(text: str) -> str:
+        return re.sub(r"\w+", lambda word: values.get(word[0], word[0]), text)
+
+    for number, declaration in enumerate(_split(template)):
+        declared, _, default = declaration.partition("=")
+        if "..." in declared:
+            raise ValueError(f"kernel {kernel} cannot be a variadic template")
+        if number >= len(given) and not default:
+            example = f'name="{kernel}<...>"'
+            raise ValueError(
+                f"kernel {kernel} is a template of <{template}>: give its arguments, as {example}"
+            )
+        values[declared.split()[-1]] = given[number] if number < len(given) else substitute(default)
+    return substitute(listed)
 
 
 def _parameter(kernel: str, text: str, index: int) -> Parameter:
-    words = [word.rpartition("::")[2] for word in re.findall(r"[\w:]+|[*&\[]", text.partition("=")[0])]
+    plain = re.sub(r"<.*>", " ", text.partition("=")[0], flags=re.DOTALL)
+    words = [word.rpartition("::")[2] for word in re.findall(r"[\w:]+|[*&\[]", plain)]
     array = "[" in words
     words = words[: words.index("[")] if array else words
     stars = words.count("*") + array
@@ -47,10 +96,9 @@ def _parameter(kernel: str, text: str, index: int) -> Parameter:
     named = len(words) > 1 and words[-1] not in _INTEGER_WORDS
     name = words.pop() if named else f"#{index}"
     dtype = _dtype(words) if stars < 2 else None
-    if not stars and dtype is None:
+    if "&" in text or "(" in plain or not words or (words == ["void"] and not stars):
         raise ValueError(
-            f"kernel {kernel} cannot take `{text.strip()}`: a parameter must be a pointer, or a built-in "
-            "integer, bool or floating-point type that is spelled out"
+            f"kernel {kernel} cannot take `{text}`: a parameter is a pointer, a number or a struct"
         )
     # By C's convention, a char pointer is raw bytes.
     if stars and words == ["char"]:

@@ -125,7 +125,7 @@ class _Numpy:
         self._stream = stream
 
     def gemm(self, plan: _Plan, a: Buffer, b: Buffer, out: Buffer, alpha: float, beta: float) -> None:
-        x, y, result = (array_at(each.ptr, each.shape, each.dtype, each.nbytes) for each in (a, b, out))
+        x, y, result = (array_at(each.ptr, each.shape, each.dtype) for each in (a, b, out))
         flip_b, flip_a = plan.transposed
         work = partial(_multiply, x.T if flip_a else x, y.T if flip_b else y, result, alpha, beta)
         submit = stream_state(self._stream).owner.backend.submit

@@ -169,7 +169,7 @@ class _Numpy:
         """Each fill finds its own place."""
 
     def fill_with_bits(self, out: Buffer, position: int) -> None:
-        words = array_at(out.ptr, (out.nbytes // 8,), np.dtype(np.uint64), out.nbytes)
+        words = array_at(out.ptr, (out.nbytes // 8,), np.dtype(np.uint64))
         bits = np.random.PCG64(self._seed).advance(position // 2)
         submit = stream_state(self._stream).owner.backend.submit
         enqueue_call(

@@ -10,7 +10,7 @@ from support.running import ROOT, output_of, run_python, start_python
 
 def test_the_bindings_take_every_call_of_the_back_end(tmp_path):
     source = "".join(path.read_text() for path in (ROOT / "cudabind/_backends/cuda").glob("*.py"))
-    written = set(re.findall(r'call\(\s*"(cu[A-Z]\w+)"', source))
+    written = set(re.findall(r"""call\(\s*["'](cu[A-Z]\w+)""", source))
     assert written
     with start_python(ROOT / "tests/programs/every_driver_call.py", **empty_driver(tmp_path)) as process:
         assert set(output_of(process).split()) == written

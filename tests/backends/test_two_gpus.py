@@ -16,12 +16,14 @@ from cudabind._backends.cuda import driver
 from cudabind._native import ffi, lib
 from cudabind.comm.nccl import joining
 from cudabind.comm.nccl.transport import NcclTransport
+from cudabind.core.copy import strided
 from cudabind.core.sharing import foreign_streams
 from support.collectives import check_everything
 from support.exchange_table import Tabled
 from support.gate import Gate
 from support.internals import backend_of, state_of
 from support.kernels import AXPY, axpy
+from support.layouts import Placed, noise
 from support.rules import samples
 from support.running import GLANCE, PATIENCE, all_succeed, output_of, run_python, start_python
 from support.sharing import EXCHANGES, SGD, Layered
@@ -51,6 +53,32 @@ def ready(stream, array):
     buffer = stream.upload(array)
     stream.synchronize(PATIENCE)
     return buffer
+
+
+def test_views_and_rows_go_between_devices(streams):
+    for source, target, mover in itertools.product(streams, repeat=3):
+        dst = Placed(target, "device", (5, 70), "int32", order=(1, 0))
+        src = Placed(source, "device", (5, 70), "int32", cuts=[(1, 2), (1, 1)], seed=1)
+        mover.wait(source), mover.wait(target)
+        mover.copy(dst.view, src.view)
+        mover.copy_rows(dst.view, src.view, [0, 1], mover.upload([4, 3]))
+        mover.copy_many([(dst.view[4], src.view[0])])
+        mover.synchronize(PATIENCE)
+        dst.model[...] = src.model[[4, 3, 2, 3, 0]]
+        assert dst.is_as_its_model()
+
+
+def test_views_and_rows_of_memory_that_kernels_cannot_address(pair, streams, monkeypatch):
+    monkeypatch.setattr(backend_of(pair[0]), "addresses_registered", False)
+    monkeypatch.setattr(strided, "launch_over", None)
+    stream, values, array = streams[0], noise((4, 6), "int32"), np.zeros((4, 6), "int32")
+    with pair[0].register(array) as host:
+        src = stream.upload(values)
+        stream.copy(host[:, :3], src[:, 3:])
+        stream.copy(host[:3, 3:].T, src[:3, :3])
+        stream.copy_rows(host[:, 3:], src[:, :3], stream.upload([3]), [1])
+        stream.synchronize(PATIENCE)
+    np.testing.assert_array_equal(array, np.hstack([values[:, 3:], [*values[:3, :3].T, values[1, :3]]]))
 
 
 def require_peer_copies(streams):
@@ -511,8 +539,9 @@ def test_the_driver_is_asked_whether_kernels_can_address_registered_memory():
 @pytest.mark.only("host")
 def test_the_cuda_back_end_passes_these_on_the_stand_in_driver():
     options = "-p", "support.stand_in_driver", "-p", "no:cacheprovider", "--device=cuda", "-q"
-    graphs = str(Path(__file__).parents[1] / "core" / "test_graph.py")
-    with start_python("-m", "pytest", __file__, graphs, *options) as process:
+    core = Path(__file__).parents[1] / "core"
+    others = core / "test_graph.py", f"{core}/copy/test_strides.py::test_long_runs_take_the_copy_engines"
+    with start_python("-m", "pytest", __file__, *others, *options) as process:
         summary = output_of(process).splitlines()[-1]
     assert "passed" in summary
     assert "skipped" not in summary

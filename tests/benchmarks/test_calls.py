@@ -125,7 +125,7 @@ def test_small_pinned_copy(score, names, device):
 def launches(names, device):
     """Every contender launches the same axpy, with two pointers and two scalars. torch runs `add_`."""
     y, x = device.zeros(128, "float32"), device.zeros(128, "float32")
-    source = 'extern "C" ' + AXPY._program.source
+    source = 'extern "C" ' + AXPY._program.code
     cubin = cb.Kernel(source).compile(f"sm_{names['core'].arch}")
     names.update(
         AXPY=AXPY,

@@ -82,7 +82,7 @@ def names(device):
     stream, core_stream = device.wrap_stream(theirs), core.create_stream()
     y, x, host = device.zeros(128, "f4"), device.zeros(128, "f4"), device.pinned(128, "f4")
     buffers = {"y": y, "x": x, "host": host}
-    cubin = cb.Kernel('extern "C" ' + AXPY._program.source).compile(f"sm_{core.arch}")
+    cubin = cb.Kernel('extern "C" ' + AXPY._program.code).compile(f"sm_{core.arch}")
     AXPY.load(device)
     with stream.capture() as graph:
         stream.launch(AXPY, 1, 128, y, x, 2.0, 128)

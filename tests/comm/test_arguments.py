@@ -12,6 +12,7 @@ def test_bad_calls_are_refused_by_name(crew):
         comm, stream, device = me.join(), me.stream(), me.device
         four, eight = stream.upload(np.ones(4, "float32")), device.empty(8, "float32")
         closed, fixed = device.empty(4, "float32"), device.pinned(4, "float32").numpy()
+        repeated = device.wrap_pointer(four.ptr, 4, "float32", four, strides=0)
         closed.close()
         fixed.flags.writeable = False
         refusals = [
@@ -21,7 +22,7 @@ def test_bad_calls_are_refused_by_name(crew):
             (TypeError, "dtype mismatch", "all_reduce", (four, "sum", device.empty(4, "int32")), {}),
             (ValueError, "overlaps its buffer in part", "all_reduce", (four[:3], "sum", four[1:]), {}),
             (TypeError, "no memory to share", "all_reduce", ([1.0],), {}),
-            (ValueError, "not C-contiguous", "all_reduce", (np.ones(4)[::2],), {}),
+            (ValueError, "share memory", "all_reduce", (repeated,), {}),
             (cb.Closed, "is closed", "all_reduce", (closed,), {}),
             (ValueError, "read-only", "all_reduce", (fixed,), {}),
             (ValueError, "read-only", "receive", (fixed, 1), {}),

@@ -223,7 +223,7 @@ def test_a_graph_counts_its_nodes_by_type(device, stream):
         axpy(stream, y, x)
         stream.fill(y, 0)
     assert empty.nodes == {}
-    is_real = device.kind == "cuda" and AXPY._functions[device]  # the stand-in driver runs twins
+    is_real = device.kind == "cuda" and AXPY._functions[device].handle  # the stand-in driver runs twins
     assert graph.nodes == ({"kernel": 2, "memcpy": 1, "memset": 1} if is_real else {"kernel": 4})
 
 

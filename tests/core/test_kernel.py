@@ -77,8 +77,8 @@ def test_a_source_that_is_unclear_is_refused():
     assert repr(cb.Kernel(two, "g")) == "g(int n)"
     with pytest.raises(ValueError, match="defines: f, g"):
         cb.Kernel(two)
-    with pytest.raises(ValueError, match="cannot take `Pair p`"):
-        cb.Kernel("__global__ void f(Pair p) {}")
+    with pytest.raises(ValueError, match="cannot take `Pair& p`"):
+        cb.Kernel("__global__ void f(Pair& p) {}")
 
 
 @pytest.mark.only("cuda")

@@ -29,8 +29,8 @@ def test_bad_views_are_refused(device):
         buffer.view(2, "float32")
     with pytest.raises(ValueError, match="not aligned"):
         buffer[1:].view(2, "float32")
-    with pytest.raises(ValueError, match="step 2"):
-        buffer[::2]
+    with pytest.raises(IndexError, match="too many indices"):
+        buffer[0, 0]
     with pytest.raises(IndexError, match="row 9"):
         buffer[9]
 

@@ -72,7 +72,7 @@ def test_a_host_device_works_in_numpys_memory(device, stream, protocol, dtype, s
 
 
 @given(data=st.data(), protocol=st.sampled_from([Versioned, memoryview, np.asarray]))
-def test_any_layout_is_moved_right_and_wrapped_right_or_refused(stream, data, protocol):
+def test_any_layout_is_moved_right_and_wrapped_right(stream, data, protocol):
     base = np.arange(120, dtype="int16").reshape(4, 5, 6).transpose(data.draw(st.permutations(range(3))))
     array = np.asarray(base[data.draw(arrays.basic_indices(base.shape, allow_newaxis=True))])
     expected, host = array.copy(), cb.Device("host")
@@ -80,11 +80,8 @@ def test_any_layout_is_moved_right_and_wrapped_right_or_refused(stream, data, pr
     array[...] = 0
     stream.copy(protocol(array), buffer)
     np.testing.assert_array_equal(array, expected)
-    if array.flags.c_contiguous:
-        np.testing.assert_array_equal(np.from_dlpack(host.wrap(protocol(array))), expected, strict=True)
-    else:
-        with pytest.raises(ValueError, match="not C-contiguous"):
-            host.wrap(protocol(array))
+    with host.stream() as own:
+        np.testing.assert_array_equal(own.download(host.wrap(protocol(array))), expected, strict=True)
 
 
 @pytest.mark.parametrize(
@@ -274,5 +271,5 @@ def test_a_bad_cuda_array_interface_is_refused(device, stream, changes, cause):
 
 
 def test_an_error_names_the_operand_that_was_refused(device, stream):
-    with pytest.raises(ValueError, match="(?s)not C-contiguous.*That array is fill's destination"):
-        stream.fill(device.pinned((2, 3), "float32").numpy().T, 0)
+    with pytest.raises(ValueError, match="(?s)not aligned.*That array is fill's destination"):
+        stream.fill(device.pinned(9, "uint8").numpy()[1:].view("float32"), 0)

@@ -1,7 +1,7 @@
 """Makes each call that the CUDA back end makes through cuda.bindings, and prints their names."""
 
 from cudabind._backends.cuda import backend as cuda
-from cudabind._backends.cuda import compiler, driver
+from cudabind._backends.cuda import compiler, driver, facts, functions
 from cudabind._backends.protocol import Program
 
 call, HANDLE = driver.call, 4096
@@ -13,7 +13,7 @@ def noted(function, *args):
 
 
 driver.call = noted
-cuda.compile_cubin = lambda program, arch: compiler.Cubin(b"symbol", b"image")
+functions.compile_cubin = lambda *args: compiler.Cubin(b"symbol", b"image")
 
 driver.device_count()
 gpu, peer = cuda.CudaBackend(0), cuda.CudaBackend(1)
@@ -26,5 +26,9 @@ gpu.create_event(False), gpu.create_event(True), gpu.destroy_event(HANDLE)
 gpu.seconds_between(HANDLE, HANDLE), gpu.record_in_replays(HANDLE, HANDLE)
 gpu.copy_between(HANDLE, HANDLE, gpu, HANDLE, peer, 8, True), gpu.open_to(peer)
 gpu.copy_between(HANDLE, HANDLE, gpu, HANDLE, gpu, 8, True)
-gpu.load(Program("", "name", (), (), None))
+gpu.free_memory(), gpu.copy_pitched(HANDLE, HANDLE, 8, HANDLE, 8, 4, 2)
+facts.GpuFacts(0).uuid(), facts.GpuFacts(0).pci_address()
+gpu.allow("name", gpu.load(Program("", "name", (), (), None)), 1, 1)
+gpu.load(Program(driver.bindings().CUkernel(HANDLE), "name", (), (), None))
+functions._listing(HANDLE)
 gpu.begin_capture(HANDLE), gpu.end_capture(HANDLE), gpu.destroy_graph(HANDLE)

@@ -11,13 +11,15 @@ import re
 import sys
 import time
 from collections import Counter
+from contextlib import suppress
 
 import numpy as np
 
 import cudabind as cb
 from cudabind import train
-from cudabind._backends.cuda.backend import CudaBackend
+from cudabind._backends.cuda.facts import GpuFacts
 from cudabind._engine.values import REDUCE_OPS
+from cudabind.core.copy import strided
 from cudabind.core.memory import heaps
 from cudabind.train.distributed.exchanges.encoded import Encoder
 from support.collectives import DTYPES
@@ -42,8 +44,8 @@ RACE = cb.Kernel(
 
 def allocate_exactly():
     """A pool, a size class or a parameter's spare room would each make an overrun look legal."""
-    attribute = CudaBackend._attribute
-    CudaBackend._attribute = lambda it, name, *rest: "POOLS" not in name and attribute(it, name, *rest)
+    attribute = GpuFacts.attribute
+    GpuFacts.attribute = lambda it, name: "pools" not in name and attribute(it, name)
     for heap in (heaps.DeviceHeap, heaps.PinnedHeap):
         heap.size_class = lambda self, nbytes: nbytes
 
@@ -77,7 +79,11 @@ def count_launches():
         launch(stream, kernel, grid, *rest, **keywords)
         counts[kernel] += bool(np.prod(grid))
 
-    cb.Stream.launch = counted
+    def counted_over(stream, kernel, *rest, usual=strided.launch_over):
+        usual(stream, kernel, *rest)
+        counts[kernel] += 1
+
+    cb.Stream.launch, strided.launch_over = counted, counted_over
     return counts
 
 
@@ -132,6 +138,18 @@ def gathers(stream):
         rows = np.zeros(skip + 11 * width, "uint8")[skip:].reshape(11, width)
         prefetch(stream, rows, 7)
         prefetch(stream, rows[::-2, width // 2 :], 5)
+
+
+def strided_copies(stream):
+    for dtype, width in itertools.product(("u1", "f2", "f4", "f8", "c16"), (3, 65, 1031)):
+        src, dst = (tail(stream, 13 * width, dtype, skip).view((13, width)) for skip in (1, 0))
+        stream.copy(dst.view((width, 13)), src.T)
+        stream.copy(dst[::-2, 1:], src[:7, :-1])
+        stream.fill(dst[:, ::2], 1)
+        stream.copy_many([(dst[row], src[12 - row]) for row in range(13)])
+        stream.copy_rows(dst, src, *map(stream.upload, ([12, 13, -1, 0, 12], [12, 0, 1, 13, -1])))
+        with suppress(IndexError, ValueError):
+            stream.synchronize()
 
 
 def transforms(stream):
@@ -291,7 +309,7 @@ def large(stream):
 def drive(stream, what):
     found, counts = product_kernels(), count_launches()
     by_name = {(kernel.name, variant): kernel for kernel, variant in found.items()}
-    parts = [fills, random_fills, folds, gathers, transforms, updates, exchanges, encodings]
+    parts = [fills, random_fills, folds, gathers, strided_copies, transforms, updates, exchanges, encodings]
     for part in [*parts, torch_gradients, samples, *[large] * (what == "large")]:
         began = time.monotonic()
         part(stream, by_name) if part in (torch_gradients, samples) else part(stream)

@@ -17,6 +17,7 @@ CHECKED = {
     "libs": ["libs/*"],
     "comm": [
         "comm/test_checking.py",
+        "comm/test_layouts.py",
         "comm/test_operations.py::test_every_operation_matches_numpy[[]*-2]",
         "comm/test_operations.py::test_every_operation_is_captured*",
         "comm/test_operations.py::test_a_*",

@@ -17,7 +17,7 @@ from cffi import FFI
 from cuda.bindings import driver as real
 
 from cudabind._backends.cuda import backend as cuda
-from cudabind._backends.cuda import driver
+from cudabind._backends.cuda import driver, functions
 from cudabind._backends.cuda.compiler import Cubin
 from cudabind._backends.host import backend as host
 from cudabind._backends.protocol import LEGACY_STREAM
@@ -31,6 +31,7 @@ INVALID_VALUE, INVALID_CONTEXT, INVALID_HANDLE, NOT_READY, ILLEGAL_ADDRESS = 1, 
 _FIRST_CONTEXT = 0x1000
 _FFI = FFI()
 _Host = type("_Host", (), dict(vars(host.HostBackend)))  # a copy, which the ledger does not count
+_ATTRIBUTES = {"COMPUTE_CAPABILITY_MAJOR": 9, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": 227 << 10}
 _FROM_C = {
     "cuCtxGetCurrent": "size_t *",
     "cuCtxPushCurrent": "size_t",
@@ -43,11 +44,13 @@ _FROM_C = {
     "cuStreamWaitEvent": "size_t, size_t, unsigned",
     "cuPointerGetAttributes": "unsigned, int *, int **, size_t",
     "cuMemcpyAsync": "size_t, size_t, size_t, size_t",
+    "cuMemcpyBatchAsync": "size_t *, size_t *, size_t *, size_t, void *, void *, size_t, size_t",
     "cuMemsetD8Async": "size_t, unsigned char, size_t, size_t",
     "cuMemsetD16Async": "size_t, unsigned short, size_t, size_t",
     "cuMemsetD32Async": "size_t, unsigned, size_t, size_t",
     "cuMemsetD2D32Async": "size_t, size_t, unsigned, size_t, size_t, size_t",
     "cuLaunchKernel": "size_t" + ", unsigned" * 7 + ", size_t, void *, void *",
+    "cuLaunchKernelEx": "size_t *, size_t, void *, void *",
     "cuGraphLaunch": "size_t, size_t",
 }
 
@@ -137,7 +140,19 @@ class _Driver:
         return _FIRST_CONTEXT + index
 
     def cuDeviceGetAttribute(self, attribute, index):
-        return 9 if attribute.name.endswith("MAJOR") else 1
+        return _ATTRIBUTES.get(attribute.name.removeprefix("CU_DEVICE_ATTRIBUTE_"), 1)
+
+    def cuDeviceGetName(self, room, index):
+        return b"Stand-in"
+
+    def cuDeviceGetUuid(self, index):
+        return SimpleNamespace(bytes=bytes([index]) * 16)
+
+    def cuDeviceGetPCIBusId(self, room, index):
+        return b"0000:0%d:00.0" % index
+
+    def cuMemGetInfo(self):
+        return (1 << 30) - self.cuMemPoolGetAttribute(self._current(), None), 1 << 30
 
     def cuDeviceTotalMem(self, index):
         return 1 << 30
@@ -206,12 +221,13 @@ class _Driver:
 
     def cuPointerGetAttributes(self, count, attributes, *rest):
         *out, address = rest
-        if out:  # from C, which asks for the type and the GPU
-            out[0][0][0], _, out[0][1][0], *_ = self.cuPointerGetAttributes(count, attributes, address)
-        if (found := self._range(address)) is None:
-            return [0, 0, -2, 0, 0]
-        start, size, gpu = found
-        return [2, 0, gpu.index, start, size] if gpu else [1, 0, 0, start, size]
+        start, size, gpu = self._range(address) or (0, 0, None)
+        known = {"MEMORY_TYPE": 2 if gpu else int(size > 0), "DEVICE_ORDINAL": gpu.index if gpu else 0}
+        known |= {"IS_MANAGED": 0, "RANGE_START_ADDR": start, "RANGE_SIZE": size}
+        if out:  # from C
+            out[0][0][0], out[0][1][0] = known["MEMORY_TYPE"], known["DEVICE_ORDINAL"]
+            return None
+        return [known[each.name.removeprefix("CU_POINTER_ATTRIBUTE_")] for each in attributes]
 
     def cuStreamCreateWithPriority(self, flags, priority):
         stream = self._made(self._current().host.create_stream(priority))
@@ -265,6 +281,16 @@ class _Driver:
         _require(self._reaches(gpu, dst) and self._reaches(gpu, src), INVALID_VALUE)
         gpu.host.copy(stream, dst, src, nbytes)
 
+    def cuMemcpyBatchAsync(self, dsts, srcs, sizes, count, attributes, firsts, kinds, stream):
+        _require(not self._own(stream).host.is_capturing(stream), INVALID_VALUE)
+        for at in range(count):
+            self.cuMemcpyAsync(dsts[at], srcs[at], sizes[at], stream)
+
+    def cuMemcpy2DAsync(self, it, stream):
+        gpu, dst, src = self._own(stream), int(it.dstDevice), int(it.srcDevice)
+        _require(self._reaches(gpu, dst) and self._reaches(gpu, src), INVALID_VALUE)
+        gpu.host.copy_pitched(stream, dst, it.dstPitch, src, it.srcPitch, it.WidthInBytes, it.Height)
+
     def cuMemcpyPeerAsync(self, dst, dst_context, src, src_context, nbytes, stream):
         for address, context in ((dst, dst_context), (src, src_context)):
             _require(self._range(address)[2] is self.gpus[context - _FIRST_CONTEXT], INVALID_VALUE)
@@ -291,11 +317,20 @@ class _Driver:
         _require(self._reaches(gpu := self._own(stream), dst), INVALID_VALUE)
         gpu.host.submit(stream, fill)
 
-    def cuModuleLoadData(self, image):
+    def cuModuleLoadDataEx(self, image, *options):
         return self._current()
 
     def cuModuleGetFunction(self, module, symbol):
         return 0  # so that a launch comes with its twin
+
+    def cuFuncGetAttribute(self, attribute, function):
+        return 48 << 10 if "DYNAMIC" in attribute.name else 0
+
+    def cuFuncSetAttribute(self, function, attribute, value):
+        self._current()
+
+    def cuLaunchKernelEx(self, config, function, *arguments):
+        self.cuLaunchKernel(function, *[None] * 7, config[4])
 
     def cuLaunchKernel(self, function, *rest):
         stream, (program, arguments), self.thread.launching = rest[7], self.thread.launching, None
@@ -396,9 +431,10 @@ def install():
         backend.table, table.launch = table, launch_with_twin
 
     cuda.CudaBackend.__init__ = start_with_twins
-    cuda.compile_cubin = lambda program, arch: Cubin(b"", b"")
+    functions.compile_cubin = lambda *args: Cubin(b"", b"")
+    functions._parameter_sizes = lambda function: None
     driver.bindings, loader.load = lambda: bindings, nccl.load
-    gate.SPIN = Kernel(gate.SPIN._program.source, twin=_spin)
+    gate.SPIN = Kernel(gate.SPIN._program.code, twin=_spin)
 
 
 def pytest_load_initial_conftests():

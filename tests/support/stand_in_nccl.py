@@ -50,7 +50,7 @@ def _number(pointer):
 
 def _array(address, count, code):
     dtype = np.dtype(DTYPES[code])
-    return array_at(address, (count,), dtype, count * dtype.itemsize)
+    return array_at(address, (count,), dtype)
 
 
 def _reduce(parts, op):

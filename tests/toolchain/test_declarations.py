@@ -66,6 +66,11 @@ DRIVER_CLAIMS = """
 #define SAME_TYPE(name, version, parameters) \\
     _Static_assert(__builtin_types_compatible_p(PFN_##name##_v##version, CUresult(*) parameters), #name);
 #define SAME_SIZE(name, type) _Static_assert(sizeof(name) == sizeof(type), #name);
+#define SAME_FIELD(type, field) _Static_assert(offsetof(type, field) == offsetof(cb_##type, field), #field);
+#define SAME_STRUCT(type, last) SAME_SIZE(type, cb_##type) SAME_FIELD(type, last)
+SAME_STRUCT(CUlaunchAttribute, value.clusterDim.z) SAME_FIELD(CUlaunchAttribute, value.cooperative)
+SAME_STRUCT(CUlaunchConfig, numAttrs) SAME_FIELD(CUlaunchConfig, sharedMemBytes)
+SAME_STRUCT(CUmemcpyAttributes, flags) SAME_FIELD(CUmemcpyAttributes, srcAccessOrder)
 CB_CONSTANTS(SAME_VALUE)
 CB_FUNCTIONS(SAME_TYPE)
 SAME_SIZE(CUresult, int) SAME_SIZE(CUstreamCaptureMode, int) SAME_SIZE(CUdeviceptr, long long)

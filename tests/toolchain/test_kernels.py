@@ -28,7 +28,7 @@ def every_kernel():
 def test_no_kernel_escapes_the_search():
     sources = [*(ROOT / "cudabind").rglob("*.py"), *(ROOT / "samples").glob("*.py")]
     written = [
-        line.split("(")[0].split()[-1]
+        line.split("__global__ void")[1].split("(")[0].strip()
         for path in sources
         for line in path.read_text().splitlines()
         if "__global__ void" in line
@@ -69,3 +69,26 @@ def test_the_cache_is_used_keyed_and_mended(tmp_path, monkeypatch):
     entry.write_bytes(entry.read_bytes()[:-100])
     assert (cubin(1), len(compiled)) == (first, 2)
     assert cubin(2) != first
+
+
+@pytest.mark.parametrize(("arch", "remedy"), [("sm_70", "cu12 extra"), ("sm_990", "Upgrade NVRTC")])
+def test_a_gpu_that_nvrtc_does_not_know_is_named_with_the_remedy(arch, remedy):
+    with pytest.raises(
+        cb.Unavailable, match=f"NVRTC 13.* cannot compile for Old card, only for sm_75.*{remedy}"
+    ):
+        compiler.compile_cubin(cb.Kernel("__global__ void f() {}")._program, arch, "Old card")
+
+
+def test_a_whole_cubin_is_taken_and_any_cut_one_refused():
+    image = cb.Kernel(
+        "__global__ void f() { __shared__ volatile char x[40000]; x[threadIdx.x] = 1; }"
+    ).compile("sm_90")
+    assert cb.Kernel.from_binary(image, "f", "").name == "f"
+    for end in range(4, len(image), 37):
+        with pytest.raises(ValueError, match="truncated"):
+            cb.Kernel.from_binary(image[:end], "f", "")
+
+
+def test_options_may_name_a_gpus_own_features():
+    source = '__global__ void f() { asm("wgmma.fence.sync.aligned;"); }'
+    assert cb.Kernel(source, options=["-arch=sm_90a"]).compile("sm_90").startswith(b"\x7fELF")

@@ -1,19 +1,27 @@
 """The CUDA back end: hot calls through the extension, the rest through cuda.bindings."""
 
+import mmap
 from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from cudabind._backends.cuda import driver
-from cudabind._backends.cuda.compiler import compile_cubin
 from cudabind._backends.cuda.driver import fail
-from cudabind._backends.protocol import Program
+from cudabind._backends.cuda.facts import GpuFacts
+from cudabind._backends.cuda.functions import Functions
+from cudabind._backends.protocol import STATUS_PAGE, Function, Program
+from cudabind._backends.threads import HUGE_PAGE, touch_pages
 from cudabind._native import ffi, lib
 from cudabind.errors import CudaError
 
 _INVALID_VALUE, _ALREADY_REGISTERED, _NOT_REGISTERED = 1, 712, 713
 _PAGEABLE, _HOST = 0, 1  # memory types
+_LEAST_MAPPED = 4 << 20  # from which we page-lock sooner than the driver allocates
+_BATCH_COPIES = 13000  # the first driver whose call we use
 
 
 class _Current:
@@ -45,16 +53,18 @@ class CudaBackend:
         driver.prepare_hot_calls()
         self.table = lib.cb_driver_table()
         self._cu = driver.bindings()
-        self.handle = driver.call("cuDeviceGet", index)
+        facts = GpuFacts(index)
+        self.handle = facts.handle
         self.context = int(driver.call("cuDevicePrimaryCtxRetain", self.handle))
-        self.capability = tuple(self._attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
-        self._arch = "sm_{}{}".format(*self.capability)
-        self._functions: dict[tuple[str, str, tuple[str, ...]], int] = {}
-        self.capacity = int(driver.call("cuDeviceTotalMem", self.handle))
-        self.pooled = bool(self._attribute("MEMORY_POOLS_SUPPORTED"))
+        self.capability: tuple[int, ...] = facts.compute_capability()
+        self._functions = Functions(facts)
+        self._mappings: dict[int, mmap.mmap] = {}
+        self.capacity = facts.total_memory()
+        self.pooled = bool(facts.attribute("memory_pools_supported"))
+        self.batches = driver.version() >= _BATCH_COPIES
         # Of all GPUs, since page-locked memory serves them all.
         self.addresses_registered = all(
-            self._attribute("CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM", driver.call("cuDeviceGet", each))
+            GpuFacts(each).attribute("can_use_host_pointer_for_registered_mem")
             for each in range(driver.call("cuDeviceGetCount"))
         )
         self.index, self.opened_to = index, {index}
@@ -62,10 +72,6 @@ class CudaBackend:
         self._pool_stream = self.create_stream(0)
         if self.pooled:
             self._create_pool(index)
-
-    def _attribute(self, name: str, device: object = None) -> int:
-        attribute = getattr(self._cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-        return int(driver.call("cuDeviceGetAttribute", attribute, self.handle if device is None else device))
 
     def _create_pool(self, index: int) -> None:
         """A pool of our own, so that its threshold and trimming leave other frameworks alone."""
@@ -91,6 +97,9 @@ class CudaBackend:
             with suppress(CudaError):
                 fail("cuStreamQuery", code)
         return faulted
+
+    def free_memory(self) -> int:
+        return int(self._call("cuMemGetInfo"))
 
     def open_to(self, peer: Any) -> None:
         # Enabling peer access between contexts, as NCCL does, leaves pools out.
@@ -118,19 +127,50 @@ class CudaBackend:
             self._call("cuMemFree", address)
 
     def allocate_pinned(self, nbytes: int) -> int:
+        if nbytes < _LEAST_MAPPED or not self.addresses_registered:
+            return self._allocate_by_driver(nbytes)
+        # The driver takes small pages, and clears them on one thread.
+        try:
+            mapping = mmap.mmap(-1, nbytes + HUGE_PAGE, mmap.MAP_PRIVATE)
+        except OSError as error:
+            raise MemoryError from error
+        mapping.madvise(mmap.MADV_DONTFORK)  # or a fork would copy it all, or take the locked pages away
+        with suppress(OSError):  # from a kernel without huge pages
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+        start = int(ffi.cast("uintptr_t", ffi.from_buffer(mapping)))
+        address: int = start + -start % HUGE_PAGE
+        touch_pages(address, nbytes)
+        self._mappings[address] = mapping  # first, so that Ctrl-C cannot leave unmapped memory locked
+        try:
+            self._call("cuMemHostRegister", address, nbytes, self._registering())
+        except BaseException:
+            self._unregister(address)
+            del self._mappings[address], mapping  # which a traceback would keep
+            raise
+        return address
+
+    def _allocate_by_driver(self, nbytes: int) -> int:
         flags = self._cu.CU_MEMHOSTALLOC_PORTABLE | self._cu.CU_MEMHOSTALLOC_DEVICEMAP
         return int(self._call("cuMemHostAlloc", nbytes, flags))
 
     def free_pinned(self, address: int) -> None:
-        self._call("cuMemFreeHost", address)
+        if address in self._mappings:
+            self._unregister(address)
+            del self._mappings[address]
+        else:
+            self._call("cuMemFreeHost", address)
 
-    def register(self, address: int, nbytes: int, readonly: bool) -> None:
+    def allocate_status_page(self) -> int:
+        return self._allocate_by_driver(STATUS_PAGE)
+
+    def _registering(self, readonly: bool = False) -> int:
         cu = self._cu
         flags = cu.CU_MEMHOSTREGISTER_PORTABLE | cu.CU_MEMHOSTREGISTER_DEVICEMAP
+        return int(flags | readonly * cu.CU_MEMHOSTREGISTER_READ_ONLY)
+
+    def register(self, address: int, nbytes: int, readonly: bool) -> None:
         try:
-            self._call(
-                "cuMemHostRegister", address, nbytes, flags | readonly * cu.CU_MEMHOSTREGISTER_READ_ONLY
-            )
+            self._call("cuMemHostRegister", address, nbytes, self._registering(readonly))
         except CudaError as error:
             if error.code == _ALREADY_REGISTERED:
                 raise ValueError("part of the array is page-locked already, by another library") from error
@@ -142,25 +182,30 @@ class CudaBackend:
             raise
 
     def unregister(self, address: int) -> None:
+        self._unregister(address)
+
+    def _unregister(self, address: int) -> None:
         try:
             self._call("cuMemHostUnregister", address)
         except CudaError as error:
             if error.code != _NOT_REGISTERED:
                 raise
 
-    def locate(self, address: int, nbytes: int) -> str | None:
-        names = ("MEMORY_TYPE", "IS_MANAGED", "DEVICE_ORDINAL", "RANGE_START_ADDR", "RANGE_SIZE")
+    def _ask(self, address: int, *names: str) -> list[int]:
         wanted = [getattr(self._cu.CUpointer_attribute, f"CU_POINTER_ATTRIBUTE_{name}") for name in names]
-        kind, managed, index, start, size = self._call("cuPointerGetAttributes", len(wanted), wanted, address)
+        return list(map(int, self._call("cuPointerGetAttributes", len(wanted), wanted, address)))
+
+    def locate(self, address: int, nbytes: int) -> str | None:
+        kind, managed, index = self._ask(address, "MEMORY_TYPE", "IS_MANAGED", "DEVICE_ORDINAL")
         if kind == _HOST and not managed:
-            return "pinned" if address + nbytes <= int(start) + size else None
+            return "pinned" if self.holds(address, nbytes) else None
         return None if kind == _PAGEABLE else f"cuda:{index}"
 
+    def holds(self, address: int, nbytes: int) -> bool:
+        return address + nbytes <= sum(self._ask(address, "RANGE_START_ADDR", "RANGE_SIZE"))
+
     def addresses(self, address: int) -> bool:
-        if self.addresses_registered:
-            return True
-        wanted = [self._cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_POINTER]
-        return int(self._call("cuPointerGetAttributes", 1, wanted, address)[0]) == address
+        return self.addresses_registered or self._ask(address, "DEVICE_POINTER") == [address]
 
     def _pool_bytes(self, which: str) -> int:
         attribute = getattr(self._cu.CUmemPool_attribute, f"CU_MEMPOOL_ATTR_{which}_MEM_CURRENT")
@@ -211,13 +256,27 @@ class CudaBackend:
         # Pool memory is mapped on its own device only, so the driver must be told both contexts.
         self._call("cuMemcpyPeerAsync", dst, dst_device.context, src, src_device.context, nbytes, stream)
 
-    def load(self, program: Program) -> int:
-        key = (program.source, program.name, program.options)
-        if key not in self._functions:
-            cubin = compile_cubin(program, self._arch)
-            module = self._call("cuModuleLoadData", cubin.image)
-            self._functions[key] = int(self._call("cuModuleGetFunction", module, cubin.symbol))
-        return self._functions[key]
+    def copy_pitched(
+        self, stream: int, dst: int, dst_pitch: int, src: int, src_pitch: int, width: int, height: int
+    ) -> None:
+        copy = self._cu.CUDA_MEMCPY2D()
+        copy.dstMemoryType = copy.srcMemoryType = self._cu.CUmemorytype.CU_MEMORYTYPE_UNIFIED
+        copy.dstDevice, copy.dstPitch, copy.srcDevice, copy.srcPitch = dst, dst_pitch, src, src_pitch
+        copy.WidthInBytes, copy.Height = width, height
+        self._call("cuMemcpy2DAsync", copy, stream)
+
+    def copy_batch(self, stream: int, table: NDArray[np.int64], at_once: bool) -> None:
+        entries = ffi.from_buffer("int64_t[]", table)
+        if code := lib.cb_copy_batch(self.context, stream, entries, table.shape[1], at_once):
+            fail("cuMemcpyBatchAsync" if at_once else "cuMemcpyAsync", code)
+
+    def load(self, program: Program) -> Function:
+        with self.current():
+            return self._functions.load(program)
+
+    def allow(self, name: str, function: Function, shared_bytes: int, cluster: int) -> Function:
+        with self.current():
+            return self._functions.allow(name, function, shared_bytes, cluster)
 
     def submit(self, stream: int, work: Callable[[], object]) -> None:
         work()

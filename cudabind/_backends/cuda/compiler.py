@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 from cudabind._backends.protocol import Program
 from cudabind._native.libraries import locate
-from cudabind.errors import CompileError, CudaError
+from cudabind.errors import CompileError, CudaError, Unavailable
 
 _USER_HEADERS = re.compile(r'#\s*include\s*["<]\s*/|#\s*include\s*"|(^|\s)(-I|--?include|--pre-include)')
+_ARCHITECTURE = re.compile(r"(-arch|--gpu-architecture)=sm_")
 
 
 class Cubin(NamedTuple):
@@ -20,19 +21,36 @@ class Cubin(NamedTuple):
     image: bytes
 
 
-def compile_cubin(program: Program, arch: str) -> Cubin:
+def compile_cubin(program: Program, arch: str, gpu: str | None = None) -> Cubin:
+    """`gpu` names the target in errors."""
     locate("nvrtc")
-    options = [f"--gpu-architecture={arch}", *program.options]
+    _require_supported(arch, gpu or arch)
+    options = list(program.options)
+    if not any(_ARCHITECTURE.match(option) for option in options):  # such as sm_90a, for one GPU's features
+        options.insert(0, f"--gpu-architecture={arch}")
     # The key cannot see into the user's own headers, so an entry could go stale.
-    if _USER_HEADERS.search(" ".join([program.source, *options])):
+    if _USER_HEADERS.search(" ".join([str(program.code), *options])):
         return _compile(program, options)
-    key = repr((program.source, program.name, options, _call("nvrtcVersion")))
+    key = repr((program.code, program.name, options, _call("nvrtcVersion")))
     path = _cache_folder() / hashlib.sha256(key.encode()).hexdigest()
     cubin = _read(path)
     if cubin is None:
         cubin = _compile(program, options)
         _write(path, cubin)
     return cubin
+
+
+def _require_supported(arch: str, gpu: str) -> None:
+    (known,) = _call("nvrtcGetSupportedArchs")
+    if (wanted := re.fullmatch(r"sm_(\d+)[a-z]?", arch)) and int(wanted[1]) not in known:
+        major, minor = _call("nvrtcVersion")
+        remedy = "Upgrade NVRTC, with `pip install -U` of the cu13 extra's nvidia-cuda-nvrtc"
+        if int(wanted[1]) < min(known):
+            remedy = "Install cudabind's cu12 extra in place of cu13" if major > 12 else "It is too old"
+        raise Unavailable(
+            f"NVRTC {major}.{minor} cannot compile for {gpu}, only for sm_{min(known)} to sm_{max(known)}. "
+            f"{remedy}. Kernel.from_binary needs no NVRTC."
+        )
 
 
 def _call(function: str, *args: object) -> list[Any]:
@@ -53,10 +71,11 @@ def _fetch(what: str, handle: object) -> bytes:
 def _compile(program: Program, options: list[str]) -> Cubin:
     from cuda import pathfinder
 
-    if "include" in program.source and (headers := pathfinder.find_nvidia_header_directory("cudart")):
+    source = str(program.code)
+    if "include" in source and (headers := pathfinder.find_nvidia_header_directory("cudart")):
         options = [*options, f"-I{headers}"]
     name = program.name.encode()
-    (handle,) = _call("nvrtcCreateProgram", program.source.encode(), name + b".cu", 0, [], [])
+    (handle,) = _call("nvrtcCreateProgram", source.encode(), name.partition(b"<")[0] + b".cu", 0, [], [])
     try:
         _call("nvrtcAddNameExpression", handle, name)
         try:

@@ -95,10 +95,15 @@ def device_count() -> int:
     return int(call("cuDeviceGetCount"))
 
 
+def version() -> int:
+    """Such as 12040, for CUDA 12.4."""
+    return int(call("cuDriverGetVersion"))
+
+
 @cache
 def prepare_hot_calls() -> None:
     """Give the extension its driver functions."""
-    built_for, installed = bindings().CUDA_VERSION // 1000, call("cuDriverGetVersion") // 1000
+    built_for, installed = bindings().CUDA_VERSION // 1000, version() // 1000
     if installed < built_for:
         raise Unavailable(
             f"cuda-python {built_for} needs a CUDA {built_for} driver, but this one is for CUDA {installed}. "
@@ -106,9 +111,9 @@ def prepare_hot_calls() -> None:
         )
     symbol = lib.cb_symbols()
     while symbol.name:
-        name = ffi.string(symbol.name)
-        address = call("cuGetProcAddress", name, symbol.version, 0)
-        if not address:
-            raise Unavailable(f"the NVIDIA driver lacks {name.decode()}. Update the driver.")
-        symbol.address[0] = ffi.cast("void *", int(address))
+        if symbol.version <= version():  # or the extension does without it
+            name = ffi.string(symbol.name)
+            if not (address := call("cuGetProcAddress", name, symbol.version, 0)):
+                raise Unavailable(f"the NVIDIA driver lacks {name.decode()}. Update the driver.")
+            symbol.address[0] = ffi.cast("void *", int(address))
         symbol += 1

@@ -4,26 +4,32 @@ import atexit
 import ctypes
 import itertools
 import os
+import re
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from cudabind._backends import limits
 from cudabind._backends.host.memory import HostMemory, array_at
 from cudabind._backends.host.stream import Capture, CapturedPoint, HostStream, Point, Work, running
 from cudabind._backends.protocol import (
     PER_THREAD_STREAM,
+    STATUS_PAGE,
+    Function,
     Parameter,
     Program,
     WorkFailed,
-    physical_memory,
 )
 from cudabind.errors import Unavailable
 
 _EXIT_SECONDS = 5.0
+_MOST_SHARED_BYTES, _MOST_CLUSTER = 227 << 10, 16  # the most that any GPU gives
 
 # Shared by all host devices, since a stream may wait for another device's event.
 _handles = itertools.count(PER_THREAD_STREAM + 1)
@@ -55,31 +61,46 @@ class _Mark:
 
 
 def _twin_argument(parameter: Parameter, value: Any) -> Any:
-    if not parameter.pointer:
-        assert parameter.dtype is not None
-        return parameter.dtype.type(value).item()
-    if value is None:
-        return None
-    array = array_at(value.ptr, value.shape, value.dtype, value.nbytes)
-    array.flags.writeable = not parameter.const
+    if parameter.pointer or parameter.dtype is None:
+        return _with_arrays(value, parameter.pointer and parameter.const)
+    return parameter.dtype.type(value).item()
+
+
+def _with_arrays(value: Any, const: bool) -> Any:
+    """NumPy arrays in place of buffers, which may be in a struct's tuple."""
+    if isinstance(value, tuple):
+        return tuple(_with_arrays(each, const) for each in value)
+    if not hasattr(value, "ptr") or not hasattr(value, "readonly"):
+        return value
+    array = array_at(value.ptr, value.shape, value.dtype)
+    array.flags.writeable = not (const or value.readonly)
     return array
 
 
+def _copy_each(copies: list[list[int]]) -> None:
+    for dst, src, nbytes in copies:
+        ctypes.memmove(dst, src, nbytes)
+
+
 class HostBackend:
-    pooled = strict = addresses_registered = True
+    pooled = strict = addresses_registered = batches = True
     table, context = None, 0
     capability: tuple[int, ...] = ()
 
     def __init__(self, index: int) -> None:
         self._name = f"host:{index}"
         self._memory = HostMemory()
-        self.capacity = physical_memory()
+        self.capacity = limits.memory()
 
     def current(self) -> AbstractContextManager[None]:
         return nullcontext()
 
     def has_faulted(self) -> bool:
         return False  # failed work ends only its own stream
+
+    def free_memory(self) -> int:
+        available = re.findall(r"MemAvailable: *(\d+) kB", Path("/proc/meminfo").read_text())
+        return min(int(available[0]) << 10, self.capacity)
 
     def open_to(self, peer: Any) -> None:
         pass
@@ -96,6 +117,9 @@ class HostBackend:
     def free_pinned(self, address: int) -> None:
         self._memory.free(address)
 
+    def allocate_status_page(self) -> int:
+        return self._memory.allocate(STATUS_PAGE)
+
     def register(self, address: int, nbytes: int, readonly: bool) -> None:
         pass
 
@@ -104,6 +128,9 @@ class HostBackend:
 
     def locate(self, address: int, nbytes: int) -> str | None:
         return self._name  # any memory can stand in for a host device's
+
+    def holds(self, address: int, nbytes: int) -> bool:
+        return True
 
     def addresses(self, address: int) -> bool:
         return True
@@ -167,16 +194,31 @@ class HostBackend:
     ) -> None:
         self.copy(stream, dst, src, nbytes)
 
+    def copy_pitched(
+        self, stream: int, dst: int, dst_pitch: int, src: int, src_pitch: int, width: int, height: int
+    ) -> None:
+        target, source = (
+            array_at(address, (height, width), np.dtype(np.uint8), (pitch, 1))
+            for address, pitch in ((dst, dst_pitch), (src, src_pitch))
+        )
+        self.submit(stream, partial(np.copyto, target, source))
+
+    def copy_batch(self, stream: int, table: NDArray[np.int64], at_once: bool) -> None:
+        self.submit(stream, partial(_copy_each, table.T.tolist()))
+
     def fill(self, stream: int, dst: int, pattern: bytes, count: int) -> None:
         width = len(pattern)
         dtype = np.dtype(f"u{width}" if width <= 8 else f"V{width}")
-        target = array_at(dst, (count,), dtype, count * width)
+        target = array_at(dst, (count,), dtype)
         self.submit(stream, partial(np.copyto, target, np.frombuffer(pattern, dtype)))
 
-    def load(self, program: Program) -> int:
+    def load(self, program: Program) -> Function:
         if program.twin is None:
             raise Unavailable(f"kernel {program.name} cannot run on {self._name}: give it a NumPy twin=")
-        return 0
+        return Function(0, _MOST_SHARED_BYTES, _MOST_CLUSTER, None)
+
+    def allow(self, name: str, function: Function, shared_bytes: int, cluster: int) -> Function:
+        raise ValueError(f"shared_bytes can be at most {_MOST_SHARED_BYTES} on any GPU, not {shared_bytes}")
 
     def launch(self, stream: int, program: Program, arguments: Sequence[Any]) -> None:
         assert program.twin is not None

@@ -1,8 +1,10 @@
 """Memory for host devices. It is poisoned when new and when freed, so that misuse shows."""
 
 import ctypes
+import math
 import threading
 from collections import deque
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -22,10 +24,24 @@ class _Span:
 
 
 def array_at(
-    address: int, shape: tuple[int, ...], dtype: np.dtype[Any], nbytes: int, owner: object = None
+    address: int,
+    shape: tuple[int, ...],
+    dtype: np.dtype[Any],
+    strides: Sequence[int] | None = None,
+    owner: object = None,
 ) -> NDArray[Any]:
     """An array over existing memory, which keeps `owner` alive and nothing else."""
-    return np.ndarray(shape, dtype, np.asarray(_Span(address, nbytes, owner)))
+    low, high = 0, math.prod(shape) * dtype.itemsize
+    if strides is not None and high:
+        low, high = bounds(shape, strides, dtype.itemsize)
+    span = np.asarray(_Span(address + low, high - low, owner))
+    return np.ndarray(shape, dtype, span, -low, strides if high else None)
+
+
+def bounds(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> tuple[int, int]:
+    """Where the bytes of an array with elements begin and end, counted from its first element."""
+    reaches = [(extent - 1) * stride for extent, stride in zip(shape, strides, strict=True)]
+    return sum(min(each, 0) for each in reaches), sum(max(each, 0) for each in reaches) + itemsize
 
 
 def poison(address: int, nbytes: int) -> None:

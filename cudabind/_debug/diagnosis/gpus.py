@@ -25,7 +25,7 @@ def describe_driver() -> str:
             raise
         raise Error(str(error)) from None  # the driver is there, and broken
     # The file behind the link is named after the driver's own version.
-    return f"for {_release(driver.call('cuDriverGetVersion'))}, {os.path.realpath(locate('cuda'))}"
+    return f"for {_release(driver.version())}, {os.path.realpath(locate('cuda'))}"
 
 
 def describe_bindings() -> str:
@@ -38,14 +38,8 @@ def _handle(gpu: Device) -> object:
 
 
 def describe(gpu: Device) -> str:
-    handle, attributes = _handle(gpu), driver.bindings().CUdevice_attribute
-    name = driver.call("cuDeviceGetName", 256, handle).split(b"\0")[0].decode(errors="replace")
-    major, minor, processors = (
-        driver.call("cuDeviceGetAttribute", getattr(attributes, f"CU_DEVICE_ATTRIBUTE_{attribute}"), handle)
-        for attribute in ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT")
-    )
-    gibibytes = driver.call("cuDeviceTotalMem", handle) / 2**30
-    return f"{name}, sm_{major}{minor}, {processors} multiprocessors, {gibibytes:.1f} GiB"
+    (major, minor), gibibytes = gpu.compute_capability, gpu.total_memory / 2**30
+    return f"{gpu.name}, sm_{major}{minor}, {gpu.multiprocessor_count} multiprocessors, {gibibytes:.1f} GiB"
 
 
 def describe_peers(gpu: Device, gpus: Sequence[Device]) -> str:

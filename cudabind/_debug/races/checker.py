@@ -18,7 +18,8 @@ from numpy.typing import NDArray
 from cudabind._backends.protocol import WorkFailed
 from cudabind._debug.races import report, sites
 from cudabind._debug.races.history import Clock, History, Track, Use, see
-from cudabind._engine import Buffer, DeviceState, StreamState, storage_of
+from cudabind._debug.races.patterns import Pattern
+from cudabind._engine import Buffer, DeviceState, StreamState, span_of, storage_of
 from cudabind._engine.observers import Operands
 
 Side: TypeAlias = "Buffer | NDArray[Any]"
@@ -34,7 +35,8 @@ class Captured(History):
         """The graph's uses: those before its first mark, then up to each further one, and then the rest."""
         stages: list[list[Use]] = [[] for _ in range(len(self.marks) + 1)]
         for track in self.tracks:
-            for start, end, (operation, use) in (*track.reads, *track.writes):
+            patterned = [(it.use.start, it.use.end, it) for it in track.patterned.values()]
+            for start, end, (operation, use) in (*track.reads, *track.writes, *patterned):
                 behind = (at for at, mark in enumerate(self.marks) if mark.get(track, 0) >= operation.number)
                 stages[next(behind, -1)].append(use._replace(start=start, end=end, captured=operation))
         return stages
@@ -58,9 +60,9 @@ class Checker:
         return self._history_of(stream).track(stream)
 
     def _use(self, buffer: Buffer, writes: bool) -> Use:
-        storage, start = storage_of(buffer), buffer.ptr
+        storage, (start, end) = storage_of(buffer), span_of(buffer)
         operand = _describe(buffer.shape, buffer.dtype, buffer.pinned)
-        use = Use(start, start + buffer.nbytes, writes, operand, weakref.ref(storage))
+        use = Use(start, end, writes, operand, weakref.ref(storage), pattern=Pattern.of(buffer))
         return use._replace(array=array) if (array := storage.array) else use
 
     def _refuse_races(self, name: str, stream: StreamState, uses: Iterable[Use]) -> None:
@@ -128,7 +130,7 @@ class Checker:
     def renew(self, buffer: Buffer) -> None:
         """Its owner has ordered the memory after all earlier uses."""
         with self._lock:
-            self._history.forget(buffer.ptr, buffer.ptr + buffer.nbytes)
+            self._history.forget(*span_of(buffer))
 
     def after_users(self, buffer: Buffer, stream: StreamState | None) -> None:
         with self._lock:

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
+from cudabind._debug.races.patterns import Pattern
 from cudabind._debug.races.ranges import Ranges
 from cudabind._debug.races.sites import Site
 
@@ -31,6 +32,13 @@ class Use(NamedTuple):
     storage: Callable[[], Storage | None] = lambda: None
     array: Callable[[], object] = lambda: None  # a wrapped array outlives its storages
     captured: Operation | None = None  # in a replay, the call that put it into the graph
+    pattern: Pattern | None = None  # unless it has every byte from start to end
+
+    def meets(self, other: Use) -> bool:
+        if max(self.start, other.start) >= min(self.end, other.end):
+            return False
+        first, second = (each.pattern or Pattern.whole(each.start, each.end) for each in (self, other))
+        return first.meets(second)
 
     def has_lapsed(self) -> bool:
         """Memory is freed only after its work, so what has the address next starts afresh."""
@@ -64,6 +72,7 @@ class Track:
         self.seen = 0  # how many of them the host has seen finish
         self.after: Clock = {}
         self.reads, self.writes = Ranges[Access](), Ranges[Access]()
+        self.patterned: dict[object, Access] = {}  # those with gaps, which hide only their like
 
     @property
     def clock(self) -> Clock:
@@ -72,6 +81,11 @@ class Track:
     def follow(self, clock: Clock) -> None:
         joined = {track: max(count, self.after.get(track, 0)) for track, count in clock.items()}
         self.after = {track: count for track, count in {**self.after, **joined}.items() if count > track.seen}
+
+    def keep_patterned(self, wanted: Callable[[Access], bool]) -> None:
+        for key, access in list(self.patterned.items()):
+            if not wanted(access):
+                self.patterned.pop(key, None)
 
     def is_open(self, access: Access) -> bool:
         return access.operation.number > self.seen and not access.use.has_lapsed()
@@ -102,16 +116,24 @@ class History:
         for track in self.tracks:
             if (known := max(track.seen, after.get(track, 0))) < track.count:
                 for ranges in (track.writes, track.reads) if use.writes else (track.writes,):
-                    for access in ranges.over(use.start, use.end):
+                    for start, end, access in ranges.over(use.start, use.end):
                         if access.operation.number > known and track.is_open(access):
-                            yield access
+                            yield from [access] * (
+                                use.pattern is None or use.meets(Use(start, end, True, ""))
+                            )
+                for access in list(track.patterned.values()):
+                    if access.operation.number > known and (use.writes or access.use.writes):
+                        yield from [access] * (track.is_open(access) and use.meets(access.use))
 
     def add(self, track: Track, name: str, site: Site, uses: list[Use]) -> None:
         self._tracks[track.number] = track
         track.count += 1
         operation = Operation(name, site, track, track.count, track.after)
         for use in uses:
-            (track.writes if use.writes else track.reads).put(use.start, use.end, Access(operation, use))
+            if use.pattern is None:
+                (track.writes if use.writes else track.reads).put(use.start, use.end, Access(operation, use))
+            else:
+                track.patterned[use.pattern.key, use.writes] = Access(operation, use)
         self._until_prune -= 1
         if self._until_prune <= 0:
             self._prune()
@@ -120,13 +142,15 @@ class History:
         for track in self.tracks:
             track.reads.put(start, end, None)
             track.writes.put(start, end, None)
+            track.keep_patterned(lambda access: access.use.end <= start or end <= access.use.start)
 
     def _prune(self) -> None:
         left = 0
         for track in self.tracks:
             track.reads.keep(track.is_open)
             track.writes.keep(track.is_open)
-            left += (own := len(track.reads) + len(track.writes))
+            track.keep_patterned(track.is_open)
+            left += (own := len(track.reads) + len(track.writes) + len(track.patterned))
             if not own:
                 track.seen = track.count  # nothing can race with it, so clocks may leave it out
                 track.follow({})

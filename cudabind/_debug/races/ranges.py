@@ -25,9 +25,9 @@ class Ranges(Generic[_T]):
     def _reach(self, start: int, end: int) -> slice:
         return slice(bisect_right(self._pieces, start, key=_END), bisect_left(self._pieces, end, key=_START))
 
-    def over(self, start: int, end: int) -> list[_T]:
+    def over(self, start: int, end: int) -> list[tuple[int, int, _T]]:
         pieces = self._pieces[self._reach(start, end)]
-        return [value for first, last, value in pieces if max(first, start) < min(last, end)]
+        return [piece for piece in pieces if max(piece[0], start) < min(piece[1], end)]
 
     def put(self, start: int, end: int, value: _T | None) -> None:
         """None clears the range."""

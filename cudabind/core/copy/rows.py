@@ -1,154 +1,262 @@
-"""Gathers rows of host arrays on several C threads."""
+"""Copies chosen rows between any two arrays."""
 
-import errno
-import itertools
+from __future__ import annotations
+
 import math
-import mmap
-import resource
-from collections.abc import Callable, Sequence
-from typing import Any, Final
+import operator
+from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.lib.array_utils import byte_bounds
-from numpy.typing import ArrayLike, NDArray
+from numpy.lib.array_utils import normalize_axis_index
+from numpy.typing import NDArray
 
-from cudabind._engine import ShortGather
+from cudabind._engine import (
+    Buffer,
+    Stream,
+    admit_pageable,
+    admit_sides,
+    as_one_operation,
+    find_bad_row,
+    operand,
+    overlap,
+    report_writer,
+    rows_of,
+    scratch,
+    stream_state,
+    take_rows,
+    touch,
+    waits,
+)
 from cudabind._engine.values import native
-from cudabind._native import ffi, lib
-from cudabind.core.copy.threads import threads_for
+from cudabind.core.copy import kernels, staging, strided
+from cudabind.core.copy.axes import Axis, Runs, runs_between, table_of
+from cudabind.core.copy.kernels import DST_OUTSIDE, SRC_OUTSIDE, WRITTEN_TWICE, Plan, Side, bad_row
+from cudabind.core.copy.strided import Operands
 
-_BYTES_A_THREAD = 96 << 10  # less than this is gathered sooner than a thread wakes
-_COLD_READS = 16  # for how long a file counts as not cached, once the disk has been at work
+Array: TypeAlias = "Buffer | NDArray[Any]"
+HostRows: TypeAlias = "NDArray[np.int64] | None"  # None for all, in order
+Rows: TypeAlias = "Buffer | HostRows"
 
-_BYTES, _POINTERS, _INDICES = map(ffi.typeof, ("char[]", "char *[]", "int64_t[]"))
-_OVERLAP, _UNREADABLE = lib.CB_OVERLAP, lib.CB_UNREADABLE
-
-
-def _is_mapped(array: object) -> bool:
-    while isinstance(array, np.ndarray | memoryview):
-        array = array.base if isinstance(array, np.ndarray) else array.obj
-    return isinstance(array, mmap.mmap)
+_MOST_READ_ACROSS = 1 << 10  # rows' numbers that a copy within the device reads across the link
+_LEAST_THREADED_RUN = 256
 
 
-class _Column:
-    """Arrays that lie end to end."""
+def copy_rows(
+    stream: Stream,
+    dst: Array,
+    src: Array,
+    dst_rows: object,
+    src_rows: object,
+    axis: int,
+    timeout: float | None,
+) -> None:
+    admit_sides(stream, dst, src)
+    dst, src = _with_rows_first(dst, src, operator.index(axis))
+    to, of = _taken(stream, dst_rows, "dst_rows", timeout), _taken(stream, src_rows, "src_rows", timeout)
+    count, given = len(dst if to is None else to), len(src if of is None else of)
+    if count != given:
+        raise ValueError(f"size mismatch: {given} rows of the source cannot go to {count} of the destination")
+    if isinstance(dst, Buffer) and isinstance(src, Buffer) and strided.kernels_reach(dst, src):
+        return _between_buffers(stream, dst, src, *_checked(dst, src, to, of))
+    # Only the host can follow the rows of memory that kernels cannot address.
+    left = waits.countdown(timeout)
+    to, of = (
+        stream.download(it, left()).astype(np.int64) if isinstance(it, Buffer) else it for it in (to, of)
+    )
+    _checked(dst, src, to, of)
+    if isinstance(dst, Buffer) and isinstance(src, Buffer):
+        return _between_buffers(stream, dst, src, to, of)
+    admit_pageable(stream, _picked(dst, to, count), _picked(src, of, count), left())
+    to, of = (np.arange(count) if it is None else it for it in (to, of))
+    if count and dst.size:
+        (_upload if isinstance(dst, Buffer) else _download)(stream, dst, src, to, of, left)
+    return None
 
-    def __init__(self, parts: Sequence[NDArray[Any]]) -> None:
-        if not parts or not all(isinstance(part, np.ndarray) and part.ndim for part in parts):
-            raise TypeError("each field must be an array with rows, or a list of such arrays")
-        self.shape, self.dtype = parts[0].shape[1:], native(parts[0].dtype)
-        for part in parts:
-            if part.shape[1:] != self.shape:
-                raise ValueError(
-                    f"size mismatch: rows of {part.shape[1:]} cannot follow rows of {self.shape}"
-                )
-            if native(part.dtype) != self.dtype:
-                raise TypeError(f"dtype mismatch: {part.dtype} cannot follow {self.dtype}")
-        if self.dtype.hasobject:
-            raise TypeError("an array of Python objects cannot be gathered")
-        self.parts = [part for part in parts if len(part)]
-        self.starts = [0, *itertools.accumulate(map(len, self.parts))]
-        self.row_bytes = math.prod(self.shape) * self.dtype.itemsize
-        self.plain = all(
-            part.dtype == self.dtype and (part.ndim == 2 or part[:1].flags.c_contiguous)
-            for part in self.parts
+
+# Checks
+
+
+def _with_rows_first(dst: Array, src: Array, axis: int) -> tuple[Array, Array]:
+    if native(dst.dtype) != native(src.dtype):
+        raise TypeError(
+            f"dtype mismatch: {dst.dtype} and {src.dtype}. Nothing is converted: cast one side first."
         )
-        self.mapped = any(map(_is_mapped, self.parts))
-        self.table = ffi.new("cb_part[]", list(map(_described, self.parts, self.starts)))
-
-    def index_into(self, out: NDArray[Any], rows: NDArray[np.int64]) -> None:
-        numbers = np.searchsorted(self.starts, rows, side="right") - 1
-        for number in np.unique(numbers):
-            (places,) = np.nonzero(numbers == number)
-            out[places] = self.parts[number][rows[places] - self.starts[number]]
-
-
-def _described(part: NDArray[Any], first_row: int) -> tuple[object, ...]:
-    addresses = (ffi.cast("char *", address) for address in (part.ctypes.data, *byte_bounds(part)))
-    elements = (0, 0) if part[:1].flags.c_contiguous else (part.itemsize, part.strides[-1])
-    return first_row, part.strides[0], *addresses, _is_mapped(part), *elements
+    count = len(dst.shape)
+    axis = normalize_axis_index(axis, count)
+    if len(src.shape) != count or any(dst.shape[at] != src.shape[at] for at in range(count) if at != axis):
+        raise ValueError(f"size mismatch: shapes {dst.shape} and {src.shape} differ in more than axis {axis}")
+    if not axis:
+        return dst, src
+    order = (axis, *range(axis), *range(axis + 1, count))
+    return dst.transpose(order), src.transpose(order)
 
 
-class RowGather:
-    """Copies chosen rows out of host arrays, on several threads and without the GIL. Keeps the arrays alive.
+def _taken(stream: Stream, given: object, name: str, timeout: float | None) -> Rows:
+    if given is None:
+        return None
+    rows = take_rows(stream, given, timeout)
+    if len(rows.shape) != 1:
+        raise ValueError(f"{name} must have one axis, but has shape {rows.shape}")
+    if isinstance(rows, Buffer):
+        if rows.dtype != np.int64 and rows.dtype != np.int32:
+            raise TypeError(f"{name} in a buffer or on the GPU must be int32 or int64, not {rows.dtype}")
+        rows = operand(stream, rows, name, "", True)
+        return rows if rows.contiguous else _own_copy(stream, rows)
+    if rows.dtype.kind not in "iu" and rows.size:
+        raise TypeError(f"{name} must be integers, not {rows.dtype}")
+    return rows.astype(np.int64)  # a copy, which no other thread can change after it is checked
 
-    Each field is an array, or a list of arrays that count as joined end to end. All fields have the same
-    number of rows. Any layout and byte order will do, but only contiguous or one-dimensional rows in this
-    machine's byte order take the threaded path, where a mapped file that has shrunk raises OSError and not
-    SIGBUS. `mapped` says whether a read may have to wait for a file.
-    """
 
-    def __init__(self, fields: Sequence[NDArray[Any] | Sequence[NDArray[Any]]]) -> None:
-        if isinstance(fields, np.ndarray) or not fields:
-            raise TypeError("fields must be a list or tuple of at least one array")
-        self._columns = [_Column([it] if isinstance(it, np.ndarray) else it) for it in fields]
-        lengths = [column.starts[-1] for column in self._columns]
-        if len(set(lengths)) > 1:
-            raise ValueError(f"size mismatch: the fields differ in length: {lengths}")
-        self._length = lengths[0]
-        plain = [column for column in self._columns if column.plain]
-        self._table = ffi.new("cb_field[]", [(it.table, len(it.parts), it.row_bytes) for it in plain])
-        self._row_bytes = sum(column.row_bytes for column in plain)
-        self.mapped: Final = any(column.mapped for column in self._columns)
-        self._disk_reads, self._cold_reads = -1, 0
+def _own_copy(stream: Stream, rows: Buffer) -> Buffer:
+    stream.copy(copy := scratch(stream, rows.shape, rows.dtype), rows)
+    return copy
 
-    def into(self, outs: Sequence[NDArray[Any]]) -> Callable[[ArrayLike], None]:
-        """A function of `rows`, which sets `out[i] = field[rows[i]]` for each field and returns when done.
 
-        An `out` is C-contiguous and in this machine's byte order, and may have rows to spare. They are
-        checked here, once, and the function keeps them alive. Rows count from 0.
-        """
-        if isinstance(outs, np.ndarray) or len(outs) != len(self._columns):
-            raise TypeError("outs must be a list or tuple, with one array for each field")
-        kept, others = [], []
-        for out, column in zip(outs, self._columns, strict=True):
-            if not out.ndim or out.shape[1:] != column.shape:
-                raise ValueError(f"size mismatch: rows of {column.shape} do not fit {out.shape}")
-            if out.dtype != column.dtype:
-                raise TypeError(f"dtype mismatch: cannot gather {column.dtype} into {out.dtype}")
-            if not ((flags := out.flags).writeable and flags.c_contiguous):
-                raise ValueError("an out is read-only, or not C-contiguous")
-            if column.plain:
-                kept.append(ffi.from_buffer(_BYTES, out))
-            else:
-                others.append((out, column))
-        if others and any(np.may_share_memory(*pair) for pair in itertools.product(outs, self._parts())):
-            raise ValueError("an out overlaps an array")
-        head, room = (self._table, ffi.new(_POINTERS, kept)), min(map(len, outs))
+def _checked(dst: Array, src: Array, to: Rows, of: Rows) -> tuple[Rows, Rows]:
+    for rows, length, outside in ((to, len(dst), DST_OUTSIDE), (of, len(src), SRC_OUTSIDE)):
+        if isinstance(rows, np.ndarray) and (at := find_bad_row(rows, length, outside == DST_OUTSIDE)) >= 0:
+            raise bad_row(WRITTEN_TWICE if 0 <= rows[at] < length else outside, rows[at], length)
+    return to, of
 
-        def read(rows: ArrayLike) -> None:
-            indices = np.asarray(rows)
-            if indices.ndim != 1 or (indices.dtype.kind not in "iu" and indices.size):
-                raise TypeError("rows must be a one-dimensional array of integers")
-            if (count := len(indices)) > room:
-                raise ValueError(f"size mismatch: {count} rows do not fit an out of {room}")
-            indices = indices.astype(np.int64)
-            numbers, threads = (
-                ffi.from_buffer(_INDICES, indices),
-                threads_for(count * self._row_bytes, _BYTES_A_THREAD),
-            )
-            # One C call for all, since each release of the GIL may cost a wait to get it back.
-            cold = self.mapped and self._is_cold()
-            code = lib.cb_gather(*head, len(kept), self._length, numbers, count, threads, self.mapped, cold)
-            if code >= 0:
-                raise IndexError(f"row {indices[code]} is outside an array of {self._length} rows")
-            if code == _OVERLAP:
-                raise ValueError("an out overlaps an array")
-            if code == _UNREADABLE:
-                raise OSError(errno.EIO, "a mapped file has been truncated, or its disk has failed")
-            for out, column in others:
-                column.index_into(out, indices)
 
-        return (
-            read if others or self.mapped else ShortGather(read, *head, self._length, room, self._row_bytes)
+def _picked(array: Any, rows: Rows, count: int) -> Any:
+    """So that the observers know which rows are used."""
+    if rows is None or not isinstance(array, Buffer):
+        return array
+    return rows_of(array, count, None if isinstance(rows, Buffer) else rows)
+
+
+# Between buffers
+
+
+def _between_buffers(stream: Stream, dst: Buffer, src: Buffer, to: Rows, of: Rows) -> None:
+    count = len(dst if to is None else to)
+    if strided.is_far(stream, dst) or strided.is_far(stream, src):
+        return as_one_operation(stream, _between_devices, stream, dst, src, to, of)
+    if not count or not dst.size:
+        kernels.load_copy_kernels(stream.device)
+        touch(stream, (src[:0],), (dst[:0],))
+        return None
+    unreached = not strided.kernels_reach(dst, src)
+    if (unreached and dst.pinned and src.pinned) or not _are_apart(dst, src, to, of):
+        stop = scratch(stream, (count, *src.shape[1:]), src.dtype)
+        _between_buffers(stream, stop, src, None, of)
+        return _between_buffers(stream, dst, stop, to, None)
+    if isinstance(to, Buffer) and overlap(to, dst):
+        to = _own_copy(stream, to)
+    if isinstance(of, Buffer) and overlap(of, dst):
+        of = _own_copy(stream, of)
+    runs = _runs_of_a_row(dst, src, src.pinned and not dst.pinned)
+    operands = Operands((_picked(src, of, count),), (_picked(dst, to, count),), "copy rows")
+    if not isinstance(to, Buffer) and not isinstance(of, Buffer):
+        one_run = count == 1 and not runs.axes and not (dst.pinned and src.pinned)
+        crossing = dst.pinned != src.pinned
+        if unreached or one_run or (crossing and runs.run >= strided.least_for_engines(stream)):
+            table = table_of(runs, _starts(dst.ptr, dst, to, count), _starts(src.ptr, src, of, count))
+            return strided.by_engines(stream, table, operands)
+    return _by_kernel(stream, dst, src, to, of, runs, operands)
+
+
+def _runs_of_a_row(dst: Array, src: Array, by_source: bool) -> Runs:
+    shape = dst.shape[1:]
+    runs = runs_between(shape, dst.strides[1:], shape, src.strides[1:], dst.dtype.itemsize, by_source)
+    assert runs is not None  # since the shapes are the same
+    return runs
+
+
+def _starts(address: int, array: Array, rows: HostRows, count: int) -> NDArray[np.int64]:
+    return address + (np.arange(count) if rows is None else rows) * array.strides[0]
+
+
+def _are_apart(dst: Buffer, src: Buffer, to: Rows, of: Rows) -> bool:
+    """Whether no row is both read and written."""
+    if not overlap(dst, src):
+        return True
+    if (dst.ptr, dst.shape, dst.strides) != (src.ptr, src.shape, src.strides):
+        return False
+    return isinstance(to, np.ndarray) and isinstance(of, np.ndarray) and not np.isin(of, to).any()
+
+
+def _by_kernel(
+    stream: Stream, dst: Buffer, src: Buffer, to: Rows, of: Rows, runs: Runs, operands: Operands
+) -> None:
+    count, on_link = len(dst if to is None else to), dst.pinned or src.pinned
+    writer = report_writer(stream_state(stream)) if isinstance(to, Buffer) or isinstance(of, Buffer) else None
+    report, sides, reads = writer.report.address if writer else 0, [], operands.reads
+    for array, rows, start in ((dst, to, runs.dst), (src, of, runs.src)):
+        if isinstance(rows, np.ndarray):
+            rows = staging.for_kernels(stream, rows, on_device=count > _MOST_READ_ACROSS and not on_link)
+        numbers = (0, 0) if rows is None else (rows.ptr, rows.nbytes // count)
+        sides.append(Side(array.ptr + start, *numbers, len(array), array.strides[0]))
+        reads += () if rows is None else (rows,)
+    if isinstance(to, Buffer):
+        stream.fill(seen := scratch(stream, -(-len(dst) // 64), np.uint64), 0)
+        plan = Plan(sides[0], sides[1], tasks=count, table=seen.ptr, report=report)
+        strided.launch(
+            stream, kernels.FIND_REPEATS, count, False, plan, Operands((to,), (seen,), "check rows", writer)
         )
+    # The rows take their place among the axes, by how far apart they are on the side that sets the order.
+    by_source = src.pinned and not dst.pinned
+    stride = abs((src if by_source else dst).strides[0]) or math.inf
+    at = sum((axis.src if by_source else axis.dst) < stride for axis in runs.axes)
+    axes = (*runs.axes[:at], Axis(count, 0, 0), *runs.axes[at:])
+    plan = Plan(sides[0], sides[1], runs.run, by_source=by_source, row_axis=at, report=report)
+    strided.by_kernel(stream, plan, axes, on_link, Operands(reads, operands.writes, operands.name, writer))
 
-    def _is_cold(self) -> bool:
-        """Asking for rows ahead makes a disk several times faster, and the page cache a quarter slower."""
-        usage = resource.getrusage(resource.RUSAGE_SELF)
-        before, self._disk_reads = self._disk_reads, usage.ru_majflt + usage.ru_inblock
-        self._cold_reads = self._cold_reads - 1 if before == self._disk_reads else _COLD_READS
-        return self._cold_reads > 0
 
-    def _parts(self) -> list[NDArray[Any]]:
-        return [part for column in self._columns for part in column.parts]
+def _between_devices(stream: Stream, dst: Buffer, src: Buffer, to: Rows, of: Rows) -> None:
+    """Each side's rows are followed on its own device, and only contiguous memory travels."""
+
+    def near(own: Stream, rows: Rows) -> Rows:
+        return _own_copy(own, rows) if isinstance(rows, Buffer) and strided.is_far(own, rows) else rows
+
+    shape = (len(dst if to is None else to), *dst.shape[1:])
+    landed, packed = (strided.scratch_beside(stream, side, shape) for side in (dst, src))
+    strided.beside(stream, packed, lambda own: _between_buffers(own, packed, src, None, near(own, of)))
+    stream.copy(landed, packed)
+    strided.beside(stream, landed, lambda own: _between_buffers(own, dst, landed, near(own, to), None))
+
+
+# With pageable memory, through the ring
+
+
+def _upload(stream: Stream, dst: Any, src: Any, to: Any, of: Any, left: staging.Left) -> None:
+    if staging.shares_memory(dst, src):
+        src, of = src[of], np.arange(len(of))
+    if (rows := staging.rows_a_slot(stream, dst.nbytes // len(dst), len(to))) == 0:
+        for row, source in zip(to.tolist(), of.tolist(), strict=True):
+            stream.copy(dst[row], src[source, ...], timeout=left())
+        return
+    for start in range(0, len(to), rows):
+        part = slice(start, start + rows)
+        slot, staged = staging.slot_for(stream, (len(to[part]), *dst.shape[1:]), dst.dtype, left)
+        _on_host(staged, src, None, of[part])
+        _between_buffers(stream, dst, slot, to[part], None)
+
+
+def _download(stream: Stream, dst: Any, src: Any, to: Any, of: Any, left: staging.Left) -> None:
+    if staging.shares_memory(src, dst):
+        landing = np.empty((len(to), *dst.shape[1:]), src.dtype)
+        _download(stream, landing, src, np.arange(len(to)), of, left)
+        dst[to] = landing
+    elif (rows := staging.rows_a_slot(stream, src.nbytes // len(src), len(to))) == 0:
+        for row, source in zip(to.tolist(), of.tolist(), strict=True):
+            stream.copy(dst[row, ...], src[source], timeout=left())
+    else:
+
+        def depart(start: int) -> staging.Arrival:
+            part = slice(start, start + rows)
+            slot, staged = staging.slot_for(stream, (len(to[part]), *src.shape[1:]), src.dtype, left)
+            _between_buffers(stream, slot, src, None, of[part])
+            return lambda: _on_host(dst, staged, to[part], None)
+
+        staging.download_in_parts(stream, range(0, len(to), rows), depart, left)
+
+
+def _on_host(dst: NDArray[Any], src: NDArray[Any], to: HostRows, of: HostRows) -> None:
+    count, runs = len(dst if to is None else to), _runs_of_a_row(dst, src, False)
+    if dst.dtype == src.dtype and runs.run >= _LEAST_THREADED_RUN:
+        starts = _starts(dst.ctypes.data, dst, to, count), _starts(src.ctypes.data, src, of, count)
+        staging.move_many(table_of(runs, *starts))
+    else:
+        dst[... if to is None else to] = src if of is None else src[of]

@@ -130,6 +130,8 @@ class Allocator:
             heap.flush()
             if heap is self.pinned:
                 self.registry.flush()
+                for other in self.pinned.sharers():
+                    other.flush()
             else:
                 self.backend.trim()
         return drained
@@ -140,7 +142,8 @@ class Allocator:
             used, cached, bound = now.device_bytes, now.cached_device_bytes, "The device has"
         else:
             used, cached = now.pinned_bytes + now.registered_bytes, now.cached_pinned_bytes
-            bound = "device.pinned_limit is"
+            others = sum(each.locked for each in self.pinned.sharers())
+            bound = f"Other devices have locked {others:,}, and " * bool(others) + "device.pinned_limit is"
         return (
             f"{self._name} is out of {heap.kind} memory: {nbytes:,} bytes were asked for, and cudabind has "
             f"{used:,} in use and {cached:,} cached. {bound} {heap.limit:,}."

@@ -1,11 +1,14 @@
 """Device and pinned memory, each behind a cache of blocks that no stream uses any more."""
 
+from __future__ import annotations
+
 import sys
 import threading
 
+from cudabind._backends import limits
 from cudabind._backends.host.memory import poison
-from cudabind._backends.protocol import Backend, physical_memory
-from cudabind._engine import Cache, Resource, Resources
+from cudabind._backends.protocol import Backend
+from cudabind._engine import Cache, Resource, Resources, opened_devices
 
 # The driver's pool takes microseconds a call, so small blocks stop short of it.
 LARGEST_CACHED = 32 << 20
@@ -73,14 +76,20 @@ class PinnedHeap(Heap):
 
     def __init__(self, backend: Backend, resources: Resources) -> None:
         super().__init__(backend, resources, True)
-        self.limit = physical_memory() // 2
+        self.limit = self._default_limit = limits.memory() // 2 // limits.local_ranks()
         self.locked = 0  # all that counts against the limit: live, cached and registered
         self._lock = threading.RLock()
+
+    def sharers(self) -> list[PinnedHeap]:
+        """The other devices' heaps that count against this one's limit: all that keep the default."""
+        alike = [it for it in opened_devices() if type(it.backend) is type(self._backend) and not it.forked]
+        heaps = [it.allocator.pinned for it in alike]
+        return [it for it in heaps if it is not self and it.limit == self.limit == self._default_limit]
 
     def reserve(self, size: int) -> None:
         """Count bytes that are about to be page-locked. Raises MemoryError."""
         with self._lock:
-            if self.locked + size > self.limit:
+            if sum(heap.locked for heap in self.sharers()) + self.locked + size > self.limit:
                 raise MemoryError
             self.locked += size
 

@@ -10,7 +10,8 @@ Place = tuple[object, bool, bool]
 
 def place(home: DeviceState, array: Described) -> Place:
     """For an array that is not plainly in the GPU's own memory."""
-    address, nbytes, registry = array.address, array.layout.nbytes, home.allocator.registry
+    layout, registry = array.layout, home.allocator.registry
+    address, nbytes = array.address + layout.low, layout.high - layout.low
     if claim := registry.share(address, nbytes, array.readonly):
         return _page_locked(home, address, claim)
     found = home.backend.locate(address, nbytes)
@@ -33,6 +34,11 @@ def _page_locked(home: DeviceState, address: int, claim: object) -> Place:
 
 
 def _lock(home: DeviceState, array: Described) -> Place:
+    if array.layout.gaps is not None:
+        raise ValueError(
+            f"an array of shape {array.layout.shape} and strides {array.layout.gaps} is not C-contiguous: "
+            "register the array that it is a view of, and then wrap the view"
+        )
     span, claim = (array.address, array.layout.nbytes), None
     # Memory that another library has page-locked needs nothing more.
     if home.allocator.registry.overlaps(*span) or home.backend.locate(*span) != "pinned":

@@ -8,8 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cudabind as cb
+from cudabind._backends import limits
 from cudabind._engine import stream_state
-from cudabind.core.copy import staging, threads
+from cudabind.core.copy import staging
 from support.internals import allocator_of, state_of
 from support.running import GLANCE, all_succeed, run_python
 
@@ -25,7 +26,7 @@ def small_ring(monkeypatch):
 
 @given(nbytes=st.integers(0, 600_000) | st.integers(MIB - 70, 4 * MIB), start=st.integers(0, 70))
 def test_any_size_and_alignment_arrives_whole_on_many_threads(stream, monkeypatch, nbytes, start):
-    monkeypatch.setattr(threads.os, "sched_getaffinity", lambda _: range(7))
+    monkeypatch.setattr(limits, "cores", lambda: 7)
     source, landing = NOISE[start : start + nbytes], np.full(nbytes + 200, 7, "uint8")
     stream.copy(landing[100 - start :][:nbytes], stream.upload(source))
     expected = np.concatenate(
@@ -152,6 +153,7 @@ def test_the_helper_threads_follow_the_affinity_and_serve_every_device(cores, he
         import os, sys
         import numpy as np
         import cudabind as cb
+        cb._backends.limits._cores_of_rank = lambda: 64
         os.sched_getaffinity = lambda _: range(int(sys.argv[1]))
         streams = [device.stream() for device in cb.devices("host", 3)]
         before = len(os.listdir("/proc/self/task"))

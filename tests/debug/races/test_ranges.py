@@ -12,6 +12,6 @@ def test_ranges_hold_what_a_list_of_bytes_would(puts, start, end):
     for number, (first, last, clearing) in enumerate(puts):
         ranges.put(first, last, value := None if clearing else number)
         plain[first:last] = [value] * max(last - first, 0)
-    assert set(ranges.over(start, end)) == set(plain[start:end]) - {None}
+    assert {value for *_, value in ranges.over(start, end)} == set(plain[start:end]) - {None}
     spread = [(at, value) for first, last, value in ranges for at in range(first, last)]
     assert spread == [(at, value) for at, value in enumerate(plain) if value is not None]

@@ -116,7 +116,7 @@ SHRINKING = """
 import faulthandler, os, sys
 import numpy as np
 from cudabind import train
-from cudabind.core.copy import rows as gather
+from cudabind.core.copy import row_gather as gather
 
 def shrink_first(*_):  # which is called just ahead of the copy
     os.truncate(path, 128)

@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 
 from cudabind.core import Buffer, Device, RowGather, Stream
 from cudabind.errors import CudaError, OutOfMemory, Timeout
-from cudabind.train.data.prefetch.gather_kernel import GATHER, bound_gather
 from cudabind.train.data.sources import ArraySource, Field, Source
 from cudabind.train.data.sources.filling import filled_by
 from cudabind.train.data.sources.protocol import Filled, bytes_of
@@ -23,12 +22,6 @@ _LEAST_BATCH_BYTES = 16 << 10  # the CPU gathers less than this sooner than the 
 _TRIM_SECONDS = 1.0
 _UNLOCK_SECONDS = 5.0  # that closing waits for pending work
 _SHARE_OF_CAP = 0.9  # the rest is for the program's own pinned buffers and copies
-
-
-class _Placed(NamedTuple):
-    whole: Buffer
-    first: int
-    stride: int
 
 
 class Detour(NamedTuple):
@@ -44,7 +37,7 @@ class ArrayReader:
     Its fields are those that the CPU gathers and, if the GPU gathers any, first the rows' numbers.
     """
 
-    def __init__(self, source: ArraySource, placed: dict[int, _Placed]) -> None:
+    def __init__(self, source: ArraySource, placed: dict[int, Buffer]) -> None:
         self._source, self.placed = source, placed
         staged = [number for number in range(len(source.fields)) if number not in placed]
         self._gather = RowGather([source._arrays[number] for number in staged]) if staged else None
@@ -91,15 +84,11 @@ class ArrayReader:
         copies = [(fields[number], each) for number, each in zip(self.placed, pinned, strict=True)]
         return Detour(lambda rows: gather(numbers[:rows]), copies)
 
-    def launches(
-        self, stream: Stream, fields: Sequence[Buffer], rows: Buffer, landed: Buffer, staged: Buffer
-    ) -> list[Callable[[int], None]]:
-        """Functions of a batch's rows that together fill `fields`, and copy `staged` to `landed`."""
-        launches = []
-        for number, placed in self.placed.items():
-            launches.append(bound_gather(stream, fields[number], *placed, rows, (landed, staged)))
-            landed, staged = landed[:0], staged[:0]
-        return launches
+    def gather(self, stream: Stream, fields: Sequence[Buffer], rows: Buffer) -> None:
+        """Fill the first rows of the fields that are placed."""
+        for number, array in self.placed.items():
+            field = fields[number]
+            stream.copy_rows(field.view((len(field), -1), np.uint8)[: len(rows)], array, src_rows=rows)
 
 
 def reader_for(source: Source, device: Device, depth: int, wanted: bool | None) -> ArrayReader | None:
@@ -114,7 +103,7 @@ def reader_for(source: Source, device: Device, depth: int, wanted: bool | None) 
         raise ValueError(
             f"in_place=True needs kernels that can address registered memory, and {device} has none"
         )
-    placed: dict[int, _Placed] = {}
+    placed: dict[int, Buffer] = {}
     choosing = wanted is None and has_a_link(device) and device.addresses_registered
     try:
         for number, array in enumerate(source._arrays):
@@ -124,20 +113,21 @@ def reader_for(source: Source, device: Device, depth: int, wanted: bool | None) 
                 with suppress(ValueError, OutOfMemory, CudaError, Timeout):
                     if (whole := _lock_if_fitting(source, number, device, depth)) is not None:
                         placed[number] = _place(array, whole)
-        if placed:
-            GATHER.load(device)
+        for rows in list(placed.values())[:1]:
+            with device.stream() as stream:  # so that no batch waits for the kernel to load
+                stream.copy_rows(device.empty((0, rows.shape[1]), np.uint8), rows, src_rows=[])
         return ArrayReader(source, placed)
     except BaseException:
         _let_go(source, placed)
         raise
 
 
-def _let_go(source: ArraySource, placed: dict[int, _Placed]) -> None:
+def _let_go(source: ArraySource, placed: dict[int, Buffer]) -> None:
     """A locked array makes its owner's `non_blocking` copies asynchronous, and `pin_memory()` an alias."""
     for each in placed.values():
-        each.whole.close()
+        each.close()
     if placed:
-        device = next(iter(placed.values())).whole.device
+        device = next(iter(placed.values())).device
         arrays = [source._arrays[number] for number in placed]
         apart_from_collectives(partial(_unlock, device, arrays), _UNLOCK_SECONDS)
 
@@ -199,5 +189,10 @@ def _lock_if_fitting(source: ArraySource, number: int, device: Device, depth: in
     return device.register(span)
 
 
-def _place(array: NDArray[Any], whole: Buffer) -> _Placed:
-    return _Placed(whole, array.ctypes.data - whole.ptr, array.strides[0])
+def _place(array: NDArray[Any], whole: Buffer) -> Buffer:
+    """Its rows as bytes, given the locked memory that holds them."""
+    with whole:
+        shape, strides = (len(array), array[:1].nbytes), (array.strides[0], 1)
+        return whole.device.wrap_pointer(
+            array.ctypes.data, shape, np.uint8, array, strides=strides, readonly=True
+        )

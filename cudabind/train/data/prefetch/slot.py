@@ -63,6 +63,7 @@ class Layout:
         self.arrays = tuple(
             np.ndarray(it.shape, it.dtype, on_host, it.ptr - pinned.ptr) for it in self.loaded
         )
+        self.landed = self.raw  # what the CPU has loaded, on the device
         self.uploads: dict[Hashable, PreparedSequence] = {}
         self.buffers = self.raw  # which the consumer gets
         self.transforms: dict[int, FittedTransform] = {}
@@ -94,7 +95,6 @@ class Slot:
         self.arrived = device.event() if transforms else self.ready
         self.sequences: dict[str, PreparedSequence] = {}  # of the consumer's stream
         self._pin(bytes_for(fields))
-        self.gathers: list[Callable[[int], None]] = []
         self.detour: in_place.Detour | None = None
         self.filled = Filled(None)
         self._lent: Lender | None = None
@@ -151,15 +151,13 @@ class Slot:
     def _lay_out(self, fields: tuple[Field, ...]) -> None:
         reader = self.reader
         large = [number for number, it in enumerate(fields) if bytes_of(it) >= _LEAST_APART_BYTES]
-        # A gather kernel brings all that the CPU has loaded along, in one piece.
+        # Beside a gather, all that the CPU has loaded travels in one piece.
         apart, all_apart = ([], False) if reader and reader.placed else (large, self._is_kept)
         layout = Layout(self.pinned, self._on_host, self._part, fields, apart, all_apart)
         if reader is not None:
             layout.raw = reader.complete(self._device, layout.raw)
             for buffer in layout.raw:
                 buffer.used_on(self._consumer)
-            landing = layout.loaded[0], layout.on_device, layout.pinned
-            self.gathers = reader.launches(self.stream, layout.raw, *landing)
         layout.buffers = list(layout.raw)
         for number, first in self._transforms.items() if fields else ():
             raw = layout.raw[number]

@@ -159,12 +159,10 @@ class Slots:
             stream.wait(self._latest)
         if stopwatch is not None:
             stopwatch.start(stream)
-        if slot.gathers and not detour:
-            for gather in slot.gathers:
-                gather(rows)
-        else:
-            for target, pinned in layout.copies + detour.copies if detour else layout.copies:
-                stream.copy(target, pinned)
+        for target, pinned in layout.copies + detour.copies if detour else layout.copies:
+            stream.copy(target, pinned)
+        if slot.reader is not None and slot.reader.placed and not detour:
+            slot.reader.gather(stream, layout.raw, layout.landed[0][:rows])
         if stopwatch is not None:
             stopwatch.stop(stream)
         stream.record(slot.arrived)
