@@ -75,13 +75,22 @@ static int copy(uintptr_t context, uintptr_t stream, uintptr_t dst, uintptr_t sr
     RETURN_IN_CONTEXT(context, cuMemcpyAsync(dst, src, nbytes, (CUstream)stream));
 }
 
+/* The driver prepares a whole batch before it starts any of it, so the link would wait for a long one. */
+#define FIRST_BATCH 32
+
 static CUresult copy_batch(CUstream stream, CUdeviceptr *dsts, size_t count, int at_once) {
     CUdeviceptr *srcs = dsts + count;
     size_t *sizes = (size_t *)(srcs + count), first = 0;
     CUmemcpyAttributes in_order = {.srcAccessOrder = CU_MEMCPY_SRC_ACCESS_ORDER_STREAM};
-    if (at_once) return cuMemcpyBatchAsync(dsts, srcs, sizes, count, &in_order, &first, 1, stream);
     CUresult result = 0;
-    for (size_t i = 0; i < count && !result; i++) result = cuMemcpyAsync(dsts[i], srcs[i], sizes[i], stream);
+    for (size_t i = 0, some = 1; i < count && !result; i += some) {
+        if (at_once) {
+            some = i + FIRST_BATCH < count - i ? i + FIRST_BATCH : count - i;
+            result = cuMemcpyBatchAsync(dsts + i, srcs + i, sizes + i, some, &in_order, &first, 1, stream);
+        } else {
+            result = cuMemcpyAsync(dsts[i], srcs[i], sizes[i], stream);
+        }
+    }
     return result;
 }
 

@@ -78,7 +78,13 @@ void cb_unstage(char *pageable, uintptr_t pinned, size_t nbytes, int threads, in
 /* The table is as for cb_copy_batch, of host memory. */
 void cb_move_many(const int64_t *table, int64_t count, int threads);
 
+/* pages.c */
+
 enum { CB_HUGE_PAGE = 2097152 };
 
 /* Makes the system back these pages, and leaves their contents as they are. */
 void cb_touch(uintptr_t address, size_t nbytes, int threads);
+
+/* New memory in whole pages, huge ones where the system has them, which forked children share. Or else 0. */
+uintptr_t cb_map_shared(size_t nbytes, int threads);
+void cb_unmap(uintptr_t address, size_t nbytes);

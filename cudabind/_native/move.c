@@ -72,18 +72,3 @@ void cb_move_many(const int64_t *table, int64_t count, int threads) {
     moves it = {table, table + count, table + 2 * count};
     cb_share(move_share, &it, count, count / (8 * threads) + 1, threads, 1);
 }
-
-typedef struct {
-    uintptr_t base, start; /* the base is at a huge page's edge, so that no two threads wait for one page */
-} pages;
-
-static void touch_share(const void *argument, int64_t first, int64_t end) {
-    const pages *it = argument;
-    for (uintptr_t at = it->base + first; at < it->base + end; at += PAGE)
-        if (at >= it->start) __atomic_fetch_or((volatile char *)at, 0, __ATOMIC_RELAXED);
-}
-
-void cb_touch(uintptr_t address, size_t nbytes, int threads) {
-    pages it = {address - address % CB_HUGE_PAGE, address};
-    cb_share(touch_share, &it, address + nbytes - it.base, CB_HUGE_PAGE, threads, 0);
-}

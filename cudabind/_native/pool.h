@@ -1,4 +1,4 @@
-/* The helper threads that gather.c and move.c share. */
+/* The helper threads that gather.c, move.c and pages.c share. */
 
 #pragma once
 

@@ -121,11 +121,11 @@ REVERSE = cb.Kernel(
     """
     __global__ void reverse(int* x, int count) {
         __shared__ int last;
-        extern __shared__ int all[];
+        extern __shared__ int held[];
         last = count - 1;
-        for (int i = threadIdx.x; i < count; i += blockDim.x) all[i] = x[i];
+        for (int i = threadIdx.x; i < count; i += blockDim.x) held[i] = x[i];
         __syncthreads();
-        for (int i = threadIdx.x; i < count; i += blockDim.x) x[i] = all[last - i];
+        for (int i = threadIdx.x; i < count; i += blockDim.x) x[i] = held[last - i];
     }
     """,
     twin=lambda x, count: np.copyto(x, x[::-1]),

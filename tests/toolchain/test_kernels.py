@@ -92,3 +92,10 @@ def test_a_whole_cubin_is_taken_and_any_cut_one_refused():
 def test_options_may_name_a_gpus_own_features():
     source = '__global__ void f() { asm("wgmma.fence.sync.aligned;"); }'
     assert cb.Kernel(source, options=["-arch=sm_90a"]).compile("sm_90").startswith(b"\x7fELF")
+
+
+def test_a_kernel_may_use_cooperative_groups():
+    source = (
+        "#include <cooperative_groups.h>\n__global__ void f() { cooperative_groups::this_grid().sync(); }"
+    )
+    assert cb.Kernel(source).compile("sm_90").startswith(b"\x7fELF")

@@ -1,6 +1,5 @@
 """The CUDA back end: hot calls through the extension, the rest through cuda.bindings."""
 
-import mmap
 from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -14,7 +13,7 @@ from cudabind._backends.cuda.driver import fail
 from cudabind._backends.cuda.facts import GpuFacts
 from cudabind._backends.cuda.functions import Functions
 from cudabind._backends.protocol import STATUS_PAGE, Function, Program
-from cudabind._backends.threads import HUGE_PAGE, touch_pages
+from cudabind._backends.threads import HUGE_PAGE, threads_for
 from cudabind._native import ffi, lib
 from cudabind.errors import CudaError
 
@@ -58,7 +57,7 @@ class CudaBackend:
         self.context = int(driver.call("cuDevicePrimaryCtxRetain", self.handle))
         self.capability: tuple[int, ...] = facts.compute_capability()
         self._functions = Functions(facts)
-        self._mappings: dict[int, mmap.mmap] = {}
+        self._mappings: dict[int, int] = {}  # the sizes of those that we have page-locked
         self.capacity = facts.total_memory()
         self.pooled = bool(facts.attribute("memory_pools_supported"))
         self.batches = driver.version() >= _BATCH_COPIES
@@ -129,25 +128,21 @@ class CudaBackend:
     def allocate_pinned(self, nbytes: int) -> int:
         if nbytes < _LEAST_MAPPED or not self.addresses_registered:
             return self._allocate_by_driver(nbytes)
-        # The driver takes small pages, and clears them on one thread.
-        try:
-            mapping = mmap.mmap(-1, nbytes + HUGE_PAGE, mmap.MAP_PRIVATE)
-        except OSError as error:
-            raise MemoryError from error
-        mapping.madvise(mmap.MADV_DONTFORK)  # or a fork would copy it all, or take the locked pages away
-        with suppress(OSError):  # from a kernel without huge pages
-            mapping.madvise(mmap.MADV_HUGEPAGE)
-        start = int(ffi.cast("uintptr_t", ffi.from_buffer(mapping)))
-        address: int = start + -start % HUGE_PAGE
-        touch_pages(address, nbytes)
-        self._mappings[address] = mapping  # first, so that Ctrl-C cannot leave unmapped memory locked
+        # The driver takes small pages, and clears them on one thread. Like its memory, this is shared with
+        # forked children: a fork would otherwise copy it all, or take the locked pages away.
+        if not (address := int(lib.cb_map_shared(nbytes, threads_for(nbytes, HUGE_PAGE)))):
+            raise MemoryError
+        self._mappings[address] = nbytes
         try:
             self._call("cuMemHostRegister", address, nbytes, self._registering())
-        except BaseException:
-            self._unregister(address)
-            del self._mappings[address], mapping  # which a traceback would keep
+        except BaseException:  # Ctrl-C is raised once the driver has done it
+            self._unmap(address)
             raise
         return address
+
+    def _unmap(self, address: int) -> None:
+        self._unregister(address)
+        lib.cb_unmap(address, self._mappings.pop(address))
 
     def _allocate_by_driver(self, nbytes: int) -> int:
         flags = self._cu.CU_MEMHOSTALLOC_PORTABLE | self._cu.CU_MEMHOSTALLOC_DEVICEMAP
@@ -155,8 +150,7 @@ class CudaBackend:
 
     def free_pinned(self, address: int) -> None:
         if address in self._mappings:
-            self._unregister(address)
-            del self._mappings[address]
+            self._unmap(address)
         else:
             self._call("cuMemFreeHost", address)
 

@@ -72,8 +72,9 @@ def _compile(program: Program, options: list[str]) -> Cubin:
     from cuda import pathfinder
 
     source = str(program.code)
-    if "include" in source and (headers := pathfinder.find_nvidia_header_directory("cudart")):
-        options = [*options, f"-I{headers}"]
+    if "include" in source:
+        folders = map(pathfinder.find_nvidia_header_directory, ("cudart", "cccl"))
+        options = [*options, *(f"-I{folder}" for folder in folders if folder)]
     name = program.name.encode()
     (handle,) = _call("nvrtcCreateProgram", source.encode(), name.partition(b"<")[0] + b".cu", 0, [], [])
     try:

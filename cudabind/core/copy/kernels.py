@@ -76,29 +76,38 @@ __device__ __forceinline__ bool locate(const Plan& plan, Index index, char*& dst
 )
 
 _RUNS = """
-__device__ __forceinline__ uint4 load(const char* from) {
-    if ((size_t)from % WORD == 0) return *(const uint4*)from;
+template <int ALIGNED> __device__ __forceinline__ uint4 load(const char* from) {
+    if (ALIGNED == WORD) return *(const uint4*)from;
     unsigned parts[4] = {};
-    if ((size_t)from % 4 == 0) {
 #pragma unroll
-        for (int i = 0; i < 4; i++) parts[i] = ((const unsigned*)from)[i];
-    } else {
-#pragma unroll
-        for (int i = 0; i < WORD; i++) parts[i / 4] |= (unsigned)(unsigned char)from[i] << i % 4 * 8;
-    }
+    for (int i = 0; i < WORD; i += ALIGNED)
+        parts[i / 4] |= ALIGNED == 4 ? *(const unsigned*)(from + i) : (unsigned char)from[i] << i % 4 * 8;
     return {parts[0], parts[1], parts[2], parts[3]};
 }
 
-__device__ __forceinline__ void store(char* to, uint4 word) {
+template <int ALIGNED> __device__ __forceinline__ void store(char* to, uint4 word) {
     const unsigned parts[] = {word.x, word.y, word.z, word.w};
-    if ((size_t)to % WORD == 0) {
-        *(uint4*)to = word;
-    } else if ((size_t)to % 4 == 0) {
 #pragma unroll
-        for (int i = 0; i < 4; i++) ((unsigned*)to)[i] = parts[i];
-    } else {
+    for (int i = 0; i < WORD; i += ALIGNED) {
+        if (ALIGNED == WORD) *(uint4*)to = word;
+        if (ALIGNED == 4) *(unsigned*)(to + i) = parts[i / 4];
+        if (ALIGNED == 1) to[i] = parts[i / 4] >> i % 4 * 8;
+    }
+}
+
+// This thread's words from `first` to before `end`. No branch comes between the loads, so all are in flight.
+template <int DST, int SRC>
+__device__ __forceinline__ void copy_held(char* dst, const char* src, int step, int first, int end) {
+    constexpr int HELD = SRC == WORD ? IN_FLIGHT : 1;
+#pragma unroll 1
+    for (; first < end; first += HELD) {
+        uint4 held[HELD] = {};
 #pragma unroll
-        for (int i = 0; i < WORD; i++) to[i] = parts[i / 4] >> i % 4 * 8;
+        for (int k = 0; k < HELD; k++)
+            if (first + k < end) held[k] = load<SRC>(src + (first + k) * step);
+#pragma unroll
+        for (int k = 0; k < HELD; k++)
+            if (first + k < end) store<DST>(dst + (first + k) * step, held[k]);
     }
 }
 
@@ -106,19 +115,15 @@ __device__ __forceinline__ void store(char* to, uint4 word) {
 // of a line there. The device's side takes whatever alignment is left.
 __device__ __forceinline__ void copy_piece(const Plan& plan, char* dst, const char* src, long long nbytes,
                                            long long piece, int lane) {
-    const int lanes = plan.lanes, skew = (size_t)(plan.by_source ? src : dst) % LINE;
-    const long long first = (piece * lanes * IN_FLIGHT + lane) * WORD - skew;
-    uint4 held[IN_FLIGHT];
-#pragma unroll
-    for (int k = 0; k < IN_FLIGHT; k++) {
-        const long long at = first + k * lanes * WORD;
-        if (at >= 0 && at + WORD <= nbytes) held[k] = load(src + at);
-    }
-#pragma unroll
-    for (int k = 0; k < IN_FLIGHT; k++) {
-        const long long at = first + k * lanes * WORD;
-        if (at >= 0 && at + WORD <= nbytes) store(dst + at, held[k]);
-    }
+    const int lanes = plan.lanes, step = lanes * WORD, skew = (size_t)(plan.by_source ? src : dst) % LINE;
+    const long long start = piece * step * IN_FLIGHT + lane * WORD - skew;
+    const int room = max(min(nbytes - start - WORD + step, (long long)step * IN_FLIGHT), 0ll);
+    const int first = start < 0, end = room / step, shift = (dst - src) & WORD - 1;
+    if (!shift) copy_held<WORD, WORD>(dst + start, src + start, step, first, end);
+    else if (plan.by_source && shift % 4) copy_held<1, WORD>(dst + start, src + start, step, first, end);
+    else if (plan.by_source) copy_held<4, WORD>(dst + start, src + start, step, first, end);
+    else if (shift % 4) copy_held<WORD, 1>(dst + start, src + start, step, first, end);
+    else copy_held<WORD, 4>(dst + start, src + start, step, first, end);
     if (piece) return;
     const int head = min((long long)(-skew & WORD - 1), nbytes), tail = (nbytes - head) % WORD;
     for (int i = lane; i < head + tail; i += lanes) {
@@ -128,7 +133,7 @@ __device__ __forceinline__ void copy_piece(const Plan& plan, char* dst, const ch
 }
 
 // Each group of `lanes` threads takes a piece of a run, or an entry of the table.
-__launch_bounds__(1024) __global__ void copy_runs(Plan plan) {
+__launch_bounds__(512) __global__ void copy_runs(Plan plan) {
     const unsigned lanes = plan.lanes, lane = threadIdx.x % lanes, groups = blockDim.x / lanes;
     for (Index task = blockIdx.x * (Index)groups + threadIdx.x / lanes; task < plan.tasks;
          task += gridDim.x * (Index)groups) {
@@ -171,7 +176,7 @@ template <class Word> __device__ __forceinline__ void copy_as(const Plan& plan) 
 }
 
 // For short runs, which have `pieces` words each.
-__launch_bounds__(1024) __global__ void copy_words(Plan plan) { WITH_WORD(copy_as) }
+__launch_bounds__(256) __global__ void copy_words(Plan plan) { WITH_WORD(copy_as) }
 """
 
 _TILES = """
@@ -191,13 +196,19 @@ template <class Word> __device__ __forceinline__ void transpose_as(const Plan& p
         locate(plan, (task / across / down * y.extent + y0) * x.extent + x0, dst, src);
         const int width = min((long long)TILE, x.extent - x0), height = min((long long)TILE, y.extent - y0);
         dst += near * x.dst + far * y.dst, src += far * x.src + near * y.src;
+        Word held[TILE / STEP] = {};
+        const int columns = near < height ? width - far : 0, rows = near < width ? height - far : 0;
 #pragma unroll
-        for (int i = 0; i < TILE; i += STEP)
-            if (far + i < width && near < height) tile[far + i][near] = *(const Word*)(src + i * x.src);
+        for (int k = 0; k < TILE / STEP; k++, src += STEP * x.src)
+            if (k * STEP < columns) held[k] = *(const Word*)src;
+#pragma unroll
+        for (int k = 0; k < TILE / STEP; k++) tile[far + k * STEP][near] = held[k];
         __syncthreads();
 #pragma unroll
-        for (int i = 0; i < TILE; i += STEP)
-            if (near < width && far + i < height) *(Word*)(dst + i * y.dst) = tile[near][far + i];
+        for (int k = 0; k < TILE / STEP; k++) held[k] = tile[near][far + k * STEP];
+#pragma unroll
+        for (int k = 0; k < TILE / STEP; k++, dst += STEP * y.dst)
+            if (k * STEP < rows) *(Word*)dst = held[k];
         __syncthreads();
     }
 }

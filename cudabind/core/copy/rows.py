@@ -37,7 +37,8 @@ Array: TypeAlias = "Buffer | NDArray[Any]"
 HostRows: TypeAlias = "NDArray[np.int64] | None"  # None for all, in order
 Rows: TypeAlias = "Buffer | HostRows"
 
-_MOST_READ_ACROSS = 1 << 10  # rows' numbers that a copy within the device reads across the link
+# A kernel reads the rows' numbers across the link if they are few, or if it reads far more there anyway.
+_MOST_READ_ACROSS, _LEAST_RUN_ACROSS = 1 << 10, 2 << 10
 _LEAST_THREADED_RUN = 256
 
 
@@ -183,9 +184,10 @@ def _by_kernel(
     count, on_link = len(dst if to is None else to), dst.pinned or src.pinned
     writer = report_writer(stream_state(stream)) if isinstance(to, Buffer) or isinstance(of, Buffer) else None
     report, sides, reads = writer.report.address if writer else 0, [], operands.reads
+    on_device = count > _MOST_READ_ACROSS and not (on_link and runs.run >= _LEAST_RUN_ACROSS)
     for array, rows, start in ((dst, to, runs.dst), (src, of, runs.src)):
         if isinstance(rows, np.ndarray):
-            rows = staging.for_kernels(stream, rows, on_device=count > _MOST_READ_ACROSS and not on_link)
+            rows = staging.for_kernels(stream, rows, on_device)
         numbers = (0, 0) if rows is None else (rows.ptr, rows.nbytes // count)
         sides.append(Side(array.ptr + start, *numbers, len(array), array.strides[0]))
         reads += () if rows is None else (rows,)

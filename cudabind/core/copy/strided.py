@@ -29,12 +29,14 @@ from cudabind.core.copy.kernels import IN_FLIGHT, LINE, MOST_AXES, WORD, Plan, S
 from cudabind.core.kernel import Kernel
 
 # From these sizes on, the copy engines are as fast across the link as a kernel, and take no multiprocessor.
-LEAST_PITCHED = 1 << 10
-LEAST_BATCHED = 512 << 10
+LEAST_PITCHED = 256
+LEAST_BATCHED = 64 << 10
 LEAST_SINGLE = 4 << 20
 MOST_PITCH = 2**31 - 1
 # Enough loads in flight to fill the link, on few enough multiprocessors to leave a computation its GPU.
-LINK_BLOCKS, LINK_THREADS = 4, 1024
+# Writes need no answer, so fewer fill it, and more would hold up the computation's own traffic.
+READING_LINK, WRITING_LINK = (8, 512), (8, 256)  # blocks and threads
+_WORD_BLOCKS_ON_LINK = 32
 _LEAST_LONG_RUN = 256
 _LEAST_TILED = 12  # along each of a tile's axes
 _MOST_BLOCKS = 1 << 20
@@ -203,9 +205,9 @@ def launch(
     kernels.load_copy_kernels(stream.device)
     block, most = 256, _MOST_BLOCKS
     if on_link and kernel is kernels.COPY_RUNS:
-        block, most = LINK_THREADS, LINK_BLOCKS
+        most, block = READING_LINK if plan.by_source else WRITING_LINK
     elif on_link:  # whose threads hold less
-        most = 16 * LINK_BLOCKS
+        most = _WORD_BLOCKS_ON_LINK
     reads, writes, name, keep = operands
     blocks = min(-(-threads // block), most)
     launch_over(stream, kernel, blocks, block, plan.packed(), reads, writes, (name, "copy"), keep)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import cudabind as cb
 from cudabind.core.memory import allocator as memory
 from support.internals import backend_of
-from support.running import GLANCE
+from support.running import GLANCE, run_python
 
 MIB = 1 << 20
 
@@ -223,3 +223,23 @@ def test_a_request_that_only_rounding_puts_past_the_cap_says_so(device, limit):
     limit(3_000_000)
     with pytest.raises(cb.OutOfMemory, match="Rounded up, the block takes 3,145,728"):
         device.pinned(3_000_000, "uint8")
+
+
+@pytest.mark.parametrize("nbytes", [4096, (9 << 20) + 1])
+def test_pinned_memory_is_whole_on_both_sides_of_a_fork(device, nbytes):
+    code = """
+        import os, sys
+        import cudabind as cb
+        stream = cb.Device(sys.argv[1]).stream()
+        pinned = stream.device.pinned(int(sys.argv[2]), "uint8")
+        array, (go, going) = pinned.numpy(), os.pipe()
+        array[:] = 1
+        if not (child := os.fork()):
+            os.read(go, 1)
+            os._exit(int(array[-1]))
+        array[:-1] = 2
+        seen = stream.download(stream.upload(pinned))[:-1]
+        os.write(going, b" ")
+        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), seen.min(), seen.max())
+    """
+    assert run_python(code, device, nbytes) == "1 2 2"
