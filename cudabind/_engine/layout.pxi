@@ -53,6 +53,7 @@ cdef class Layout:
     cdef readonly tuple gaps  # the strides in bytes, or None for C order
     cdef readonly Py_ssize_t low, high  # where its bytes begin and end, counted from the first element
     cdef readonly object rows  # see `rows_of`
+    cdef tuple usual  # the strides of C order, once they were asked for
     cdef Bin bin  # from which it was last allocated
 
     @property
@@ -63,11 +64,13 @@ cdef class Layout:
     def strides(self):
         if self.gaps is not None:
             return self.gaps
-        strides, step = [], self.element.itemsize
-        for extent in reversed(self.shape):
-            strides.append(step)
-            step *= extent or 1
-        return tuple(reversed(strides))
+        if self.usual is None:
+            strides, step = [], self.element.itemsize
+            for extent in reversed(self.shape):
+                strides.append(step)
+                step *= extent or 1
+            self.usual = tuple(reversed(strides))
+        return self.usual
 
 
 cdef inline Layout new_layout(tuple shape, Py_ssize_t size, Element element):

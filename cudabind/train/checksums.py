@@ -59,6 +59,7 @@ class Checksums:
         self._stream = stream
         self._names: list[str] = []
         self.differences: Iterable[int] = ()  # for each name, as `changed` goes by them
+        self._copies: dict[str, Buffer] = {}  # of the buffers that are not contiguous
         self._places: list[tuple[int, int]] = []
         CHECKSUM.load(stream.device)
 
@@ -70,6 +71,7 @@ class Checksums:
             self._pinned = device.pinned(len(names), "int64")
             self._pinned.numpy()[...] = 0
             self.differences = self._pinned.numpy().data
+        buffers = {name: it if it.contiguous else self._copy_of(name, it) for name, it in buffers.items()}
         if (places := [(each.ptr, each.nbytes) for each in buffers.values()]) != self._places:
             pieces = [
                 (address + offset, min(nbytes - offset, _PIECE_BYTES), offset, number)
@@ -79,6 +81,13 @@ class Checksums:
             self._places, self._pieces = places, stream.upload(np.array(pieces, np.int64))
         stream.launch(CHECKSUM, len(self._pieces), _THREADS, self._pieces, self._sums, sign)
         stream.submit(_keep_alive, reads=buffers.values())
+
+    def _copy_of(self, name: str, buffer: Buffer) -> Buffer:
+        copy = self._copies.get(name)
+        if copy is None or (copy.shape, copy.dtype) != (buffer.shape, buffer.dtype):
+            copy = self._copies[name] = self._stream.device.empty(buffer.shape, buffer.dtype, self._stream)
+        self._stream.copy(copy, buffer)
+        return copy
 
     def subtract(self, buffers: Mapping[str, Buffer]) -> None:
         self.add(buffers, -1)

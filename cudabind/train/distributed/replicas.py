@@ -4,8 +4,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
-
 from cudabind.comm import Comm
 from cudabind.core import Buffer, Stream
 from cudabind.train.checksums import Checksums
@@ -50,7 +48,7 @@ class Replicas:
         for buffer in buffers:
             if buffer.size:
                 with guarding(self._comm):
-                    self._comm.broadcast(buffer.view(-1, np.uint8), root, stream=self._stream)
+                    self._comm.broadcast(buffer, root, stream=self._stream)
         note_new_weights(self._model)
 
     def _differing(self, untrained: Mapping[str, Buffer], peers: Peers) -> dict[str, Buffer]:

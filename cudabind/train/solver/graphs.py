@@ -18,7 +18,7 @@ from cudabind.train.worker_group import CollectiveGuard
 
 _MOST_ADDRESSES, _MOST_LAYOUTS = 8, 2  # that are replayed where they lie: some slots, full and short
 _MOST_REMEMBERED = 4096
-_layout_of, _address_of = attrgetter("shape", "dtype"), attrgetter("ptr")
+_layout_of, _address_of = attrgetter("shape", "dtype"), attrgetter("ptr", "strides")
 
 
 class Staging:

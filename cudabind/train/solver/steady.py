@@ -13,7 +13,7 @@ from cudabind.train.solver.passes import Passes
 from cudabind.train.solver.promises import Promises, StepSize
 from cudabind.train.worker_group import this_thread
 
-_place_of = operator.attrgetter("shape", "dtype", "ptr")
+_place_of = operator.attrgetter("shape", "dtype", "ptr", "strides")
 
 
 class _Note(NamedTuple):
