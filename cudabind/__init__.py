@@ -24,6 +24,7 @@ from cudabind.core import (
 )
 from cudabind.errors import (
     Aborted,
+    BadFile,
     CaptureError,
     Closed,
     CompileError,
@@ -38,6 +39,7 @@ from cudabind.errors import (
     Timeout,
     Unavailable,
 )
+from cudabind.files import Saving, TensorList, list_tensors, load_tensors, save_tensors
 from cudabind.libs import Blas, Random
 from cudabind.workspace import Workspace, WorkspaceStats
 
@@ -48,6 +50,7 @@ __version__ = "0.1.0"  # a literal, which the build reads without importing the 
 
 __all__ = [
     "Aborted",
+    "BadFile",
     "Blas",
     "Buffer",
     "CaptureError",
@@ -70,8 +73,10 @@ __all__ = [
     "Random",
     "Recorder",
     "RowGather",
+    "Saving",
     "SnapshotError",
     "Stream",
+    "TensorList",
     "Timeout",
     "Transferer",
     "Unavailable",
@@ -79,7 +84,10 @@ __all__ = [
     "WorkspaceStats",
     "as_numpy",
     "devices",
+    "list_tensors",
+    "load_tensors",
     "running_time",
+    "save_tensors",
     "span",
     "trace",
     "unchecked",

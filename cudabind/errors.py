@@ -75,3 +75,7 @@ class NonFiniteGradient(Error, FloatingPointError):
 
 class SnapshotError(Error):
     """A snapshot cannot be written, or is refused. The message names the file and the cause."""
+
+
+class BadFile(Error, ValueError):
+    """A file of tensors is corrupt, or lacks what was asked for. The message names the file and the cause."""

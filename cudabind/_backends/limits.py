@@ -14,7 +14,7 @@ _LOCAL_SIZES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRAN
 
 def _settings(controller: str, *names: str) -> Iterator[str]:
     """The contents of these files, joined, in each cgroup from this process's own up to the root."""
-    with suppress(FileNotFoundError):
+    with suppress(OSError):
         for line in (ROOT / "proc/self/cgroup").read_text().splitlines():
             _, controllers, path = line.split(":", 2)
             if controller in controllers.split(",") or not controllers:  # version 1, or version 2

@@ -1,7 +1,7 @@
 # The engine's types. tests/write_api.py copies its docstrings here.
 
 import threading
-from collections.abc import Callable, Generator, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from enum import IntEnum
@@ -82,6 +82,7 @@ class DeviceState:
     backend: Final[Backend]
     allocator: Final[Any]
     resources: Final[Resources]
+    reports: Final[Mapping[RowReport, int]]
     forked: Final[bool]
     is_gpu: Final[bool]
     context: Final[int]
@@ -183,6 +184,7 @@ class Buffer(Closeable):
     def ptr(self) -> int:
         """The address of the first element. The integer keeps nothing alive."""
     def __len__(self) -> int: ...
+    def __iter__(self) -> Iterator[Buffer]: ...
     def __bool__(self) -> bool: ...
     def __getitem__(self, index: Index | tuple[Index, ...]) -> Buffer:
         """A view of one row, or of consecutive rows."""
@@ -292,7 +294,7 @@ def check_work(work: Work, waited: float = 0.0) -> None:
 # reports.pxi
 
 class RowReport:
-    """Host memory that one stream's kernels write: which kind of bad row they met, and its details."""
+    """Host memory that the kernels of one stream, or of one graph, write."""
 
     address: Final[int]
 
@@ -301,11 +303,11 @@ class ReportWriter:
 
     report: Final[RowReport]
 
-def report_writer(state: StreamState) -> ReportWriter:
-    """The stream's. From now on, the waits behind that stream look at its report."""
+def report_writer(state: StreamState) -> tuple[ReportWriter, int]:
+    """For an operation to keep, and the number that its kernel is to report."""
 
-def raise_reported(reports: tuple[RowReport, ...]) -> int:
-    """For a wait of the program's own that has succeeded. Each report is raised once."""
+def raise_reported(reports: Mapping[RowReport, int]) -> int:
+    """For a wait of the program's own that has succeeded. It hears only of the uses that it is behind."""
 
 # stream_state.pxi
 
@@ -326,7 +328,7 @@ class StreamState:
     name: Final[str]
     held: Final[list[tuple[object, ...]]]
     work: Final[Work]
-    reports: Final[tuple[RowReport, ...]]
+    reports: Final[Mapping[RowReport, int]]
     capture: Final[Capture | None]
     ring: Final[Ring]
     @property
@@ -516,7 +518,7 @@ class Stream(Closeable):
     def copy_many(self, pairs: Iterable[tuple[object, object]], *, timeout: float | None = None) -> None:
         """As `copy(dst, src)` for each pair in turn, but in a few calls of the driver.
 
-        All pairs are checked before any is enqueued.
+        All pairs are collected and checked before any is read, so a generator cannot refill one array.
         """
     def upload(self, array: object, *, timeout: float | None = None) -> Buffer:
         """Copy an array into a new contiguous device buffer, ready in this stream's order. See `copy`."""
@@ -614,7 +616,7 @@ class Place(IntEnum):
     PINNED = 2
     PAGEABLE = 3
 
-def admit_sides(stream: Stream, dst: Buffer | NDArray[Any], src: Buffer | NDArray[Any]) -> int:
+def admit_sides(stream: Stream, dst: Buffer | NDArray[Any], src: Buffer | NDArray[Any] | None) -> int:
     """What any kind of copy asks of each side by itself."""
 
 def admit_pageable(
@@ -622,7 +624,13 @@ def admit_pageable(
 ) -> None:
     """One side is a NumPy array. If that is the source, this waits for the work that writes it."""
 
+def as_side(stream: Stream, array: object, writing: bool, timeout: float | None) -> Buffer | NDArray[Any]:
+    """A buffer that the stream can address, or else pageable memory as a NumPy array."""
+
 def take_rows(stream: Stream, rows: object, timeout: float | None) -> Buffer | NDArray[Any]:
+    """As `take_source`. A repeat on a host device reads a CPU tensor anew, as it would a GPU's."""
+
+def take_source(stream: Stream, array: object, timeout: float | None) -> Buffer | NDArray[Any]:
     """A buffer, or else a NumPy array that no pending work writes."""
 
 def copy_buffers(stream: Stream, dst: Buffer, src: Buffer) -> int: ...

@@ -82,6 +82,9 @@ cdef class Buffer(Closeable):
             raise TypeError("a 0-d buffer has no length")
         return self.layout.shape[0]
 
+    def __iter__(self):
+        return map(self.__getitem__, range(len(self)))
+
     def __bool__(self):
         return True
 

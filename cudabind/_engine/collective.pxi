@@ -151,6 +151,10 @@ cdef class Collective:
         self.packed = self.src if self.packed is None else self.packed
         self.src = self.scratch_like(self.src)
 
+    cdef inline Buffer as_given(self, Buffer side):
+        given = self.packed if side is self.src else self.unpacked
+        return side if given is None else given
+
     cdef Buffer scratch_like(self, Buffer buffer):
         return scratch(self.stream, buffer.layout.shape, buffer.layout.element.dtype)
 
@@ -188,6 +192,8 @@ cdef class Collective:
         elif dtype in (np.complex64, np.complex128):
             if op not in ("sum", "avg"):
                 raise ValueError(f'{self.name} of complex numbers takes op "sum" or "avg", not {op!r}')
+            if isinstance(scale, (complex, np.complexfloating)):
+                raise TypeError(f"{self.name}'s scale must be real, not {scale!r}")
             self.count, plain = 2 * self.count, np.finfo(dtype).dtype
         else:
             known = ", ".join(("bool", *values.REDUCE_DTYPES, "complex64", "complex128"))
@@ -219,13 +225,13 @@ cdef class Collective:
     cpdef Buffer write_alike(self, out):
         """To an array like the one that it reads, or else in place."""
         if out is None:
-            require_writable(self.src if self.packed is None else self.packed)
-            if self.packed is not None:
-                require_distinct(self.packed)
+            require_writable(self.as_given(self.src))
+            require_distinct(self.as_given(self.src))
             self.dst, self.unpacked = self.src, self.packed
             return self.dst
         require_alike(self.src.layout, self.write(out).layout)
-        if self.dst.address != self.src.address and overlap(self.dst, self.src):
+        cdef Buffer src = self.as_given(self.src), dst = self.as_given(self.dst)
+        if overlap(dst, src) and not lies_at(dst, src, 0):
             raise ValueError(f"{self.name}'s out overlaps its buffer in part")
         return self.dst
 
@@ -238,7 +244,8 @@ cdef class Collective:
                 f"{share.size * size} in all, but shape {whole.shape} has {whole.size}"
             )
         require_alike(share.layout, new_layout(share.layout.shape, share.layout.size, whole.layout.element))
-        if overlap(share, whole) and share.address != whole.address + rank * share.layout.nbytes:
+        share, whole = self.as_given(share), self.as_given(whole)
+        if overlap(share, whole) and not lies_at(share, whole, rank * share.layout.size):
             raise ValueError(
                 f"{self.name}'s arrays overlap, but not in place: that takes rank {rank}'s own part"
             )

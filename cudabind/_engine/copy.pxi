@@ -20,7 +20,7 @@ cdef struct Fill:
     size_t width, count
 
 
-cdef as_side(Stream stream, array, bint writing, timeout):
+cpdef as_side(Stream stream, array, bint writing, timeout):
     """A buffer that the stream can address, or else pageable memory as a NumPy array."""
     if type(array) is Buffer:
         return array if (<Buffer>array).open().addressable or (<Buffer>array).pinned else array.numpy()
@@ -91,6 +91,8 @@ cpdef int admit_sides(Stream stream, dst, src) except -1:
         require_distinct(<Buffer>dst)
     elif not dst.flags.writeable:
         raise ValueError("the destination array is read-only")
+    elif not dst.flags.c_contiguous:
+        require_apart(dst.shape, dst.strides, dst.itemsize, "the destination array")
     for side in (dst, src):
         if type(side) is Buffer and (<Buffer>side).home.is_gpu != stream.state.owner.is_gpu:
             raise ValueError(f"device mismatch: {stream} cannot copy with {side}")
@@ -117,8 +119,15 @@ cdef await_array(Stream stream, array, timeout):
 
 
 def take_rows(Stream stream not None, rows, timeout):
+    """As `take_source`. A repeat on a host device reads a CPU tensor anew, as it would a GPU's."""
+    side = take_source(stream, rows, timeout)
+    is_repeated = stream.state.capture is not None or sequence_of_thread() is not None
+    return in_device_memory(stream, rows, side) if is_repeated else side
+
+
+def take_source(Stream stream not None, array, timeout):
     """A buffer, or else a NumPy array that no pending work writes."""
-    side = as_side(stream, rows, False, timeout)
+    side = as_side(stream, array, False, timeout)
     if type(side) is not Buffer:
         await_array(stream, side, timeout)
     return side
@@ -131,13 +140,13 @@ cdef tuple take_pairs(Stream stream, pairs, timeout):
     try:
         for pair in pairs:
             if not isinstance(pair, (tuple, list)) or len(pair) != 2:
-                raise TypeError(f"copy_many takes pairs of (dst, src), not {type(pair).__name__}")
+                raise TypeError(f"copy_many takes pairs of (dst, src), not {pair!r:.200}")
             target, source = as_sides(stream, pair[0], pair[1], timeout)
             admit_pair(stream, target, source)
             dsts.append(target)
             srcs.append(source)
             at += 1
-    except (TypeError, ValueError) as error:
+    except (BufferError, TypeError, ValueError) as error:
         error.add_note(f"That is pair {at} of copy_many.")
         raise
     table = np.empty((at, 2, 3), np.int64)

@@ -19,6 +19,7 @@ cdef class DeviceState:
     cdef Py_ssize_t growth  # since the last reclaim
     cdef Cache device_cache, pinned_cache
     cdef Pool events, timing_events
+    cdef readonly dict reports  # of the streams that are gone
     cdef list spare_reports  # addresses
 
     def __init__(self, device, backend, Resources resources not None, allocator):
@@ -26,7 +27,8 @@ cdef class DeviceState:
         self.is_gpu, self.index = backend.table is not None, device.index
         self.table = <cb_backend*>address_in(backend.table) if self.is_gpu else &HOST
         self.context = backend.context if self.is_gpu else <uintptr_t><void*>backend
-        self.device_cache, self.pinned_cache, self.spare_reports = allocator.device, allocator.pinned, []
+        self.device_cache, self.pinned_cache = allocator.device, allocator.pinned
+        self.reports, self.spare_reports = {}, []
         self.events, self.timing_events = [
             resources.pool(("event", timing), partial(self.create_event, timing), self.destroy_event)
             for timing in (False, True)

@@ -24,6 +24,8 @@ cdef int enqueue(
             issue_and_keep(state, issue, arguments, kept, operands, read, label, issuers, events)
     else:
         issue_and_keep(state, issue, arguments, kept, operands, read, label, issuers, events)
+    if type(keep) is ReportWriter and state.capture is None:
+        note_use(state, (<ReportWriter>keep).report)
     if being_prepared:
         keep_enqueued(stream, issue, arguments, operands, read, label, keep)
     state.count_operation()

@@ -11,8 +11,7 @@ cdef class Event(Closeable):
     cdef bint awaited  # by a future, which keeps the recording that it was made for
     cdef bint exposed  # through `handle`, so that others may record it unseen
     # Of the latest recording. Before the first, `work` is None.
-    cdef dict work
-    cdef tuple reports
+    cdef dict work, reports
     cdef Capture capture
     cdef bint passed  # whether a sequence's poll has seen it done
     cdef Py_ssize_t recordings
@@ -141,7 +140,7 @@ cdef class Event(Closeable):
 cpdef Event new_event(DeviceState home, bint timing, bint blocking):
     cdef Event event = Event.__new__(Event)
     event.home, event.timing, event.blocking, event.resource = home, timing, blocking, home.event(timing)
-    event.reports = ()
+    event.reports = NO_WORK
     return event
 
 

@@ -39,7 +39,7 @@ cdef class Capture:
         it.handle = body if type(body) is int else <uintptr_t><void*>body
         it.operands, it.read = (*self.reads.values(), *self.writes.values()), len(self.reads)
         it.kept, it.marks, it.history = self.kept, self.marks, self.history
-        it.reports = tuple([each.report for each in self.kept if type(each) is ReportWriter])
+        it.reports = tuple({each.report for each in self.kept if type(each) is ReportWriter})
         it.summary = ", ".join([name + f" x {n}" * (n > 1) for name, n in Counter(self.names).items()])
         self.graph.issuers = self.issuers
         if not self.graph.closed:
@@ -150,7 +150,8 @@ cdef int replay(Stream stream, given) except -1:
 
 cdef int note_marks(Executable it, StreamState state) except -1:
     cdef Event mark
-    add_reports(state, it.reports)
+    for report in it.reports:
+        note_use(state, <RowReport>report)
     for mark in it.marks:  # the graph's own collectives may come before it
         mark.reports = state.reports
         mark.passed, mark.recordings, mark.work = False, mark.recordings + 1, state.work

@@ -393,6 +393,8 @@ def wrap_pointer(DeviceState home not None, address, shape, dtype, owner, stride
     address, shape = PyNumber_Index(address), values.as_shape(shape)
     if strides is not None and len(strides := values.as_extents(strides)) != len(shape):
         raise ValueError(f"strides {strides} do not have the axes of shape {shape}")
+    if any([stride % element_of(dtype).alignment for stride in strides or ()]):
+        raise ValueError(f"strides {strides} are not aligned for dtype {dtype}: they count bytes")
     if not 0 <= address < MOST_BYTES:
         raise ValueError(f"{address} is not an address")
     cdef Described described = described_as(address, shape, strides, dtype, readonly, owner)

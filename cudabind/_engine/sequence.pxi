@@ -428,6 +428,8 @@ cdef int note_made(list planned, Py_ssize_t made) except -1:
             it.state.add_collective(<tuple>it.subject, it.number + added.get(pending, 0))
             added[pending] = added.get(pending, 0) + 1
             note_marks(<Executable>replayed.handle_owner, it.state)
+        elif it.call.kind == LAUNCH and type(it.kept[-1]) is ReportWriter:
+            note_use(it.state, (<ReportWriter>it.kept[-1]).report)
         elif it.call.kind == REPLAY:
             replayed = it
             note_marks(<Executable>it.handle_owner, it.state)

@@ -82,7 +82,7 @@ cdef class Stream(Closeable):
     def copy_many(self, pairs, *, timeout=None):
         """As `copy(dst, src)` for each pair in turn, but in a few calls of the driver.
 
-        All pairs are checked before any is enqueued.
+        All pairs are collected and checked before any is read, so a generator cannot refill one array.
         """
         self.open()
         policy.copy_many(self, *take_pairs(self, pairs, timeout), timeout)

@@ -62,7 +62,7 @@ cdef class StreamState:
     cdef readonly str name
     cdef readonly list held  # for each operation, a tuple of its storages and what else it needs
     cdef readonly dict work
-    cdef readonly tuple reports
+    cdef readonly dict reports
     cdef ReportWriter writer
     cdef readonly Capture capture
     cdef readonly Ring ring
@@ -207,6 +207,7 @@ cdef class StreamState:
         if not borrowed:
             self.owner.backend.destroy_stream(self.handle)
         self.release(self.sequence_number())
+        self.owner.reports = merge_reports(self.owner.reports, self.reports)
         self.ring.rest(self)
         self.owners = None
         return True
@@ -363,7 +364,7 @@ def adopt_stream(DeviceState owner not None, handle, *, name=None, owners=None):
     if owners is not None:  # to the observers, it is the same stream however often it is wrapped
         state.number = borrowed_numbers.setdefault((owner, handle), state.number)
     state.bit = 1 << state.number % 64
-    state.earlier_writes, state.reports = [], ()
+    state.earlier_writes, state.reports = [], NO_WORK
     state.identity, state.name = object(), name or f"stream {state.number}"
     state.shown = f"Stream({repr(name) if name else state.number}, on {owner.device})"
     state.held, state.work, state.markers, state.until_reclaim = [], NO_WORK, deque(), BATCH

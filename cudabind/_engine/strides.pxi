@@ -64,18 +64,31 @@ cpdef bint overlap(Buffer first, Buffer second) except -1:
 
 
 cpdef int require_distinct(Buffer buffer) except -1:
-    """Of a destination: otherwise the result would depend on the order of the writes."""
-    cdef Layout layout = buffer.layout
-    if layout.gaps is None:
-        return 0
-    reach = layout.element.itemsize
-    for stride, extent in sorted(zip(map(abs, layout.gaps), layout.shape)):
+    cdef Layout it = buffer.layout
+    return 0 if it.gaps is None else require_apart(it.shape, it.gaps, it.element.itemsize, buffer)
+
+
+cdef int require_apart(tuple shape, tuple strides, reach, what) except -1:
+    """Of a destination's elements: otherwise the result would depend on the order of the writes."""
+    for stride, extent in sorted(zip(map(abs, strides), shape)):
         if extent > 1 and stride < reach:
-            raise ValueError(
-                f"{buffer} cannot be written, since its strides {layout.gaps} make elements share memory"
-            )
+            raise ValueError(f"{what} cannot be written: its strides {strides} make elements share memory")
         reach += stride * (extent - 1)
     return 0
+
+
+cdef address_of_element(Buffer buffer, Py_ssize_t number):
+    """Counted in C order."""
+    places = np.unravel_index(number, buffer.layout.shape)
+    return buffer.address + sum([int(at) * stride for at, stride in zip(places, buffer.layout.strides)])
+
+
+cdef bint lies_at(Buffer part, Buffer whole, Py_ssize_t first) except -1:
+    """Whether `part` is the elements of `whole` from `first` on, as its ends and its second one tell."""
+    if part.layout.gaps is None and whole.layout.gaps is None:
+        return part.address == whole.address + first * whole.layout.element.itemsize
+    numbers = {0, min(1, part.layout.size - 1), part.layout.size - 1}
+    return all([address_of_element(part, at) == address_of_element(whole, first + at) for at in numbers])
 
 
 cdef inline int require_contiguous(Buffer buffer, str role, str of) except -1:

@@ -18,7 +18,14 @@ class TorchDType(Protocol):
     def is_floating_point(self) -> bool: ...
 
 
-_ML_DTYPES = ("bfloat16", "float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu")
+_ML_DTYPES = (
+    "bfloat16",
+    "float8_e4m3fn",
+    "float8_e5m2",
+    "float8_e8m0fnu",
+    "float8_e4m3fnuz",
+    "float8_e5m2fnuz",
+)
 # Each dtype's code and bits.
 DLPACK_TYPES = {
     **{f"int{bits}": (0, bits) for bits in (8, 16, 32, 64)},
@@ -28,7 +35,9 @@ DLPACK_TYPES = {
     "bfloat16": (4, 16),
     "bool": (6, 8),
     "float8_e4m3fn": (10, 8),
+    "float8_e4m3fnuz": (11, 8),
     "float8_e5m2": (12, 8),
+    "float8_e5m2fnuz": (13, 8),
     "float8_e8m0fnu": (14, 8),
 }
 DLPACK_NAMES = {coded: name for name, coded in DLPACK_TYPES.items()}

@@ -13,7 +13,9 @@ enum { LINE = 64, PAGE = 4096, PAGES = 4, SHARE_BYTES = 64 << 10 };
 #include <emmintrin.h>
 
 /* Writes past the cache. Reads several pages by turns, since the hardware prefetches within a page only. */
-static void copy_uncached(char *dst, const char *src, size_t nbytes) {
+void *cb_copy_uncached(void *to, const void *from, size_t nbytes) {
+    char *dst = to;
+    const char *src = from;
     size_t head = -(uintptr_t)dst % LINE, done = head < nbytes ? head : nbytes;
     memcpy(dst, src, done);
     for (; done + PAGES * PAGE <= nbytes; done += PAGES * PAGE)
@@ -25,9 +27,10 @@ static void copy_uncached(char *dst, const char *src, size_t nbytes) {
             }
     memcpy(dst + done, src + done, nbytes - done);
     _mm_sfence();
+    return to;
 }
 #else
-#define copy_uncached memcpy
+void *cb_copy_uncached(void *to, const void *from, size_t nbytes) { return memcpy(to, from, nbytes); }
 #endif
 
 typedef struct {
@@ -46,7 +49,7 @@ static void copy_share(const void *argument, int64_t first, int64_t end) {
     const move *it = argument;
     first = edge(it, first), end = edge(it, end);
     if (it->uncached)
-        copy_uncached(it->dst + first, it->src + first, end - first);
+        cb_copy_uncached(it->dst + first, it->src + first, end - first);
     else
         memcpy(it->dst + first, it->src + first, end - first);
 }

@@ -1,4 +1,4 @@
-/* The helper threads that gather.c, move.c and pages.c share. */
+/* The helper threads that the other files share. */
 
 #pragma once
 

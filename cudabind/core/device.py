@@ -95,6 +95,10 @@ class Device:
         """The bytes that no process holds. What cudabind has cached counts as held: see `memory`."""
         return self._state.backend.free_memory()
 
+    def has_room(self, nbytes: int) -> bool:
+        """Whether so many more bytes would still leave a tenth of the device's memory to other allocators."""
+        return nbytes <= self.free_memory + self.memory().cached_device_bytes - self.total_memory // 10
+
     def attribute(self, name: str) -> int:
         """One of the driver's `CU_DEVICE_ATTRIBUTE_` values, by a name such as "l2_cache_size".
 
@@ -227,6 +231,7 @@ class Device:
         """Wait for the work of this device's streams: cudabind's own, and those that it has wrapped."""
         for stream in self._drain(timeout):
             engine.raise_reported(stream.reports)
+        engine.raise_reported(self._state.reports)
 
     def _drain(self, timeout: float | None) -> list[StreamState]:
         self._state.refuse_forked()

@@ -58,7 +58,7 @@ class Kernel(Launchable):
         `name` is its symbol. `signature` lists its parameters as C does, such as "float* y, int n". With a
         driver for CUDA 12.4 or later, `load` refuses one with other sizes than the binary's.
         """
-        if isinstance(image, str) and "\n" in image:
+        if isinstance(image, str) and ("\n" in image or "{" in image):
             image = image.encode()
         elif isinstance(image, str | os.PathLike):
             image = Path(image).read_bytes()

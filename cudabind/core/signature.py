@@ -30,7 +30,8 @@ _KERNEL = re.compile(
 def parse(source: str, name: str | None) -> tuple[str, tuple[Parameter, ...]]:
     """Return the kernel's name and parameters. The name may be left out if there is one kernel."""
     code = _ATTRIBUTES.sub(" ", _COMMENTS_AND_STRINGS.sub(" ", source))
-    kernels = {own: (template, listed) for template, own, listed in _KERNEL.findall(code)}
+    definitions = _KERNEL.findall(code)
+    kernels = {own: (template, listed) for template, own, listed in definitions}
     if name is None and len(kernels) == 1:
         (name,) = kernels
     qualified, _, arguments = (name or "").strip().partition("<")
@@ -40,6 +41,10 @@ def parse(source: str, name: str | None) -> tuple[str, tuple[Parameter, ...]]:
         )
         raise ValueError(f"expected {wanted}, but the source defines: {', '.join(kernels) or 'none'}")
     template, listed = kernels[plain]
+    if "::" in qualified and len({"".join(it[2].split()) for it in definitions if it[1] == plain}) > 1:
+        raise ValueError(
+            f"the source has several kernels named {plain} with different parameters: rename one"
+        )
     return name, parse_parameters(name, _instantiated(plain, listed, template, arguments.removesuffix(">")))
 
 
@@ -56,8 +61,8 @@ def parse_parameters(kernel: str, listed: str) -> tuple[Parameter, ...]:
 def _split(listed: str) -> list[str]:
     """At the commas that are in no brackets."""
     parts, depth = [""], 0
-    for character in listed:
-        depth += (character in "<([") - (character in ">)]")
+    for character in re.findall(r"<<|.", listed, re.DOTALL):
+        depth += (character in ("<", "(", "[")) - (character in (">", ")", "]") and depth > 0)
         if character == "," and depth <= 0:
             parts.append("")
         else:
@@ -70,8 +75,12 @@ def _instantiated(kernel: str, listed: str, template: str, arguments: str) -> st
     given, values = _split(arguments), dict[str, str]()
 
     def substitute(text: str) -> str:
+        # Of a pointer type, `const T` is a pointer that cannot change, to memory that can.
+        text = re.sub(r"\bconst\s+(\w+)", lambda it: f"{it[1]} const" if it[1] in values else it[0], text)
         return re.sub(r"\w+", lambda word: values.get(word[0], word[0]), text)
 
+    if len(given) > len(_split(template)) and "..." not in template:
+        raise ValueError(f"kernel {kernel} has {len(_split(template))} template parameters, not {len(given)}")
     for number, declaration in enumerate(_split(template)):
         declared, _, default = declaration.partition("=")
         if "..." in declared:

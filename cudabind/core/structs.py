@@ -22,7 +22,7 @@ class Struct:
         self.writes: list[Buffer] = []
         self.keep: list[object] = []
         if not isinstance(value, tuple) and _is_array(value):
-            raise TypeError(f"{role} is no pointer, but got an array: a struct's fields go in a tuple")
+            raise TypeError(f"{role} is no pointer with a *, so an array goes in a tuple, as a field does")
         self.data, _, self.twin = self._field(value)
 
     def _field(self, value: Any) -> tuple[bytes, int, object]:
@@ -50,7 +50,8 @@ class Struct:
             return ctypes.string_at(address, _TENSOR_MAP_BYTES), _TENSOR_MAP_BYTES, value
         raise TypeError(
             f"{self._role} cannot take {type(value).__name__}, whose layout in C is unknown. Give a NumPy "
-            "scalar or record, a ctypes structure, bytes, a tensor map, or a tuple of those and of arrays."
+            "scalar such as np.int32(1), a record, a ctypes structure, bytes, a tensor map, or a tuple of "
+            "those and of arrays."
         )
 
 

@@ -94,6 +94,7 @@ def test_a_rank_that_is_bound_to_its_own_cores_keeps_them(machine, monkeypatch):
 
 def test_ranks_and_devices_share_the_default_pinned_cap():
     code = """
+        import numpy as np
         import cudabind as cb
         from cudabind._backends import limits
         limits.memory = lambda: 64 << 20
@@ -103,7 +104,9 @@ def test_ranks_and_devices_share_the_default_pinned_cap():
             second.pinned(6 << 20, "uint8")
         except cb.OutOfMemory as error:
             print(error)
+        second.stream().upload(np.ones(20 << 20, "uint8"))
         held.close()
+        first.register(np.ones(6 << 20, "uint8")).close()
         held = second.pinned(6 << 20, "uint8")
         first.pinned_limit = 7 << 20
         print(first.pinned(6 << 20, "uint8").nbytes >> 20)

@@ -110,3 +110,18 @@ def test_bools_and_complex_numbers_are_reduced(crew):
             comm.all_reduce(stream.upload(flags), "avg", stream=stream)
 
     crew(SIZE, work)
+
+
+def test_views_that_overlap_must_be_in_place(crew):
+    def work(me):
+        comm, stream = me.join(), me.stream()
+        grid, own = stream.upload(values(me.rank, (4, 4))), np.s_[:, 2 * me.rank : 2 * me.rank + 2]
+        with pytest.raises(ValueError, match="not in place"):
+            comm.all_gather(grid[own], out=grid, stream=stream)
+        with pytest.raises(ValueError, match="overlaps its buffer in part"):
+            comm.all_reduce(grid, out=grid.T, stream=stream)
+        comm.all_gather(grid[own].T, out=grid.T, stream=stream)
+        columns = [values(rank, (4, 4))[:, 2 * rank : 2 * rank + 2] for rank in range(SIZE)]
+        np.testing.assert_array_equal(stream.download(grid), np.hstack(columns))
+
+    crew(SIZE, work)

@@ -263,3 +263,27 @@ def test_only_a_kernel_is_wrapped(kernel):
 def test_a_binary_that_disagrees_is_refused(device, image, name, signature, error, cause):
     with pytest.raises(error, match=cause):
         cb.Kernel.from_binary(image, name, signature).load(device)
+
+
+def test_a_view_in_a_struct_keeps_its_strides(stream):
+    source = """
+        struct Column { int* data; long long step; };
+        __global__ void clear(Column it) { it.data[threadIdx.x * it.step] = 0; }
+    """
+    matrix = stream.upload(np.ones((3, 2), "int32"))
+    stream.launch(cb.Kernel(source, twin=lambda it: it[0].fill(0)), 1, 3, (matrix[::-1, 1], np.int64(-2)))
+    assert stream.download(matrix).tolist() == [[1, 0]] * 3
+
+
+def test_signatures_are_read_as_cpp_means_them(device, stream):
+    shifted = cb.Kernel("template <int N = 1 << 4, class T = float> __global__ void k(T* x) {}", "k<>")
+    assert repr(shifted) == "k<>(float* x)"
+    pointing = cb.Kernel("template <class T> __global__ void k(const T x) {}", "k<float*>", twin=len)
+    whole = device.empty(1, "float32")
+    with pytest.raises(ValueError, match="read-only"):
+        stream.launch(pointing, 1, 1, device.wrap_pointer(whole.ptr, 1, "float32", readonly=True))
+    twice = "namespace a { __global__ void k(float* x) {} } namespace b { __global__ void k(double* x) {} }"
+    with pytest.raises(ValueError, match="several kernels named k"):
+        cb.Kernel(twice, "a::k")
+    with pytest.raises(ValueError, match="3 template parameters, not 4"):
+        cb.Kernel(TEMPLATE, "ops::scale<float, 1, float, 2>")

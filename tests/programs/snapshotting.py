@@ -5,19 +5,16 @@ import resource
 import signal
 import sys
 
-import safetensors.numpy
-
 import cudabind as cb
 from cudabind import train
 from support.rules import Regression, samples
 
 device, folder, fate = sys.argv[1:]
-stream, save = cb.Device(device).stream(), safetensors.numpy.save_file
+stream, save = cb.Device(device).stream(), os.pwrite
 
 
-def die_half_way(tensors, path, metadata):
-    save(tensors, path, metadata)
-    os.truncate(path, 100)
+def die_half_way(*args):
+    save(*args)
     os.kill(os.getpid(), signal.SIGKILL)
 
 
@@ -33,7 +30,7 @@ with train.Prefetcher(train.ArraySource(samples(29), 8), stream) as batches:
     solver.step(5)
     snapshots.wait()
     if fate == "killed":
-        safetensors.numpy.save_file = die_half_way
+        os.pwrite = die_half_way
     elif fate == "full":
         resource.setrlimit(resource.RLIMIT_FSIZE, (500, 500))
     try:

@@ -22,6 +22,7 @@ CHECKED = {
         "comm/test_operations.py::test_every_operation_is_captured*",
         "comm/test_operations.py::test_a_*",
     ],
+    "files": ["files/*"],
     "workspace": ["workspace/test_cycles.py"],
     "train": [
         "train/data/test_prefetch.py",

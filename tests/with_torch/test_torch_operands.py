@@ -208,7 +208,6 @@ def test_shapes_are_not_mistaken_for_each_other(device, stream, place):
 @pytest.mark.parametrize(
     ("change", "error", "cause"),
     [
-        (lambda it: it.T, ValueError, "not C-contiguous"),
         (torch._neg_view, ValueError, "lazily negated"),
         (lambda it: it.cfloat().conj(), ValueError, "lazily conjugated"),
         (lambda it: torch._efficientzerotensor(5, device=it.device)[1:], ValueError, "lazily zeroed"),
@@ -261,3 +260,21 @@ def test_a_tensor_can_be_captured_only_on_torchs_current_stream(device, stream):
     del x
     stream.replay(graph), stream.replay(graph)
     assert values(stream, y) == [4, 4]
+
+
+def test_a_repeat_reads_a_tensor_of_rows_anew(device, stream):
+    place = "cpu" if device.kind == "host" else str(device)
+    table, rows, out = (
+        torch.arange(5.0, device=place),
+        torch.tensor([0, 1], device=place),
+        device.empty(2, "f4"),
+    )
+    stream, table = (
+        stream if place == "cpu" else device.wrap_stream(torch.cuda.current_stream()),
+        device.wrap(table),
+    )
+    sequence = cb.PreparedSequence(stream.copy_rows, out, table, None, rows)
+    stream.synchronize()
+    rows += 3
+    sequence.enqueue()
+    assert stream.download(out).tolist() == [3, 4]

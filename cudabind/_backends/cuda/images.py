@@ -13,7 +13,7 @@ def checked_image(image: bytes) -> bytes:
     if not image.startswith((b"\x7fELF", _FATBIN)):
         text = image.removeprefix(codecs.BOM_UTF8).rstrip(b"\0")
         if b".version" not in text or b"\0" in text:
-            raise ValueError("the image is not a cubin, a fatbin or PTX")
+            raise ValueError("the image is not a cubin, a fatbin or PTX. Kernel(source) takes CUDA C++.")
         return text + b"\0"
     try:
         end = _end_of_fatbin(image) if image.startswith(_FATBIN) else _end_of_cubin(image)

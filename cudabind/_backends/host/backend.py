@@ -72,7 +72,7 @@ def _with_arrays(value: Any, const: bool) -> Any:
         return tuple(_with_arrays(each, const) for each in value)
     if not hasattr(value, "ptr") or not hasattr(value, "readonly"):
         return value
-    array = array_at(value.ptr, value.shape, value.dtype)
+    array = array_at(value.ptr, value.shape, value.dtype, value.strides)
     array.flags.writeable = not (const or value.readonly)
     return array
 

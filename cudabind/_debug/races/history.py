@@ -34,11 +34,12 @@ class Use(NamedTuple):
     captured: Operation | None = None  # in a replay, the call that put it into the graph
     pattern: Pattern | None = None  # unless it has every byte from start to end
 
-    def meets(self, other: Use) -> bool:
+    def shared_with(self, other: Use) -> int:
+        """In bytes."""
         if max(self.start, other.start) >= min(self.end, other.end):
-            return False
+            return 0
         first, second = (each.pattern or Pattern.whole(each.start, each.end) for each in (self, other))
-        return first.meets(second)
+        return first.shared_with(second)
 
     def has_lapsed(self) -> bool:
         """Memory is freed only after its work, so what has the address next starts afresh."""
@@ -82,6 +83,16 @@ class Track:
         joined = {track: max(count, self.after.get(track, 0)) for track, count in clock.items()}
         self.after = {track: count for track, count in {**self.after, **joined}.items() if count > track.seen}
 
+    def meeting(self, use: Use) -> Iterator[Access]:
+        """The accesses that share memory with a use, where either writes."""
+        for ranges in (self.writes, self.reads) if use.writes else (self.writes,):
+            for start, end, access in ranges.over(use.start, use.end):
+                if use.pattern is None or use.pattern.shared_with(Pattern.whole(start, end)):
+                    yield access
+        for access in list(self.patterned.values()):
+            if (use.writes or access.use.writes) and self.is_open(access) and use.shared_with(access.use):
+                yield access
+
     def keep_patterned(self, wanted: Callable[[Access], bool]) -> None:
         for key, access in list(self.patterned.items()):
             if not wanted(access):
@@ -115,15 +126,9 @@ class History:
         """The accesses that a use would race with, if it came after `after` and what the host has seen."""
         for track in self.tracks:
             if (known := max(track.seen, after.get(track, 0))) < track.count:
-                for ranges in (track.writes, track.reads) if use.writes else (track.writes,):
-                    for start, end, access in ranges.over(use.start, use.end):
-                        if access.operation.number > known and track.is_open(access):
-                            yield from [access] * (
-                                use.pattern is None or use.meets(Use(start, end, True, ""))
-                            )
-                for access in list(track.patterned.values()):
-                    if access.operation.number > known and (use.writes or access.use.writes):
-                        yield from [access] * (track.is_open(access) and use.meets(access.use))
+                for access in track.meeting(use):
+                    if access.operation.number > known and track.is_open(access):
+                        yield access
 
     def add(self, track: Track, name: str, site: Site, uses: list[Use]) -> None:
         self._tracks[track.number] = track

@@ -15,7 +15,7 @@ class Pattern:
     """Runs of one length."""
 
     def __init__(self, starts: NDArray[np.int64], run: int) -> None:
-        self._starts, self._run = np.sort(starts), run
+        self._starts, self._run = np.unique(starts), run
         self.key = hash(self._starts.tobytes()), run
 
     @staticmethod
@@ -37,7 +37,12 @@ class Pattern:
             return None
         return Pattern(table_of(runs, starts, starts)[0], runs.run)
 
-    def meets(self, other: Pattern) -> bool:
-        ended = np.searchsorted(other._starts + other._run, self._starts, side="right")
-        begun = np.searchsorted(other._starts, self._starts + self._run)
-        return bool((begun > ended).any())
+    def shared_with(self, other: Pattern) -> int:
+        """In bytes."""
+        return int((other._before(self._starts + self._run) - other._before(self._starts)).sum())
+
+    def _before(self, addresses: NDArray[np.int64]) -> NDArray[np.int64]:
+        """How many of its bytes lie before each address."""
+        begun = np.searchsorted(self._starts, addresses)
+        last = np.append(0, self._starts + self._run)[begun]
+        return np.asarray(begun * self._run - np.maximum(last - addresses, 0))

@@ -8,7 +8,7 @@ from cudabind.errors import RaceError
 def race(earlier: Access, name: str, site: Site, track: Track | None, use: Use) -> RaceError:
     """`track` is None where the host itself makes the second access."""
     first, theirs = earlier
-    shared = min(use.end, theirs.end) - max(use.start, theirs.start)
+    shared = use.shared_with(theirs)
     place = track.stream if track else "the host"
     lines = [
         f"{name} on {place} races with an earlier {first.name} on {first.track.stream}: nothing orders them, "

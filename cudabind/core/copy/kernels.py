@@ -31,13 +31,16 @@ struct Axis { long long extent, dst, src; };
 struct Side { char* start; const void* rows; long long row_width, length, stride; };
 struct Plan {
     Side dst, src;
-    long long run, tasks, word, pieces, lanes, by_source, row_axis, axis_count;
+    long long run, tasks, word, pieces, lanes, by_source, row_axis, use, axis_count;
     long long *table, *report;
     Axis axes[MOST_AXES];
 };
 
-__device__ __forceinline__ void report(long long* words, int kind, long long row, long long length) {
-    words[2 * kind] = row, words[2 * kind + 1] = length;
+// Into what _engine/reports.pxi reads.
+__device__ __forceinline__ void report(const Plan& plan, int kind, long long row, long long length) {
+    volatile long long* words = plan.report;
+    if (!words[0]) words[1] = plan.use;
+    words[2] = plan.use, words[3 + 2 * kind] = row, words[4 + 2 * kind] = length;
     __threadfence_system();
     words[0] = kind;
 }
@@ -61,8 +64,8 @@ __device__ __forceinline__ bool locate(const Plan& plan, Index index, char*& dst
     if (plan.row_axis < 0) return true;
     const long long to = row_at(plan.dst, place), from = row_at(plan.src, place);
     dst += to * plan.dst.stride, src += from * plan.src.stride;
-    if ((Index)to >= plan.dst.length) return report(plan.report, DST_OUTSIDE, to, plan.dst.length), false;
-    if ((Index)from >= plan.src.length) return report(plan.report, SRC_OUTSIDE, from, plan.src.length), false;
+    if ((Index)to >= plan.dst.length) return report(plan, DST_OUTSIDE, to, plan.dst.length), false;
+    if ((Index)from >= plan.src.length) return report(plan, SRC_OUTSIDE, from, plan.src.length), false;
     return true;
 }
 
@@ -220,10 +223,12 @@ __launch_bounds__(256) __global__ void copy_tiles(Plan plan) { WITH_WORD(transpo
 _DISTINCT = """
 // The table has a bit for each row of the destination, and starts as zeros.
 __global__ void find_repeats(Plan plan) {
-    const Index place = blockIdx.x * (Index)blockDim.x + threadIdx.x;
-    const Index row = place < plan.tasks ? row_at(plan.dst, place) : -1, bit = 1ull << row % 64;
-    if (row < plan.dst.length && atomicOr((Index*)plan.table + row / 64, bit) & bit)
-        report(plan.report, WRITTEN_TWICE, row, plan.dst.length);
+    for (Index place = blockIdx.x * (Index)blockDim.x + threadIdx.x; place < plan.tasks;
+         place += gridDim.x * (Index)blockDim.x) {
+        const Index row = row_at(plan.dst, place), bit = 1ull << row % 64;
+        if (row < plan.dst.length && atomicOr((Index*)plan.table + row / 64, bit) & bit)
+            report(plan, WRITTEN_TWICE, row, plan.dst.length);
+    }
 }
 """
 
@@ -248,16 +253,17 @@ class Plan(NamedTuple):
     lanes: int = 32
     by_source: bool = False
     row_axis: int = -1
+    use: int = 0  # of the report
     table: int = 0
     report: int = 0
     axes: Sequence[Axis] = ()
 
     def packed(self) -> bytes:
         axes = [number for axis in self.axes for number in axis] + [0] * 3 * (MOST_AXES - len(self.axes))
-        return _FORMAT.pack(*self.dst, *self.src, *self[2:9], len(self.axes), self.table, self.report, *axes)
+        return _FORMAT.pack(*self.dst, *self.src, *self[2:10], len(self.axes), self.table, self.report, *axes)
 
 
-_FORMAT = struct.Struct(f"{20 + 3 * MOST_AXES}q")
+_FORMAT = struct.Struct(f"{21 + 3 * MOST_AXES}q")
 _INT64 = np.dtype(np.int64)
 
 
@@ -273,8 +279,8 @@ def bad_row(kind: int, row: int, length: int) -> Exception:
 
 def _unpacked(packed: bytes) -> Plan:
     numbers = _FORMAT.unpack(packed)
-    axes = [Axis(*numbers[at : at + 3]) for at in range(20, 20 + 3 * numbers[17], 3)]
-    return Plan._make([Side(*numbers[:5]), Side(*numbers[5:10]), *numbers[10:17], *numbers[18:20], axes])
+    axes = [Axis(*numbers[at : at + 3]) for at in range(21, 21 + 3 * numbers[18], 3)]
+    return Plan._make([Side(*numbers[:5]), Side(*numbers[5:10]), *numbers[10:18], *numbers[19:21], axes])
 
 
 def _rows(side: Side, count: int) -> NDArray[np.int64]:
@@ -285,7 +291,9 @@ def _rows(side: Side, count: int) -> NDArray[np.int64]:
 
 def _report(plan: Plan, kind: int, rows: NDArray[np.int64], length: int) -> None:
     if len(rows):
-        array_at(plan.report, (8,), _INT64)[[2 * kind, 2 * kind + 1, 0]] = rows[0], length, kind
+        words = array_at(plan.report, (16,), _INT64)
+        words[1] = words[1] if words[0] else plan.use
+        words[[2, 3 + 2 * kind, 4 + 2 * kind, 0]] = plan.use, rows[0], length, kind
 
 
 def _bytes(plan: Plan, side: Side, strides: list[int]) -> NDArray[np.uint8]:

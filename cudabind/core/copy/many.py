@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cudabind._engine import Buffer, Place, Stream, admit_pageable, waits
+from cudabind._engine import Buffer, Place, Stream, admit_pageable, observers, stream_state, waits
 from cudabind.core.copy import kernels, staging, strided
 from cudabind.core.copy.kernels import Plan, Side
 from cudabind.core.copy.strided import Operands
@@ -26,6 +26,8 @@ def copy_many(stream: Stream, dsts: list[Any], srcs: list[Any], sides: Table, ti
     for dst, src in zip(dsts, srcs, strict=True):
         if type(dst) is not Buffer or type(src) is not Buffer:
             admit_pageable(stream, dst, src, left())
+        elif observers.active:
+            observers.check_ahead("copy", stream_state(stream), dst, src)
     table = np.array([sides[:, 0, 0], sides[:, 1, 0], sides[:, 0, 1] - sides[:, 0, 0]])
     pending = np.full(len(dsts), True)
     free = (table[2] > 0) & ~_depend_on_others(sides)

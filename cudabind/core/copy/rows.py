@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -95,9 +96,11 @@ def _with_rows_first(dst: Array, src: Array, axis: int) -> tuple[Array, Array]:
 def _taken(stream: Stream, given: object, name: str, timeout: float | None) -> Rows:
     if given is None:
         return None
+    if not hasattr(given, "__getitem__") and isinstance(given, Iterable):  # such as a dict's keys
+        given = list(given)
     rows = take_rows(stream, given, timeout)
     if len(rows.shape) != 1:
-        raise ValueError(f"{name} must have one axis, but has shape {rows.shape}")
+        raise ValueError(f"{name} must have one axis, but is {type(given).__name__} of shape {rows.shape}")
     if isinstance(rows, Buffer):
         if rows.dtype != np.int64 and rows.dtype != np.int32:
             raise TypeError(f"{name} in a buffer or on the GPU must be int32 or int64, not {rows.dtype}")
@@ -105,6 +108,8 @@ def _taken(stream: Stream, given: object, name: str, timeout: float | None) -> R
         return rows if rows.contiguous else _own_copy(stream, rows)
     if rows.dtype.kind not in "iu" and rows.size:
         raise TypeError(f"{name} must be integers, not {rows.dtype}")
+    if rows.dtype == np.uint64 and rows.size and (largest := rows.max()) >= 1 << 63:
+        raise IndexError(f"row {largest} of {name} is outside any array")
     return rows.astype(np.int64)  # a copy, which no other thread can change after it is checked
 
 
@@ -134,7 +139,7 @@ def _between_buffers(stream: Stream, dst: Buffer, src: Buffer, to: Rows, of: Row
     count = len(dst if to is None else to)
     if strided.is_far(stream, dst) or strided.is_far(stream, src):
         return as_one_operation(stream, _between_devices, stream, dst, src, to, of)
-    if not count or not dst.size:
+    if not count or 0 in dst.shape[1:]:
         kernels.load_copy_kernels(stream.device)
         touch(stream, (src[:0],), (dst[:0],))
         return None
@@ -182,7 +187,9 @@ def _by_kernel(
     stream: Stream, dst: Buffer, src: Buffer, to: Rows, of: Rows, runs: Runs, operands: Operands
 ) -> None:
     count, on_link = len(dst if to is None else to), dst.pinned or src.pinned
-    writer = report_writer(stream_state(stream)) if isinstance(to, Buffer) or isinstance(of, Buffer) else None
+    writer, use = None, 0
+    if isinstance(to, Buffer) or isinstance(of, Buffer):
+        writer, use = report_writer(stream_state(stream))
     report, sides, reads = writer.report.address if writer else 0, [], operands.reads
     on_device = count > _MOST_READ_ACROSS and not (on_link and runs.run >= _LEAST_RUN_ACROSS)
     for array, rows, start in ((dst, to, runs.dst), (src, of, runs.src)):
@@ -193,7 +200,7 @@ def _by_kernel(
         reads += () if rows is None else (rows,)
     if isinstance(to, Buffer):
         stream.fill(seen := scratch(stream, -(-len(dst) // 64), np.uint64), 0)
-        plan = Plan(sides[0], sides[1], tasks=count, table=seen.ptr, report=report)
+        plan = Plan(sides[0], sides[1], tasks=count, table=seen.ptr, report=report, use=use)
         strided.launch(
             stream, kernels.FIND_REPEATS, count, False, plan, Operands((to,), (seen,), "check rows", writer)
         )
@@ -202,7 +209,7 @@ def _by_kernel(
     stride = abs((src if by_source else dst).strides[0]) or math.inf
     at = sum((axis.src if by_source else axis.dst) < stride for axis in runs.axes)
     axes = (*runs.axes[:at], Axis(count, 0, 0), *runs.axes[at:])
-    plan = Plan(sides[0], sides[1], runs.run, by_source=by_source, row_axis=at, report=report)
+    plan = Plan(sides[0], sides[1], runs.run, by_source=by_source, row_axis=at, report=report, use=use)
     strided.by_kernel(stream, plan, axes, on_link, Operands(reads, operands.writes, operands.name, writer))
 
 

@@ -47,11 +47,9 @@ _from_buffer, _stage, _unstage = ffi.from_buffer, lib.cb_stage, lib.cb_unstage
 
 def largest_slot(home: DeviceState) -> int:
     """Smaller when `pinned_limit` is near. Slots are powers of two, so that few sizes are cached."""
-    allocator = home.allocator
-    heap = allocator.pinned
-    if (room := heap.limit - heap.locked + heap.cached) >= 2 * SLOTS * LARGEST_SLOT:
+    if home.allocator.pinned.unlocked() >= 2 * SLOTS * LARGEST_SLOT:
         return LARGEST_SLOT
-    share = int(room + allocator.registry.nbytes(used=False)) // (2 * SLOTS)
+    share = int(home.allocator.pinned_room()) // (2 * SLOTS)
     return min(1 << max(share, 4096).bit_length() - 1, LARGEST_SLOT)
 
 
@@ -68,7 +66,7 @@ def shares_memory(buffer: Buffer, array: NDArray[Any]) -> bool:
     return np.may_share_memory(array_at(buffer.ptr, buffer.shape, buffer.dtype, buffer.strides), array)
 
 
-def _parts(buffer: Buffer, most: int) -> list[tuple[int, Buffer]]:
+def parts_of(buffer: Buffer, most: int) -> list[tuple[int, Buffer]]:
     """Its bytes in C order, in views of at most so many, each with the number before it."""
     if buffer.contiguous:
         nbytes = buffer.nbytes
@@ -88,7 +86,7 @@ def from_array(stream: Stream, dst: Buffer, array: NDArray[Any], timeout: float 
     state, left = stream_state(stream), waits.countdown(timeout)
     source = _from_buffer(_BYTES, np.ascontiguousarray(array, dst.dtype))
     largest = largest_slot(state.owner)
-    for start, part in _parts(dst, _chunk_bytes(dst.nbytes, largest)):
+    for start, part in parts_of(dst, _chunk_bytes(dst.nbytes, largest)):
         slot = state.ring.take(state, size := part.nbytes, largest, SLOTS * largest, left)
         threads = threads_for(size, _BYTES_A_THREAD)
         # The link reads slowly from the cores' own caches. Only the largest chunks spill out of those.
@@ -116,7 +114,7 @@ def to_array(stream: Stream, array: NDArray[Any], src: Buffer, timeout: float | 
         if nbytes >= _LEAST_TOUCHED:
             touch_pages(landing.ctypes.data, nbytes)
 
-    download_in_parts(stream, _parts(src, _chunk_bytes(nbytes, largest)), depart, left, meanwhile)
+    download_in_parts(stream, parts_of(src, _chunk_bytes(nbytes, largest)), depart, left, meanwhile)
     if not direct:
         array[...] = landing
     return None
@@ -163,11 +161,11 @@ def rows_a_slot(stream: Stream, row_bytes: int, count: int) -> int:
 
 
 def slot_for(
-    stream: Stream, shape: tuple[int, ...], dtype: np.dtype[Any], left: Left
+    stream: Stream, shape: tuple[int, ...], dtype: np.dtype[Any], left: Left, largest: int = 0
 ) -> tuple[Buffer, NDArray[Any]]:
     """Room in the ring, and the same as an array. Each keeps it from being reused."""
     state = stream_state(stream)
-    largest = largest_slot(state.owner)
+    largest = largest or largest_slot(state.owner)
     slot = state.ring.take(state, int(math.prod(shape)) * dtype.itemsize, largest, SLOTS * largest, left)
     return slot.view(shape, dtype), array_at(slot.ptr, shape, dtype, None, slot)
 

@@ -183,9 +183,7 @@ def by_kernel(stream: Stream, plan: Plan, axes: Sequence[Axis], on_link: bool, o
     else:
         kernel, pieces, tasks = kernels.COPY_WORDS, run // word, count * run // word
         threads = -(-tasks // 4)
-    plan = Plan(
-        dst, src, run, tasks, word, pieces, lanes, plan.by_source, plan.row_axis, 0, plan.report, axes
-    )
+    plan = plan._replace(tasks=tasks, word=word, pieces=pieces, lanes=lanes, axes=axes)
     launch(stream, kernel, threads, on_link, plan, operands)
 
 

@@ -52,6 +52,13 @@ class Allocator:
             peak_pinned_bytes=self.pinned.peak,
         )
 
+    def pinned_room(self) -> int:
+        """The bytes that could be page-locked, once what is cached has been given back."""
+        sharing = (self, *self.pinned.sharers())
+        return self.pinned.unlocked() + sum(
+            it.pinned.cached + it.registry.nbytes(used=False) for it in sharing
+        )
+
     def reclaim(self, everywhere: bool = False) -> None:
         """Free what finished work was keeping: this device's work, or every device's. Never waits."""
         concerned = [each for each in opened_devices() if everywhere or each.allocator is self]
@@ -131,7 +138,8 @@ class Allocator:
             if heap is self.pinned:
                 self.registry.flush()
                 for other in self.pinned.sharers():
-                    other.flush()
+                    other.pinned.flush()
+                    other.registry.flush()
             else:
                 self.backend.trim()
         return drained
@@ -142,7 +150,7 @@ class Allocator:
             used, cached, bound = now.device_bytes, now.cached_device_bytes, "The device has"
         else:
             used, cached = now.pinned_bytes + now.registered_bytes, now.cached_pinned_bytes
-            others = sum(each.locked for each in self.pinned.sharers())
+            others = sum(each.pinned.locked for each in self.pinned.sharers())
             bound = f"Other devices have locked {others:,}, and " * bool(others) + "device.pinned_limit is"
         return (
             f"{self._name} is out of {heap.kind} memory: {nbytes:,} bytes were asked for, and cudabind has "

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import threading
+from typing import Any
 
 from cudabind._backends import limits
 from cudabind._backends.host.memory import poison
@@ -13,6 +15,16 @@ from cudabind._engine import Cache, Resource, Resources, opened_devices
 # The driver's pool takes microseconds a call, so small blocks stop short of it.
 LARGEST_CACHED = 32 << 20
 MOST_CACHED = 128 << 20
+
+_reserving = threading.RLock()
+
+
+def _after_fork() -> None:
+    global _reserving
+    _reserving = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 class Heap(Cache):
@@ -78,18 +90,21 @@ class PinnedHeap(Heap):
         super().__init__(backend, resources, True)
         self.limit = self._default_limit = limits.memory() // 2 // limits.local_ranks()
         self.locked = 0  # all that counts against the limit: live, cached and registered
-        self._lock = threading.RLock()
 
-    def sharers(self) -> list[PinnedHeap]:
-        """The other devices' heaps that count against this one's limit: all that keep the default."""
+    def sharers(self) -> list[Any]:
+        """The other devices' allocators whose pinned memory counts against this limit, as a default one."""
         alike = [it for it in opened_devices() if type(it.backend) is type(self._backend) and not it.forked]
-        heaps = [it.allocator.pinned for it in alike]
-        return [it for it in heaps if it is not self and it.limit == self.limit == self._default_limit]
+        others = [it.allocator for it in alike if it.allocator.pinned is not self]
+        return [it for it in others if it.pinned.limit == self.limit == self._default_limit]
+
+    def unlocked(self) -> int:
+        """What the limit leaves."""
+        return int(self.limit - self.locked - sum(it.pinned.locked for it in self.sharers()))
 
     def reserve(self, size: int) -> None:
         """Count bytes that are about to be page-locked. Raises MemoryError."""
-        with self._lock:
-            if sum(heap.locked for heap in self.sharers()) + self.locked + size > self.limit:
+        with _reserving:
+            if size > self.unlocked():
                 raise MemoryError
             self.locked += size
 

@@ -1,23 +1,24 @@
-"""A snapshot in host memory, and its safetensors file. The format is described in docs/snapshots.md."""
+"""A snapshot, and its safetensors file. The format is described in docs/snapshots.md."""
 
 import json
+import math
 import os
-import shutil
-import uuid
-import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-import safetensors.numpy
 
-from cudabind.errors import SnapshotError
+from cudabind.core import Stream
+from cudabind.errors import BadFile, SnapshotError
+from cudabind.files import Saving, list_tensors, load_tensors, save_tensors
 from cudabind.train.distributed.peers import Arrays
 from cudabind.train.optim.update import STEPS
+from cudabind.train.snapshots.digest import Digest, name_of
 from cudabind.train.snapshots.extras import CALLBACK, flattened, nested
-from cudabind.train.snapshots.packing import register_bfloat16, unpack
+from cudabind.train.snapshots.packing import unpack
 
 VERSION = 2
 PARTIAL = ".partial"
@@ -26,6 +27,7 @@ DTYPES = (
     *("bool", "bfloat16", "float16", "float32", "float64", "complex64"),
 )
 _PLAIN = ("position", "random_state", "batch_size", "batches_per_epoch", "data")  # of a rank, in the header
+_LARGE = ("weights/", "optimizer/")  # the tensors that may stay on a device
 _NAMING = ("frozen", "aliases", "dtypes", "loss_prefix")  # in the header, but not in version 1
 
 
@@ -81,7 +83,16 @@ class Snapshot:
 
     def write(self, path: str | os.PathLike[str]) -> None:
         """Blocks until the file is on the disk. Whatever goes wrong, `path` holds the old file or the new."""
-        path = Path(path).expanduser()
+        with writing(path):
+            self._save(path, None).result()
+
+    def _save(
+        self,
+        path: str | os.PathLike[str],
+        stream: Stream | None,
+        allow_unsound: Callable[[], object] = lambda: None,
+    ) -> Saving:
+        """Its weights and its optimizer's state may be buffers, of which only the latter can wait."""
         tensors = _under("weights/", self.weights) | _under("optimizer/", self.optimizer)
         ranks = []
         for rank, own in enumerate(self.ranks):
@@ -90,35 +101,62 @@ class Snapshot:
             tensors |= _under(f"ranks/{rank}/states/", flattened(own.states))
             losses = list(map(repr, own.losses))  # as text, since JSON has no NaN
             ranks.append({name: getattr(own, name) for name in _PLAIN} | {"losses": losses})
-        tensors = {name: np.asarray(array, order="C") for name, array in tensors.items()}
-        require_storable({name: array.dtype for name, array in tensors.items()})
+        require_storable({name: it.dtype for name, it in tensors.items()})
         fields = {"iteration": self.iteration, "updates": self.updates, "rule": self.rule, "ranks": ranks}
-        fields |= {name: getattr(self, name) for name in _NAMING} | {"sound": is_sound(self)}
-        header = json.dumps(fields)
-        metadata = {"version": str(VERSION), "header": header, "checksum": _checksum(header, tensors)}
-        try:
-            _replace(path, tensors, _under("cudabind.", metadata))
-        except (OSError, safetensors.SafetensorError) as error:
-            raise SnapshotError(f"{path} could not be written: {error}") from error
+        fields |= {name: getattr(self, name) for name in _NAMING}
+        start = json.dumps(fields)[:-1]  # now, since the model may change its random state in place
+        digest = Digest({name: (it.shape, it.dtype.newbyteorder("=")) for name, it in tensors.items()})
+        # Masks and observers have infinities in frozen weights and in buffers.
+        frozen = {f"weights/{name}" for name in self.frozen}
+        digest.must_be_finite = {f"weights/{name}" for name in self.weights} - frozen
+        digest.must_be_numbers = frozen | {
+            f"ranks/{rank}/buffers/{name}" for rank, own in enumerate(self.ranks) for name in own.buffers
+        }
+
+        def header() -> str:
+            return f'{start}, "sound": {json.dumps(digest.sound)}}}'
+
+        def finish() -> dict[str, str]:
+            if not digest.sound:
+                allow_unsound()
+            return _under("cudabind.", {"header": header(), "checksum": digest.checksum(header())})
+
+        metadata = _under("cudabind.", {"version": str(VERSION), "header": header()})
+        unchanged = [
+            name
+            for name, it in tensors.items()
+            if isinstance(it, np.ndarray | np.generic) or name.startswith("optimizer/")
+        ]
+        return save_tensors(
+            path, tensors, stream, metadata, unchanged=unchanged, inspect=digest.add, finish=finish
+        )
 
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> Self:
         """Read and check a whole file, and block until that is done. Needs no device."""
+        return cls._load(path, None)
+
+    @classmethod
+    def _load(cls, path: str | os.PathLike[str], stream: Stream | None) -> Self:
+        """With a stream whose device has room, its weights and its optimizer's state are new buffers."""
         path = os.path.expanduser(path)
         try:
-            open(path, "rb").close()  # safetensors' own errors do not tell a folder or a permission
-            with safetensors.safe_open(path, "numpy") as file:
-                metadata = _within("cudabind.", file.metadata() or {})
-                _require_known(path, metadata.get("version"))
-                names = file.keys()
-                if any(file.get_slice(name).get_dtype() == "BF16" for name in names):
-                    register_bfloat16()
-                tensors = {name: file.get_tensor(name) for name in names}
+            open(path, "rb").close()  # which refuses a folder
+            listed = list_tensors(path)
+            metadata = _within("cudabind.", listed.metadata)
+            _require_known(path, metadata.get("version"))
+            layouts = {name: (shape, listed.dtypes[name]) for name, shape in listed.shapes.items()}
+            nbytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in layouts.values())
+            if stream is not None and (metadata["version"] == "1" or not stream.device.has_room(nbytes)):
+                stream = None
+            small = {name: np.empty(*it) for name, it in layouts.items() if not name.startswith(_LARGE)}
+            digest = Digest(layouts)
+            tensors = load_tensors(path, stream, layouts, small, inspect=digest.add)
         except OSError as error:
             raise SnapshotError(f"{path} cannot be read: {error.strerror or error}") from error
-        except (safetensors.SafetensorError, AttributeError) as error:  # the second is for an odd dtype
-            raise SnapshotError(f"{path} is corrupt, cut short or no safetensors file: {error}") from error
-        if metadata.get("checksum") != _checksum(header := metadata.get("header", ""), tensors):
+        except BadFile as error:
+            raise SnapshotError(str(error)) from error
+        if metadata.get("checksum") != digest.checksum(header := metadata.get("header", "")):
             raise SnapshotError(f"{path} is corrupt: its checksum does not match")
         fields = json.loads(header)
         ranks = [
@@ -148,9 +186,17 @@ class Snapshot:
         return f"Snapshot(iteration {self.iteration}, {self.rule}, {len(self.ranks)} rank(s))"
 
 
+@contextmanager
+def writing(path: str | os.PathLike[str]) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise SnapshotError(f"{os.path.expanduser(path)} could not be written: {error}") from error
+
+
 def require_storable(dtypes: Mapping[str, np.dtype[Any]]) -> None:
     for name, dtype in dtypes.items():
-        if dtype.name not in DTYPES:
+        if name_of(dtype) not in DTYPES:
             raise SnapshotError(
                 f"a snapshot cannot hold {name!r}, which is {dtype}: only {', '.join(DTYPES)}"
             )
@@ -160,21 +206,11 @@ def first_with_nan(arrays: Arrays) -> str | None:
     return next((name for name, array in arrays.items() if (array != array).any()), None)
 
 
-def is_sound(snapshot: Snapshot) -> bool:
-    """Whether it has no NaN, and no infinity in a trained weight. Masks and observers have them elsewhere."""
-    frozen = set(snapshot.frozen)
-    return not any(first_with_nan(own.buffers) for own in snapshot.ranks) and all(
-        (array == array if name in frozen else np.isfinite(array)).all()
-        for name, array in snapshot.weights.items()
-    )
-
-
 def is_marked_unsound(path: Path) -> bool:
     """Reads only the header. A file that has none is left for `read` to refuse."""
     try:
-        with safetensors.safe_open(path, "numpy") as file:
-            return json.loads((file.metadata() or {})["cudabind.header"])["sound"] is False
-    except (OSError, safetensors.SafetensorError, KeyError, ValueError):
+        return json.loads(list_tensors(path).metadata["cudabind.header"])["sound"] is False
+    except (OSError, KeyError, ValueError):
         return False
 
 
@@ -195,36 +231,6 @@ def _under(prefix: str, items: Mapping[str, Any]) -> dict[str, Any]:
 
 def _within(prefix: str, items: Mapping[str, Any]) -> dict[str, Any]:
     return {name.removeprefix(prefix): item for name, item in items.items() if name.startswith(prefix)}
-
-
-def _checksum(header: str, tensors: Arrays) -> str:
-    crc = zlib.crc32(header.encode())
-    for name, array in sorted(tensors.items()):
-        crc = zlib.crc32(f"{name} {array.dtype.name} {list(array.shape)}".encode(), crc)
-        crc = zlib.crc32(array.reshape(-1).view(np.uint8).data, crc)
-    return f"{crc:08x}"
-
-
-def _replace(path: Path, tensors: Arrays, metadata: dict[str, str]) -> None:
-    # A folder, since safetensors has a temporary file of its own, which a kill would leave nameless.
-    folder = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL}")
-    folder.mkdir()
-    try:
-        safetensors.numpy.save_file(tensors, new := folder / "new", metadata)
-        new.chmod(folder.stat().st_mode & 0o666)  # by the umask, where safetensors makes it private
-        _flush(new)
-        new.replace(path)
-        _flush(path.parent)
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
-
-
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def from_version_1(optimizer: Arrays, exchanges: list[Arrays], rule: str, updates: int) -> None:

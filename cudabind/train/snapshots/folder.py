@@ -8,11 +8,12 @@ import re
 import shutil
 import warnings
 import weakref
+from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
 
 from cudabind.errors import SnapshotError
-from cudabind.train.snapshots.file import PARTIAL, Snapshot, is_marked_unsound, is_sound
+from cudabind.train.snapshots.file import PARTIAL, is_marked_unsound, writing
 
 # The system's lock is the process's, so runs within one process are told apart here.
 _held: dict[Path, "Lock"] = {}
@@ -80,6 +81,10 @@ class Lock:
             del _held[self._path]
 
 
+class _NotReplaced(Exception):
+    pass
+
+
 class Folder:
     def __init__(self, path: Path, prefix: str, keep: int | None) -> None:
         self._path, self._prefix, self._keep = path, prefix, keep
@@ -110,7 +115,8 @@ class Folder:
             raise SnapshotError(f"snapshots cannot be written to {self._path}: {error}") from error
         for path in self._path.iterdir():
             if re.fullmatch(rf"{self._name}\.[0-9a-f]{{8}}{PARTIAL}", path.name):
-                shutil.rmtree(path, ignore_errors=True)
+                with suppress(OSError):
+                    (shutil.rmtree if path.is_dir() else os.unlink)(path)  # version 0.1 left folders
                 message = f"an earlier run was killed while it wrote {path}, which has been removed"
                 warnings.warn(message, RuntimeWarning, stacklevel=2)
         return lock
@@ -128,17 +134,22 @@ class Folder:
             warnings.warn(message, RuntimeWarning, stacklevel=2)
         return chosen
 
-    def add(self, snapshot: Snapshot) -> None:
-        """Unsound snapshots are counted apart, so that they neither displace others nor fill the disk."""
-        path = self.path_of(snapshot.iteration)
-        if path.exists() and not is_marked_unsound(path) and not is_sound(snapshot):
-            message = f"{path} is not replaced by one with non-finite values"
-            warnings.warn(message, RuntimeWarning, stacklevel=1)
+    def allow_unsound(self, iteration: int) -> None:
+        """Raises if a snapshot with non-finite values would replace a sound one."""
+        if (path := self.path_of(iteration)).exists() and not is_marked_unsound(path):
+            raise _NotReplaced(f"{path} is not replaced by one with non-finite values")
+
+    def add(self, iteration: int, saving: Future[None]) -> None:
+        """Wait for its file. Unsound ones are counted apart, to neither displace others nor fill the disk."""
+        try:
+            with writing(self.path_of(iteration)):
+                saving.result()
+        except _NotReplaced as refusal:
+            warnings.warn(str(refusal), RuntimeWarning, stacklevel=1)
             return
-        snapshot.write(path)
         if (keep := self._keep) is None:
             return
-        paths = {at: path for at, path in self.by_iteration().items() if at <= snapshot.iteration}
+        paths = {at: path for at, path in self.by_iteration().items() if at <= iteration}
         sound = sorted(paths.keys() & self.sound().keys())
         kept = {*sound[-keep:], *list(paths)[-keep:]}
         for at in paths.keys() - kept:

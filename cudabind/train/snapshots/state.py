@@ -3,17 +3,19 @@
 import json
 import os
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cudabind.comm import Comm
-from cudabind.core import Buffer, Stream
+from cudabind.core import Buffer, Event, Stream
 from cudabind.errors import SnapshotError
+from cudabind.train.checksums import Checksums
 from cudabind.train.data.peekable import PeekableBatches
 from cudabind.train.data.sources.rows import Start
 from cudabind.train.distributed.exchanges.runner import ExchangeRunner
@@ -39,16 +41,29 @@ class Piece(NamedTuple):
     def stored_shape(self) -> tuple[int, ...]:
         return tuple(self.shape[axis] for axis in self.axes)
 
-    def as_stored(self, values: NDArray[Any]) -> NDArray[Any]:
-        return values.reshape(self.shape).transpose(self.axes)
+    @property
+    def is_turned(self) -> bool:
+        return not isinstance(self.axes, range)
 
-    def contents_from(self, stored: NDArray[Any]) -> NDArray[Any]:
-        values = stored.transpose(np.argsort(self.axes))
-        return values if self.cut is None else values.reshape(-1)[self.cut]
+    def as_stored(self, values: Any) -> Any:
+        """Of an array or a buffer."""
+        if values.shape != self.shape:
+            values = values.view(self.shape) if isinstance(values, Buffer) else values.reshape(self.shape)
+        return values.transpose(self.axes) if self.is_turned else values
+
+    def restore(self, stored: Any, stream: Stream, timeout: float | None) -> None:
+        values = stored.transpose(np.argsort(self.axes).tolist()) if self.is_turned else stored
+        if self.cut is not None and isinstance(values, Buffer):
+            values = (values if values.contiguous else stream.upload(values)).view(-1)[self.cut]
+        elif self.cut is not None:
+            values = values.reshape(-1)[self.cut]
+        stream.copy(self.buffer, values, timeout=timeout)
 
 
 Section = dict[str, Piece]
 Axes = Mapping[str, Sequence[int]]
+_Getter = Callable[[Section], dict[str, Any]]
+_Result = TypeVar("_Result")
 
 
 def whole(buffers: Mapping[str, Buffer], axes: Axes) -> Section:
@@ -84,6 +99,20 @@ class State:
         self._stream, self._timeout = stream, timeout
         self._peers = Peers(comm, stream, timeout)
         self.extras = Extras(model, update, self._peers, partial(stream.download, timeout=timeout))
+        self.copying: Event | None = None  # behind a snapshot's copy of the optimizer's state
+        self._checksums = Checksums(stream) if self._has_frozen() else None
+        self._frozen: dict[str, tuple[object, NDArray[Any]]] = {}  # copies, each with what it was made of
+
+    def _has_frozen(self) -> bool:
+        with suppress(ValueError):  # a model may have some that it cannot give, and need no snapshots
+            return any(each.nbytes for each in self._optional("frozen").values())
+        return False
+
+    def wait_for_copy(self) -> None:
+        """Before anything writes the optimizer's state. The stream waits, not the host."""
+        if (copying := self.copying) is not None:
+            self._stream.wait(copying)
+            self.copying = None
 
     def _optional(self, name: str) -> Mapping[str, Any]:
         return getattr(self._model, name, {})
@@ -114,8 +143,42 @@ class State:
             return first_with_nan(self._download(whole(self._optional("buffers"), {})))
         return None
 
+    def _in_place(self, section: Section) -> dict[str, Any]:
+        return {name: it.as_stored(it.buffer) for name, it in section.items()}
+
+    def _weights_to_save(self, section: Section) -> dict[str, Any]:
+        """A frozen one crosses the link again only if its checksum has changed."""
+        weights, frozen = self._in_place(section), self._optional("frozen")
+        if self._checksums is None or not any(each.nbytes for each in frozen.values()):
+            return weights
+        earlier, self._frozen = self._frozen, {}
+        for name, checksum in zip(frozen, self._checksums.of(frozen, self._timeout), strict=True):
+            it = weights[name]
+            mark, (known, copy) = (checksum, it.shape, it.strides, it.dtype), earlier.pop(name, (None, it))
+            weights[name] = copy if known == mark else self._stream.download(it, self._timeout)
+            self._frozen[name] = mark, weights[name]
+        return weights
+
     def take(self) -> Snapshot | None:
-        """The stream must be idle."""
+        """In host memory. The stream must be idle."""
+        return self._take(lambda snapshot: snapshot, self._download, self._download)
+
+    def save(self, path: str | os.PathLike[str], allow_unsound: Callable[[], object]) -> Future[None] | None:
+        """As `take`, but the largest tensors go from the device to the file while the steps go on."""
+
+        def start(snapshot: Snapshot) -> Future[None]:
+            try:
+                saving = snapshot._save(path, self._stream, allow_unsound)
+            except (OSError, SnapshotError) as error:  # which is no reason to leave the other ranks waiting
+                (failed := Future[None]()).set_exception(error.with_traceback(None))
+                return failed
+            self.wait_for_copy()
+            self.copying = saving.copied
+            return saving
+
+        return self._take(start, self._weights_to_save, self._in_place)
+
+    def _take(self, then: Callable[[Snapshot], _Result], weights: _Getter, state: _Getter) -> _Result | None:
         sections, peers = self._sections(), self._peers
         own = {
             "losses": list(self._results.window),
@@ -132,30 +195,31 @@ class State:
                 raise SnapshotError(f"rank {rank} could not give its state: {theirs['refused']}")
         extras = self.extras.gather(extra)
         buffers, kept = (peers.gather(self._download(sections[it])) for it in ("buffer", "exchange state"))
-        optimizer, snapshot = self._optimizer_state(sections["state"]), None
+        optimizer, result = self._optimizer_state(sections["state"], state), None
         if not peers.rank:
             snapshot = Snapshot(
                 iteration=self._results.enqueued,
                 updates=self._stream.download(self._update.updates, self._timeout).item(),
                 rule=self._update.rule,
-                weights=self._download(sections["weight"]),
+                weights=weights(sections["weight"]),
                 optimizer=optimizer,
                 ranks=[
-                    RankState(**each, buffers=theirs, exchange=state, states=states)
-                    for each, theirs, state, states in zip(fields, buffers, kept, extras, strict=True)
+                    RankState(**each, buffers=theirs, exchange=own, states=states)
+                    for each, theirs, own, states in zip(fields, buffers, kept, extras, strict=True)
                 ],
                 frozen=list(self._optional("frozen")),
                 aliases=dict(self._optional("aliases")),
                 dtypes=dict(self._optional("dtypes")),
                 loss_prefix=getattr(self._model, "loss_prefix", None),
             )
+            result = then(snapshot)
         peers.barrier()  # or to the other ranks, a long copy would look like a stop that does not come
-        return snapshot
+        return result
 
-    def _optimizer_state(self, section: Section) -> Arrays:
+    def _optimizer_state(self, section: Section, get: _Getter) -> Arrays:
         """On rank 0, the whole of it."""
         if not self._update.sharded:
-            return {} if self._peers.rank else self._download(section)
+            return {} if self._peers.rank else get(section)
         parameters, arrays = self._model.parameters, self._download(whole(self._update.steps_by_name, {}))
         for slot, part in self._update.state.items():
             if parts := self._peers.gather({slot: self._stream.download(part, self._timeout)}):
@@ -167,11 +231,12 @@ class State:
         return arrays
 
     def restore(self, source: str | os.PathLike[str] | Snapshot, weights_only: bool, seek: bool) -> None:
+        self.wait_for_copy()
         self._stream.synchronize(self._timeout)
         sections, rank = self._sections(), self._peers.rank
         with ExitStack() as undo:
             try:
-                snapshot = source if isinstance(source, Snapshot) else Snapshot.read(source)
+                snapshot = source if isinstance(source, Snapshot) else Snapshot._load(source, self._stream)
                 own = snapshot.ranks[0 if weights_only else rank % len(snapshot.ranks)]
                 try:
                     arrays = self._fitted(snapshot, own, sections, weights_only)
@@ -192,8 +257,8 @@ class State:
             self._results.start_at(snapshot.iteration, own.losses)
         if self._runner is not None:
             self._runner.reset(pending=bool(own.exchange) and not weights_only)
-        for buffer, array in arrays:
-            self._stream.copy(buffer, array, timeout=self._timeout)
+        for piece, stored in arrays:
+            piece.restore(stored, self._stream, self._timeout)
         self._stream.synchronize(self._timeout)
 
     def _position(self, snapshot: Snapshot) -> tuple[int | None, Start | None]:
@@ -207,8 +272,8 @@ class State:
 
     def _fitted(
         self, snapshot: Snapshot, own: RankState, sections: dict[str, Section], weights_only: bool
-    ) -> list[tuple[Buffer, NDArray[Any]]]:
-        """Each buffer with what goes into it. A rank's own state comes last, and so overrides rank 0's."""
+    ) -> list[tuple[Piece, Any]]:
+        """Each piece with what goes into it. A rank's own state comes last, and so overrides rank 0's."""
         stored = {"weight": snapshot.weights, "buffer": own.buffers}
         if not weights_only:
             if snapshot.rule != self._update.rule:
@@ -237,7 +302,7 @@ class State:
                     )
                     raise ValueError(f"its {kind} {name!r} is {found}, not {wanted}")
                 if piece.buffer.size:
-                    pairs.append((piece.buffer, piece.contents_from(array)))
+                    pairs.append((piece, array))
         return pairs
 
     def _set_random_state(self, source: object, state: object, undo: ExitStack) -> None:

@@ -35,13 +35,13 @@ class Passes:
         self._runner, self._results = runner, results
         self._readiness = Readiness(stream) if runner is None else runner.readiness
         self.repeats = iter_size == 1 and not gradients_are_watched and update.capturable  # a step may, whole
-        self._fused = self.repeats and runner is None
+        self.fused = self.repeats and runner is None
         guard = None if runner is None else runner.traffic.guard
         self.of_model, self._ending = ModelSegment(stream, model, guard, timeout), Segment(stream)
         count = getattr(model, "loss_count", None)
         self._loss_count = None if count is None else require_scalar(count, "loss_count", whole=True)
         self._weighting = None
-        if self._loss_count is not None and not self._fused:
+        if self._loss_count is not None and not self.fused:
             self._weighting = Weighting(self._loss_count, model, stream, iter_size, runner)
         self._had_last_pass = False  # whether the gradient is that of the step's last pass, not put aside
         self.count = self.rows = 0  # of this step so far
@@ -102,7 +102,7 @@ class Passes:
             parameters._listener = None
             if self._weighting is not None:
                 self._weighting.split_losses(False)
-        if self._fused:
+        if self.fused:
             self._update.enqueue(loss, self._loss_count)
         else:
             add_mean(self._stream, self._update.loss_tally, loss, self._loss_count or rows_of(batch))
@@ -110,7 +110,7 @@ class Passes:
 
     def finish(self) -> bool:
         """Make the gradient `iter_size` times its mean. Return False if the pass had the update too."""
-        if self._fused and self.rows:
+        if self.fused and self.rows:
             return False
         self._change_unit(self.rows / self.iter_size)
         self._count(self.rows)

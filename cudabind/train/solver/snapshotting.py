@@ -6,6 +6,7 @@ import os
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Final
 
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
 class Snapshots(Callback):
     """Snapshots `every` so many steps, at the end of `solve` and on a stop. Every rank needs one.
 
-    The training thread copies the state to the host. Another writes `<prefix>_<iteration>.safetensors`, and
+    The state is copied as by `save_tensors`. Another thread writes `<prefix>_<iteration>.safetensors`, and
     then deletes all but the last `keep`; None keeps all. A failure is raised at the end of a later step.
     A snapshot with non-finite weights displaces no sound one. With `resume`, the solver starts from the
     folder's latest sound snapshot, if it has one. `seek` is as for `Solver.restore`. A solver is refused
@@ -184,10 +185,12 @@ class Snapshots(Callback):
         if solver._intake.control is not None:
             solver._intake.control.withdraw(self._field)
         self._let_write_end()  # so that one copy at most is in memory
-        snapshot, self._taken_at = solver.snapshot(), solver.iteration
-        if snapshot is not None:
+        files, iteration = self._files, solver.iteration
+        saving = solver._start_saving(files.path_of(iteration), partial(files.allow_unsound, iteration))
+        self._taken_at = iteration
+        if saving is not None:
             writer = ThreadPoolExecutor(1, "cudabind snapshot")  # which the interpreter waits for at exit
-            self._writing = writer.submit(self._files.add, snapshot)
+            self._writing = writer.submit(files.add, iteration, saving)
             writer.shutdown(wait=False)
         if earlier is not None:
             earlier.result()  # its failure must not cost this snapshot too

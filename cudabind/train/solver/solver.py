@@ -5,7 +5,8 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any, Final, Literal, Self, cast
 
@@ -24,7 +25,7 @@ from cudabind.train.model import Evaluating, FrameworkModel, Model, note_new_wei
 from cudabind.train.optim.results import Results
 from cudabind.train.optim.rules import Optimizer
 from cudabind.train.optim.update import Update
-from cudabind.train.snapshots.file import Snapshot
+from cudabind.train.snapshots.file import Snapshot, writing
 from cudabind.train.snapshots.state import State
 from cudabind.train.solver.arguments import require_wired
 from cudabind.train.solver.evaluation import Evaluation, Totals, require_own
@@ -187,6 +188,8 @@ class Solver:
         self._segment.refresh(not passes.count)  # a rank without a batch also takes in a callback's change
 
         # Run the passes, exchange and update. If an earlier step did just the same, that is one call.
+        if self._state.copying is not None:
+            self._steady.pause()
         if self._steady.repeat(self._goes_on_quietly):
             self._had_rows = True
         elif self._steady.take_as_usual(self._passes_and_update):
@@ -207,10 +210,13 @@ class Solver:
     def _passes_and_update(self) -> bool:
         """Return False if the step was given up for want of a batch."""
         intake, passes = self._intake, self._passes
+        if passes.fused:
+            self._state.wait_for_copy()
         while (batch := intake.next_batch()) is not None:
             self._run_pass(batch)
         if not intake.confirm():
             return False
+        self._state.wait_for_copy()
         try:
             if passes.finish():
                 gradients_ready = self._gradients_ready if self._hooks.watch_gradients else None
@@ -353,6 +359,7 @@ class Solver:
             return
         with self._segment.ordered():
             with aborting_at_timeout(self.comm):
+                self._state.wait_for_copy()
                 self._refresh_model()
                 for watch in self._watches:  # which know the cause of a difference between the ranks
                     self.stream.synchronize(self.timeout)
@@ -434,21 +441,33 @@ class Solver:
 
     def snapshot(self) -> Snapshot | None:
         """Wait, and copy all that resuming needs to the host. Every rank calls it; rank 0 gets it."""
+        with self._between_steps():
+            return self._state.take()
+
+    def _start_saving(
+        self, path: str | os.PathLike[str], allow_unsound: Callable[[], object] = lambda: None
+    ) -> Future[None] | None:
+        with self._between_steps():
+            return self._state.save(path, allow_unsound)
+
+    @contextmanager
+    def _between_steps(self) -> Iterator[None]:
+        """For a snapshot: all ranks have come, and the stream is idle."""
         self._require_all_ranks("a snapshot")
         if self._passes.count:
             raise ValueError("a snapshot cannot be taken in the middle of a step")
         with self._segment.ordered(), unhurried(together=True), aborting_at_timeout(self.comm):
             self._catch_up()
             with self._replicas.as_before_settling() if self._shared else nullcontext():
-                return self._state.take()
+                yield
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Take a snapshot, and wait until it is written, atomically. Every rank calls it; rank 0 writes."""
         self._require_open()
         with self._holding_signals():
-            if (snapshot := self.snapshot()) is not None:
-                with unhurried():
-                    snapshot.write(path)
+            if (saving := self._start_saving(path)) is not None:
+                with unhurried(), writing(path):
+                    saving.result()
 
     def restore(
         self, source: str | os.PathLike[str] | Snapshot, *, weights_only: bool = False, seek: bool = True

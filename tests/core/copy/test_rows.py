@@ -1,6 +1,7 @@
 """`copy_rows`, against NumPy's indexing."""
 
 import gc
+from contextlib import nullcontext, suppress
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from support.running import GLANCE, PATIENCE
 
 FORMS = {
     "list": lambda stream, rows: rows,
+    "generator": lambda stream, rows: iter(rows),
     "array": lambda stream, rows: np.array(rows, "uint16"),
     "int32": lambda stream, rows: stream.upload(np.array(rows, "int32")),
     "int64": lambda stream, rows: stream.upload(np.array(rows, "int64")),
@@ -255,3 +257,41 @@ def test_a_graph_that_would_not_keep_the_rows_refuses_them(device, stream):
             stream.copy_rows(buffer, buffer, [1, 0], [2, 3])
     finally:
         backend.destroy_graph(backend.end_capture(stream.handle))
+
+
+def test_only_the_waits_behind_a_bad_copy_hear_of_it(device, stream, other):
+    dst, src = device.empty((1, 2), "uint8", stream), device.zeros((3, 2), "uint8", stream)
+    events = []
+    for rows in [stream.upload([row]) for row in (0, 9, 1, 8, 2)]:
+        stream.copy_rows(dst, src, src_rows=rows)
+        events.append(stream.record())
+    other.wait(events[0])
+    device.trim()  # which waits, and raises nothing
+    other.synchronize()
+    for event, bad in zip(events, (0, 1, 0, 1, 0), strict=True):
+        with pytest.raises(IndexError, match="(?s)outside.*earlier, on Stream") if bad else nullcontext():
+            event.synchronize()
+
+
+def test_a_wait_for_an_earlier_replay_does_not_hide_a_later_ones_bad_row(device, stream):
+    dst, src, rows = device.empty(1, "uint8", stream), device.zeros(3, "uint8", stream), stream.upload([0])
+    sequence = cb.PreparedSequence(stream.copy_rows, dst, src, None, rows)
+    earlier = stream.record()
+    stream.fill(rows, 3)
+    sequence.enqueue()
+    device.trim()
+    with suppress(IndexError):
+        earlier.synchronize()
+    with pytest.raises(IndexError, match="row 3"):
+        stream.synchronize()
+    stream.synchronize()
+
+
+@pytest.mark.parametrize("length", [0, 3])
+def test_the_device_reports_for_a_stream_that_was_closed(device, length):
+    with device.stream() as own:
+        own.copy_rows(device.empty((length, 2), "uint8"), device.empty((1, 2), "uint8"), own.upload([5]))
+    del own
+    device.trim()
+    with pytest.raises(IndexError, match="row 5"):
+        device.synchronize()

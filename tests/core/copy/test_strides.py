@@ -98,6 +98,8 @@ def test_a_broadcast_view_is_read_and_filled_but_not_copied_to(device, stream, p
         for source in (np.zeros(view.shape, "float32"), device.empty(view.shape, "float32")):
             with pytest.raises(ValueError, match="make elements share memory"):
                 stream.copy(view, source)
+    with pytest.raises(ValueError, match="make elements share memory"):
+        stream.copy(np.lib.stride_tricks.as_strided(np.zeros(1, "float32"), (300,), (0,)), row)
     stream.fill(rows, 2)
     assert (stream.download(row) == 2).all()
 
@@ -178,3 +180,9 @@ def test_strided_work_is_repeated(device, stream, way):
         values[:, 1::4] = 5
         assert bytes_in(stream, turned) == values.T.tobytes()
         assert bytes_in(stream, columns) == values[:, 512:1536].tobytes()
+
+
+def test_a_buffer_without_axes_has_no_rows_to_list(device):
+    assert [row.shape for row in device.empty((2, 3), "uint8").T] == [(2,)] * 3
+    with pytest.raises(TypeError, match="0-d"):
+        list(device.empty((), "uint8"))

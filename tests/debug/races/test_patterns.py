@@ -43,3 +43,10 @@ def test_rows_on_the_device_count_as_the_whole_array(device, stream, other):
     stream.copy_rows(buffer, device.zeros((1, 6), "int32", stream), stream.upload([0]))
     with pytest.raises(cb.RaceError, match="copy rows"):
         other.fill(buffer[3], 0)
+
+
+def test_the_error_counts_only_the_shared_bytes(device, stream, other):
+    buffer = device.empty((4, 4), "float32")
+    stream.fill(buffer[:, :3], 0)
+    with pytest.raises(cb.RaceError, match="share 16 bytes"):
+        other.fill(buffer[:, 2:], 0)

@@ -133,8 +133,8 @@ def test_the_last_few_are_kept_and_a_request_is_met(stream, tmp_path):
 
 
 def test_training_goes_on_during_a_write_and_does_not_change_it(stream, tmp_path, monkeypatch):
-    released, save = threading.Event(), safetensors.numpy.save_file
-    monkeypatch.setattr(safetensors.numpy, "save_file", lambda *it: released.wait(PATIENCE) and save(*it))
+    released, save = threading.Event(), os.pwrite
+    monkeypatch.setattr(os, "pwrite", lambda *it: released.wait(PATIENCE) and save(*it))
     with solver_for(
         Regression(stream), stream, callbacks=[snapshots := train.Snapshots(tmp_path, 5)]
     ) as solver:

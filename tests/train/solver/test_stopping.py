@@ -208,8 +208,8 @@ def test_a_signal_in_an_evaluation_between_calls_gets_its_snapshot(stream, tmp_p
 
 
 def test_a_signal_lets_a_save_between_calls_finish(stream, tmp_path, monkeypatch):
-    write = train.Snapshot.write
-    monkeypatch.setattr(train.Snapshot, "write", lambda *it: signal.raise_signal(signal.SIGINT) or write(*it))
+    write = train.Snapshot._save
+    monkeypatch.setattr(train.Snapshot, "_save", lambda *it: signal.raise_signal(signal.SIGINT) or write(*it))
     solver = train.Solver(Regression(stream), endless(stream), SGD, stream=stream)
     solver.step(3)
     with pytest.raises(KeyboardInterrupt):

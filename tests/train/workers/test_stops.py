@@ -143,16 +143,16 @@ def test_a_stop_waits_for_a_slow_snapshot(team, tmp_path, monkeypatch, by_hand):
     """The disk takes until the root has looked ten times whether the stop is overdue."""
     looks, write, is_overdue = (
         threading.Semaphore(0),
-        train.Snapshot.write,
+        os.pwrite,
         WorkerGroup.is_overdue,
     )
 
-    def slowly(snapshot, path):
+    def slowly(*args):
         monkeypatch.setattr(running, "_SECONDS_FOR_A_CANCEL", -100)
         monkeypatch.setattr(WorkerGroup, "is_overdue", lambda *args: looks.release() or is_overdue(*args))
         assert all(looks.acquire(timeout=PATIENCE) for _ in range(10))
         monkeypatch.undo()
-        write(snapshot, path)
+        return write(*args)
 
     class Saving(train.Callback):
         def on_finish(self, solver):
@@ -161,7 +161,7 @@ def test_a_stop_waits_for_a_slow_snapshot(team, tmp_path, monkeypatch, by_hand):
     def saving():
         return Saving() if by_hand else train.Snapshots(tmp_path)
 
-    monkeypatch.setattr(train.Snapshot, "write", slowly)
+    monkeypatch.setattr(os, "pwrite", slowly)
     [(iteration, stopped), _] = train.run_workers(
         team(2), lambda it: solve(it, callbacks=[At(5, it.cancel.set), saving()])
     )

@@ -1,0 +1,346 @@
+"""Brings tensors from files to a device, through the stream's ring."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cudabind._backends.host.memory import array_at
+from cudabind._backends.threads import touch_pages
+from cudabind._engine import (
+    Buffer,
+    Stream,
+    admit_sides,
+    as_side,
+    buffer_in,
+    byte_view,
+    copy_buffers,
+    host_view,
+    layout_of,
+    observers,
+    overlap,
+    refuse_in_sequence,
+    span_of,
+    storage_of,
+    stream_state,
+    waits,
+)
+from cudabind._engine.values import native
+from cudabind.core.copy import staging, strided
+from cudabind.core.copy.axes import runs_between, table_of
+from cudabind.errors import BadFile, CaptureError, Timeout, Unavailable
+from cudabind.files.finding import Found, Paths, find_tensors
+from cudabind.files.format import Entry
+from cudabind.files.inspection import Inspect, Inspector
+from cudabind.files.reading import OpenFile
+
+CHUNK = 32 << 20
+_ALIGNMENT = 256
+_MOST_SHARING, _SHARED_BLOCK = 256 << 10, 2 << 20  # new tensors up to the first share blocks of the second
+_MOST_INSPECTORS = 16
+
+
+def load_tensors(
+    paths: Paths,
+    stream: Stream | None,
+    names: Iterable[str] | None = None,
+    into: Mapping[str, Any] | None = None,
+    *,
+    slices: Mapping[str, Any] | None = None,
+    timeout: float | None = None,
+    progress: bool = False,
+    inspect: Inspect | None = None,
+) -> dict[str, Any]:
+    """Load safetensors files, and return buffers by name, which are ready in `stream`'s order.
+
+    `paths` is a file, a list of them, or a Hugging Face folder or index. It loads `names`, or else the
+    keys of `into`, or else all. `into` has existing arrays to fill, as a `state_dict` does, and `slices`
+    has an index such as `np.s_[:, 512:1024]` for each tensor of which only a part is wanted. With None
+    for a stream, the results are NumPy arrays. `progress` shows tqdm's bar. `inspect(name, offset, data)`
+    is shown all bytes, piece by piece, in any order and on several threads.
+
+    It waits for the reads, for at most `timeout` seconds, but not for the last uploads. A bad file, name,
+    shape or dtype raises `BadFile` before anything is written.
+    """
+    left, slices = waits.countdown(timeout), slices or {}
+    if isinstance(names, str):
+        raise TypeError("names must be a collection of strings, not one string")
+    if stream is not None:
+        refuse_in_sequence("load_tensors")
+        if stream_state(stream).capturing:
+            raise CaptureError("load_tensors cannot be captured in a graph")
+    wanted = dict.fromkeys(names) if names is not None else None if into is None else dict.fromkeys(into)
+    with ExitStack() as stack:
+        found = find_tensors(stack, paths, wanted)
+        targets = {
+            name: _target(stream, name, it) for name, it in (into or {}).items() if name in (wanted or ())
+        }
+        tensors = _plan(found, wanted, targets, slices)
+        inspector = stack.enter_context(Inspector(inspect, left, _MOST_INSPECTORS))
+        advance = _progress(stack, sum(it.nbytes for each in tensors.values() for it in each), progress)
+        if stream is not None and not all(isinstance(it, Buffer) for it in targets.values()):
+            stream.synchronize(left())  # as before any copy to the host
+        loaded = dict(targets)
+        for file, own in tensors.items():
+            loader = _Loader(file, stream, inspector, advance, left)
+            loaded |= loader.load(own)
+            file.require_unchanged()
+            file.close()
+        inspector.finish()
+    return loaded if wanted is None else {name: loaded[name] for name in wanted}
+
+
+def _progress(stack: ExitStack, nbytes: int, wanted: bool) -> Callable[[int], object]:
+    if not wanted:
+        return int
+    try:
+        from tqdm import tqdm
+    except ImportError as error:
+        raise Unavailable("a progress bar needs tqdm: install cudabind's progress extra") from error
+    return stack.enter_context(tqdm(desc="loading", total=nbytes, unit="B", unit_scale=True)).update
+
+
+# Checks
+
+
+class _Tensor(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    nbytes: int
+    run: int  # the bytes that lie end to end in the file
+    starts: int | NDArray[np.int64]  # of each run
+    target: Buffer | NDArray[Any] | None
+
+
+def _target(stream: Stream | None, name: str, array: object) -> Any:
+    try:
+        side = host_view(array) if stream is None else as_side(stream, array, True, None)
+        if stream is not None:
+            admit_sides(stream, side, None)
+            observers.check_ahead("load_tensors", stream_state(stream), side)
+        elif isinstance(side, np.ndarray) and not side.flags.writeable:
+            raise ValueError("the destination array is read-only")
+    except (TypeError, ValueError) as error:
+        error.add_note(f"That array is into[{name!r}].")
+        raise
+    return side
+
+
+def _plan(
+    found: Found, wanted: Mapping[str, None] | None, targets: dict[str, Any], slices: Mapping[str, Any]
+) -> dict[OpenFile, list[_Tensor]]:
+    tied = _tied(targets, found)
+    for name in (*(wanted or ()), *slices):
+        if name not in found.tensors and name not in tied and name not in found.unopened:
+            raise found.lacking(name)
+    tensors: dict[OpenFile, list[_Tensor]] = {}
+    for name, file in found.tensors.items():
+        if wanted is not None and name not in wanted:
+            continue
+        entry, target = file.entries[name], targets.get(name)
+        it = _Tensor(name, entry.shape, entry.dtype, entry.nbytes, entry.nbytes, entry.start, target)
+        if name in slices:
+            it = _sliced(it, entry, slices[name])
+        if target is not None and (target.shape != it.shape or native(target.dtype) != it.dtype):
+            part = "a slice of " * (name in slices)
+            raise BadFile(
+                f"{file.path} has {part}{name!r} as {it.dtype} of shape {it.shape}, but it is to go into "
+                f"{target.dtype} of shape {target.shape}. Nothing is converted."
+            )
+        if name not in tied:
+            tensors.setdefault(file, []).append(it)
+    return tensors
+
+
+def _tied(targets: dict[str, Any], found: Found) -> set[str]:
+    """The names that need no loading, since they are the same array as one that is loaded.
+
+    Files leave tied weights out. If they have several, the last wins, as in `load_state_dict`.
+    """
+    alike: dict[object, list[str]] = {}
+    for name, it in targets.items():
+        if it.size:
+            address = it.ptr if isinstance(it, Buffer) else it.ctypes.data
+            alike.setdefault((address, it.shape, it.strides, it.dtype), []).append(name)
+    tied, loaded = set(), []
+    for names in alike.values():
+        if (last := next((name for name in names[::-1] if name in found.tensors), None)) is not None:
+            tied |= set(names) - {last}
+            if isinstance(targets[last], Buffer):
+                loaded.append((*span_of(targets[last]), last))
+    reaching: list[tuple[int, str]] = []
+    for start, end, name in sorted(loaded):
+        reaching = [each for each in reaching if each[0] > start]
+        for _, other in reaching:
+            if overlap(targets[name], targets[other]):
+                raise ValueError(f"into[{other!r}] and into[{name!r}] overlap in part")
+        reaching.append((end, name))
+    return tied
+
+
+def _sliced(it: _Tensor, entry: Entry, index: Any) -> _Tensor:
+    parts = index if isinstance(index, tuple) else (index,)
+    for part in parts:
+        if not (
+            isinstance(part, int | np.integer)
+            or part is ...
+            or (isinstance(part, slice) and part.step in (None, 1))
+        ):
+            raise TypeError(
+                f"slices[{it.name!r}] takes integers, slices without a step and ..., not {part!r}"
+            )
+    try:  # an array whose addresses are the file's offsets, and which is never read
+        view = array_at(entry.start, it.shape, it.dtype)[(*parts, *(() if ... in parts else (...,)))]
+    except IndexError as error:
+        raise IndexError(f"slices[{it.name!r}] does not fit its shape {it.shape}: {error}") from None
+    it = it._replace(shape=view.shape, nbytes=view.nbytes)
+    if not view.nbytes:
+        return it
+    runs = runs_between(
+        view.shape, layout_of(view.shape, it.dtype).strides, view.shape, view.strides, view.itemsize, False
+    )
+    assert runs is not None
+    return it._replace(
+        run=runs.run, starts=table_of(runs, 0, view.ctypes.data)[1] if runs.axes else view.ctypes.data
+    )
+
+
+# Reading
+
+
+class _Loader:
+    """Of one file. It lists pieces until they fill a slot, and then reads and uploads them together."""
+
+    def __init__(
+        self,
+        file: OpenFile,
+        stream: Stream | None,
+        inspector: Inspector,
+        advance: Callable[[int], object],
+        left: staging.Left,
+    ) -> None:
+        self._file, self._stream, self._inspector, self._advance = file, stream, inspector, advance
+        self._left, self._room = left, CHUNK
+        if (
+            stream is not None
+            and (largest := staging.largest_slot(stream_state(stream).owner)) < staging.LARGEST_SLOT
+        ):
+            self._room = largest
+        self._clear()
+
+    def _clear(self) -> None:
+        self._used = 0
+        self._pieces: list[int] = []  # for each, its place in the slot, its offset in the file, and its size
+        self._uploads: list[tuple[Buffer, int]] = []  # each with its place
+        self._shown: list[tuple[str, int, int, int]] = []
+
+    def load(self, tensors: list[_Tensor]) -> dict[str, Any]:
+        stream, loaded = self._stream, dict[str, Any]()
+        small: list[_Tensor] = []
+        small_bytes, block = 0, min(_SHARED_BLOCK, self._room)
+        for it in tensors:
+            if stream is None or isinstance(it.target, np.ndarray):
+                loaded[it.name] = self._to_host(it)
+            elif it.target is None and it.nbytes <= min(_MOST_SHARING, block):
+                if small_bytes + it.nbytes > block:
+                    loaded |= self._to_one_block(stream, small, small_bytes)
+                    small, small_bytes = [], 0
+                small.append(it)
+                small_bytes += _aligned(it.nbytes)
+                loaded[it.name] = None  # which keeps its place in the order
+            else:
+                loaded[it.name] = dst = (
+                    stream.device.empty(it.shape, it.dtype, stream) if it.target is None else it.target
+                )
+                for start, part in staging.parts_of(dst, self._room) if it.nbytes else ():
+                    self._list(it, start, part.nbytes, self._place_for(part))
+        if stream is not None:
+            loaded |= self._to_one_block(stream, small, small_bytes)
+            self._flush(stream)
+        return loaded
+
+    def _to_one_block(self, stream: Stream, tensors: list[_Tensor], nbytes: int) -> dict[str, Buffer]:
+        """An allocation and a copy for each would take far longer than their bytes."""
+        block, views, offset = stream.device.empty(nbytes, np.uint8, stream), {}, 0
+        storage, address, place = storage_of(block), block.ptr, self._place_for(block) if nbytes else 0
+        for it in tensors:
+            views[it.name] = buffer_in(storage, address + offset, layout_of(it.shape, it.dtype), False)
+            if it.nbytes:
+                self._list(it, 0, it.nbytes, place + offset)
+            offset += _aligned(it.nbytes)
+        return views
+
+    def _place_for(self, dst: Buffer) -> int:
+        if self._used + dst.nbytes > self._room and self._stream is not None:
+            self._flush(self._stream)
+        place, self._used = self._used, self._used + _aligned(dst.nbytes)
+        self._uploads.append((dst, place))
+        return place
+
+    def _list(self, it: _Tensor, start: int, nbytes: int, place: int) -> None:
+        """These of a tensor's bytes are to be read to `place`."""
+        if isinstance(it.starts, int):
+            self._pieces += place, it.starts + start, nbytes
+        else:
+            edges = np.arange(start // it.run, (start + nbytes - 1) // it.run + 2) * it.run
+            cut = np.clip(edges, start, start + nbytes)
+            offsets = it.starts[edges[:-1] // it.run] + cut[:-1] - edges[:-1]
+            self._pieces += np.stack([cut[:-1] - start + place, offsets, np.diff(cut)], 1).ravel().tolist()
+        if self._inspector.wanted:
+            self._shown.append((it.name, start, place, nbytes))
+
+    def _read(self, address: int, for_link: bool) -> None:
+        if not self._left():
+            raise Timeout(f"{self._file.path} was still being read at the deadline")
+        pieces = np.array(self._pieces).reshape(-1, 3).T
+        pieces[0] += address
+        self._file.read(pieces, for_link and not self._inspector.wanted)
+        self._advance(int(pieces[2].sum()))
+
+    def _show(self, memory: NDArray[np.uint8]) -> None:
+        for name, start, place, nbytes in self._shown:
+            self._inspector.add(name, start, memory[place : place + nbytes])
+        self._clear()
+
+    def _flush(self, stream: Stream) -> None:
+        if not self._uploads:
+            return
+        slot, memory = staging.slot_for(stream, (self._used,), np.dtype(np.uint8), self._left, self._room)
+        self._read(slot.ptr, True)
+        plain = []
+        for dst, place in self._uploads:
+            if dst.contiguous and not dst.pinned and dst.device is stream.device:
+                plain.append((dst, place))
+            else:
+                copy_buffers(stream, dst, byte_view(slot, place, dst.nbytes))
+        if plain:  # by the copy engines, since a kernel would first have to be compiled
+            table = np.array([(dst.ptr, slot.ptr + place, dst.nbytes) for dst, place in plain]).T
+            strided.by_engines(
+                stream, table, strided.Operands((slot,), tuple(dst for dst, _ in plain), "load")
+            )
+        self._show(memory)
+
+    def _to_host(self, it: _Tensor) -> NDArray[Any]:
+        if self._stream is not None:
+            self._flush(self._stream)
+        target: Any = it.target
+        direct = target is not None and target.flags.c_contiguous and target.dtype == it.dtype
+        landing: NDArray[Any] = target if direct else np.empty(it.shape, it.dtype)
+        memory = landing.reshape(-1).view(np.uint8)
+        for start in range(0, it.nbytes, CHUNK):
+            touch_pages(memory.ctypes.data + start, nbytes := min(CHUNK, it.nbytes - start))
+            self._list(it, start, nbytes, start)
+            self._read(memory.ctypes.data, False)
+            self._show(memory)
+        if target is not None and not direct:
+            target[...] = landing
+        return landing if target is None else target
+
+
+def _aligned(nbytes: int) -> int:
+    return (nbytes + _ALIGNMENT - 1) & -_ALIGNMENT

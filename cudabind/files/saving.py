@@ -1,0 +1,306 @@
+"""Takes tensors at a point of a stream, and writes them to a file on a thread of its own."""
+
+from __future__ import annotations
+
+import errno
+import os
+import threading
+import traceback
+import uuid
+from collections.abc import Callable, Collection, Iterator, Mapping
+from concurrent.futures import Future
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cudabind._backends.host.memory import array_at
+from cudabind._engine import (
+    Buffer,
+    Event,
+    Stream,
+    as_numpy,
+    byte_view,
+    refuse_in_sequence,
+    stream_state,
+    take_source,
+    waits,
+)
+from cudabind._engine.values import native
+from cudabind.core.copy import staging, strided
+from cudabind.errors import CaptureError, OutOfMemory, Timeout
+from cudabind.files.finding import PathLike
+from cudabind.files.format import Header
+from cudabind.files.inspection import Inspect, Inspector
+
+_CHUNK = 16 << 20
+_LATE_METADATA = 1 << 10
+_MOST_INSPECTORS = 4  # which keep up with a disk, and leave the program its cores
+
+
+class Saving(Future[None]):
+    """The future of a `save_tensors`. It is done once the file is on the disk, and cannot be cancelled."""
+
+    copied: Event | None = None
+    """Set if buffers in `unchanged` are being read beside the stream. They may change after this event."""
+
+
+def save_tensors(
+    path: PathLike,
+    tensors: Mapping[str, Any],
+    stream: Stream | None,
+    metadata: Mapping[str, str] | None = None,
+    *,
+    unchanged: Collection[str] = (),
+    timeout: float | None = None,
+    inspect: Inspect | None = None,
+    finish: Callable[[], Mapping[str, str]] | None = None,
+) -> Saving:
+    """Write a safetensors file with the values that arrays have at this point of `stream`.
+
+    It copies them on the device if there is room, and else to pinned memory, and returns at once. It waits
+    only to copy host arrays, and where neither has room. `path` gets the whole file, or stays as it was.
+    The future raises what went wrong, also after `timeout` seconds. With None for a stream, the tensors
+    are host arrays, and the call waits for the file.
+
+    `unchanged` names tensors that the stream need not wait for: host arrays that stay as they are until
+    the future is done, and buffers that do until its `copied`. `inspect` is as for `load_tensors`. Then
+    `finish()` may give further metadata, of up to 1 KiB, or raise to keep the old file.
+    """
+    path, left = Path(os.path.expanduser(path)).absolute(), waits.countdown(timeout)
+    if stream is not None:
+        refuse_in_sequence("save_tensors")
+        if stream_state(stream).capturing:
+            raise CaptureError("save_tensors cannot be captured in a graph")
+    sources = {name: _source(stream, name, array, left) for name, array in tensors.items()}
+    # The widest first, so that all are aligned though they lie end to end.
+    sources = dict(sorted(sources.items(), key=lambda item: -item[1].dtype.itemsize))
+    header = Header(sources, metadata or {}, _LATE_METADATA if finish else 0)
+    saving, stack = Saving(), ExitStack()
+    saving.set_running_or_notify_cancel()
+    try:
+        file = stack.enter_context(_NewFile(path))
+        contents = _Contents(stack, stream, sources, set(sources if stream is None else unchanged), left)
+        inspector = stack.enter_context(Inspector(inspect, left, _MOST_INSPECTORS))
+        saving.copied, job = (
+            contents.copied,
+            (saving, stack, file, header, contents, inspector, finish or dict),
+        )
+        if stream is None:
+            _write(*job)
+        else:  # which the interpreter waits for at exit
+            threading.Thread(target=_write, args=job, name="cudabind save", daemon=False).start()
+    except BaseException:
+        stack.close()
+        raise
+    return saving
+
+
+def _source(stream: Stream | None, name: str, array: object, left: staging.Left) -> Any:
+    try:
+        if stream is None:
+            return as_numpy(array)
+        source = take_source(stream, array, left())
+        if isinstance(source, Buffer) and source.device.kind != stream.device.kind:
+            raise ValueError(f"device mismatch: {stream} cannot save {source}")
+    except (TypeError, ValueError) as error:
+        error.add_note(f"That array is tensors[{name!r}].")
+        raise
+    return source
+
+
+def _write(
+    saving: Saving,
+    stack: ExitStack,
+    file: _NewFile,
+    header: Header,
+    contents: _Contents,
+    inspector: Inspector,
+    finish: Callable[[], Mapping[str, str]],
+) -> None:
+    try:
+        with stack:
+            _write_contents(file, header.nbytes, contents, inspector)
+            inspector.finish()
+            file.write(header.packed(finish()), 0)
+            file.commit()
+    except Exception as error:
+        traceback.clear_frames(error.__traceback__)  # or the future would keep the copy of the tensors
+        saving.set_exception(error)
+    else:
+        saving.set_result(None)
+
+
+def _write_contents(file: _NewFile, offset: int, contents: _Contents, inspector: Inspector) -> None:
+    for data, pieces in contents.chunks():
+        for piece in pieces:
+            inspector.add(*piece)
+        file.write(data, offset)
+        offset += len(data)
+
+
+class _Segment(NamedTuple):
+    """Bytes of the file that also lie end to end in memory. Each of their tensors has its start and end."""
+
+    memory: Buffer | NDArray[np.uint8]
+    tensors: list[tuple[str, int, int]]
+
+
+_Chunk = tuple[NDArray[np.uint8], list[tuple[str, int, NDArray[np.uint8]]]]
+
+
+class _Contents:
+    """The tensors' values, which the program can no longer change."""
+
+    def __init__(
+        self,
+        stack: ExitStack,
+        stream: Stream | None,
+        sources: dict[str, Any],
+        unchanged: set[str],
+        left: staging.Left,
+    ) -> None:
+        self._left, self._segments = left, list[_Segment]()
+        self.copied: Event | None = None
+        self._own: Stream | None = None
+        stack.callback(self._segments.clear)
+        buffers = {name: it for name, it in sources.items() if isinstance(it, Buffer) and it.nbytes}
+        places: dict[str, Buffer] = {}
+        if stream is not None and buffers:
+            self._own = stack.enter_context(stream.device.stream(name="save"))
+            places = self._copy(stream, self._own, buffers, unchanged)
+        run: list[str] = []
+        for name, it in sources.items():
+            if name in places:
+                run.append(name)
+            elif it.nbytes:
+                self._add_run(run, places)
+                if stream is not None and isinstance(it, Buffer):
+                    array = stream.download(it, left())
+                else:
+                    array = np.array(
+                        it, native(it.dtype), order="C", copy=None if name in unchanged else True
+                    )
+                self._segments.append(_Segment(array.reshape(-1).view(np.uint8), [(name, 0, it.nbytes)]))
+        self._add_run(run, places)
+
+    def _add_run(self, run: list[str], places: dict[str, Buffer]) -> None:
+        if run:
+            first = places[run[0]]
+            spans = [(name, (at := places[name].ptr - first.ptr), at + places[name].nbytes) for name in run]
+            self._segments.append(_Segment(byte_view(first, 0, spans[-1][2]), spans))
+            run.clear()
+
+    def _copy(
+        self, stream: Stream, own: Stream, buffers: dict[str, Buffer], unchanged: set[str]
+    ) -> dict[str, Buffer]:
+        """Returns where each one's bytes are going, or nothing if there is no room."""
+        if (whole := _room(stream, sum(it.nbytes for it in buffers.values()))) is None:
+            return {}
+        places, offset = {}, 0
+        for name, it in buffers.items():
+            places[name], offset = byte_view(whole, offset, it.nbytes), offset + it.nbytes
+        later = unchanged & buffers.keys() if whole.pinned else set()
+        _enqueue(stream, [(places[name], it) for name, it in buffers.items() if name not in later])
+        own.wait(stream)
+        if later:
+            _enqueue(own, [(places[name], it) for name, it in buffers.items() if name in later])
+            self.copied = own.record()
+        return places
+
+    def chunks(self) -> Iterator[_Chunk]:
+        """In the file's order, each with its pieces of tensors."""
+        if self._own is not None:
+            self._own.record(self._own.device.event(blocking=True)).synchronize(self._left())
+        for memory, tensors in self._segments:
+            first = 0
+            for start, data in self._on_host(memory):
+                if not self._left():
+                    raise Timeout("save_tensors was still writing at its deadline")
+                end, pieces = start + len(data), []
+                while first < len(tensors) and tensors[first][1] < end:
+                    name, begin, stop = tensors[first]
+                    pieces.append((name, max(start - begin, 0), data[max(begin - start, 0) : stop - start]))
+                    if stop > end:
+                        break
+                    first += 1
+                yield data, pieces
+
+    def _on_host(self, memory: Buffer | NDArray[np.uint8]) -> Iterator[tuple[int, NDArray[np.uint8]]]:
+        if isinstance(memory, Buffer) and not memory.pinned and (own := self._own) is not None:
+            # The disk is far slower than the link, so one chunk at a time keeps it busy.
+            arrived = own.device.event(blocking=True)
+            for start, part in staging.parts_of(memory, staging.largest_slot(stream_state(own).owner)):
+                slot, data = staging.slot_for(own, part.shape, part.dtype, self._left)
+                own.copy(slot, part)
+                own.record(arrived).synchronize(self._left())
+                own.done()  # which lets go of the slot
+                yield start, data
+            return
+        if isinstance(memory, Buffer):
+            memory = array_at(memory.ptr, memory.shape, memory.dtype, None, memory)
+        for start in range(0, len(memory), _CHUNK):
+            yield start, memory[start : start + _CHUNK]
+
+
+def _room(stream: Stream, nbytes: int) -> Buffer | None:
+    device = stream.device
+    with suppress(OutOfMemory):
+        if device.has_room(nbytes):
+            return device.empty(nbytes, np.uint8, stream)
+    with suppress(OutOfMemory):
+        if nbytes <= stream_state(stream).owner.allocator.pinned_room():
+            return device.pinned(nbytes, np.uint8)
+    return None
+
+
+def _enqueue(stream: Stream, pairs: list[tuple[Buffer, Buffer]]) -> None:
+    """Bytes from tensors. By the copy engines where they can, since loading a kernel would wait."""
+    plain = []
+    for dst, src in pairs:
+        if src.contiguous and not src.pinned and src.device is stream.device:
+            plain.append((dst, src))
+        else:
+            stream.copy(dst.view(src.shape, src.dtype), src)
+    if plain:
+        table = np.array([(dst.ptr, src.ptr, src.nbytes) for dst, src in plain]).T
+        dsts, srcs = zip(*plain, strict=True)
+        strided.by_engines(stream, table, strided.Operands(srcs, dsts, "save"))
+
+
+class _NewFile:
+    """It gets its name only once it is whole and on the disk."""
+
+    def __init__(self, path: Path) -> None:
+        if path.is_dir():
+            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), str(path))
+        self._path, self._partial = path, path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.partial")
+        self._descriptor = os.open(self._partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+
+    def write(self, data: Any, offset: int) -> None:
+        rest, start = memoryview(data), offset
+        while rest:
+            written = os.pwrite(self._descriptor, rest, offset)
+            rest, offset = rest[written:], offset + written
+        # The disk then works while we do. Pages that are not written yet stay in the cache.
+        os.posix_fadvise(self._descriptor, start, offset - start, os.POSIX_FADV_DONTNEED)
+
+    def commit(self) -> None:
+        os.fsync(self._descriptor)
+        self._partial.replace(self._path)
+        folder = os.open(self._path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+    def __enter__(self) -> _NewFile:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, *rest: object) -> None:
+        if isinstance(error, OSError) and error.errno and error.filename is None:
+            error.filename = str(self._path)
+        self._partial.unlink(missing_ok=True)
+        os.close(self._descriptor)

@@ -1,0 +1,98 @@
+"""How a snapshot's state leaves the device, and comes back."""
+
+import zlib
+
+import numpy as np
+import pytest
+import safetensors.numpy
+from hypothesis import given
+from hypothesis import strategies as st
+
+import cudabind as cb
+from cudabind import train
+from cudabind.files import saving
+from cudabind.train.snapshots.digest import Digest
+from support.rules import Regression, samples, uploaded
+from support.running import GLANCE, PATIENCE
+
+
+@given(st.dictionaries(st.text(max_size=3), st.binary(max_size=300)), st.integers(1, 64), st.randoms())
+def test_the_checksum_of_pieces_is_that_of_the_whole(tensors, step, random):
+    digest, crc = (
+        Digest({name: ((len(it),), np.dtype("u1")) for name, it in tensors.items()}),
+        zlib.crc32(b"head"),
+    )
+    pieces = [
+        (name, at, np.frombuffer(it[at : at + step], "u1"))
+        for name, it in tensors.items()
+        for at in range(0, len(it), step)
+    ]
+    for piece in random.sample(pieces, len(pieces)):
+        digest.add(*piece)
+    for name, it in sorted(tensors.items()):
+        crc = zlib.crc32(f"{name} uint8 [{len(it)}]".encode() + it, crc)
+    assert digest.checksum("head") == f"{crc:08x}"
+
+
+def solver_for(model, stream, **settings):
+    return train.Solver(
+        model, uploaded(stream, [samples(8)]) * 40, train.Adam(0.1), stream=stream, **settings
+    )
+
+
+def arrays_of(snapshot):
+    return {name: it.tobytes() for name, it in (snapshot.weights | snapshot.optimizer).items()}
+
+
+@pytest.mark.parametrize("iter_size", [1, 2])
+def test_without_room_the_update_waits_for_the_copy(device, stream, tmp_path, gate, monkeypatch, iter_size):
+    def stalled(own, pairs, usual=saving._enqueue):
+        if own is not stream:
+            gate.stall(own)
+        usual(own, pairs)
+
+    class Counting(Regression):
+        def forward_backward(self, stream, batch):
+            loss = super().forward_backward(stream, batch)
+            passes.append(stream.record())
+            return loss
+
+    monkeypatch.setattr(cb.Device, "has_room", lambda *args: False)
+    snapshots, passes = train.Snapshots(tmp_path, 6), []
+    model = Counting(stream) if iter_size > 1 else Regression(stream)
+    with solver_for(
+        model, stream, iter_size=iter_size, graphs=iter_size == 1, callbacks=[snapshots]
+    ) as solver:
+        solver.step(11)
+        snapshots.wait()
+        with monkeypatch.context() as patch:
+            patch.setattr(saving, "_enqueue", stalled)
+            solver.step(1)
+        expected = solver.snapshot()
+        solver.step(1)
+        for event in passes:  # which go on beside the copy, unless they share the update's graph
+            event.synchronize(PATIENCE)
+        with pytest.raises(cb.Timeout):
+            stream.synchronize(GLANCE)
+        gate.open()
+        snapshots.wait()
+        assert arrays_of(train.Snapshot.read(snapshots.paths[-1])) == arrays_of(expected)
+        solver.restore(snapshots.paths[-1])
+        assert arrays_of(solver.snapshot()) == arrays_of(expected)
+
+
+def test_frozen_weights_are_downloaded_again_only_if_they_have_changed(stream, tmp_path, monkeypatch):
+    def download(own, buffer, timeout=None, usual=cb.Stream.download):
+        sizes.append(buffer.size)
+        return usual(own, buffer, timeout)
+
+    model, sizes = Regression(stream), []
+    model.frozen = {"table": stream.upload(np.arange(1234.0))}
+    monkeypatch.setattr(cb.Stream, "download", download)
+    with solver_for(model, stream) as solver:
+        for number, (downloads, first) in enumerate([(1, 0), (1, 0), (2, 7), (2, 7)]):
+            stream.fill(model.frozen["table"][0], first)
+            solver.step(1)
+            solver.save(path := tmp_path / f"{number}")
+            assert safetensors.numpy.load_file(path)["weights/table"].tolist() == [first, *range(1, 1234)]
+            assert sizes.count(1234) == downloads
