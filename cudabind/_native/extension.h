@@ -73,7 +73,6 @@ int64_t cb_gather(const cb_field *fields, char *const *outs, int field_count, in
 /* From this size on, pinned memory is filled sooner by writing past the cache. */
 enum { CB_UNCACHED_UPLOAD = 32768 };
 
-void *cb_copy_uncached(void *to, const void *from, size_t nbytes);
 void cb_stage(uintptr_t pinned, const char *pageable, size_t nbytes, int threads, int uncached);
 void cb_unstage(char *pageable, uintptr_t pinned, size_t nbytes, int threads, int uncached);
 /* The table is as for cb_copy_batch, of host memory. */
@@ -93,7 +92,7 @@ void cb_unmap(uintptr_t address, size_t nbytes);
 /* read.c */
 
 typedef struct {
-    int file, uncached;
+    int file;
     const char *mapping;          /* of the whole file, or NULL to read by system calls */
     int64_t unmap_from, unmap_to; /* a range of it that is no longer needed */
     int64_t count;

@@ -13,9 +13,7 @@ enum { LINE = 64, PAGE = 4096, PAGES = 4, SHARE_BYTES = 64 << 10 };
 #include <emmintrin.h>
 
 /* Writes past the cache. Reads several pages by turns, since the hardware prefetches within a page only. */
-void *cb_copy_uncached(void *to, const void *from, size_t nbytes) {
-    char *dst = to;
-    const char *src = from;
+static void copy_uncached(char *dst, const char *src, size_t nbytes) {
     size_t head = -(uintptr_t)dst % LINE, done = head < nbytes ? head : nbytes;
     memcpy(dst, src, done);
     for (; done + PAGES * PAGE <= nbytes; done += PAGES * PAGE)
@@ -27,10 +25,9 @@ void *cb_copy_uncached(void *to, const void *from, size_t nbytes) {
             }
     memcpy(dst + done, src + done, nbytes - done);
     _mm_sfence();
-    return to;
 }
 #else
-void *cb_copy_uncached(void *to, const void *from, size_t nbytes) { return memcpy(to, from, nbytes); }
+#define copy_uncached memcpy
 #endif
 
 typedef struct {
@@ -49,7 +46,7 @@ static void copy_share(const void *argument, int64_t first, int64_t end) {
     const move *it = argument;
     first = edge(it, first), end = edge(it, end);
     if (it->uncached)
-        cb_copy_uncached(it->dst + first, it->src + first, end - first);
+        copy_uncached(it->dst + first, it->src + first, end - first);
     else
         memcpy(it->dst + first, it->src + first, end - first);
 }

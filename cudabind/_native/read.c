@@ -29,7 +29,7 @@ static void advise(const char *mapping, int64_t start, int64_t end, int advice) 
 static int read_piece(const cb_reading *it, char *dst, int64_t offset, int64_t nbytes) {
     if (it->mapping) { /* One call maps the pages far sooner than their faults would. */
         if (nbytes >= LEAST_POPULATED) advise(it->mapping, offset, offset + nbytes, POPULATE_READ);
-        (it->uncached ? cb_copy_uncached : memcpy)(dst, it->mapping + offset, nbytes);
+        memcpy(dst, it->mapping + offset, nbytes);
         return 0;
     }
     while (nbytes) {

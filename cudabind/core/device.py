@@ -251,8 +251,14 @@ class Device:
         allocator.reclaim()
         return allocator.statistics()
 
-    def trim(self, *, timeout: float | None = None) -> None:
-        """Wait as `synchronize` does, then give cached memory and library handles back to the system."""
+    def trim(self, *, timeout: float | None = None, wait: bool = True) -> None:
+        """Wait as `synchronize` does, then give cached memory and library handles back to the system.
+
+        With `wait=False` it gives back only the cached device memory that can go without a wait.
+        """
+        if not wait:
+            self._state.allocator.trim_at_once()
+            return
         self._drain(timeout)
         self._state.allocator.trim()
         self._state.resources.destroy_spares()

@@ -36,10 +36,10 @@ def list_tensors(paths: Paths) -> TensorList:
     """The names, shapes and dtypes of what `load_tensors` would load. It reads only the headers."""
     with ExitStack() as stack:
         found = find_tensors(stack, paths, None)
-        entries = {name: file.entries[name] for name, file in found.tensors.items()}
+        kinds = {name: file.kinds[name] for name, file in found.tensors.items()}
         return TensorList(
-            shapes={name: entry.shape for name, entry in entries.items()},
-            dtypes={name: entry.dtype for name, entry in entries.items()},
+            shapes={name: kind.shape for name, kind in kinds.items()},
+            dtypes={name: kind.dtype for name, kind in kinds.items()},
             metadata={key: value for file in found.files for key, value in file.metadata.items()},
         )
 
@@ -54,11 +54,11 @@ class Found:
     def add(self, file: OpenFile, names: Collection[str]) -> None:
         self.files.append(file)
         for name in names:
-            if name not in file.entries:
+            if name not in file.kinds:
                 raise BadFile(f"{file.path} lacks {name!r}, which its index puts there")
             if name in self.tensors:
                 raise BadFile(f"{name!r} is in both {self.tensors[name].path} and {file.path}")
-        self.tensors |= dict.fromkeys(sorted(names, key=file.entries.__getitem__), file)
+        self.tensors |= dict.fromkeys(sorted(names, key=file.starts.__getitem__), file)
 
     def lacking(self, name: str) -> BadFile:
         known = [*self.tensors, *self.unopened]
@@ -77,7 +77,7 @@ def find_tensors(stack: ExitStack, paths: Paths, wanted: Collection[str] | None)
     found = Found(given)
     for path in (each for one in given for each in _files_in(one)):
         if path.suffix != ".json":
-            found.add(file := stack.enter_context(OpenFile(path)), file.entries)
+            found.add(file := stack.enter_context(OpenFile(path)), file.kinds)
             continue
         for shard, names in _shards_of(path).items():
             if wanted is not None and not any(name in wanted for name in names):

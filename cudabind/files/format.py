@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import json
 import math
+import re
 from collections.abc import Mapping
 from functools import cache
+from itertools import accumulate
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
@@ -31,11 +33,12 @@ _METADATA = "__metadata__"
 _MOST_HEADER_BYTES = 100_000_000  # that the package reads
 
 
-class Entry(NamedTuple):
-    start: int  # in the file
-    nbytes: int
+class Kind(NamedTuple):
+    """Tensors that are alike share one, since a file may have very many."""
+
     shape: tuple[int, ...]
     code: str
+    nbytes: int
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -52,26 +55,31 @@ def code_of(dtype: np.dtype[Any]) -> str | None:
     return _CODES.get(dtype.name)
 
 
-def read_header(file: BinaryIO) -> tuple[dict[str, Entry], dict[str, str]]:
+def read_header(file: BinaryIO) -> tuple[dict[str, Kind], dict[str, int], dict[str, str]]:
+    """Each tensor's kind and its offset, in the file's order, and the metadata."""
+
+    @cache
+    def kind_of(code: str, *shape: int) -> Kind:
+        if code in _PACKED_BITS:
+            nbytes, row_bits = (math.prod(part) * _PACKED_BITS[code] for part in (shape, shape[-1:]))
+            return Kind((nbytes // 8,) if row_bits % 8 else (*shape[:-1], row_bits // 8), code, nbytes // 8)
+        if code not in _DTYPES:
+            raise BadFile(f"{file.name} has the dtype {code}, which this cudabind does not know")
+        return Kind(shape, code, math.prod(shape) * int(re.findall(r"\d+|$", code)[0] or 8) // 8)
+
     try:
-        with safetensors.safe_open(f"/proc/self/fd/{file.fileno()}", "numpy"):  # the very file that is open
-            length = int.from_bytes(file.read(8), "little")
-            header = json.loads(file.read(length))
-    except (safetensors.SafetensorError, ValueError) as error:
-        file.seek(0)
+        with safetensors.safe_open(
+            f"/proc/self/fd/{file.fileno()}", "numpy"
+        ) as it:  # the very file that is open
+            names, metadata = it.offset_keys(), it.metadata() or {}
+            kinds = [kind_of(each.get_dtype(), *each.get_shape()) for each in map(it.get_slice, names)]
+    except safetensors.SafetensorError as error:
         if file.read(19) == b"version https://git":
             raise BadFile(f"{file.name} is only a pointer of Git LFS: run `git lfs pull`") from None
         raise BadFile(f"{file.name} is corrupt, cut short or no safetensors file: {error}") from None
-    metadata, entries, base = header.pop(_METADATA, None) or {}, {}, 8 + length
-    for name, it in header.items():
-        (start, end), shape, code = it["data_offsets"], tuple(it["shape"]), it["dtype"]
-        if code in _PACKED_BITS:
-            row_bits = math.prod(shape[-1:]) * _PACKED_BITS[code]
-            shape = (end - start,) if row_bits % 8 else (*shape[:-1], row_bits // 8)
-        elif code not in _DTYPES:
-            raise BadFile(f"{file.name} has {name!r} in the dtype {code}, which this cudabind does not know")
-        entries[name] = Entry(base + start, end - start, shape, code)
-    return entries, metadata
+    # The package has checked that the tensors lie end to end.
+    starts = accumulate([kind.nbytes for kind in kinds], initial=8 + int.from_bytes(file.read(8), "little"))
+    return dict(zip(names, kinds, strict=True)), dict(zip(names, starts, strict=False)), metadata
 
 
 def require_text(metadata: Mapping[str, str]) -> dict[str, str]:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, suppress
+from functools import lru_cache
+from itertools import repeat
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +16,7 @@ from cudabind._backends.host.memory import array_at
 from cudabind._backends.threads import touch_pages
 from cudabind._engine import (
     Buffer,
+    Layout,
     Stream,
     admit_sides,
     as_side,
@@ -34,12 +38,11 @@ from cudabind.core.copy import staging, strided
 from cudabind.core.copy.axes import runs_between, table_of
 from cudabind.errors import BadFile, CaptureError, Timeout, Unavailable
 from cudabind.files.finding import Found, Paths, find_tensors
-from cudabind.files.format import Entry
+from cudabind.files.format import Kind
 from cudabind.files.inspection import Inspect, Inspector
 from cudabind.files.reading import OpenFile
 
 CHUNK = 32 << 20
-_ALIGNMENT = 256
 _MOST_SHARING, _SHARED_BLOCK = 256 << 10, 2 << 20  # new tensors up to the first share blocks of the second
 _MOST_INSPECTORS = 16
 
@@ -79,19 +82,31 @@ def load_tensors(
         targets = {
             name: _target(stream, name, it) for name, it in (into or {}).items() if name in (wanted or ())
         }
-        tensors = _plan(found, wanted, targets, slices)
+        by_file, special = _plan(found, wanted, targets, slices)
+        nbytes = sum(
+            file.kinds[name].nbytes for file, own in by_file.items() for name in own if name not in special
+        )
         inspector = stack.enter_context(Inspector(inspect, left, _MOST_INSPECTORS))
-        advance = _progress(stack, sum(it.nbytes for each in tensors.values() for it in each), progress)
-        if stream is not None and not all(isinstance(it, Buffer) for it in targets.values()):
-            stream.synchronize(left())  # as before any copy to the host
+        advance = _progress(stack, nbytes + sum(it.nbytes for it in special.values()), progress)
+        if stream is not None:
+            _reserve(stream, nbytes + sum(it.nbytes for it in special.values() if it.target is None))
+            if not all(isinstance(it, Buffer) for it in targets.values()):
+                stream.synchronize(left())  # as before any copy to the host
         loaded = dict(targets)
-        for file, own in tensors.items():
-            loader = _Loader(file, stream, inspector, advance, left)
-            loaded |= loader.load(own)
+        for file, own in by_file.items():
+            loaded |= _Loader(file, stream, inspector, advance, left).load(own, special)
             file.require_unchanged()
             file.close()
         inspector.finish()
     return loaded if wanted is None else {name: loaded[name] for name in wanted}
+
+
+def _reserve(stream: Stream, nbytes: int) -> None:
+    """The driver's pool grows far sooner in one step than tensor by tensor."""
+    home = stream_state(stream).owner
+    if home.is_gpu and home.backend.pooled and nbytes > max(CHUNK, home.backend.cached_bytes()):
+        with suppress(MemoryError):  # which the tensors' own allocations deal with
+            home.backend.free(home.backend.allocate(nbytes, None))
 
 
 def _progress(stack: ExitStack, nbytes: int, wanted: bool) -> Callable[[int], object]:
@@ -117,6 +132,11 @@ class _Tensor(NamedTuple):
     target: Buffer | NDArray[Any] | None
 
 
+def _whole(file: OpenFile, name: str, target: Any = None) -> _Tensor:
+    kind = file.kinds[name]
+    return _Tensor(name, kind.shape, kind.dtype, kind.nbytes, kind.nbytes, file.starts[name], target)
+
+
 def _target(stream: Stream | None, name: str, array: object) -> Any:
     try:
         side = host_view(array) if stream is None else as_side(stream, array, True, None)
@@ -133,28 +153,31 @@ def _target(stream: Stream | None, name: str, array: object) -> Any:
 
 def _plan(
     found: Found, wanted: Mapping[str, None] | None, targets: dict[str, Any], slices: Mapping[str, Any]
-) -> dict[OpenFile, list[_Tensor]]:
+) -> tuple[dict[OpenFile, list[str]], dict[str, _Tensor]]:
+    """The names to load from each file, and those of the tensors that are sliced or have a target."""
     tied = _tied(targets, found)
     for name in (*(wanted or ()), *slices):
         if name not in found.tensors and name not in tied and name not in found.unopened:
             raise found.lacking(name)
-    tensors: dict[OpenFile, list[_Tensor]] = {}
+
+    def is_loaded(name: str) -> bool:
+        return (wanted is None or name in wanted) and name not in tied
+
+    by_file: dict[OpenFile, list[str]] = {file: [] for file in found.files}
     for name, file in found.tensors.items():
-        if wanted is not None and name not in wanted:
-            continue
-        entry, target = file.entries[name], targets.get(name)
-        it = _Tensor(name, entry.shape, entry.dtype, entry.nbytes, entry.nbytes, entry.start, target)
-        if name in slices:
-            it = _sliced(it, entry, slices[name])
+        if wanted is None or is_loaded(name):
+            by_file[file].append(name)
+    special = {}
+    for name in (each for each in {**targets, **slices} if each in found.tensors):
+        it = _whole(file := found.tensors[name], name, target := targets.get(name))
+        special[name] = it = _sliced(it, file.starts[name], slices[name]) if name in slices else it
         if target is not None and (target.shape != it.shape or native(target.dtype) != it.dtype):
             part = "a slice of " * (name in slices)
             raise BadFile(
                 f"{file.path} has {part}{name!r} as {it.dtype} of shape {it.shape}, but it is to go into "
                 f"{target.dtype} of shape {target.shape}. Nothing is converted."
             )
-        if name not in tied:
-            tensors.setdefault(file, []).append(it)
-    return tensors
+    return by_file, {name: it for name, it in special.items() if is_loaded(name)}
 
 
 def _tied(targets: dict[str, Any], found: Found) -> set[str]:
@@ -183,7 +206,7 @@ def _tied(targets: dict[str, Any], found: Found) -> set[str]:
     return tied
 
 
-def _sliced(it: _Tensor, entry: Entry, index: Any) -> _Tensor:
+def _sliced(it: _Tensor, start: int, index: Any) -> _Tensor:
     parts = index if isinstance(index, tuple) else (index,)
     for part in parts:
         if not (
@@ -195,7 +218,7 @@ def _sliced(it: _Tensor, entry: Entry, index: Any) -> _Tensor:
                 f"slices[{it.name!r}] takes integers, slices without a step and ..., not {part!r}"
             )
     try:  # an array whose addresses are the file's offsets, and which is never read
-        view = array_at(entry.start, it.shape, it.dtype)[(*parts, *(() if ... in parts else (...,)))]
+        view = array_at(start, it.shape, it.dtype)[(*parts, *(() if ... in parts else (...,)))]
     except IndexError as error:
         raise IndexError(f"slices[{it.name!r}] does not fit its shape {it.shape}: {error}") from None
     it = it._replace(shape=view.shape, nbytes=view.nbytes)
@@ -235,71 +258,74 @@ class _Loader:
 
     def _clear(self) -> None:
         self._used = 0
-        self._pieces: list[int] = []  # for each, its place in the slot, its offset in the file, and its size
+        self._pieces: list[Any] = []  # tables of places in the slot, offsets in the file, and sizes
         self._uploads: list[tuple[Buffer, int]] = []  # each with its place
         self._shown: list[tuple[str, int, int, int]] = []
 
-    def load(self, tensors: list[_Tensor]) -> dict[str, Any]:
-        stream, loaded = self._stream, dict[str, Any]()
-        small: list[_Tensor] = []
-        small_bytes, block = 0, min(_SHARED_BLOCK, self._room)
-        for it in tensors:
+    def load(self, names: list[str], special: dict[str, _Tensor]) -> dict[str, Any]:
+        stream, kinds, loaded = self._stream, self._file.kinds, dict[str, Any].fromkeys(names)
+        if stream is not None:
+            most = min(_MOST_SHARING, self._room // 2)
+            small = [name for name in names if kinds[name].nbytes <= most and name not in special]
+            loaded.update(self._to_shared_blocks(stream, small))
+        for name in [name for name, it in loaded.items() if it is None]:
+            it = special.get(name) or _whole(self._file, name)
             if stream is None or isinstance(it.target, np.ndarray):
-                loaded[it.name] = self._to_host(it)
-            elif it.target is None and it.nbytes <= min(_MOST_SHARING, block):
-                if small_bytes + it.nbytes > block:
-                    loaded |= self._to_one_block(stream, small, small_bytes)
-                    small, small_bytes = [], 0
-                small.append(it)
-                small_bytes += _aligned(it.nbytes)
-                loaded[it.name] = None  # which keeps its place in the order
+                loaded[name] = self._to_host(it)
             else:
-                loaded[it.name] = dst = (
-                    stream.device.empty(it.shape, it.dtype, stream) if it.target is None else it.target
+                loaded[name] = dst = (
+                    stream.device.empty(it.shape, it.dtype) if it.target is None else it.target
                 )
                 for start, part in staging.parts_of(dst, self._room) if it.nbytes else ():
                     self._list(it, start, part.nbytes, self._place_for(part))
         if stream is not None:
-            loaded |= self._to_one_block(stream, small, small_bytes)
             self._flush(stream)
         return loaded
 
-    def _to_one_block(self, stream: Stream, tensors: list[_Tensor], nbytes: int) -> dict[str, Buffer]:
+    def _to_shared_blocks(self, stream: Stream, names: list[str]) -> Iterator[tuple[str, Buffer]]:
         """An allocation and a copy for each would take far longer than their bytes."""
-        block, views, offset = stream.device.empty(nbytes, np.uint8, stream), {}, 0
-        storage, address, place = storage_of(block), block.ptr, self._place_for(block) if nbytes else 0
-        for it in tensors:
-            views[it.name] = buffer_in(storage, address + offset, layout_of(it.shape, it.dtype), False)
-            if it.nbytes:
-                self._list(it, 0, it.nbytes, place + offset)
-            offset += _aligned(it.nbytes)
-        return views
+        layouts = list(map(_layout_of, map(self._file.kinds.__getitem__, names)))
+        starts = np.fromiter(map(self._file.starts.__getitem__, names), np.int64)
+        sizes = np.fromiter(map(attrgetter("nbytes"), layouts), np.int64)
+        views: list[Buffer] = []
+        for own, offsets in staging.groups_of(sizes, min(_SHARED_BLOCK, self._room)):
+            block = stream.device.empty(offsets[-1], np.uint8)
+            addresses = (block.ptr + offsets[:-1]).tolist()
+            views += map(buffer_in, repeat(storage_of(block)), addresses, layouts[own], repeat(False))
+            if block.nbytes:
+                places = self._place_for(block) + offsets[:-1]
+                self._pieces.append(np.array([places, starts[own], sizes[own]])[:, sizes[own] > 0])
+                if self._inspector.wanted:
+                    self._shown += zip(
+                        names[own], repeat(0), places.tolist(), sizes[own].tolist(), strict=False
+                    )
+        return zip(names, views, strict=True)
 
     def _place_for(self, dst: Buffer) -> int:
         if self._used + dst.nbytes > self._room and self._stream is not None:
             self._flush(self._stream)
-        place, self._used = self._used, self._used + _aligned(dst.nbytes)
+        place, self._used = self._used, staging.aligned(self._used + dst.nbytes)
         self._uploads.append((dst, place))
         return place
 
     def _list(self, it: _Tensor, start: int, nbytes: int, place: int) -> None:
         """These of a tensor's bytes are to be read to `place`."""
         if isinstance(it.starts, int):
-            self._pieces += place, it.starts + start, nbytes
+            self._pieces.append(((place,), (it.starts + start,), (nbytes,)))
         else:
             edges = np.arange(start // it.run, (start + nbytes - 1) // it.run + 2) * it.run
             cut = np.clip(edges, start, start + nbytes)
             offsets = it.starts[edges[:-1] // it.run] + cut[:-1] - edges[:-1]
-            self._pieces += np.stack([cut[:-1] - start + place, offsets, np.diff(cut)], 1).ravel().tolist()
+            self._pieces.append((cut[:-1] - start + place, offsets, np.diff(cut)))
         if self._inspector.wanted:
             self._shown.append((it.name, start, place, nbytes))
 
-    def _read(self, address: int, for_link: bool) -> None:
+    def _read(self, address: int) -> None:
         if not self._left():
             raise Timeout(f"{self._file.path} was still being read at the deadline")
-        pieces = np.array(self._pieces).reshape(-1, 3).T
+        pieces = np.concatenate(self._pieces, axis=1)
         pieces[0] += address
-        self._file.read(pieces, for_link and not self._inspector.wanted)
+        self._file.read(pieces)
         self._advance(int(pieces[2].sum()))
 
     def _show(self, memory: NDArray[np.uint8]) -> None:
@@ -311,7 +337,7 @@ class _Loader:
         if not self._uploads:
             return
         slot, memory = staging.slot_for(stream, (self._used,), np.dtype(np.uint8), self._left, self._room)
-        self._read(slot.ptr, True)
+        self._read(slot.ptr)
         plain = []
         for dst, place in self._uploads:
             if dst.contiguous and not dst.pinned and dst.device is stream.device:
@@ -335,12 +361,13 @@ class _Loader:
         for start in range(0, it.nbytes, CHUNK):
             touch_pages(memory.ctypes.data + start, nbytes := min(CHUNK, it.nbytes - start))
             self._list(it, start, nbytes, start)
-            self._read(memory.ctypes.data, False)
+            self._read(memory.ctypes.data)
             self._show(memory)
         if target is not None and not direct:
             target[...] = landing
         return landing if target is None else target
 
 
-def _aligned(nbytes: int) -> int:
-    return (nbytes + _ALIGNMENT - 1) & -_ALIGNMENT
+@lru_cache(1024)
+def _layout_of(kind: Kind) -> Layout:
+    return layout_of(kind.shape, kind.dtype)

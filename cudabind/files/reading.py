@@ -21,7 +21,7 @@ from cudabind.files.format import read_header
 SHARE = 1 << 20  # that a thread takes at a time
 DISK_READERS = 16  # which wait rather than compute, and keep the disk's queue full
 MOST_MAPPED = 64 << 20  # of the file, that count as this process's memory until they are unmapped
-UNCACHED = True
+AHEAD = 0
 
 
 class OpenFile(Closeable):
@@ -33,7 +33,7 @@ class OpenFile(Closeable):
         self.path, self._file = path, open(path, "rb")  # noqa: SIM115
         try:
             self._at_first = self._stamp()
-            self.entries, self.metadata = read_header(self._file)
+            self.kinds, self.starts, self.metadata = read_header(self._file)
         except BaseException:
             self._file.close()
             raise
@@ -59,19 +59,21 @@ class OpenFile(Closeable):
         except OSError:
             return False
 
-    def read(self, pieces: NDArray[np.int64], for_link: bool) -> None:
+    def read(self, pieces: NDArray[np.int64]) -> None:
         """The table's rows are the pieces' addresses, their offsets in the file, and their sizes."""
         ends = np.cumsum(pieces[2])
-        first, last, nbytes = int(pieces[1, 0]), int(pieces[1, -1] + pieces[2, -1]), int(ends[-1])
+        first, last, nbytes = int(pieces[1].min()), int((pieces[1] + pieces[2]).max()), int(ends[-1])
         job = ffi.new("cb_reading *")
-        job.file, job.count, job.uncached = self._file.fileno(), len(ends), for_link and UNCACHED
+        job.file, job.count = self._file.fileno(), len(ends)
         job.table = table = ffi.from_buffer("int64_t[]", np.concatenate([pieces[0], pieces[1], ends]))
-        if self._is_cached(last - 1, (first + last) // 2):
+        if self._is_cached(last - 1, int(pieces[1, len(ends) // 2])):
             job.mapping, helpers = self._mapping[1], threads.threads_for(nbytes, SHARE // 4)
             if self._mapped - self._unmapped >= MOST_MAPPED:
                 job.unmap_from, job.unmap_to, self._unmapped = self._unmapped, self._mapped, self._mapped
             self._unmapped, self._mapped = min(self._unmapped, first), max(self._mapped, last)
         else:
+            if AHEAD:
+                os.posix_fadvise(self._file.fileno(), last, AHEAD, os.POSIX_FADV_WILLNEED)
             helpers = min(nbytes // SHARE + 1, DISK_READERS)
         code = lib.cb_read(job, min(SHARE, nbytes // helpers + 1), helpers)
         del table

@@ -20,7 +20,9 @@ from cudabind._backends.host.memory import array_at
 from cudabind._engine import (
     Buffer,
     Event,
+    Fence,
     Stream,
+    StreamState,
     as_numpy,
     byte_view,
     refuse_in_sequence,
@@ -165,7 +167,8 @@ class _Contents:
         self._left, self._segments = left, list[_Segment]()
         self.copied: Event | None = None
         self._own: Stream | None = None
-        stack.callback(self._segments.clear)
+        self._on_device: tuple[StreamState, Fence | None] | None = None  # the stream that copies there
+        stack.callback(self._release)
         buffers = {name: it for name, it in sources.items() if isinstance(it, Buffer) and it.nbytes}
         places: dict[str, Buffer] = {}
         if stream is not None and buffers:
@@ -186,6 +189,15 @@ class _Contents:
                 self._segments.append(_Segment(array.reshape(-1).view(np.uint8), [(name, 0, it.nbytes)]))
         self._add_run(run, places)
 
+    def _release(self) -> None:
+        """Other frameworks cannot take memory that stays in our pool."""
+        self._segments.clear()
+        if self._on_device is not None:
+            state, fence = self._on_device
+            if fence is not None:
+                state.passed(fence)  # which makes a busy stream let go
+            state.owner.device.trim(wait=False)
+
     def _add_run(self, run: list[str], places: dict[str, Buffer]) -> None:
         if run:
             first = places[run[0]]
@@ -205,6 +217,8 @@ class _Contents:
         later = unchanged & buffers.keys() if whole.pinned else set()
         _enqueue(stream, [(places[name], it) for name, it in buffers.items() if name not in later])
         own.wait(stream)
+        if not whole.pinned:
+            self._on_device = (state := stream_state(stream)), state.fence()
         if later:
             _enqueue(own, [(places[name], it) for name, it in buffers.items() if name in later])
             self.copied = own.record()

@@ -54,8 +54,8 @@ def test_a_model_of_4_gb(score, device, stream, tmp_path):
         (1 << 30) / seconds_of_a_pinned_copy(stream, 1 << 30, 1) / 1e9,
         path.stat().st_size / 1e9,
     )
-    states = {"cudabind": "ccccccdd", "InstantTensor MMAP": "cccd", "InstantTensor": "cdd"}
-    states |= {"InstantTensor URING_BUFFERED": "cd", "fastsafetensors": "cdd", "safetensors mmap": "cc"}
+    states = {"cudabind": "ccccccdd", "InstantTensor MMAP": "ccc", "InstantTensor": "cd"}
+    states |= {"InstantTensor URING_BUFFERED": "cdd", "fastsafetensors": "cdd", "safetensors mmap": "cc"}
     runs = {name: in_a_fresh_process(name, path, own) for name, own in states.items()}
     rates = {name: [gigabytes / each for each in run["seconds"]] for name, run in runs.items()}
     first = {name: own[0] for name, own in rates.items()}
@@ -63,6 +63,8 @@ def test_a_model_of_4_gb(score, device, stream, tmp_path):
         name: statistics.median(own[1:n]) for name, own in rates.items() if (n := states[name].count("c")) > 1
     }
     cold = {name: max(own[-n:]) for name, own in rates.items() if (n := states[name].count("d"))}
+    # Its mapping outlives the call, and would keep the file in the cache.
+    cold["InstantTensor MMAP"] = gigabytes / in_a_fresh_process("InstantTensor MMAP", path, "d")["seconds"][0]
     score.show("4.3 GB, cached, at the first call", first, "GB/s")
     score.show("4.3 GB, cached, at later calls", later | {"link": link}, "GB/s")
     score.show("4.3 GB from the disk", cold, "GB/s")

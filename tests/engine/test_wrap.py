@@ -259,7 +259,7 @@ def test_the_cuda_array_interface_keeps_its_memory_and_its_stream(device, other)
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"strides": (8,)}, "not C-contiguous"),
+        ({"strides": (6,)}, "not aligned"),
         ({"typestr": ">i4"}, "byte order"),
         ({"mask": object()}, "masked"),
         ({"data": (4096, False)}, "cannot address"),

@@ -160,3 +160,15 @@ def test_a_program_that_ends_finishes_its_file_and_a_killed_one_leaves_the_old(d
     with start_python("-c", PROGRAM, device, path, "killed") as process:
         assert process.wait(PATIENCE) == -signal.SIGKILL
     assert path.read_bytes() == b"old"
+
+
+@pytest.mark.only("cuda")
+def test_the_copy_goes_back_to_the_system_while_the_stream_is_busy(device, stream, tmp_path, gate):
+    tensors = {"x": device.zeros(256 << 20, "uint8", stream)}
+    device.trim()
+    future = cb.save_tensors(tmp_path / "file", tensors, stream)
+    gate.stall(stream)
+    future.result(PATIENCE)
+    memory = device.memory()
+    assert memory.device_bytes == 256 << 20
+    assert memory.cached_device_bytes < 128 << 20

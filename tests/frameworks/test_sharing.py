@@ -176,12 +176,10 @@ def test_a_stream_that_its_owner_drops_or_closes_is_never_touched_again(device, 
 
 
 @frameworks(Torch, CuPy, Numba)
-def test_a_strided_gpu_array_is_refused(device, stream, theirs):
-    array, buffer = theirs.make(np.ones((4, 4), "float32")), device.zeros((4, 2), "float32")
-    with pytest.raises(ValueError, match="not C-contiguous"):
-        stream.copy(buffer, array[:, :2])
-    assert not stream.download(buffer).any()
-    assert stream.download(array[1:3]).shape == (2, 4)
+def test_a_strided_gpu_array_is_copied(device, stream, theirs):
+    values, buffer = np.arange(16, dtype="float32").reshape(4, 4), device.zeros((4, 2), "float32")
+    stream.copy(buffer, theirs.make(values)[:, :2])
+    np.testing.assert_array_equal(stream.download(buffer), values[:, :2])
 
 
 def test_torchs_host_tensors(device, stream):

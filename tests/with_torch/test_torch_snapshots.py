@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 from cudabind import SnapshotError, train
-from cudabind.torch import TorchModel
+from cudabind.torch import TorchModel, TorchOptimizer
 from cudabind.torch.snapshots import state_dict
 from cudabind.train import schedules
 from support.torch_modules import (
@@ -142,3 +142,17 @@ def test_a_data_loader_of_another_length_or_order_is_refused(stream, tmp_path):
     for change, cause in ({"rows": 23}, "24 rows"), ({"seed": 1}, "seed 0"):
         with pytest.raises(SnapshotError, match=f"{cause}.*seek=False"):
             run(**change)
+
+
+def test_a_torch_optimizers_state_is_saved_as_it_was(stream, tmp_path):
+    optimizer = TorchOptimizer(lambda module: torch.optim.NAdam(module.parameters()))
+    source, snapshots = train.ArraySource((np.ones((8, 4), "float32"),) * 2, 4), train.Snapshots(tmp_path, 3)
+    with (
+        train.Prefetcher(source, stream) as batches,
+        TorchModel(torch.nn.Linear(4, 4), torch.nn.MSELoss(), stream) as model,
+        train.Solver(model, batches, optimizer, stream=stream, callbacks=[snapshots]) as solver,
+    ):
+        solver.step(3)
+        expected = solver.snapshot().ranks[0].states["optimizer"]
+        solver.step(2)
+    np.testing.assert_equal(train.Snapshot.read(*snapshots.paths).ranks[0].states["optimizer"], expected)

@@ -136,7 +136,7 @@ __device__ __forceinline__ void copy_piece(const Plan& plan, char* dst, const ch
 }
 
 // Each group of `lanes` threads takes a piece of a run, or an entry of the table.
-__launch_bounds__(512) __global__ void copy_runs(Plan plan) {
+__launch_bounds__(256, 4) __global__ void copy_runs(Plan plan) {
     const unsigned lanes = plan.lanes, lane = threadIdx.x % lanes, groups = blockDim.x / lanes;
     for (Index task = blockIdx.x * (Index)groups + threadIdx.x / lanes; task < plan.tasks;
          task += gridDim.x * (Index)groups) {

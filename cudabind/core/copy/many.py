@@ -15,7 +15,6 @@ _MOST_SINGLE_CALLS = 4  # which take no longer than the kernel and its table
 _ENTRY = 16 << 10  # the most bytes for one of the kernel's warps
 _LEAST_SINGLE_ON_DEVICE = 16 << 20  # which takes longer than a call
 _MOST_GROUPED = 1 << 20  # of pageable memory. More is worth a pipeline of its own.
-_ALIGNMENT = 128
 
 Table = NDArray[np.int64]
 
@@ -44,7 +43,9 @@ def copy_many(stream: Stream, dsts: list[Any], srcs: list[Any], sides: Table, ti
     ):
         if numbers := take(dst, src):
             _batch(stream, table[:, numbers], [dsts[at] for at in numbers], [srcs[at] for at in numbers])
-    most = min(_MOST_GROUPED, (room := staging.rows_a_slot(stream, 1, int(table[2].sum()))) - _ALIGNMENT)
+    most = min(
+        _MOST_GROUPED, (room := staging.rows_a_slot(stream, 1, int(table[2].sum()))) - staging.ALIGNMENT
+    )
     for numbers, offsets in _groups(take(Place.ON_DEVICE, Place.PAGEABLE, most), table[2], room):
         slot, _ = staging.slot_for(stream, (offsets[-1],), np.dtype(np.uint8), left)
         (to, of, sizes), stops = table[:, numbers], slot.ptr + offsets[:-1]
@@ -77,13 +78,7 @@ def _depend_on_others(sides: Table) -> NDArray[np.bool_]:
 
 
 def _groups(numbers: list[int], sizes: Table, room: int) -> Iterator[tuple[list[int], Table]]:
-    """Pairs that fit a slot together, with each one's offset there, and then the end."""
-    ends = np.append(0, np.cumsum((sizes[numbers] + _ALIGNMENT - 1) & -_ALIGNMENT))
-    first = 0
-    while first < len(numbers):
-        stop = int(np.searchsorted(ends, ends[first] + room, side="right")) - 1
-        yield numbers[first:stop], ends[first : stop + 1] - ends[first]
-        first = stop
+    return ((numbers[own], offsets) for own, offsets in staging.groups_of(sizes[numbers], room))
 
 
 def _batch(stream: Stream, table: Table, dsts: Sequence[Buffer], srcs: Sequence[Buffer]) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import sys
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -32,6 +32,7 @@ from cudabind._native import ffi, lib
 SLOTS = 4  # of the largest size, in a stream's ring
 LARGEST_SLOT = 16 << 20
 SMALLEST_CHUNK = 4 << 20
+ALIGNMENT = 256
 _BYTES_A_THREAD = 128 << 10  # less than this is copied sooner than a thread wakes
 _UNCACHED_UPLOAD = lib.CB_UNCACHED_UPLOAD
 _UNCACHED_DOWNLOAD = 32 << 20  # a smaller result is worth having in the cache
@@ -40,6 +41,7 @@ _LEAST_TOUCHED = 16 << 20
 Left = Callable[[], float]  # gives the seconds that the caller has
 Arrival = Callable[[], object]  # takes a part out of its slot
 _Part = TypeVar("_Part")
+_Size = TypeVar("_Size", int, NDArray[np.int64])
 
 _BYTES = ffi.typeof("char[]")
 _from_buffer, _stage, _unstage = ffi.from_buffer, lib.cb_stage, lib.cb_unstage
@@ -158,6 +160,19 @@ def rows_a_slot(stream: Stream, row_bytes: int, count: int) -> int:
     """How many of these rows to stage at a time. It is 0 if one does not fit a slot."""
     largest = largest_slot(stream_state(stream).owner)
     return max(_chunk_bytes(count * row_bytes, largest) // row_bytes, row_bytes <= largest)
+
+
+def aligned(nbytes: _Size) -> _Size:
+    return (nbytes + ALIGNMENT - 1) & -ALIGNMENT
+
+
+def groups_of(sizes: NDArray[np.int64], room: int) -> Iterator[tuple[slice, NDArray[np.int64]]]:
+    """Runs of arrays that fit so many bytes together, with each one's offset there, and then the end."""
+    ends, first = np.append(0, np.cumsum(aligned(sizes))), 0
+    while first < len(sizes):
+        stop = int(np.searchsorted(ends, ends[first] + room, side="right")) - 1
+        yield slice(first, stop), ends[first : stop + 1] - ends[first]
+        first = stop
 
 
 def slot_for(

@@ -35,7 +35,7 @@ LEAST_SINGLE = 4 << 20
 MOST_PITCH = 2**31 - 1
 # Enough loads in flight to fill the link, on few enough multiprocessors to leave a computation its GPU.
 # Writes need no answer, so fewer fill it, and more would hold up the computation's own traffic.
-READING_LINK, WRITING_LINK = (8, 512), (8, 256)  # blocks and threads
+READING_BLOCKS, WRITING_BLOCKS, _THREADS = 16, 8, 256
 _WORD_BLOCKS_ON_LINK = 32
 _LEAST_LONG_RUN = 256
 _LEAST_TILED = 12  # along each of a tile's axes
@@ -179,7 +179,7 @@ def by_kernel(stream: Stream, plan: Plan, axes: Sequence[Axis], on_link: bool, o
     elif run == word and plan.row_axis < 0 and (tiled := _tiled(axes, word)):
         tile, axes, pieces = 32 if word > 4 else 64, tiled, 1
         tasks = math.prod(-(-axis.extent // (tile if at < 2 else 1)) for at, axis in enumerate(axes))
-        kernel, threads = kernels.COPY_TILES, 256 * tasks
+        kernel, threads = kernels.COPY_TILES, _THREADS * tasks
     else:
         kernel, pieces, tasks = kernels.COPY_WORDS, run // word, count * run // word
         threads = -(-tasks // 4)
@@ -201,14 +201,14 @@ def launch(
 ) -> None:
     """With `threads` in all, or with fewer that loop."""
     kernels.load_copy_kernels(stream.device)
-    block, most = 256, _MOST_BLOCKS
+    most = _MOST_BLOCKS
     if on_link and kernel is kernels.COPY_RUNS:
-        most, block = READING_LINK if plan.by_source else WRITING_LINK
+        most = READING_BLOCKS if plan.by_source else WRITING_BLOCKS
     elif on_link:  # whose threads hold less
         most = _WORD_BLOCKS_ON_LINK
     reads, writes, name, keep = operands
-    blocks = min(-(-threads // block), most)
-    launch_over(stream, kernel, blocks, block, plan.packed(), reads, writes, (name, "copy"), keep)
+    blocks = min(-(-threads // _THREADS), most)
+    launch_over(stream, kernel, blocks, _THREADS, plan.packed(), reads, writes, (name, "copy"), keep)
 
 
 def fill_strided(stream: Stream, dst: Buffer, value: complex | np.generic) -> None:

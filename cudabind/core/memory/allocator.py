@@ -105,6 +105,12 @@ class Allocator:
         self.device.flush()
         self.backend.trim()
 
+    def trim_at_once(self) -> None:
+        self.reclaim()
+        if not self.device.flush_waits:
+            self.device.flush()
+            self.backend.trim()
+
     def _persist(
         self, heap: Heap, nbytes: int, size: int, attempt: Callable[[], Resource], left: Callable[[], float]
     ) -> Resource:

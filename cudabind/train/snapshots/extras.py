@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import safetensors.numpy
 
+from cudabind.core import Stream
 from cudabind.errors import SnapshotError
 from cudabind.train.distributed.peers import Arrays, Peers
 from cudabind.train.snapshots.packing import Download, pack, require_packable, unpack
@@ -70,14 +71,16 @@ class Extras:
                 state = holder.get()
             require_packable(state, holder.path)
 
-    def take(self) -> States:
-        """This rank's. The stream must be idle."""
+    def take(self, in_place: Stream | None) -> States:
+        """This rank's. With a stream, the optimizer's GPU tensors stay where they are. It must be idle."""
         states = {}
         for name, holder in self._holders().items():
             if name == OPTIMIZER and self._peers.rank:
                 continue
             if (state := holder.get()) is not None or name.startswith(CALLBACK):
-                states[name] = pack(state, holder.path, self._download)
+                states[name] = pack(
+                    state, holder.path, self._download, in_place if name == OPTIMIZER else None
+                )
         return states
 
     def gather(self, own: States) -> list[States]:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cudabind.core import Buffer
+from cudabind.core import Buffer, Stream
 from cudabind.errors import SnapshotError, Unavailable
 from cudabind.train.distributed.peers import Arrays
 
@@ -26,9 +26,12 @@ _STORED_AS_IS = {
 }
 
 
-def pack(value: object, path: str, download: Download) -> Arrays:
-    """A copy that shares no memory with `value`, which errors call `path`. Waits for tensors on a GPU."""
-    packer = _Packer(download)
+def pack(value: object, path: str, download: Download, in_place: Stream | None = None) -> Arrays:
+    """A copy that shares no memory with `value`, which errors call `path`. Waits for tensors on a GPU.
+
+    With a stream, most tensors on its GPU are not copied, and give buffers in place of arrays.
+    """
+    packer = _Packer(download, in_place)
     tree = json.dumps(packer.node(value, path), separators=(",", ":"))
     return packer.arrays | {_TREE: np.frombuffer(tree.encode(), np.uint8)}
 
@@ -53,9 +56,9 @@ def register_bfloat16() -> None:
 class _Packer:
     """A node is null, a bool, an int, a string, or a list that starts with its kind."""
 
-    def __init__(self, download: Download | None) -> None:
+    def __init__(self, download: Download | None, in_place: Stream | None = None) -> None:
         self.arrays: Arrays = {}
-        self._download = download
+        self._download, self._in_place = download, in_place
         self._enclosing: set[int] = set()
 
     def node(self, value: Any, path: str) -> object:
@@ -105,9 +108,12 @@ class _Packer:
             raise _refusal(path, "a sparse, nested, quantized or meta tensor")
         if self._download is None:
             return None
+        dtype, stream = str(value.dtype).removeprefix("torch."), self._in_place
+        if stream is not None and dtype in _STORED_AS_IS and str(value.device) == str(stream.device):
+            buffer: Any = stream.device.wrap(value.detach().resolve_conj().resolve_neg(), stream)
+            return ["tensor", self._add(buffer), dtype, list(value.shape)]
         flat = torch.empty(value.numel(), dtype=value.dtype, device="cpu")
         whole = flat.view(value.shape).copy_(value.detach())  # which waits for torch's current stream
-        dtype = str(value.dtype).removeprefix("torch.")
         stored = whole if dtype in _STORED_AS_IS else flat.view(torch.uint8)
         return ["tensor", self._add(stored.numpy()), dtype, list(value.shape)]
 

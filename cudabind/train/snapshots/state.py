@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -62,7 +63,6 @@ class Piece(NamedTuple):
 
 Section = dict[str, Piece]
 Axes = Mapping[str, Sequence[int]]
-_Getter = Callable[[Section], dict[str, Any]]
 _Result = TypeVar("_Result")
 
 
@@ -80,6 +80,15 @@ def by_parameter(prefix: str, flat: Buffer, parameters: Parameters, axes: Axes, 
         cut = None if last - first == span.stop - span.start else slice(skipped, skipped + last - first)
         section[prefix + name] = Piece(flat[first:last], shape, order, cut)
     return section
+
+
+class Outline(NamedTuple):
+    """What a snapshot is to hold, as far as that takes no wait for the device."""
+
+    sections: dict[str, Section]
+    weights: dict[str, Any]  # views, as they are stored
+    optimizer: dict[str, Any]
+    naming: dict[str, Any]
 
 
 class State:
@@ -143,12 +152,23 @@ class State:
             return first_with_nan(self._download(whole(self._optional("buffers"), {})))
         return None
 
-    def _in_place(self, section: Section) -> dict[str, Any]:
-        return {name: it.as_stored(it.buffer) for name, it in section.items()}
+    def outline(self) -> Outline:
+        sections = self._sections()
+        weights, optimizer = (
+            {name: it.as_stored(it.buffer) for name, it in sections[kind].items() if it.cut is None}
+            for kind in ("weight", "state")
+        )
+        naming: dict[str, Any] = {name: dict(self._optional(name)) for name in ("aliases", "dtypes")}
+        naming |= {
+            "frozen": list(self._optional("frozen")),
+            "loss_prefix": getattr(self._model, "loss_prefix", None),
+        }
+        return Outline(sections, weights, optimizer, naming)
 
-    def _weights_to_save(self, section: Section) -> dict[str, Any]:
+    def _with_frozen_on_host(self, outline: Outline) -> dict[str, Any]:
         """A frozen one crosses the link again only if its checksum has changed."""
-        weights, frozen = self._in_place(section), self._optional("frozen")
+        weights = outline.weights
+        frozen = {name: outline.sections["weight"][name].buffer for name in outline.naming["frozen"]}
         if self._checksums is None or not any(each.nbytes for each in frozen.values()):
             return weights
         earlier, self._frozen = self._frozen, {}
@@ -159,14 +179,23 @@ class State:
             self._frozen[name] = mark, weights[name]
         return weights
 
-    def take(self) -> Snapshot | None:
+    def take(self, outline: Outline) -> Snapshot | None:
         """In host memory. The stream must be idle."""
-        return self._take(lambda snapshot: snapshot, self._download, self._download)
 
-    def save(self, path: str | os.PathLike[str], allow_unsound: Callable[[], object]) -> Future[None] | None:
+        def download(snapshot: Snapshot) -> Snapshot:
+            sections = outline.sections
+            optimizer = snapshot.optimizer if self._update.sharded else self._download(sections["state"])
+            return replace(snapshot, weights=self._download(sections["weight"]), optimizer=optimizer)
+
+        return self._take(outline, download, in_place=False)
+
+    def save(
+        self, outline: Outline, path: str | os.PathLike[str], allow_unsound: Callable[[], object]
+    ) -> Future[None] | None:
         """As `take`, but the largest tensors go from the device to the file while the steps go on."""
 
         def start(snapshot: Snapshot) -> Future[None]:
+            snapshot = replace(snapshot, weights=self._with_frozen_on_host(outline))
             try:
                 saving = snapshot._save(path, self._stream, allow_unsound)
             except (OSError, SnapshotError) as error:  # which is no reason to leave the other ranks waiting
@@ -176,16 +205,17 @@ class State:
             self.copying = saving.copied
             return saving
 
-        return self._take(start, self._weights_to_save, self._in_place)
+        return self._take(outline, start, in_place=True)
 
-    def _take(self, then: Callable[[Snapshot], _Result], weights: _Getter, state: _Getter) -> _Result | None:
-        sections, peers = self._sections(), self._peers
+    def _take(self, outline: Outline, then: Callable[[Snapshot], _Result], in_place: bool) -> _Result | None:
+        """On rank 0, `then` gets a snapshot whose weights and optimizer's state are still the buffers."""
+        sections, peers = outline.sections, self._peers
         own = {
             "losses": list(self._results.window),
             "random_state": getattr(self._model, "random_state", None),
         }
         try:
-            extra = self.extras.take()
+            extra = self.extras.take(self._stream if in_place else None)
         except Exception as error:
             peers.from_every_rank({"refused": str(error)})  # or the others would wait for this rank
             raise
@@ -195,31 +225,29 @@ class State:
                 raise SnapshotError(f"rank {rank} could not give its state: {theirs['refused']}")
         extras = self.extras.gather(extra)
         buffers, kept = (peers.gather(self._download(sections[it])) for it in ("buffer", "exchange state"))
-        optimizer, result = self._optimizer_state(sections["state"], state), None
+        optimizer, result = (
+            self._gathered(sections["state"]) if self._update.sharded else outline.optimizer,
+            None,
+        )
         if not peers.rank:
             snapshot = Snapshot(
                 iteration=self._results.enqueued,
                 updates=self._stream.download(self._update.updates, self._timeout).item(),
                 rule=self._update.rule,
-                weights=weights(sections["weight"]),
+                weights=outline.weights,
                 optimizer=optimizer,
                 ranks=[
                     RankState(**each, buffers=theirs, exchange=own, states=states)
                     for each, theirs, own, states in zip(fields, buffers, kept, extras, strict=True)
                 ],
-                frozen=list(self._optional("frozen")),
-                aliases=dict(self._optional("aliases")),
-                dtypes=dict(self._optional("dtypes")),
-                loss_prefix=getattr(self._model, "loss_prefix", None),
+                **outline.naming,
             )
             result = then(snapshot)
         peers.barrier()  # or to the other ranks, a long copy would look like a stop that does not come
         return result
 
-    def _optimizer_state(self, section: Section, get: _Getter) -> Arrays:
-        """On rank 0, the whole of it."""
-        if not self._update.sharded:
-            return {} if self._peers.rank else get(section)
+    def _gathered(self, section: Section) -> Arrays:
+        """On rank 0, the whole of an optimizer's state that is sharded."""
         parameters, arrays = self._model.parameters, self._download(whole(self._update.steps_by_name, {}))
         for slot, part in self._update.state.items():
             if parts := self._peers.gather({slot: self._stream.download(part, self._timeout)}):
@@ -231,6 +259,10 @@ class State:
         return arrays
 
     def restore(self, source: str | os.PathLike[str] | Snapshot, weights_only: bool, seek: bool) -> None:
+        self._restore(source, weights_only, seek)
+        self._stream.device.trim(wait=False)  # or other frameworks could not have the file's room
+
+    def _restore(self, source: str | os.PathLike[str] | Snapshot, weights_only: bool, seek: bool) -> None:
         self.wait_for_copy()
         self._stream.synchronize(self._timeout)
         sections, rank = self._sections(), self._peers.rank

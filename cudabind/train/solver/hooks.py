@@ -103,6 +103,9 @@ class Hooks:
         self.methods["on_attach"].append(lambda solver: solver._state.extras.attached())
         self.watch_gradients = bool(self.methods["on_gradients_ready"])
 
+    def users_have(self, hook: str) -> bool:
+        return any(getattr(method, "func", None) is _call_users for method in self.methods[hook])
+
     def are_quiet(self, solver: Solver, iteration: int, at_start: bool = False) -> bool:
         """As `Callback._is_quiet`, of all."""
         askers = self._askers[at_start]

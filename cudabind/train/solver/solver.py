@@ -26,7 +26,7 @@ from cudabind.train.optim.results import Results
 from cudabind.train.optim.rules import Optimizer
 from cudabind.train.optim.update import Update
 from cudabind.train.snapshots.file import Snapshot, writing
-from cudabind.train.snapshots.state import State
+from cudabind.train.snapshots.state import Outline, State
 from cudabind.train.solver.arguments import require_wired
 from cudabind.train.solver.evaluation import Evaluation, Totals, require_own
 from cudabind.train.solver.graphs import Graphs, can_capture
@@ -441,25 +441,29 @@ class Solver:
 
     def snapshot(self) -> Snapshot | None:
         """Wait, and copy all that resuming needs to the host. Every rank calls it; rank 0 gets it."""
-        with self._between_steps():
-            return self._state.take()
+        with self._between_steps() as outline:
+            return self._state.take(outline)
 
     def _start_saving(
         self, path: str | os.PathLike[str], allow_unsound: Callable[[], object] = lambda: None
     ) -> Future[None] | None:
-        with self._between_steps():
-            return self._state.save(path, allow_unsound)
+        with self._between_steps() as outline:
+            return self._state.save(outline, path, allow_unsound)
 
     @contextmanager
-    def _between_steps(self) -> Iterator[None]:
+    def _between_steps(self) -> Iterator[Outline]:
         """For a snapshot: all ranks have come, and the stream is idle."""
         self._require_all_ranks("a snapshot")
         if self._passes.count:
             raise ValueError("a snapshot cannot be taken in the middle of a step")
         with self._segment.ordered(), unhurried(together=True), aborting_at_timeout(self.comm):
-            self._catch_up()
+            if self._hooks.users_have("on_result"):  # which may yet change the model
+                self.synchronize()
+            self._refresh_model()
+            outline = self._state.outline()  # while the device is still at work
+            self.synchronize()
             with self._replicas.as_before_settling() if self._shared else nullcontext():
-                yield
+                yield outline
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Take a snapshot, and wait until it is written, atomically. Every rank calls it; rank 0 writes."""
