@@ -616,7 +616,7 @@ class Place(IntEnum):
     PINNED = 2
     PAGEABLE = 3
 
-def admit_sides(stream: Stream, dst: Buffer | NDArray[Any], src: Buffer | NDArray[Any] | None) -> int:
+def admit_sides(stream: Stream | None, dst: Buffer | NDArray[Any], src: Buffer | NDArray[Any] | None) -> int:
     """What any kind of copy asks of each side by itself."""
 
 def admit_pageable(

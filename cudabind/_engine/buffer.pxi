@@ -170,15 +170,22 @@ cdef class Buffer(Closeable):
             array.flags.writeable = False
         return array
 
+    cdef finished_array(self):
+        """As `numpy`, but behind the pending work, as a DLPack export to the host is."""
+        if self.pinned or not self.open().addressable:
+            self.home.refuse_forked()
+            order_host(self)
+        return self.numpy()
+
     def __getbuffer__(self, Py_buffer* view, int flags):
-        array = self.numpy()
+        array = self.finished_array()
         placeholder = view.obj  # which Cython has put there
         PyObject_GetBuffer(array, view, flags)
         release_reference(<PyObject*>placeholder)
 
     def __array__(self, dtype=None, copy=None):
         # Without this, NumPy would take device memory for a sequence and walk it element by element.
-        return np.array(self.numpy(), dtype, copy=copy)
+        return np.array(self.finished_array(), dtype, copy=copy)
 
     def used_on(self, stream):
         """Declare a stream on which another framework uses this memory. Takes what `wrap_stream` takes.

@@ -33,7 +33,22 @@ cpdef as_side(Stream stream, array, bint writing, timeout):
     if frameworks.laziness(array) in ("negated", "conjugated"):  # which is read at once
         start, end = frameworks.storage_bounds(array)
         wait_for_writes(stream, start, end, timeout)
+    elif isinstance(array, (list, tuple)):  # whose arrays are copied at once
+        await_items(stream, array, timeout)
     return host_values(array)
+
+
+cdef await_items(Stream stream, items, timeout):
+    for item in items:
+        if type(item) is int or type(item) is float:  # and so the others are numbers too
+            return
+        if isinstance(item, (list, tuple)):
+            await_items(stream, item, timeout)
+        elif isinstance(item, ndarray):
+            await_array(stream, item, timeout)
+        elif frameworks.is_tensor(item) and not is_on_gpu(item):
+            start, end = frameworks.storage_bounds(item)
+            wait_for_writes(stream, start, end, timeout)
 
 
 cdef in_device_memory(Stream stream, array, side):

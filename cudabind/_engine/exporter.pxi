@@ -42,12 +42,16 @@ cdef export(Buffer buffer, stream, max_version, dl_device, copy):
             strict.check_export(buffer, buffer.home, named)
         order(buffer, named, None)
     else:
-        order(buffer, 0, None)
-        if observed:
-            observers.after_users(buffer, None)
+        order_host(buffer)
     if named and place[0] != DL_CPU:
         declare_consumer(buffer, named)
     return capsule
+
+
+cdef order_host(Buffer buffer):
+    order(buffer, 0, None)
+    if observed:
+        observers.after_users(buffer, None)
 
 
 cdef declare_consumer(Buffer buffer, uintptr_t handle):

@@ -71,8 +71,8 @@ class Found:
 
 def find_tensors(stack: ExitStack, paths: Paths, wanted: Collection[str] | None) -> Found:
     """Opens the files, but of an index only the shards that have something `wanted`."""
-    listed = [paths] if isinstance(paths, str | os.PathLike) else paths
-    if not (given := [Path(os.path.expanduser(path)) for path in listed]):
+    listed = [paths] if isinstance(paths, str | bytes | os.PathLike) else paths
+    if not (given := [Path(os.path.expanduser(os.fsdecode(path))) for path in listed]):
         raise ValueError("the list of files is empty")
     found = Found(given)
     for path in (each for one in given for each in _files_in(one)):
@@ -112,7 +112,7 @@ def _shards_of(index: Path) -> dict[Path, list[str]]:
             shards.setdefault(shard, []).append(name)
         relative = [Path(shard) for shard in sorted(shards)]
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise BadFile(f"{index} is no index with a weight_map of names and files: {error!r}") from None
+        raise BadFile(f"{index} is no index with a weight_map of names and files: {error}") from None
     for shard in relative:
         if shard.is_absolute() or ".." in shard.parts:
             raise BadFile(f"{index} names {shard}, which is outside its folder")

@@ -74,12 +74,19 @@ def read_header(file: BinaryIO) -> tuple[dict[str, Kind], dict[str, int], dict[s
             names, metadata = it.offset_keys(), it.metadata() or {}
             kinds = [kind_of(each.get_dtype(), *each.get_shape()) for each in map(it.get_slice, names)]
     except safetensors.SafetensorError as error:
-        if file.read(19) == b"version https://git":
+        if (start := file.read(19)).startswith(b"PK\3\4"):
+            raise BadFile(f"{file.name} is a zip file, as torch.save and np.savez write") from None
+        if start == b"version https://git":
             raise BadFile(f"{file.name} is only a pointer of Git LFS: run `git lfs pull`") from None
         raise BadFile(f"{file.name} is corrupt, cut short or no safetensors file: {error}") from None
     # The package has checked that the tensors lie end to end.
     starts = accumulate([kind.nbytes for kind in kinds], initial=8 + int.from_bytes(file.read(8), "little"))
     return dict(zip(names, kinds, strict=True)), dict(zip(names, starts, strict=False)), metadata
+
+
+def require_mapping(name: str, given: object) -> None:
+    if not isinstance(given, Mapping):
+        raise TypeError(f"{name} must be a mapping by name, as a state_dict is, not {type(given).__name__}")
 
 
 def require_text(metadata: Mapping[str, str]) -> dict[str, str]:

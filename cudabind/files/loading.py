@@ -10,6 +10,7 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
 from cudabind._backends.host.memory import array_at
@@ -26,9 +27,7 @@ from cudabind._engine import (
     host_view,
     layout_of,
     observers,
-    overlap,
     refuse_in_sequence,
-    span_of,
     storage_of,
     stream_state,
     waits,
@@ -38,7 +37,7 @@ from cudabind.core.copy import staging, strided
 from cudabind.core.copy.axes import runs_between, table_of
 from cudabind.errors import BadFile, CaptureError, Timeout, Unavailable
 from cudabind.files.finding import Found, Paths, find_tensors
-from cudabind.files.format import Kind
+from cudabind.files.format import Kind, require_mapping
 from cudabind.files.inspection import Inspect, Inspector
 from cudabind.files.reading import OpenFile
 
@@ -69,9 +68,13 @@ def load_tensors(
     It waits for the reads, for at most `timeout` seconds, but not for the last uploads. A bad file, name,
     shape or dtype raises `BadFile` before anything is written.
     """
-    left, slices = waits.countdown(timeout), slices or {}
+    left, slices = waits.countdown(timeout), {} if slices is None else slices
     if isinstance(names, str):
         raise TypeError("names must be a collection of strings, not one string")
+    if isinstance(names, Mapping) and any(hasattr(each, "shape") for each in names.values()):
+        raise TypeError("names has arrays, which would not be filled: give them as into=")
+    require_mapping("into", {} if into is None else into)
+    require_mapping("slices", slices)
     if stream is not None:
         refuse_in_sequence("load_tensors")
         if stream_state(stream).capturing:
@@ -140,12 +143,10 @@ def _whole(file: OpenFile, name: str, target: Any = None) -> _Tensor:
 def _target(stream: Stream | None, name: str, array: object) -> Any:
     try:
         side = host_view(array) if stream is None else as_side(stream, array, True, None)
+        admit_sides(stream, side, None)
         if stream is not None:
-            admit_sides(stream, side, None)
             observers.check_ahead("load_tensors", stream_state(stream), side)
-        elif isinstance(side, np.ndarray) and not side.flags.writeable:
-            raise ValueError("the destination array is read-only")
-    except (TypeError, ValueError) as error:
+    except (BufferError, TypeError, ValueError) as error:
         error.add_note(f"That array is into[{name!r}].")
         raise
     return side
@@ -194,23 +195,29 @@ def _tied(targets: dict[str, Any], found: Found) -> set[str]:
     for names in alike.values():
         if (last := next((name for name in names[::-1] if name in found.tensors), None)) is not None:
             tied |= set(names) - {last}
-            if isinstance(targets[last], Buffer):
-                loaded.append((*span_of(targets[last]), last))
+            loaded.append((*byte_bounds(_outline(targets[last])), last))
     reaching: list[tuple[int, str]] = []
     for start, end, name in sorted(loaded):
         reaching = [each for each in reaching if each[0] > start]
         for _, other in reaching:
-            if overlap(targets[name], targets[other]):
+            if np.shares_memory(_outline(targets[name]), _outline(targets[other])):
                 raise ValueError(f"into[{other!r}] and into[{name!r}] overlap in part")
         reaching.append((end, name))
     return tied
+
+
+def _outline(array: Buffer | NDArray[Any]) -> NDArray[Any]:
+    """At the same addresses. It must never be read."""
+    return (
+        array_at(array.ptr, array.shape, array.dtype, array.strides) if isinstance(array, Buffer) else array
+    )
 
 
 def _sliced(it: _Tensor, start: int, index: Any) -> _Tensor:
     parts = index if isinstance(index, tuple) else (index,)
     for part in parts:
         if not (
-            isinstance(part, int | np.integer)
+            (isinstance(part, int | np.integer) and not isinstance(part, bool))
             or part is ...
             or (isinstance(part, slice) and part.step in (None, 1))
         ):
@@ -249,11 +256,10 @@ class _Loader:
     ) -> None:
         self._file, self._stream, self._inspector, self._advance = file, stream, inspector, advance
         self._left, self._room = left, CHUNK
-        if (
-            stream is not None
-            and (largest := staging.largest_slot(stream_state(stream).owner)) < staging.LARGEST_SLOT
-        ):
-            self._room = largest
+        if stream is not None:
+            home = stream_state(stream).owner
+            if home.allocator.pinned_room() < 2 * staging.SLOTS * CHUNK:
+                self._room = min(staging.largest_slot(home), CHUNK)
         self._clear()
 
     def _clear(self) -> None:
@@ -329,8 +335,9 @@ class _Loader:
         self._advance(int(pieces[2].sum()))
 
     def _show(self, memory: NDArray[np.uint8]) -> None:
-        for name, start, place, nbytes in self._shown:
-            self._inspector.add(name, start, memory[place : place + nbytes])
+        self._inspector.add(
+            (name, start, memory[at : at + nbytes]) for name, start, at, nbytes in self._shown
+        )
         self._clear()
 
     def _flush(self, stream: Stream) -> None:

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import errno
-import os
 import threading
 import traceback
-import uuid
+import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
-from pathlib import Path
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,14 +30,18 @@ from cudabind._engine import (
 )
 from cudabind._engine.values import native
 from cudabind.core.copy import staging, strided
+from cudabind.core.memory.allocator import Loan
 from cudabind.errors import CaptureError, OutOfMemory, Timeout
 from cudabind.files.finding import PathLike
-from cudabind.files.format import Header
-from cudabind.files.inspection import Inspect, Inspector
+from cudabind.files.format import Header, require_mapping
+from cudabind.files.inspection import Inspect, Inspector, Piece
+from cudabind.files.writing import NewFile, checked_path
 
 _CHUNK = 16 << 20
 _LATE_METADATA = 1 << 10
 _MOST_INSPECTORS = 4  # which keep up with a disk, and leave the program its cores
+
+_Finish = Callable[[], Mapping[str, str] | None]
 
 
 class Saving(Future[None]):
@@ -47,6 +49,21 @@ class Saving(Future[None]):
 
     copied: Event | None = None
     """Set if buffers in `unchanged` are being read beside the stream. They may change after this event."""
+    _is_seen = False
+
+    def result(self, timeout: float | None = None) -> None:
+        self.exception(timeout)
+        return super().result(0)
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        error, self._is_seen = super().exception(timeout), True
+        return error
+
+    def __del__(self) -> None:
+        if not self._is_seen and self.done() and (error := self.exception()) is not None:
+            warnings.warn(
+                f"save_tensors failed, and nobody asked its future: {error!r}", RuntimeWarning, stacklevel=1
+            )
 
 
 def save_tensors(
@@ -58,7 +75,7 @@ def save_tensors(
     unchanged: Collection[str] = (),
     timeout: float | None = None,
     inspect: Inspect | None = None,
-    finish: Callable[[], Mapping[str, str]] | None = None,
+    finish: _Finish | None = None,
 ) -> Saving:
     """Write a safetensors file with the values that arrays have at this point of `stream`.
 
@@ -71,7 +88,10 @@ def save_tensors(
     the future is done, and buffers that do until its `copied`. `inspect` is as for `load_tensors`. Then
     `finish()` may give further metadata, of up to 1 KiB, or raise to keep the old file.
     """
-    path, left = Path(os.path.expanduser(path)).absolute(), waits.countdown(timeout)
+    require_mapping("the second argument", tensors)
+    if isinstance(unchanged, str) or not set(unchanged) <= tensors.keys():
+        raise ValueError(f"unchanged must be a collection of the tensors' names, not {unchanged!r:.200}")
+    path, left = checked_path(path), waits.countdown(timeout)
     if stream is not None:
         refuse_in_sequence("save_tensors")
         if stream_state(stream).capturing:
@@ -80,23 +100,33 @@ def save_tensors(
     # The widest first, so that all are aligned though they lie end to end.
     sources = dict(sorted(sources.items(), key=lambda item: -item[1].dtype.itemsize))
     header = Header(sources, metadata or {}, _LATE_METADATA if finish else 0)
-    saving, stack = Saving(), ExitStack()
+    saving, stack, owner = Saving(), ExitStack(), threading.Lock()  # of the stack: the writer, or this call
     saving.set_running_or_notify_cancel()
+
+    def write() -> None:
+        if owner.acquire(blocking=False):
+            _complete(saving, stack, partial(_write, file, header, contents, inspector, finish, left))
+
     try:
-        file = stack.enter_context(_NewFile(path))
+        file = stack.enter_context(NewFile(path))
         contents = _Contents(stack, stream, sources, set(sources if stream is None else unchanged), left)
         inspector = stack.enter_context(Inspector(inspect, left, _MOST_INSPECTORS))
-        saving.copied, job = (
-            contents.copied,
-            (saving, stack, file, header, contents, inspector, finish or dict),
-        )
-        if stream is None:
-            _write(*job)
-        else:  # which the interpreter waits for at exit
-            threading.Thread(target=_write, args=job, name="cudabind save", daemon=False).start()
-    except BaseException:
-        stack.close()
+        saving.copied = contents.copied
+        try:
+            if stream is not None:  # The interpreter waits for it at exit.
+                threading.Thread(target=write, name="cudabind save", daemon=False).start()
+                return saving
+        except RuntimeError:  # it is exiting already
+            pass
+        write()
+    except BaseException as error:
+        if owner.acquire(blocking=False):
+            stack.close()
+            saving.set_exception(error)
+            saving.exception()
         raise
+    if not isinstance(Future.exception(saving), Exception | None):
+        saving.result()  # such as Ctrl-C, which is for this thread
     return saving
 
 
@@ -113,34 +143,44 @@ def _source(stream: Stream | None, name: str, array: object, left: staging.Left)
     return source
 
 
-def _write(
-    saving: Saving,
-    stack: ExitStack,
-    file: _NewFile,
-    header: Header,
-    contents: _Contents,
-    inspector: Inspector,
-    finish: Callable[[], Mapping[str, str]],
-) -> None:
+def _complete(saving: Saving, stack: ExitStack, write: Callable[[], None]) -> None:
     try:
         with stack:
-            _write_contents(file, header.nbytes, contents, inspector)
-            inspector.finish()
-            file.write(header.packed(finish()), 0)
-            file.commit()
-    except Exception as error:
+            write()
+    except BaseException as error:
         traceback.clear_frames(error.__traceback__)  # or the future would keep the copy of the tensors
         saving.set_exception(error)
     else:
         saving.set_result(None)
 
 
-def _write_contents(file: _NewFile, offset: int, contents: _Contents, inspector: Inspector) -> None:
+def _write(
+    file: NewFile,
+    header: Header,
+    contents: _Contents,
+    inspector: Inspector,
+    finish: _Finish | None,
+    left: staging.Left,
+) -> None:
+    _write_contents(file, header.nbytes, contents, inspector)
+    inspector.finish()
+    contents.release()
+    file.write(header.packed((finish and finish()) or {}), 0)
+    file.flush()
+    _require_time(left)
+    file.rename()
+
+
+def _write_contents(file: NewFile, offset: int, contents: _Contents, inspector: Inspector) -> None:
     for data, pieces in contents.chunks():
-        for piece in pieces:
-            inspector.add(*piece)
+        inspector.add(pieces)
         file.write(data, offset)
         offset += len(data)
+
+
+def _require_time(left: staging.Left) -> None:
+    if not left():
+        raise Timeout("save_tensors was still writing at its deadline")
 
 
 class _Segment(NamedTuple):
@@ -150,7 +190,7 @@ class _Segment(NamedTuple):
     tensors: list[tuple[str, int, int]]
 
 
-_Chunk = tuple[NDArray[np.uint8], list[tuple[str, int, NDArray[np.uint8]]]]
+_Chunk = tuple[NDArray[np.uint8], list[Piece]]
 
 
 class _Contents:
@@ -168,7 +208,8 @@ class _Contents:
         self.copied: Event | None = None
         self._own: Stream | None = None
         self._on_device: tuple[StreamState, Fence | None] | None = None  # the stream that copies there
-        stack.callback(self._release)
+        self._loan: Loan | None = None
+        stack.callback(self.release)
         buffers = {name: it for name, it in sources.items() if isinstance(it, Buffer) and it.nbytes}
         places: dict[str, Buffer] = {}
         if stream is not None and buffers:
@@ -188,15 +229,22 @@ class _Contents:
                     )
                 self._segments.append(_Segment(array.reshape(-1).view(np.uint8), [(name, 0, it.nbytes)]))
         self._add_run(run, places)
+        if self._loan is not None:
+            self._loan.thread = None  # until the writer begins
 
-    def _release(self) -> None:
+    def release(self) -> None:
         """Other frameworks cannot take memory that stays in our pool."""
         self._segments.clear()
-        if self._on_device is not None:
-            state, fence = self._on_device
-            if fence is not None:
-                state.passed(fence)  # which makes a busy stream let go
-            state.owner.device.trim(wait=False)
+        on_device, self._on_device = self._on_device, None
+        try:
+            if on_device is not None:
+                state, fence = on_device
+                if fence is not None:
+                    state.passed(fence)  # which makes a busy stream let go
+                state.owner.device.trim(wait=False)
+        finally:
+            if self._loan is not None:
+                self._loan.end()
 
     def _add_run(self, run: list[str], places: dict[str, Buffer]) -> None:
         if run:
@@ -211,7 +259,7 @@ class _Contents:
         """Returns where each one's bytes are going, or nothing if there is no room."""
         if (whole := _room(stream, sum(it.nbytes for it in buffers.values()))) is None:
             return {}
-        places, offset = {}, 0
+        places, offset, self._loan = {}, 0, Loan(stream_state(stream).owner.allocator)
         for name, it in buffers.items():
             places[name], offset = byte_view(whole, offset, it.nbytes), offset + it.nbytes
         later = unchanged & buffers.keys() if whole.pinned else set()
@@ -226,13 +274,14 @@ class _Contents:
 
     def chunks(self) -> Iterator[_Chunk]:
         """In the file's order, each with its pieces of tensors."""
+        if self._loan is not None:
+            self._loan.thread = threading.get_ident()
         if self._own is not None:
             self._own.record(self._own.device.event(blocking=True)).synchronize(self._left())
         for memory, tensors in self._segments:
             first = 0
             for start, data in self._on_host(memory):
-                if not self._left():
-                    raise Timeout("save_tensors was still writing at its deadline")
+                _require_time(self._left)
                 end, pieces = start + len(data), []
                 while first < len(tensors) and tensors[first][1] < end:
                     name, begin, stop = tensors[first]
@@ -282,39 +331,3 @@ def _enqueue(stream: Stream, pairs: list[tuple[Buffer, Buffer]]) -> None:
         table = np.array([(dst.ptr, src.ptr, src.nbytes) for dst, src in plain]).T
         dsts, srcs = zip(*plain, strict=True)
         strided.by_engines(stream, table, strided.Operands(srcs, dsts, "save"))
-
-
-class _NewFile:
-    """It gets its name only once it is whole and on the disk."""
-
-    def __init__(self, path: Path) -> None:
-        if path.is_dir():
-            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), str(path))
-        self._path, self._partial = path, path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.partial")
-        self._descriptor = os.open(self._partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
-
-    def write(self, data: Any, offset: int) -> None:
-        rest, start = memoryview(data), offset
-        while rest:
-            written = os.pwrite(self._descriptor, rest, offset)
-            rest, offset = rest[written:], offset + written
-        # The disk then works while we do. Pages that are not written yet stay in the cache.
-        os.posix_fadvise(self._descriptor, start, offset - start, os.POSIX_FADV_DONTNEED)
-
-    def commit(self) -> None:
-        os.fsync(self._descriptor)
-        self._partial.replace(self._path)
-        folder = os.open(self._path.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
-
-    def __enter__(self) -> _NewFile:
-        return self
-
-    def __exit__(self, kind: object, error: BaseException | None, *rest: object) -> None:
-        if isinstance(error, OSError) and error.errno and error.filename is None:
-            error.filename = str(self._path)
-        self._partial.unlink(missing_ok=True)
-        os.close(self._descriptor)

@@ -136,8 +136,12 @@ def test_tied_arrays_are_loaded_once_and_need_not_all_be_there(device, stream, f
     matrix = device.empty((300, 500), "float32", stream)
     loaded = cb.load_tensors(file, stream, into={"head": matrix.view(), "matrix": matrix})
     assert same(stream, loaded, dict.fromkeys(loaded, TENSORS["matrix"]))
-    with pytest.raises(ValueError, match="overlap in part"):
-        cb.load_tensors(file, stream, into={"matrix": matrix, "odd": matrix.view(-1, "uint8")[:7]})
+    array = np.empty((300, 500), "float32")
+    for whole, part in [(matrix, matrix.view(-1, "uint8")[:7]), (array, array.view("uint8")[0, :7])]:
+        with pytest.raises(ValueError, match="overlap in part"):
+            cb.load_tensors(file, stream, into={"matrix": whole, "odd": part})
+    with pytest.raises(ValueError, match="share memory"):
+        cb.load_tensors(file, None, into={"matrix": np.lib.stride_tricks.as_strided(array, strides=(0, 4))})
 
 
 def test_loading_comes_in_the_streams_order_and_does_not_wait_for_it(device, stream, file, gate):
@@ -257,6 +261,8 @@ def test_a_bad_request_is_refused_before_anything_is_overwritten(device, stream,
         ({}, {"slices": {"od": 0}}, cb.BadFile, "no tensor 'od'"),
         ({"odd": device.empty((), "u1")}, {"slices": {"odd": 7}}, IndexError, "does not fit its shape"),
         ({"odd": device.empty(4, "u1")}, {"slices": {"odd": np.s_[::2]}}, TypeError, "without a step"),
+        ({}, {"slices": {"scalar": True}}, TypeError, "not True"),
+        ({}, {"names": TENSORS}, TypeError, "give them as into="),
         ({}, {"names": "odd"}, TypeError, "not one string"),
     ]:
         with pytest.raises(error, match=cause):

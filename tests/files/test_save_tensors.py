@@ -11,6 +11,7 @@ import pytest
 import safetensors.numpy
 
 import cudabind as cb
+from cudabind.core.memory.allocator import Loan
 from cudabind.files import saving
 from support.layouts import PLACES, Placed, noise
 from support.running import GLANCE, PATIENCE, run_python, start_python
@@ -172,3 +173,80 @@ def test_the_copy_goes_back_to_the_system_while_the_stream_is_busy(device, strea
     memory = device.memory()
     assert memory.device_bytes == 256 << 20
     assert memory.cached_device_bytes < 128 << 20
+
+
+def test_the_last_save_to_a_path_wins_and_keeps_its_permissions(stream, tmp_path):
+    path, second_is_written = tmp_path / "file", threading.Event()
+    path.touch(0o600)
+    first = cb.save_tensors(
+        path, {"x": stream.upload([1])}, stream, finish=lambda: {"": str(second_is_written.wait(PATIENCE))}
+    )
+    second = cb.save_tensors(path, {"x": stream.upload([2])}, stream)
+    second.result(PATIENCE)
+    second_is_written.set()
+    first.result(PATIENCE)
+    assert (safetensors.numpy.load_file(path)["x"], path.stat().st_mode & 0o777) == (2, 0o600)
+
+
+def test_ctrl_c_as_the_writer_starts_leaves_it_its_file(stream, tmp_path, monkeypatch):
+    def start(thread, usual=threading.Thread.start):
+        usual(thread)
+        if thread.name == "cudabind save":
+            writers.append(thread)
+            assert writing.wait(PATIENCE)
+            raise KeyboardInterrupt
+
+    writing, released, writers = threading.Event(), threading.Event(), []
+    monkeypatch.setattr(threading.Thread, "start", start)
+    with pytest.raises(KeyboardInterrupt):
+        cb.save_tensors(
+            tmp_path / "file",
+            {"x": stream.upload([1])},
+            stream,
+            finish=lambda: (writing.set(), released.wait(PATIENCE))[0],
+        )
+    with open(tmp_path / "log", "wb"):
+        released.set()
+        writers[0].join(PATIENCE)
+    assert ((tmp_path / "log").read_bytes(), list(saved(tmp_path / "file"))) == (b"", ["x"])
+
+
+def test_a_failure_that_nobody_asks_for_is_a_warning(device, tmp_path):
+    code = """
+        import sys
+        import cudabind as cb
+        sys.stderr = sys.stdout
+        stream = cb.Device(sys.argv[1]).stream()
+        cb.save_tensors(sys.argv[2], {"x": stream.upload([1])}, stream, finish=lambda: sys.exit(3))
+    """
+    assert "save_tensors failed, and nobody asked" in run_python(code, device, tmp_path / "file")
+
+
+def test_an_allocation_waits_for_the_memory_of_a_save(device, stream, tmp_path, limit, monkeypatch):
+    def wait(loan, timeout, usual=Loan.wait):
+        is_short.set()
+        usual(loan, timeout)
+
+    is_short = threading.Event()
+    monkeypatch.setattr(cb.Device, "has_room", lambda *args: False)
+    monkeypatch.setattr(Loan, "wait", wait)
+    tensors = {"x": device.zeros(3 << 20, "uint8", stream)}
+    device.trim()
+    limit(4 << 20)
+    future = cb.save_tensors(
+        tmp_path / "file", tensors, stream, inspect=lambda *args: is_short.wait(PATIENCE)
+    )
+    assert device.pinned(2 << 20, "uint8").nbytes == 2 << 20
+    future.result(PATIENCE)
+    assert is_short.is_set()
+
+
+def test_inspection_stays_within_the_pinned_cap(device, stream, tmp_path, limit):
+    tensors, sizes = {"x": device.zeros(20 << 20, "uint8", stream)}, []
+    device.trim()
+    limit(2 << 20)
+    cb.save_tensors(tmp_path / "file", tensors, stream, inspect=lambda *it: sizes.append(len(it[2]))).result(
+        PATIENCE
+    )
+    cb.load_tensors(tmp_path / "file", stream, inspect=lambda *it: sizes.append(len(it[2])))
+    assert sum(sizes) == 40 << 20

@@ -5,6 +5,8 @@ import math
 import numpy as np
 from hypothesis import strategies as st
 
+import cudabind as cb
+
 DTYPES = st.sampled_from(["uint8", "int16", "float32", "int64", "complex128", "S3"])
 PLACES = ("device", "pinned", "pageable")
 DIRECTIONS = [(dst, src) for dst in PLACES for src in PLACES if (dst, src) != ("pageable", "pageable")]
@@ -63,3 +65,13 @@ def shapes(least_axes=0):
     small = st.lists(st.integers(1, 4), min_size=least_axes, max_size=3)
     ends = st.sampled_from([[], [], [0], [67], [300], [1100], [4500], [13, 70], [65, 33]])
     return st.tuples(small, ends).map(lambda parts: (*parts[0], *parts[1]))
+
+
+def repeater(way, stream, work):
+    """Calls `work`, and gives a function that repeats it as a graph or as a sequence."""
+    work()
+    if way == "sequence":
+        return cb.PreparedSequence(work).enqueue
+    with stream.capture() as graph:
+        work()
+    return lambda: stream.replay(graph)

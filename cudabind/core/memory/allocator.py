@@ -1,6 +1,9 @@
 """Finds a device's memory when it runs short, and keeps its statistics."""
 
+from __future__ import annotations
+
 import gc
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -31,6 +34,22 @@ class Memory:
     peak_pinned_bytes: int
 
 
+class Loan:
+    """Memory that a thread of cudabind's holds for a while. An allocation that fails waits for its end."""
+
+    def __init__(self, allocator: Allocator) -> None:
+        self._loans, self._over = allocator.loans, threading.Event()
+        self.thread: int | None = threading.get_ident()
+        self._loans.add(self)
+
+    def end(self) -> None:
+        self._over.set()
+        self._loans.discard(self)
+
+    def wait(self, timeout: float) -> None:
+        waits.ends_in_time(self._over.wait, timeout)
+
+
 class Allocator:
     def __init__(self, backend: Backend, resources: Resources, name: str) -> None:
         self.backend = backend
@@ -39,6 +58,7 @@ class Allocator:
         self.registry = Registry(backend, resources, self.pinned)
         self._resources = resources
         self._name = name
+        self.loans: set[Loan] = set()
 
     def statistics(self) -> Memory:
         return Memory(
@@ -118,6 +138,12 @@ class Allocator:
         if size <= heap.limit:
             with suppress(MemoryError):
                 return attempt()
+            loans = list(self.loans)
+            if all(
+                loan.thread != threading.get_ident() for loan in loans
+            ):  # or two could wait for each other
+                for loan in loans:
+                    loan.wait(left())
             drained = self._make_room(heap, min(RECLAIM_SECONDS, left()))
             with suppress(MemoryError):
                 return attempt()

@@ -4,7 +4,7 @@ import json
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -12,8 +12,8 @@ from typing import Any, Self
 import numpy as np
 
 from cudabind.core import Stream
-from cudabind.errors import BadFile, SnapshotError
-from cudabind.files import Saving, list_tensors, load_tensors, save_tensors
+from cudabind.errors import BadFile, OutOfMemory, SnapshotError, Unavailable
+from cudabind.files import Saving, TensorList, list_tensors, load_tensors, save_tensors
 from cudabind.train.distributed.peers import Arrays
 from cudabind.train.optim.update import STEPS
 from cudabind.train.snapshots.digest import Digest, name_of
@@ -141,21 +141,15 @@ class Snapshot:
         """With a stream whose device has room, its weights and its optimizer's state are new buffers."""
         path = os.path.expanduser(path)
         try:
-            open(path, "rb").close()  # which refuses a folder
-            listed = list_tensors(path)
-            metadata = _within("cudabind.", listed.metadata)
-            _require_known(path, metadata.get("version"))
-            layouts = {name: (shape, listed.dtypes[name]) for name, shape in listed.shapes.items()}
-            nbytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in layouts.values())
-            if stream is not None and (metadata["version"] == "1" or not stream.device.has_room(nbytes)):
-                stream = None
-            small = {name: np.empty(*it) for name, it in layouts.items() if not name.startswith(_LARGE)}
-            digest = Digest(layouts)
-            tensors = load_tensors(path, stream, layouts, small, inspect=digest.add)
+            with open(path, "rb") as file:  # once, since another may be renamed onto it meanwhile
+                alias = f"/proc/self/fd/{file.fileno()}"
+                metadata = _within("cudabind.", (listed := list_tensors(alias)).metadata)
+                _require_known(path, metadata.get("version"))
+                tensors, digest = _read(alias, listed, None if metadata["version"] == "1" else stream)
         except OSError as error:
             raise SnapshotError(f"{path} cannot be read: {error.strerror or error}") from error
         except BadFile as error:
-            raise SnapshotError(str(error)) from error
+            raise SnapshotError(str(error).replace(alias, path)) from None
         if metadata.get("checksum") != digest.checksum(header := metadata.get("header", "")):
             raise SnapshotError(f"{path} is corrupt: its checksum does not match")
         fields = json.loads(header)
@@ -186,6 +180,21 @@ class Snapshot:
         return f"Snapshot(iteration {self.iteration}, {self.rule}, {len(self.ranks)} rank(s))"
 
 
+def _read(path: str, listed: TensorList, stream: Stream | None) -> tuple[dict[str, Any], Digest]:
+    layouts = {name: (shape, listed.dtypes[name]) for name, shape in listed.shapes.items()}
+    small = {name: np.empty(*it) for name, it in layouts.items() if not name.startswith(_LARGE)}
+
+    def load(stream: Stream | None) -> tuple[dict[str, Any], Digest]:
+        digest = Digest(layouts)
+        return load_tensors(path, stream, list(layouts), small, inspect=digest.add), digest
+
+    nbytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in layouts.values())
+    with suppress(OutOfMemory):  # another process may have been quicker
+        if stream is not None and stream.device.has_room(nbytes):
+            return load(stream)
+    return load(None)
+
+
 @contextmanager
 def writing(path: str | os.PathLike[str]) -> Iterator[None]:
     try:
@@ -210,7 +219,7 @@ def is_marked_unsound(path: Path) -> bool:
     """Reads only the header. A file that has none is left for `read` to refuse."""
     try:
         return json.loads(list_tensors(path).metadata["cudabind.header"])["sound"] is False
-    except (OSError, KeyError, ValueError):
+    except (OSError, KeyError, ValueError, Unavailable):
         return False
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import traceback
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
@@ -15,7 +16,7 @@ from numpy.typing import NDArray
 
 from cudabind.comm import Comm
 from cudabind.core import Buffer, Event, Stream
-from cudabind.errors import SnapshotError
+from cudabind.errors import Error, SnapshotError
 from cudabind.train.checksums import Checksums
 from cudabind.train.data.peekable import PeekableBatches
 from cudabind.train.data.sources.rows import Start
@@ -198,7 +199,7 @@ class State:
             snapshot = replace(snapshot, weights=self._with_frozen_on_host(outline))
             try:
                 saving = snapshot._save(path, self._stream, allow_unsound)
-            except (OSError, SnapshotError) as error:  # which is no reason to leave the other ranks waiting
+            except (OSError, ValueError, SnapshotError) as error:  # or the other ranks would wait
                 (failed := Future[None]()).set_exception(error.with_traceback(None))
                 return failed
             self.wait_for_copy()
@@ -259,8 +260,14 @@ class State:
         return arrays
 
     def restore(self, source: str | os.PathLike[str] | Snapshot, weights_only: bool, seek: bool) -> None:
-        self._restore(source, weights_only, seek)
-        self._stream.device.trim(wait=False)  # or other frameworks could not have the file's room
+        try:
+            self._restore(source, weights_only, seek)
+        except SnapshotError as error:
+            traceback.clear_frames(error.__traceback__)  # which hold the file's tensors
+            raise
+        finally:
+            with suppress(Error):  # it would only hide the cause
+                self._stream.device.trim(wait=False)  # or other frameworks could not have their room
 
     def _restore(self, source: str | os.PathLike[str] | Snapshot, weights_only: bool, seek: bool) -> None:
         self.wait_for_copy()

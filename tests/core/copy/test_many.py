@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cudabind as cb
-from support.layouts import DIRECTIONS, PLACES, Placed, bytes_in, noise, put
+from support.layouts import DIRECTIONS, PLACES, Placed, bytes_in, noise, put, repeater
 
 SIZES = [0, 1, 15, 16, 130, 4096, 4097, 16385, 70_001, 600_000, 1_200_000]
 
@@ -84,11 +84,7 @@ def test_many_pairs_are_repeated_and_kept_alive(device, stream, way):
         stream.copy_many(zip(stops, [src[span] for span in spans], strict=True))
         stream.copy_many(zip([dst[span] for span in spans], stops, strict=True))
 
-    work()
-    if way == "graph":
-        with stream.capture() as graph:
-            work()
-    repeat = cb.PreparedSequence(work).enqueue if way == "sequence" else lambda: stream.replay(graph)
+    repeat = repeater(way, stream, work)
     for seed in (1, 2):
         stream.copy(src, values := noise((5 << 20,), "uint8", seed))
         repeat()

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import cudabind as cb
 from cudabind._backends import limits
-from cudabind._engine import stream_state
+from cudabind._engine import stream_state, waits
 from cudabind.core.copy import staging
 from support.internals import allocator_of, state_of
 from support.running import GLANCE, all_succeed, run_python
@@ -178,3 +178,20 @@ def test_a_source_that_queued_work_writes_is_read_after_that_work(device, stream
     gate.open()
     assert stream.download(stream.upload(array[2:])).tolist() == [7, 7, 0, 0, 0, 0]
     assert stream.download(untouched).tolist() == [0] * 4
+
+
+@pytest.mark.parametrize("way", ["np.array", "memoryview", "a list"])
+def test_pinned_memory_is_read_after_its_pending_download(device, stream, gate, monkeypatch, way):
+    def wait(*args, usual=waits.wait):
+        gate.open()
+        usual(*args)
+
+    pinned, values = device.pinned(4, "int32"), stream.upload(np.arange(4, dtype="int32"))
+    (array := pinned.numpy())[:] = -1
+    gate.stall(stream)
+    stream.copy(pinned, values)
+    monkeypatch.setattr(waits, "wait", wait)
+    if way == "a list":
+        assert stream.download(stream.upload([array, array])).tolist() == [[0, 1, 2, 3]] * 2
+    else:
+        assert (np.array if way == "np.array" else memoryview)(pinned).tolist() == [0, 1, 2, 3]

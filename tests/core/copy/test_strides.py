@@ -10,7 +10,7 @@ import cudabind as cb
 from cudabind.core.copy import strided
 from support.internals import backend_of
 from support.kernels import AXPY
-from support.layouts import DIRECTIONS, DTYPES, Placed, bytes_in, draw_placed, noise, put, shapes
+from support.layouts import DIRECTIONS, DTYPES, Placed, bytes_in, draw_placed, noise, put, repeater, shapes
 from support.running import PATIENCE
 
 
@@ -169,11 +169,7 @@ def test_strided_work_is_repeated(device, stream, way):
         stream.copy(turned, src.T)
         stream.copy(columns, src[:, 512:1536])
 
-    work()
-    if way == "graph":
-        with stream.capture() as graph:
-            work()
-    repeat = cb.PreparedSequence(work).enqueue if way == "sequence" else lambda: stream.replay(graph)
+    repeat = repeater(way, stream, work)
     for seed in (1, 2):
         stream.copy(src, values := noise((40, 2048), "float32", seed))
         repeat()

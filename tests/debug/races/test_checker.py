@@ -164,11 +164,10 @@ def test_dropping_a_stream_is_no_wait_but_the_devices_covers_it(device, other, x
 def test_pinned_memory_cannot_be_looked_at_under_a_copy(device, stream, x, direction):
     pinned = device.pinned(16, "float32")
     stream.copy(*(x, pinned[:8])[:: 1 if direction == "up" else -1])
-    for look in (cb.Buffer.numpy, np.asarray, memoryview):
-        with races(r"\.numpy\(\) on the host races[\s\S]*Missing between the two: synchronize\(\)"):
-            look(pinned)
+    with races(r"\.numpy\(\) on the host races[\s\S]*Missing between the two: synchronize\(\)"):
+        pinned.numpy()
     pinned[8:].numpy()
-    stream.synchronize()
+    np.asarray(pinned)  # which waits
     pinned.numpy()
 
 

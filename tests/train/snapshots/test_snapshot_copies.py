@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import cudabind as cb
 from cudabind import train
 from cudabind.files import saving
+from cudabind.train.snapshots import file
 from cudabind.train.snapshots.digest import Digest
 from support.rules import Regression, samples, uploaded
 from support.running import GLANCE, PATIENCE
@@ -96,3 +97,21 @@ def test_frozen_weights_are_downloaded_again_only_if_they_have_changed(stream, t
             solver.save(path := tmp_path / f"{number}")
             assert safetensors.numpy.load_file(path)["weights/table"].tolist() == [first, *range(1, 1234)]
             assert sizes.count(1234) == downloads
+
+
+def test_a_file_is_read_whole_though_it_is_replaced_or_the_device_fills(
+    device, stream, tmp_path, monkeypatch
+):
+    def load(path, own, *args, usual=file.load_tensors, **options):
+        if own is not None:
+            (tmp_path / "newer").replace(tmp_path / "latest.json")
+            raise cb.OutOfMemory
+        return usual(path, own, *args, **options)
+
+    with solver_for(Regression(stream), stream) as solver:
+        for name in ("latest.json", "newer"):
+            solver.step(2)
+            solver.save(tmp_path / name)
+        monkeypatch.setattr(file, "load_tensors", load)
+        solver.restore(tmp_path / "latest.json")
+        assert (solver.iteration, (tmp_path / "newer").exists()) == (2, False)
