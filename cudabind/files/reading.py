@@ -21,7 +21,6 @@ from cudabind.files.format import read_header
 SHARE = 1 << 20  # that a thread takes at a time
 DISK_READERS = 16  # which wait rather than compute, and keep the disk's queue full
 MOST_MAPPED = 64 << 20  # of the file, that count as this process's memory until they are unmapped
-AHEAD = 0
 
 
 class OpenFile(Closeable):
@@ -72,8 +71,6 @@ class OpenFile(Closeable):
                 job.unmap_from, job.unmap_to, self._unmapped = self._unmapped, self._mapped, self._mapped
             self._unmapped, self._mapped = min(self._unmapped, first), max(self._mapped, last)
         else:
-            if AHEAD:
-                os.posix_fadvise(self._file.fileno(), last, AHEAD, os.POSIX_FADV_WILLNEED)
             helpers = min(nbytes // SHARE + 1, DISK_READERS)
         code = lib.cb_read(job, min(SHARE, nbytes // helpers + 1), helpers)
         del table

@@ -52,10 +52,12 @@ class Saving(Future[None]):
     _is_seen = False
 
     def result(self, timeout: float | None = None) -> None:
+        """Wait for the file, and raise what went wrong."""
         self.exception(timeout)
         return super().result(0)
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
+        """Wait for the file, and return what went wrong."""
         error, self._is_seen = super().exception(timeout), True
         return error
 

@@ -172,13 +172,13 @@ def test_ranks_with_loaders_of_their_own_each_go_on(team, tmp_path):
 
 
 def test_a_snapshot_that_counts_only_batches_goes_on_too(team, tmp_path, monkeypatch):
-    seen, read = rows_seen(team(1), tmp_path, data.DataLoader(ROWS, 3), 2), train.Snapshot.read
+    seen, read = rows_seen(team(1), tmp_path, data.DataLoader(ROWS, 3), 2), train.Snapshot._load
 
-    def as_version_1(path):
-        snapshot = read(path)
+    def as_version_1(*args):
+        snapshot = read(*args)
         return dataclasses.replace(snapshot, ranks=[dataclasses.replace(snapshot.ranks[0], data=None)])
 
-    monkeypatch.setattr(train.Snapshot, "read", as_version_1)
+    monkeypatch.setattr(train.Snapshot, "_load", as_version_1)
     assert seen + rows_seen(team(1), tmp_path, data.DataLoader(ROWS, 4)) == ROWS.tolist() * 2
 
 

@@ -1,5 +1,6 @@
 """Checkpoints that transformers writes, against what the safetensors package loads."""
 
+import huggingface_hub
 import pytest
 import safetensors.torch
 import torch
@@ -49,3 +50,12 @@ def test_a_state_dict_is_saved_for_safetensors(device, stream, tmp_path):
     assert {name: (it.dtype, it.tolist()) for name, it in loaded.items()} == {
         name: (it.dtype, it.tolist()) for name, it in state.items()
     }
+
+
+@pytest.mark.only("host")  # it is downloaded
+@pytest.mark.timeout(300)
+def test_distilgpt2_equals_what_safetensors_loads(stream):
+    path = huggingface_hub.hf_hub_download("distilbert/distilgpt2", "model.safetensors")
+    ours, theirs = cb.load_tensors(path, stream), safetensors.torch.load_file(path)
+    assert ours.keys() == theirs.keys()
+    assert all(torch.equal(torch.from_dlpack(it), theirs[name]) for name, it in ours.items())

@@ -5,6 +5,7 @@ import pytest
 
 import cudabind as cb
 from cudabind._backends.cuda.backend import CudaBackend
+from cudabind._backends.cuda.facts import GpuFacts
 from cudabind._engine import Resources
 from cudabind.core.memory import heaps
 from cudabind.core.memory.allocator import Allocator
@@ -82,10 +83,8 @@ def test_small_blocks_are_cached_within_a_bound(device, ledger, monkeypatch):
 
 @pytest.mark.only("cuda")
 def test_without_a_pool_memory_is_freed_only_by_trim(device, stream, gate, monkeypatch):
-    attribute = CudaBackend._attribute
-    monkeypatch.setattr(
-        CudaBackend, "_attribute", lambda it, name, *rest: "POOLS" not in name and attribute(it, name, *rest)
-    )
+    attribute = GpuFacts.attribute
+    monkeypatch.setattr(GpuFacts, "attribute", lambda it, name: "pools" not in name and attribute(it, name))
     resources = Resources()
     allocator = Allocator(CudaBackend(device.index), resources, "a GPU without pools")
     block = allocator.allocate(allocator.device, 2 * heaps.MOST_CACHED)

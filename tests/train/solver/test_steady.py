@@ -295,7 +295,7 @@ def test_an_exception_in_a_promised_step_aborts_only_if_another_worker_has_taken
 def test_workers_go_on_after_a_snapshot_could_not_be_written(threaded, tmp_path):
     def work(worker):
         stream, snapshots, failures = worker.stream, train.Snapshots(tmp_path, 50), 0
-        snapshots._files.add = lambda snapshot: 1 / 0
+        snapshots._files.add = lambda iteration, saving: (saving.result(), 1 / 0)
         with train.Prefetcher(
             train.ArraySource(samples(4000), 4, rank=worker.rank, size=2), stream
         ) as batches:
