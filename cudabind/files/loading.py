@@ -1,48 +1,37 @@
-"""Brings tensors from files to a device, through the stream's ring."""
+"""`load_tensors`: decides what to load and where, and checks all of it first."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, suppress
-from functools import lru_cache
-from itertools import repeat
-from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
 from cudabind._backends.host.memory import array_at
-from cudabind._backends.threads import touch_pages
 from cudabind._engine import (
     Buffer,
-    Layout,
     Stream,
     admit_sides,
     as_side,
-    buffer_in,
-    byte_view,
-    copy_buffers,
     host_view,
     layout_of,
     observers,
     refuse_in_sequence,
-    storage_of,
     stream_state,
     waits,
 )
 from cudabind._engine.values import native
-from cudabind.core.copy import staging, strided
 from cudabind.core.copy.axes import runs_between, table_of
-from cudabind.errors import BadFile, CaptureError, Timeout, Unavailable
+from cudabind.errors import BadFile, CaptureError, Unavailable
 from cudabind.files.finding import Found, Paths, find_tensors
-from cudabind.files.format import Kind, require_mapping
+from cudabind.files.format import require_mapping
 from cudabind.files.inspection import Inspect, Inspector
+from cudabind.files.pipeline import CHUNK, Loader, Tensor, whole
 from cudabind.files.reading import OpenFile
 
-CHUNK = 32 << 20
-_MOST_SHARING, _SHARED_BLOCK = 256 << 10, 2 << 20  # new tensors up to the first share blocks of the second
 _MOST_INSPECTORS = 16
 
 
@@ -97,7 +86,8 @@ def load_tensors(
                 stream.synchronize(left())  # as before any copy to the host
         loaded = dict(targets)
         for file, own in by_file.items():
-            loaded |= _Loader(file, stream, inspector, advance, left).load(own, special)
+            with Loader(file, stream, inspector, advance, left) as loader:
+                loaded |= loader.load(own, special)
             file.require_unchanged()
             file.close()
         inspector.finish()
@@ -125,21 +115,6 @@ def _progress(stack: ExitStack, nbytes: int, wanted: bool) -> Callable[[int], ob
 # Checks
 
 
-class _Tensor(NamedTuple):
-    name: str
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-    nbytes: int
-    run: int  # the bytes that lie end to end in the file
-    starts: int | NDArray[np.int64]  # of each run
-    target: Buffer | NDArray[Any] | None
-
-
-def _whole(file: OpenFile, name: str, target: Any = None) -> _Tensor:
-    kind = file.kinds[name]
-    return _Tensor(name, kind.shape, kind.dtype, kind.nbytes, kind.nbytes, file.starts[name], target)
-
-
 def _target(stream: Stream | None, name: str, array: object) -> Any:
     try:
         side = host_view(array) if stream is None else as_side(stream, array, True, None)
@@ -154,7 +129,7 @@ def _target(stream: Stream | None, name: str, array: object) -> Any:
 
 def _plan(
     found: Found, wanted: Mapping[str, None] | None, targets: dict[str, Any], slices: Mapping[str, Any]
-) -> tuple[dict[OpenFile, list[str]], dict[str, _Tensor]]:
+) -> tuple[dict[OpenFile, list[str]], dict[str, Tensor]]:
     """The names to load from each file, and those of the tensors that are sliced or have a target."""
     tied = _tied(targets, found)
     for name in (*(wanted or ()), *slices):
@@ -170,7 +145,7 @@ def _plan(
             by_file[file].append(name)
     special = {}
     for name in (each for each in {**targets, **slices} if each in found.tensors):
-        it = _whole(file := found.tensors[name], name, target := targets.get(name))
+        it = whole(file := found.tensors[name], name, target := targets.get(name))
         special[name] = it = _sliced(it, file.starts[name], slices[name]) if name in slices else it
         if target is not None and (target.shape != it.shape or native(target.dtype) != it.dtype):
             part = "a slice of " * (name in slices)
@@ -213,7 +188,7 @@ def _outline(array: Buffer | NDArray[Any]) -> NDArray[Any]:
     )
 
 
-def _sliced(it: _Tensor, start: int, index: Any) -> _Tensor:
+def _sliced(it: Tensor, start: int, index: Any) -> Tensor:
     parts = index if isinstance(index, tuple) else (index,)
     for part in parts:
         if not (
@@ -238,143 +213,3 @@ def _sliced(it: _Tensor, start: int, index: Any) -> _Tensor:
     return it._replace(
         run=runs.run, starts=table_of(runs, 0, view.ctypes.data)[1] if runs.axes else view.ctypes.data
     )
-
-
-# Reading
-
-
-class _Loader:
-    """Of one file. It lists pieces until they fill a slot, and then reads and uploads them together."""
-
-    def __init__(
-        self,
-        file: OpenFile,
-        stream: Stream | None,
-        inspector: Inspector,
-        advance: Callable[[int], object],
-        left: staging.Left,
-    ) -> None:
-        self._file, self._stream, self._inspector, self._advance = file, stream, inspector, advance
-        self._left, self._room = left, CHUNK
-        if stream is not None:
-            home = stream_state(stream).owner
-            if home.allocator.pinned_room() < 2 * staging.SLOTS * CHUNK:
-                self._room = min(staging.largest_slot(home), CHUNK)
-        self._clear()
-
-    def _clear(self) -> None:
-        self._used = 0
-        self._pieces: list[Any] = []  # tables of places in the slot, offsets in the file, and sizes
-        self._uploads: list[tuple[Buffer, int]] = []  # each with its place
-        self._shown: list[tuple[str, int, int, int]] = []
-
-    def load(self, names: list[str], special: dict[str, _Tensor]) -> dict[str, Any]:
-        stream, kinds, loaded = self._stream, self._file.kinds, dict[str, Any].fromkeys(names)
-        if stream is not None:
-            most = min(_MOST_SHARING, self._room // 2)
-            small = [name for name in names if kinds[name].nbytes <= most and name not in special]
-            loaded.update(self._to_shared_blocks(stream, small))
-        for name in [name for name, it in loaded.items() if it is None]:
-            it = special.get(name) or _whole(self._file, name)
-            if stream is None or isinstance(it.target, np.ndarray):
-                loaded[name] = self._to_host(it)
-            else:
-                loaded[name] = dst = (
-                    stream.device.empty(it.shape, it.dtype) if it.target is None else it.target
-                )
-                for start, part in staging.parts_of(dst, self._room) if it.nbytes else ():
-                    self._list(it, start, part.nbytes, self._place_for(part))
-        if stream is not None:
-            self._flush(stream)
-        return loaded
-
-    def _to_shared_blocks(self, stream: Stream, names: list[str]) -> Iterator[tuple[str, Buffer]]:
-        """An allocation and a copy for each would take far longer than their bytes."""
-        layouts = list(map(_layout_of, map(self._file.kinds.__getitem__, names)))
-        starts = np.fromiter(map(self._file.starts.__getitem__, names), np.int64)
-        sizes = np.fromiter(map(attrgetter("nbytes"), layouts), np.int64)
-        views: list[Buffer] = []
-        for own, offsets in staging.groups_of(sizes, min(_SHARED_BLOCK, self._room)):
-            block = stream.device.empty(offsets[-1], np.uint8)
-            addresses = (block.ptr + offsets[:-1]).tolist()
-            views += map(buffer_in, repeat(storage_of(block)), addresses, layouts[own], repeat(False))
-            if block.nbytes:
-                places = self._place_for(block) + offsets[:-1]
-                self._pieces.append(np.array([places, starts[own], sizes[own]])[:, sizes[own] > 0])
-                if self._inspector.wanted:
-                    self._shown += zip(
-                        names[own], repeat(0), places.tolist(), sizes[own].tolist(), strict=False
-                    )
-        return zip(names, views, strict=True)
-
-    def _place_for(self, dst: Buffer) -> int:
-        if self._used + dst.nbytes > self._room and self._stream is not None:
-            self._flush(self._stream)
-        place, self._used = self._used, staging.aligned(self._used + dst.nbytes)
-        self._uploads.append((dst, place))
-        return place
-
-    def _list(self, it: _Tensor, start: int, nbytes: int, place: int) -> None:
-        """These of a tensor's bytes are to be read to `place`."""
-        if isinstance(it.starts, int):
-            self._pieces.append(((place,), (it.starts + start,), (nbytes,)))
-        else:
-            edges = np.arange(start // it.run, (start + nbytes - 1) // it.run + 2) * it.run
-            cut = np.clip(edges, start, start + nbytes)
-            offsets = it.starts[edges[:-1] // it.run] + cut[:-1] - edges[:-1]
-            self._pieces.append((cut[:-1] - start + place, offsets, np.diff(cut)))
-        if self._inspector.wanted:
-            self._shown.append((it.name, start, place, nbytes))
-
-    def _read(self, address: int) -> None:
-        if not self._left():
-            raise Timeout(f"{self._file.path} was still being read at the deadline")
-        pieces = np.concatenate(self._pieces, axis=1)
-        pieces[0] += address
-        self._file.read(pieces)
-        self._advance(int(pieces[2].sum()))
-
-    def _show(self, memory: NDArray[np.uint8]) -> None:
-        self._inspector.add(
-            (name, start, memory[at : at + nbytes]) for name, start, at, nbytes in self._shown
-        )
-        self._clear()
-
-    def _flush(self, stream: Stream) -> None:
-        if not self._uploads:
-            return
-        slot, memory = staging.slot_for(stream, (self._used,), np.dtype(np.uint8), self._left, self._room)
-        self._read(slot.ptr)
-        plain = []
-        for dst, place in self._uploads:
-            if dst.contiguous and not dst.pinned and dst.device is stream.device:
-                plain.append((dst, place))
-            else:
-                copy_buffers(stream, dst, byte_view(slot, place, dst.nbytes))
-        if plain:  # by the copy engines, since a kernel would first have to be compiled
-            table = np.array([(dst.ptr, slot.ptr + place, dst.nbytes) for dst, place in plain]).T
-            strided.by_engines(
-                stream, table, strided.Operands((slot,), tuple(dst for dst, _ in plain), "load")
-            )
-        self._show(memory)
-
-    def _to_host(self, it: _Tensor) -> NDArray[Any]:
-        if self._stream is not None:
-            self._flush(self._stream)
-        target: Any = it.target
-        direct = target is not None and target.flags.c_contiguous and target.dtype == it.dtype
-        landing: NDArray[Any] = target if direct else np.empty(it.shape, it.dtype)
-        memory = landing.reshape(-1).view(np.uint8)
-        for start in range(0, it.nbytes, CHUNK):
-            touch_pages(memory.ctypes.data + start, nbytes := min(CHUNK, it.nbytes - start))
-            self._list(it, start, nbytes, start)
-            self._read(memory.ctypes.data)
-            self._show(memory)
-        if target is not None and not direct:
-            target[...] = landing
-        return landing if target is None else target
-
-
-@lru_cache(1024)
-def _layout_of(kind: Kind) -> Layout:
-    return layout_of(kind.shape, kind.dtype)

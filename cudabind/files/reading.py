@@ -5,6 +5,8 @@ from __future__ import annotations
 import mmap
 import os
 import stat
+import threading
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -36,6 +38,7 @@ class OpenFile(Closeable):
         except BaseException:
             self._file.close()
             raise
+        self._in_use = threading.Lock()
         self._unmapped = self._mapped = 0  # the range of the mapping that has been read since
 
     def _stamp(self) -> tuple[int, int]:
@@ -58,8 +61,8 @@ class OpenFile(Closeable):
         except OSError:
             return False
 
-    def read(self, pieces: NDArray[np.int64]) -> None:
-        """The table's rows are the pieces' addresses, their offsets in the file, and their sizes."""
+    def reading(self, pieces: NDArray[np.int64], memory: object) -> Callable[[], None]:
+        """A function that reads into `memory`. The table's rows are addresses, offsets and sizes."""
         ends = np.cumsum(pieces[2])
         first, last, nbytes = int(pieces[1].min()), int((pieces[1] + pieces[2]).max()), int(ends[-1])
         job = ffi.new("cb_reading *")
@@ -72,11 +75,20 @@ class OpenFile(Closeable):
             self._unmapped, self._mapped = min(self._unmapped, first), max(self._mapped, last)
         else:
             helpers = min(nbytes // SHARE + 1, DISK_READERS)
-        code = lib.cb_read(job, min(SHARE, nbytes // helpers + 1), helpers)
-        del table
-        if code:
-            self.require_unchanged()
-            raise OSError(code, os.strerror(code), str(self.path))
+
+        kept = [table, memory]
+
+        def read() -> None:
+            with self._in_use:
+                code = (
+                    0 if self._file.closed else lib.cb_read(job, min(SHARE, nbytes // helpers + 1), helpers)
+                )
+            kept.clear()
+            if code:
+                self.require_unchanged()
+                raise OSError(code, os.strerror(code), str(self.path))
+
+        return read
 
     def require_unchanged(self) -> None:
         if (now := self._stamp()) != self._at_first:
@@ -88,6 +100,7 @@ class OpenFile(Closeable):
             raise BadFile(f"{self.path} {how} while it was read. Replace a file by renaming another onto it.")
 
     def close(self) -> None:
-        if (mapped := vars(self).pop("_mapping", None)) is not None:
-            mapped[0].close()
-        self._file.close()
+        with self._in_use:  # Ctrl-C may have cut the wait for a read short
+            if (mapped := vars(self).pop("_mapping", None)) is not None:
+                mapped[0].close()
+            self._file.close()

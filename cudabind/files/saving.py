@@ -265,12 +265,16 @@ class _Contents:
         for name, it in buffers.items():
             places[name], offset = byte_view(whole, offset, it.nbytes), offset + it.nbytes
         later = unchanged & buffers.keys() if whole.pinned else set()
-        _enqueue(stream, [(places[name], it) for name, it in buffers.items() if name not in later])
+        strided.copy_as_bytes(
+            stream, [(places[name], it) for name, it in buffers.items() if name not in later], "save"
+        )
         own.wait(stream)
         if not whole.pinned:
             self._on_device = (state := stream_state(stream)), state.fence()
         if later:
-            _enqueue(own, [(places[name], it) for name, it in buffers.items() if name in later])
+            strided.copy_as_bytes(
+                own, [(places[name], it) for name, it in buffers.items() if name in later], "save"
+            )
             self.copied = own.record()
         return places
 
@@ -319,17 +323,3 @@ def _room(stream: Stream, nbytes: int) -> Buffer | None:
         if nbytes <= stream_state(stream).owner.allocator.pinned_room():
             return device.pinned(nbytes, np.uint8)
     return None
-
-
-def _enqueue(stream: Stream, pairs: list[tuple[Buffer, Buffer]]) -> None:
-    """Bytes from tensors. By the copy engines where they can, since loading a kernel would wait."""
-    plain = []
-    for dst, src in pairs:
-        if src.contiguous and not src.pinned and src.device is stream.device:
-            plain.append((dst, src))
-        else:
-            stream.copy(dst.view(src.shape, src.dtype), src)
-    if plain:
-        table = np.array([(dst.ptr, src.ptr, src.nbytes) for dst, src in plain]).T
-        dsts, srcs = zip(*plain, strict=True)
-        strided.by_engines(stream, table, strided.Operands(srcs, dsts, "save"))

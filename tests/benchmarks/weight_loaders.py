@@ -15,6 +15,8 @@ import torch
 
 
 def cudabind(path):
+    import ml_dtypes  # noqa: F401  # no contender's imports are timed.
+
     import cudabind as cb
 
     stream = cb.Device("cuda").stream()

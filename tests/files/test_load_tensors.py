@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cudabind as cb
-from cudabind.files import loading, reading
+from cudabind.files import pipeline, reading
 from support.layouts import PLACES, bytes_in, draw_placed, noise
 from support.ledger import live_bytes
 from support.running import GLANCE, run_python
@@ -51,7 +51,7 @@ def either_way(request, monkeypatch):
     monkeypatch.setattr(reading.OpenFile, "_is_cached", lambda *args: request.param == "mapped")
     monkeypatch.setattr(reading, "MOST_MAPPED", 1 << 20)
     monkeypatch.setattr(reading.threads, "threads_for", lambda *args: 3)
-    monkeypatch.setattr(loading, "CHUNK", 1 << 20)
+    monkeypatch.setattr(pipeline, "CHUNK", 1 << 20)
 
 
 def test_all_tensors_or_those_named_are_loaded(stream, file, either_way):
@@ -114,7 +114,7 @@ def test_many_small_tensors_share_blocks_and_large_ones_do_not(device, stream, t
 @pytest.mark.parametrize("place", PLACES)
 @given(data=st.data())
 def test_any_slice_goes_into_any_layout(stream, tmp_path, monkeypatch, place, data):
-    monkeypatch.setattr(loading, "CHUNK", data.draw(st.sampled_from([1024, 1 << 20])))
+    monkeypatch.setattr(pipeline, "CHUNK", data.draw(st.sampled_from([1024, 1 << 20])))
     whole = noise((6, 5, 40), "int32")
     safetensors.numpy.save_file({"a": whole[0, 0, :3], "w": whole}, path := tmp_path / "file")
     ends = st.none() | st.integers(-7, 45)
@@ -156,7 +156,7 @@ def test_loading_comes_in_the_streams_order_and_does_not_wait_for_it(device, str
 def test_loading_obeys_its_deadline(stream, file, gate, monkeypatch):
     with pytest.raises(cb.Timeout, match="still being read"):
         cb.load_tensors(file, stream, timeout=0)
-    monkeypatch.setattr(loading, "CHUNK", 1 << 20)
+    monkeypatch.setattr(pipeline, "CHUNK", 1 << 20)
     gate.stall(stream)
     with pytest.raises(cb.Timeout):
         cb.load_tensors(file, stream, timeout=GLANCE)
@@ -278,11 +278,11 @@ def test_a_bad_request_is_refused_before_anything_is_overwritten(device, stream,
 
 @pytest.mark.parametrize("lost", [1, 3 << 20])
 def test_a_file_that_shrinks_during_the_read_raises(stream, file, either_way, monkeypatch, lost):
-    def read(it, *args, usual=reading.OpenFile.read):
-        usual(it, *args)
-        os.truncate(file, size - lost)
+    def cutting(it, *args, usual=reading.OpenFile.reading):
+        read = usual(it, *args)
+        return lambda: (read(), os.truncate(file, size - lost))
 
     size = file.stat().st_size
-    monkeypatch.setattr(reading.OpenFile, "read", read)
+    monkeypatch.setattr(reading.OpenFile, "reading", cutting)
     with pytest.raises(cb.BadFile, match="model.safetensors shrank"):
         cb.load_tensors(file, stream)

@@ -194,13 +194,15 @@ def move_many(table: NDArray[np.int64]) -> None:
 def for_kernels(stream: Stream, numbers: NDArray[np.int64], on_device: bool) -> Buffer:
     """A copy that kernels can read, in pinned memory or else `on_device`. A graph may keep it."""
     state, nbytes = stream_state(stream), numbers.nbytes
-    largest = largest_slot(state.owner)
     refuse_foreign_capture(stream)
-    if state.capture is not None or preparing or nbytes > largest:
+    pinned: Buffer | None
+    if state.capture is not None or preparing:
         pinned = stream.device.pinned(nbytes, np.uint8)
-    else:
-        pinned = state.ring.take(state, nbytes, largest, sys.maxsize, waits.forever)
-    _stage(pinned.ptr, _from_buffer(_BYTES, np.ascontiguousarray(numbers)), nbytes, 1, False)
+    elif (pinned := state.ring.take_shared(nbytes)) is None:
+        pinned = state.ring.take(state, nbytes, largest_slot(state.owner), sys.maxsize, waits.forever)
+    _stage(
+        pinned.ptr, _from_buffer(_BYTES, np.ascontiguousarray(numbers)), nbytes, 1, nbytes >= _UNCACHED_UPLOAD
+    )
     return stream.upload(pinned) if on_device else pinned
 
 

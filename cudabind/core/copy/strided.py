@@ -1,7 +1,7 @@
 """Copies and fills of buffers that are not contiguous, by the copy engines or by a kernel."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -142,6 +142,27 @@ def beside(stream: Stream, buffer: Buffer, work: Callable[[Stream], object]) -> 
 
 def by_engines(stream: Stream, table: NDArray[np.int64], operands: Operands) -> None:
     as_one_operation(stream, _enqueue_batch, stream, table, operands.reads, operands.writes, operands.label)
+
+
+def copy_as_bytes(stream: Stream, pairs: Iterable[tuple[Buffer, Buffer]], name: str) -> None:
+    """One side of each pair is contiguous bytes. It avoids the kernels, which would have to load."""
+    plain = []
+    for dst, src in pairs:
+        if not (dst.contiguous and src.contiguous):
+            dst, src = (
+                (dst.view(src.shape, src.dtype), src)
+                if dst.contiguous
+                else (dst, src.view(dst.shape, dst.dtype))
+            )
+            copy_buffers(stream, dst, src)
+        elif (dst.pinned and src.pinned) or is_far(stream, dst) or is_far(stream, src):
+            copy_buffers(stream, byte_view(dst, 0, dst.nbytes), byte_view(src, 0, src.nbytes))
+        else:
+            plain.append((dst, src))
+    if plain:
+        dsts, srcs = zip(*plain, strict=True)
+        table = np.array([(dst.ptr, src.ptr, src.nbytes) for dst, src in plain]).T
+        by_engines(stream, table, Operands(srcs, dsts, name))
 
 
 def _enqueue_batch(

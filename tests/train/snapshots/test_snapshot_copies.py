@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import cudabind as cb
 from cudabind import train
-from cudabind.files import saving
+from cudabind.core.copy import strided
 from cudabind.train.snapshots import file
 from cudabind.train.snapshots.digest import Digest
 from support.rules import Regression, samples, uploaded
@@ -47,10 +47,10 @@ def arrays_of(snapshot):
 
 @pytest.mark.parametrize("iter_size", [1, 2])
 def test_without_room_the_update_waits_for_the_copy(device, stream, tmp_path, gate, monkeypatch, iter_size):
-    def stalled(own, pairs, usual=saving._enqueue):
+    def stalled(own, *args, usual=strided.copy_as_bytes):
         if own is not stream:
             gate.stall(own)
-        usual(own, pairs)
+        usual(own, *args)
 
     class Counting(Regression):
         def forward_backward(self, stream, batch):
@@ -67,7 +67,7 @@ def test_without_room_the_update_waits_for_the_copy(device, stream, tmp_path, ga
         solver.step(11)
         snapshots.wait()
         with monkeypatch.context() as patch:
-            patch.setattr(saving, "_enqueue", stalled)
+            patch.setattr(strided, "copy_as_bytes", stalled)
             solver.step(1)
         expected = solver.snapshot()
         solver.step(1)
