@@ -84,11 +84,6 @@ def read_header(file: BinaryIO) -> tuple[dict[str, Kind], dict[str, int], dict[s
     return dict(zip(names, kinds, strict=True)), dict(zip(names, starts, strict=False)), metadata
 
 
-def require_mapping(name: str, given: object) -> None:
-    if not isinstance(given, Mapping):
-        raise TypeError(f"{name} must be a mapping by name, as a state_dict is, not {type(given).__name__}")
-
-
 def require_text(metadata: Mapping[str, str]) -> dict[str, str]:
     for key, value in (metadata := dict(metadata)).items():
         if not (isinstance(key, str) and isinstance(value, str)):

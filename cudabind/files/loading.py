@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
-from numpy.typing import NDArray
 
 from cudabind._backends.host.memory import array_at
 from cudabind._engine import (
@@ -19,15 +18,15 @@ from cudabind._engine import (
     host_view,
     layout_of,
     observers,
-    refuse_in_sequence,
     stream_state,
     waits,
 )
 from cudabind._engine.values import native
 from cudabind.core.copy.axes import runs_between, table_of
-from cudabind.errors import BadFile, CaptureError, Unavailable
+from cudabind.core.copy.staging import outline
+from cudabind.errors import BadFile, Unavailable
+from cudabind.files.arguments import refuse_repeats, require_mapping
 from cudabind.files.finding import Found, Paths, find_tensors
-from cudabind.files.format import require_mapping
 from cudabind.files.inspection import Inspect, Inspector
 from cudabind.files.pipeline import CHUNK, Loader, Tensor, whole
 from cudabind.files.reading import OpenFile
@@ -64,10 +63,7 @@ def load_tensors(
         raise TypeError("names has arrays, which would not be filled: give them as into=")
     require_mapping("into", {} if into is None else into)
     require_mapping("slices", slices)
-    if stream is not None:
-        refuse_in_sequence("load_tensors")
-        if stream_state(stream).capturing:
-            raise CaptureError("load_tensors cannot be captured in a graph")
+    refuse_repeats("load_tensors", stream)
     wanted = dict.fromkeys(names) if names is not None else None if into is None else dict.fromkeys(into)
     with ExitStack() as stack:
         found = find_tensors(stack, paths, wanted)
@@ -170,22 +166,15 @@ def _tied(targets: dict[str, Any], found: Found) -> set[str]:
     for names in alike.values():
         if (last := next((name for name in names[::-1] if name in found.tensors), None)) is not None:
             tied |= set(names) - {last}
-            loaded.append((*byte_bounds(_outline(targets[last])), last))
+            loaded.append((*byte_bounds(outline(targets[last])), last))
     reaching: list[tuple[int, str]] = []
     for start, end, name in sorted(loaded):
         reaching = [each for each in reaching if each[0] > start]
         for _, other in reaching:
-            if np.shares_memory(_outline(targets[name]), _outline(targets[other])):
+            if np.shares_memory(outline(targets[name]), outline(targets[other])):
                 raise ValueError(f"into[{other!r}] and into[{name!r}] overlap in part")
         reaching.append((end, name))
     return tied
-
-
-def _outline(array: Buffer | NDArray[Any]) -> NDArray[Any]:
-    """At the same addresses. It must never be read."""
-    return (
-        array_at(array.ptr, array.shape, array.dtype, array.strides) if isinstance(array, Buffer) else array
-    )
 
 
 def _sliced(it: Tensor, start: int, index: Any) -> Tensor:

@@ -23,7 +23,6 @@ from cudabind._engine import (
     StreamState,
     as_numpy,
     byte_view,
-    refuse_in_sequence,
     stream_state,
     take_source,
     waits,
@@ -31,9 +30,10 @@ from cudabind._engine import (
 from cudabind._engine.values import native
 from cudabind.core.copy import staging, strided
 from cudabind.core.memory.allocator import Loan
-from cudabind.errors import CaptureError, OutOfMemory, Timeout
+from cudabind.errors import OutOfMemory, Timeout
+from cudabind.files.arguments import refuse_repeats, require_mapping
 from cudabind.files.finding import PathLike
-from cudabind.files.format import Header, require_mapping
+from cudabind.files.format import Header
 from cudabind.files.inspection import Inspect, Inspector, Piece
 from cudabind.files.writing import NewFile, checked_path
 
@@ -94,10 +94,7 @@ def save_tensors(
     if isinstance(unchanged, str) or not set(unchanged) <= tensors.keys():
         raise ValueError(f"unchanged must be a collection of the tensors' names, not {unchanged!r:.200}")
     path, left = checked_path(path), waits.countdown(timeout)
-    if stream is not None:
-        refuse_in_sequence("save_tensors")
-        if stream_state(stream).capturing:
-            raise CaptureError("save_tensors cannot be captured in a graph")
+    refuse_repeats("save_tensors", stream)
     sources = {name: _source(stream, name, array, left) for name, array in tensors.items()}
     # The widest first, so that all are aligned though they lie end to end.
     sources = dict(sorted(sources.items(), key=lambda item: -item[1].dtype.itemsize))

@@ -59,13 +59,14 @@ def copy_rows(
     if count != given:
         raise ValueError(f"size mismatch: {given} rows of the source cannot go to {count} of the destination")
     if isinstance(dst, Buffer) and isinstance(src, Buffer) and strided.kernels_reach(dst, src):
-        return _between_buffers(stream, dst, src, *_checked(dst, src, to, of))
+        _require_good_rows(dst, src, to, of)
+        return _between_buffers(stream, dst, src, to, of)
     # Only the host can follow the rows of memory that kernels cannot address.
     left = waits.countdown(timeout)
     to, of = (
         stream.download(it, left()).astype(np.int64) if isinstance(it, Buffer) else it for it in (to, of)
     )
-    _checked(dst, src, to, of)
+    _require_good_rows(dst, src, to, of)
     if isinstance(dst, Buffer) and isinstance(src, Buffer):
         return _between_buffers(stream, dst, src, to, of)
     admit_pageable(stream, _picked(dst, to, count), _picked(src, of, count), left())
@@ -118,11 +119,10 @@ def _own_copy(stream: Stream, rows: Buffer) -> Buffer:
     return copy
 
 
-def _checked(dst: Array, src: Array, to: Rows, of: Rows) -> tuple[Rows, Rows]:
+def _require_good_rows(dst: Array, src: Array, to: Rows, of: Rows) -> None:
     for rows, length, outside in ((to, len(dst), DST_OUTSIDE), (of, len(src), SRC_OUTSIDE)):
         if isinstance(rows, np.ndarray) and (at := find_bad_row(rows, length, outside == DST_OUTSIDE)) >= 0:
             raise bad_row(WRITTEN_TWICE if 0 <= rows[at] < length else outside, rows[at], length)
-    return to, of
 
 
 def _picked(array: Any, rows: Rows, count: int) -> Any:

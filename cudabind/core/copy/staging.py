@@ -61,11 +61,18 @@ def _chunk_bytes(nbytes: int, largest: int) -> int:
     return chunk if chunk < largest else largest
 
 
+def outline(array: Buffer | NDArray[Any]) -> NDArray[Any]:
+    """At the same addresses, for NumPy to calculate with. It must never be read."""
+    if isinstance(array, Buffer):
+        return array_at(array.ptr, array.shape, array.dtype, array.strides)
+    return array
+
+
 def shares_memory(buffer: Buffer, array: NDArray[Any]) -> bool:
     """Then a chunk could land on one that is still to be read."""
     if not buffer.pinned and buffer.device.kind == "cuda":
         return False
-    return np.may_share_memory(array_at(buffer.ptr, buffer.shape, buffer.dtype, buffer.strides), array)
+    return np.may_share_memory(outline(buffer), array)
 
 
 def parts_of(buffer: Buffer, most: int) -> list[tuple[int, Buffer]]:

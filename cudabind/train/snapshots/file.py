@@ -21,7 +21,6 @@ from cudabind.train.snapshots.extras import CALLBACK, flattened, nested
 from cudabind.train.snapshots.packing import unpack
 
 VERSION = 2
-PARTIAL = ".partial"
 DTYPES = (
     *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
     *("bool", "bfloat16", "float16", "float32", "float64", "complex64"),

@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from cudabind.errors import SnapshotError
-from cudabind.train.snapshots.file import PARTIAL, is_marked_unsound, writing
+from cudabind.train.snapshots.file import is_marked_unsound, writing
 
 # The system's lock is the process's, so runs within one process are told apart here.
 _held: dict[Path, "Lock"] = {}
@@ -114,7 +114,7 @@ class Folder:
         except OSError as error:
             raise SnapshotError(f"snapshots cannot be written to {self._path}: {error}") from error
         for path in self._path.iterdir():
-            if re.fullmatch(rf"{self._name}\.[0-9a-f]{{8}}{PARTIAL}", path.name):
+            if re.fullmatch(rf"{self._name}\.[0-9a-f]{{8}}\.partial", path.name):
                 with suppress(OSError):
                     (shutil.rmtree if path.is_dir() else os.unlink)(path)  # version 0.1 left folders
                 message = f"an earlier run was killed while it wrote {path}, which has been removed"

@@ -113,7 +113,8 @@ def reader_for(source: Source, device: Device, depth: int, wanted: bool | None) 
                 with suppress(ValueError, OutOfMemory, CudaError, Timeout):
                     if (whole := _lock_if_fitting(source, number, device, depth)) is not None:
                         placed[number] = _place(array, whole)
-        for rows in list(placed.values())[:1]:
+        if placed:
+            rows = next(iter(placed.values()))
             with device.stream() as stream:  # so that no batch waits for the kernel to load
                 stream.copy_rows(device.empty((0, rows.shape[1]), np.uint8), rows, src_rows=[])
         return ArrayReader(source, placed)
