@@ -187,7 +187,7 @@ class Buffer(Closeable):
     def __iter__(self) -> Iterator[Buffer]: ...
     def __bool__(self) -> bool: ...
     def __getitem__(self, index: Index | tuple[Index, ...]) -> Buffer:
-        """A view of one row, or of consecutive rows."""
+        """A view, by NumPy's rules for integers, slices, None and `...`."""
     def transpose(self, *axes: ShapeLike) -> Buffer:
         """A view with its axes in this order, or without any in reverse, as in NumPy."""
     @property
