@@ -11,7 +11,7 @@ import pytest
 import cudabind as cb
 from cudabind import train
 from cudabind.train.data import peekable
-from cudabind.train.worker_group import WorkerGroup
+from cudabind.train.worker_group import WorkerGroup, this_thread
 from cudabind.train.workers import running
 from support.rules import samples
 from support.running import PATIENCE
@@ -148,6 +148,8 @@ def test_a_stop_waits_for_a_slow_snapshot(team, tmp_path, monkeypatch, by_hand):
     )
 
     def slowly(*args):
+        # The write begins a moment before a worker waits for it, and the usual grace covers that moment.
+        cb.wait_until(lambda seconds: time.sleep(seconds) or bool(groups[0].writing), PATIENCE)
         monkeypatch.setattr(running, "_SECONDS_FOR_A_CANCEL", -100)
         monkeypatch.setattr(WorkerGroup, "is_overdue", lambda *args: looks.release() or is_overdue(*args))
         assert all(looks.acquire(timeout=PATIENCE) for _ in range(10))
@@ -159,8 +161,10 @@ def test_a_stop_waits_for_a_slow_snapshot(team, tmp_path, monkeypatch, by_hand):
             solver.save(tmp_path / "last.safetensors")
 
     def saving():
+        groups.append(this_thread.group)
         return Saving() if by_hand else train.Snapshots(tmp_path)
 
+    groups = []
     monkeypatch.setattr(os, "pwrite", slowly)
     [(iteration, stopped), _] = train.run_workers(
         team(2), lambda it: solve(it, callbacks=[At(5, it.cancel.set), saving()])
