@@ -97,7 +97,9 @@ class Device:
 
     def has_room(self, nbytes: int) -> bool:
         """Whether so many more bytes would still leave a tenth of the device's memory to other allocators."""
-        return nbytes <= self.free_memory + self.memory().cached_device_bytes - self.total_memory // 10
+        free, allocator = self.free_memory, self._state.allocator
+        allocator.reclaim(rings=False)
+        return bool(nbytes <= free + allocator.statistics().cached_device_bytes - self.total_memory // 10)
 
     def attribute(self, name: str) -> int:
         """One of the driver's `CU_DEVICE_ATTRIBUTE_` values, by a name such as "l2_cache_size".

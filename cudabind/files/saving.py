@@ -296,10 +296,10 @@ class _Contents:
 
     def _on_host(self, memory: Buffer | NDArray[np.uint8]) -> Iterator[tuple[int, NDArray[np.uint8]]]:
         if isinstance(memory, Buffer) and not memory.pinned and (own := self._own) is not None:
-            # The disk is far slower than the link, so one chunk at a time keeps it busy.
+            # The disk is far slower than the link, so one chunk at a time keeps it busy. None shares a slot.
             arrived = own.device.event(blocking=True)
             for start, part in staging.parts_of(memory, staging.largest_slot(stream_state(own).owner)):
-                slot, data = staging.slot_for(own, part.shape, part.dtype, self._left)
+                slot, data = staging.slot_for(own, part.shape, part.dtype, self._left, part.nbytes)
                 own.copy(slot, part)
                 own.record(arrived).synchronize(self._left())
                 own.done()  # which lets go of the slot

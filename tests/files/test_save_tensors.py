@@ -13,6 +13,7 @@ import safetensors.numpy
 import cudabind as cb
 from cudabind.core.memory.allocator import Loan
 from cudabind.files import saving
+from support.internals import allocator_of
 from support.layouts import PLACES, Placed, noise
 from support.running import GLANCE, PATIENCE, run_python, start_python
 
@@ -250,3 +251,23 @@ def test_inspection_stays_within_the_pinned_cap(device, stream, tmp_path, limit)
     )
     cb.load_tensors(tmp_path / "file", stream, inspect=lambda *it: sizes.append(len(it[2])))
     assert sum(sizes) == 40 << 20
+
+
+def test_a_save_leaves_other_streams_their_staging_slots(device, stream, other, tmp_path):
+    def pinned_bytes():
+        return allocator_of(device).statistics().pinned_bytes
+
+    tensors = {"x": device.zeros(100, "uint8", stream)}
+    device.trim()
+    other.download(other.upload([1]))
+    before = pinned_bytes()
+    cb.save_tensors(tmp_path / "file", tensors, stream).result(PATIENCE)
+    assert pinned_bytes() >= before > 0
+
+
+def test_a_small_save_locks_little_memory(device, stream, tmp_path):
+    tensors = {"x": device.zeros(100, "uint8", stream)}
+    device.trim()
+    before = device.memory().locked_bytes
+    cb.save_tensors(tmp_path / "file", tensors, stream).result(PATIENCE)
+    assert device.memory().locked_bytes - before <= 4096

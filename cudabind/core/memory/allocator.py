@@ -79,15 +79,19 @@ class Allocator:
             it.pinned.cached + it.registry.nbytes(used=False) for it in sharing
         )
 
-    def reclaim(self, everywhere: bool = False) -> None:
-        """Free what finished work was keeping: this device's work, or every device's. Never waits."""
+    def reclaim(self, everywhere: bool = False, *, rings: bool = True) -> None:
+        """Free what finished work was keeping: this device's work, or every device's. Never waits.
+
+        `rings` has idle streams give up their staging slots too, which is of no use for device memory.
+        """
         concerned = [each for each in opened_devices() if everywhere or each.allocator is self]
         for device in concerned:  # first too, since that hands memory to the streams declared for it
             device.resources.collect()
         for stream in streams():
             if stream.owner in concerned:
                 stream.reclaim()
-                stream.ring.rest(stream)
+                if rings:
+                    stream.ring.rest(stream)
         for device in concerned:
             device.resources.collect()
 
@@ -126,7 +130,7 @@ class Allocator:
         self.backend.trim()
 
     def trim_at_once(self) -> None:
-        self.reclaim()
+        self.reclaim(rings=False)
         if not self.device.flush_waits:
             self.device.flush()
             self.backend.trim()
