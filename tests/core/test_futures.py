@@ -65,6 +65,8 @@ def test_a_stalled_future_does_not_hold_up_later_ones(device, stream, other, gat
         stalled, later = stream.record().future(), [other.record().future() for _ in range(300)]
     assert not concurrent.futures.wait(later, PATIENCE).not_done
     assert not stalled.done()
+    gate.open()
+    stalled.result(PATIENCE)
 
 
 def test_cancelling_and_a_callback_that_raises_harm_no_other_future(stream, gate):

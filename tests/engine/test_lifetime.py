@@ -242,6 +242,6 @@ def test_a_program_that_closes_nothing_exits_cleanly(device):
 def test_the_leak_check_sees_a_leak(device, ledger, make):
     before = ledger.census()
     kept = make(device)
-    assert ledger.leaks_since(before)
+    assert ledger.leaks_since(before, patience=0)
     del kept
     assert not ledger.leaks_since(before)

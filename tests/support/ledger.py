@@ -1,7 +1,9 @@
 """Counts what is created and destroyed, below the code that decides when to release it."""
 
 import gc
+import itertools
 import threading
+import time
 
 import cudabind as cb
 from cudabind._backends.cuda.backend import CudaBackend
@@ -103,21 +105,20 @@ class Ledger:
             alive |= {(name, str(device), count) for name, count in figures.items() if count}
         return alive
 
-    def leaks_since(self, before):
-        for collect in (False, True, True):  # collecting is slow, and seldom needed
-            if collect:
+    def leaks_since(self, before, patience=10):
+        """Threads let go a moment after their work is seen to end, so a leak is what outlasts `patience`."""
+        deadline = time.monotonic() + patience
+        for attempt in itertools.count():
+            if attempt:  # collecting is slow, and seldom needed
+                time.sleep(0.002 * (attempt - 1))
                 gc.collect()
-                for kind, thread, *_ in self.census() - before:
-                    if kind == "thread" and "stream" not in thread.name:
-                        thread.join(2)  # told to stop, but not waited for
             for device in _opened_devices():
                 try:
                     device.trim(timeout=10)
                 except cb.Error:
                     device.memory()  # a stream that the test failed on purpose, and has not dropped yet
-            if not (leaks := self.census() - before):
-                break
-        return leaks
+            if not (leaks := self.census() - before) or (attempt > 1 and time.monotonic() > deadline):
+                return leaks
 
 
 def _opened_devices():
