@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 
 ROOT = Path("/")
-_LOCAL_SIZES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")  # the innermost first
+LOCAL_SIZES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")  # the innermost first
 
 
 def _settings(controller: str, *names: str) -> Iterator[str]:
@@ -47,7 +47,7 @@ def _cores_of_container() -> int:
 
 def local_ranks() -> int:
     """How many processes the launcher has started on this machine."""
-    for name in _LOCAL_SIZES:
+    for name in LOCAL_SIZES:
         if (size := os.environ.get(name, "")).isdecimal():
             return max(int(size), 1)
     # Such as "4(x2),3", for three nodes.

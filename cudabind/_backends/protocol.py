@@ -1,6 +1,6 @@
 """What the engine and `core` need from a back end. Back ends check no arguments and keep nothing alive."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn, Protocol
@@ -55,6 +55,45 @@ class Function(NamedTuple):
     sizes: tuple[int, ...] | None  # of its parameters, if the back end can tell
 
 
+class Mapped(NamedTuple):
+    """Memory that other processes may map too."""
+
+    address: int
+    nbytes: int
+    handle: Any  # by which the back end exports it
+
+
+class Sharing(Protocol):
+    """What one device shares with other processes."""
+
+    def allocate(self, nbytes: int) -> Mapped:
+        """At least so many bytes, which last until no process maps them. Raises MemoryError."""
+
+    def export(self, mapped: Mapped) -> int:
+        """A new file descriptor for what `allocate` gave."""
+
+    def open(self, file: int, nbytes: int) -> Mapped: ...
+
+    def unmap(self, mapped: Mapped) -> None: ...
+
+    def export_foreign(self, address: int) -> Mapped:
+        """The allocation around another framework's array, with bytes as its handle. Raises ValueError."""
+
+    def open_foreign(self, key: bytes) -> int: ...
+
+    def close_foreign(self, address: int) -> None:
+        """May wait for the whole device."""
+
+    def counter_at(self, address: int) -> int:
+        """The device's address of 8 bytes of registered memory."""
+
+    def write_counter(self, stream: int, counter: int, value: int, skipped: Callable[[], object]) -> None:
+        """A stream that has failed, in a process that can go on, calls `skipped` instead."""
+
+    def wait_for_counter(self, stream: int, counter: int, value: int) -> None:
+        """Hold back the stream until it is at least `value`."""
+
+
 class Backend(Protocol):
     """One device. No method waits for a stream, unless it says so.
 
@@ -64,6 +103,7 @@ class Backend(Protocol):
 
     table: Any
     context: int  # which the table's functions take
+    sharing: Sharing
 
     capacity: int  # bytes of device memory
     capability: tuple[int, ...]  # a GPU's compute capability
@@ -137,10 +177,13 @@ class Backend(Protocol):
     def record_in_replays(self, stream: int, event: int) -> None:
         """For a capturing stream: each replay is to record the event, for streams outside the graph."""
 
+    def peers_reaching(self, address: int) -> Set[int]:
+        """The numbers of the other devices to which this address of the device's memory is open."""
+
     def copy_between(
-        self, stream: int, dst: int, dst_device: Any, src: int, src_device: Any, nbytes: int, own: bool
+        self, stream: int, dst: int, dst_device: Any, src: int, src_device: Any, nbytes: int
     ) -> None:
-        """Copy between any two back ends of this kind. `own` says that `allocate` gave both sides."""
+        """Copy between any two back ends of this kind. No peer may be reaching `dst`."""
 
     def copy_pitched(
         self, stream: int, dst: int, dst_pitch: int, src: int, src_pitch: int, width: int, height: int

@@ -16,7 +16,7 @@ from cudabind._engine.observers import Clock
 from cudabind._engine.values import DTypeLike, ShapeLike
 
 # The engine imports none of these, but users' type checkers must see what its methods take and give.
-from cudabind.core import Device, Kernel, Recorder
+from cudabind.core import Device, Kernel, Recorder, SharedEvent, SharedHandle
 from cudabind.errors import Error
 
 Index: TypeAlias = SupportsIndex | slice | EllipsisType | None
@@ -101,6 +101,8 @@ class DeviceState:
         """As `Device.empty`."""
     def pinned(self, shape: ShapeLike, dtype: DTypeLike, left: Callable[[], float]) -> Buffer:
         """As `Device.pinned`. `left` gives the seconds that the caller has."""
+    def nbytes_of(self, shape: ShapeLike, dtype: DTypeLike) -> int:
+        """Raises as `empty` would for these."""
     def require_own(self, stream: Stream, to: str) -> int: ...
     def disown(self) -> None:
         """In a forked child: refuse every use, and release nothing."""
@@ -139,6 +141,8 @@ class Storage:
     foreign: Final[bool]
     array: Final[Callable[[], object] | None]
     def __init__(self, home: DeviceState, owner: object) -> None: ...
+    def anchor(self) -> object:
+        """For arrays that leave cudabind, which cannot be revoked."""
     def another(self) -> Storage:
         """Of the same memory, which keeps it whatever becomes of this one, and can be revoked by itself."""
     def users(self, declared: bool = False) -> list[StreamState]:
@@ -209,6 +213,14 @@ class Buffer(Closeable):
         """
     def __buffer__(self, flags: int, /) -> memoryview: ...
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]: ...
+    def share(self, *, timeout: float | None = None) -> SharedHandle[Buffer]:
+        """A handle that pickles, for `Device.open_shared` in the same user's other processes.
+
+        It waits for the work that streams have pending on this memory, at most `timeout` seconds. A buffer
+        from `device.empty(..., shareable=True)` must be kept until the handle has been opened. Its memory
+        then lasts until all processes have let go. For a wrapped GPU array of another framework, it is the
+        handle that must be kept, and this process must outlive the readers. Other memory raises `ValueError`.
+        """
     def used_on(self, stream: object) -> None:
         """Declare a stream on which another framework uses this memory. Takes what `wrap_stream` takes.
 
@@ -458,11 +470,18 @@ class Event(Closeable):
         for another such future.
         """
     def __await__(self) -> Generator[Any]: ...
+    def share(self) -> SharedHandle[SharedEvent]:
+        """A handle that pickles, for `Device.open_shared` in the same user's other processes. Never waits.
+
+        The event must be from `device.event(shareable=True)`, and be kept until the handle has been opened.
+        Its recordings finish in the order in which they were made, and cannot be captured in a graph.
+        """
     def seconds_since(self, start: Event, *, timeout: float | None = None) -> float:
         """Device time from `start` to this event. Waits for both."""
     def close(self) -> None:
         """Release the event. Waits that streams have already enqueued still hold. Never waits."""
 
+def give_signal(event: Event, signal: object) -> None: ...
 def new_event(home: DeviceState, timing: bool, blocking: bool) -> Event: ...
 
 # stream.pxi
@@ -563,10 +582,10 @@ class Stream(Closeable):
         So a stream that is no part of the graph can wait for the middle of the latest replay. Unlike any
         other event's, its `future` may wait for later replays too.
         """
-    def wait(self, other: Event | Stream) -> None:
+    def wait(self, other: Event | Stream | SharedEvent) -> None:
         """Hold back later work until an event's latest recording, or a stream's work so far, is done.
 
-        The device waits, not the host.
+        The device waits, not the host. It also takes a `SharedEvent`.
         """
     def done(self) -> bool:
         """Whether all work has finished. Never waits."""
@@ -588,6 +607,7 @@ def stream_state(stream: Stream) -> StreamState:
     """Raises for anything but an open stream."""
 
 def is_open(stream: Stream) -> bool: ...
+def is_open_graph(graph: Graph) -> bool: ...
 def follow(stream: Stream, other: StreamState, fence: Fence) -> None:
     """As `Stream.wait`, for a point in another stream's work."""
 
@@ -798,6 +818,17 @@ def operand(stream: Stream, array: object, role: str, of: str = "", strided: boo
 
 def wrap(home: DeviceState, array: object, stream: Stream | None, timeout: float | None) -> Buffer:
     """As `Device.wrap`."""
+
+def buffer_at(
+    home: DeviceState,
+    address: int,
+    shape: ShapeLike,
+    dtype: DTypeLike,
+    owner: object,
+    strides: Sequence[int] | None,
+    readonly: bool,
+) -> Buffer:
+    """Over device memory that cudabind has mapped itself, and so need not ask the driver about."""
 
 def wrap_pointer(
     home: DeviceState,

@@ -194,8 +194,22 @@ cdef class Buffer(Closeable):
         """
         declare(self.open(), policy.as_stream(self.home, stream))
 
+    def share(self, *, timeout=None):
+        """A handle that pickles, for `Device.open_shared` in the same user's other processes.
+
+        It waits for the work that streams have pending on this memory, at most `timeout` seconds. A buffer
+        from `device.empty(..., shareable=True)` must be kept until the handle has been opened. Its memory
+        then lasts until all processes have let go. For a wrapped GPU array of another framework, it is the
+        handle that must be kept, and this process must outlive the readers. Other memory raises `ValueError`.
+        """
+        storage_in_place(self)
+        self.home.refuse_forked()
+        handle = policy.share_buffer(self)
+        order_host(self, timeout)
+        return handle
+
     def __reduce__(self):
-        raise TypeError(f"{self} cannot be pickled or copied: use stream.download or stream.copy")
+        raise TypeError(f"{self} cannot be pickled or copied: use its share method, or stream.download")
 
     def __dlpack_device__(self):
         return dlpack_device(self)

@@ -112,6 +112,11 @@ cdef class DeviceState:
         except OutOfMemory as error:
             raise OutOfMemory(self.allocator.shortage(cache, error.nbytes)) from None
 
+    def nbytes_of(self, shape, dtype):
+        """Raises as `empty` would for these."""
+        self.refuse_forked()
+        return self.layout_in(self.device_cache, shape, dtype).nbytes
+
     cdef inline Resource reuse(self, Cache cache, Layout layout):
         self.refuse_forked()
         cdef Bin bin = layout.bin

@@ -18,6 +18,7 @@ cdef class Event(Closeable):
     cdef StreamState recorder
     cdef Py_ssize_t number  # of an operation of that stream which comes before it
     cdef object clock, source  # for the observers: what it comes after, and its stream's name
+    cdef object signal  # if it is shareable: what tells other processes of its recordings
     cdef object __weakref__
 
     def __init__(self, *args, **named):
@@ -105,9 +106,7 @@ cdef class Event(Closeable):
         return policy.future_of(partial(then_reporting, poll, self.reports) if self.reports else poll, work)
 
     def __await__(self):
-        import asyncio  # which is slow to import, and loaded already by whoever gets here
-
-        return asyncio.wrap_future(self.future()).__await__()
+        return waits.awaiting(self.future())
 
     def seconds_since(self, start, *, timeout=None):
         """Device time from `start` to this event. Waits for both."""
@@ -125,9 +124,20 @@ cdef class Event(Closeable):
         self.synchronize(left())
         return self.home.backend.seconds_between(first.value, last.value)
 
+    def share(self):
+        """A handle that pickles, for `Device.open_shared` in the same user's other processes. Never waits.
+
+        The event must be from `device.event(shareable=True)`, and be kept until the handle has been opened.
+        Its recordings finish in the order in which they were made, and cannot be captured in a graph.
+        """
+        self.open()
+        if self.signal is None:
+            raise ValueError(f"{self} cannot be shared: make it with device.event(shareable=True)")
+        return self.signal.share()
+
     def close(self):
         """Release the event. Waits that streams have already enqueued still hold. Never waits."""
-        self.resource = self.work = None
+        self.resource = self.work = self.signal = None
         self.home.resources.collect()
 
     def __reduce__(self):
@@ -142,6 +152,10 @@ cpdef Event new_event(DeviceState home, bint timing, bint blocking):
     event.home, event.timing, event.blocking, event.resource = home, timing, blocking, home.event(timing)
     event.reports = NO_WORK
     return event
+
+
+def give_signal(Event event not None, signal):
+    event.signal = signal
 
 
 def poll_event(Event event, seconds):

@@ -48,8 +48,8 @@ cdef export(Buffer buffer, stream, max_version, dl_device, copy):
     return capsule
 
 
-cdef order_host(Buffer buffer):
-    order(buffer, 0, None)
+cdef order_host(Buffer buffer, timeout=None):
+    order(buffer, 0, timeout)
     if observed:
         observers.after_users(buffer, None)
 

@@ -110,6 +110,10 @@ cdef class Graph(Closeable):
         return f"Graph(on {self.device})"
 
 
+def is_open_graph(Graph graph not None):
+    return not graph.closed
+
+
 cdef int issue_replay(StreamState state, void* arguments) except -1:
     cdef Executable it = <Executable>arguments
     if it.launch is not None:

@@ -405,3 +405,10 @@ def wrap_pointer(DeviceState home not None, address, shape, dtype, owner, stride
     if nbytes and not home.backend.holds(start, nbytes):
         raise ValueError(f"{nbytes:,} bytes from {start:#x} reach past the end of their allocation")
     return buffer
+
+
+def buffer_at(DeviceState home not None, address, shape, dtype, owner, strides, bint readonly):
+    """Over device memory that cudabind has mapped itself, and so need not ask the driver about."""
+    cdef Described described = described_as(address, shape, strides, dtype, readonly, owner)
+    described.trusted, described.device_id = True, home.index
+    return adopt(home, described)

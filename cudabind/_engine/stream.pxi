@@ -145,6 +145,8 @@ cdef class Stream(Closeable):
         if point.home is not state.owner:
             raise ValueError(f"device mismatch: {self} cannot record {event}")
         cdef Resource target = point.open()
+        if point.signal is not None:
+            as_one_operation(self, point.signal.record, self)
         if point.awaited:
             point.resource = target = state.owner.event(point.timing)
             point.awaited = False
@@ -176,7 +178,7 @@ cdef class Stream(Closeable):
     def wait(self, other):
         """Hold back later work until an event's latest recording, or a stream's work so far, is done.
 
-        The device waits, not the host.
+        The device waits, not the host. It also takes a `SharedEvent`.
         """
         cdef DeviceState theirs
         if type(other) is Event:
@@ -184,7 +186,7 @@ cdef class Stream(Closeable):
         elif type(other) is Stream:
             theirs = (<Stream>other).state.owner
         else:
-            raise TypeError(f"wait takes an Event or a Stream, not {type(other).__name__}")
+            return policy.wait_for_shared(self, other)
         if theirs.is_gpu != self.state.owner.is_gpu:
             raise ValueError(f"device mismatch: {self} cannot wait for {other}")
         cdef Resource resource = self.open()

@@ -1,7 +1,9 @@
 """The one loop behind every host wait. It works in slices, so that Ctrl-C and failures get through."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Generator
+from concurrent.futures import Future
+from typing import Any
 
 from cudabind._backends.protocol import SPIN_SECONDS
 from cudabind._engine.clock import running_time
@@ -68,3 +70,9 @@ def ends_in_time(poll: Callable[[float], bool], timeout: float) -> bool:
     except Timeout:
         return False
     return True
+
+
+def awaiting(future: Future[None]) -> Generator[Any, None, None]:
+    import asyncio  # which is slow to import, and loaded already by whoever gets here
+
+    return asyncio.wrap_future(future).__await__()

@@ -2,6 +2,7 @@
 
 typedef struct CUstream_st *cudaStream_t;
 typedef struct ncclComm *ncclComm_t;
+typedef struct ncclWindow_vidmem *ncclWindow_t;
 typedef struct { char internal[128]; } ncclUniqueId;
 
 /* Frozen at the layout of 2.26. NCCL reads `size` bytes and heeds the fields that `version` has. */
@@ -45,6 +46,12 @@ ncclResult_t ncclCommCount(const ncclComm_t, int *);
 ncclResult_t ncclCommFinalize(ncclComm_t);
 ncclResult_t ncclCommDestroy(ncclComm_t);
 ncclResult_t ncclCommAbort(ncclComm_t);
+ncclResult_t ncclMemAlloc(void **, size_t);
+ncclResult_t ncclMemFree(void *);
+ncclResult_t ncclCommRegister(const ncclComm_t, void *, size_t, void **handle);
+ncclResult_t ncclCommDeregister(const ncclComm_t, void *handle);
+ncclResult_t ncclCommWindowRegister(ncclComm_t, void *, size_t, ncclWindow_t *, int flags);
+ncclResult_t ncclCommWindowDeregister(ncclComm_t, ncclWindow_t);
 ncclResult_t ncclAllReduce(const void *src, void *dst, size_t count, ncclDataType_t, ncclRedOp_t,
                            ncclComm_t, cudaStream_t);
 ncclResult_t ncclBroadcast(const void *src, void *dst, size_t count, ncclDataType_t, int root,

@@ -52,4 +52,9 @@ uintptr_t cb_map_shared(size_t nbytes, int threads) {
     return (uintptr_t)base;
 }
 
+uintptr_t cb_map_file(int file, size_t nbytes) {
+    void *base = mmap(NULL, nbytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    return base == MAP_FAILED ? 0 : (uintptr_t)base;
+}
+
 void cb_unmap(uintptr_t address, size_t nbytes) { munmap((void *)address, nbytes); }

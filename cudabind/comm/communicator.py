@@ -4,11 +4,15 @@ import operator
 import os
 import threading
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
 from typing import Literal, NoReturn, overload
 
-from cudabind._engine import Closeable, device_state, waits
+from cudabind._engine import Buffer, Closeable, device_state, waits
+from cudabind._engine.values import DTypeLike, ShapeLike
+from cudabind.comm import user_buffers
 from cudabind.comm.bootstrap import launchers
+from cudabind.comm.bootstrap.applicants import TELLING_SECONDS, Applicant, refusing
 from cudabind.comm.control import regrouping
 from cudabind.comm.local import in_process
 from cudabind.comm.nccl import joining, networks
@@ -17,7 +21,7 @@ from cudabind.comm.operations import Operations
 from cudabind.comm.ranks import as_rank
 from cudabind.comm.transport import UNIQUE_ID_BYTES, Settings, Transport
 from cudabind.core.device import Device
-from cudabind.errors import Aborted, Closed
+from cudabind.errors import Aborted, Closed, Unavailable
 
 DEFAULT_TIMEOUT = 300.0
 _TEARDOWN_SECONDS = 1.0  # NCCL's abort takes half of this, unless another communicator is stuck
@@ -39,13 +43,17 @@ class Comm(Closeable, Operations):
     """One rank's handle on a communicator. All ranks must make the same collectives in the same order.
 
     `Comm(device, unique_id, rank, size)` waits until every rank has joined with the same id. GPUs
-    join through NCCL, from any process; host devices join from threads of one process.
+    join through NCCL, from any process; host devices join from the threads and processes of one machine.
 
     Joining, closing, and every unfinished call end after `timeout` seconds. A timeout or an NCCL error
     aborts the communicator on all ranks. So does an exception that leaves its `with` block.
 
     With `check`, the ranks compare each call before it runs. `network` is the one that NCCL must use
     between machines, and `library` is the path of the NCCL to load.
+
+    A `plain` communicator makes only the NCCL calls that the program asks for, and opens no port of its own,
+    so its other ranks may be any library's. It cannot check, split or shrink, or tell them of a failure.
+    With `blocking`, NCCL's calls are cheaper, but one that is stuck obeys neither its deadline nor Ctrl-C.
 
     Each operation enqueues on `stream`, which keeps the operands alive. It takes buffers, and the arrays
     that `Device.wrap` takes. The call may wait for other ranks to make theirs, but not for the device.
@@ -62,12 +70,15 @@ class Comm(Closeable, Operations):
         check: bool = False,
         network: _Network = None,
         library: _Path = None,
+        plain: bool = False,
+        blocking: bool = False,
     ) -> None:
         unique_id = bytes(memoryview(unique_id))
         if len(unique_id) != UNIQUE_ID_BYTES:
             raise ValueError(f"a unique id has {UNIQUE_ID_BYTES} bytes, not {len(unique_id)}")
-        settings = _settings(timeout, check, network, library)
-        self._attach(_join(Device(device), rank, size, settings, lambda *_: unique_id), _Owners())
+        settings = _settings(timeout, check, network, library, blocking, plain)
+        rank, size = as_rank(rank, size), operator.index(size)
+        self._attach(_join(Device(device), unique_id, rank, size, settings, settings.timeout), _Owners())
 
     def _attach(self, transport: Transport, owners: _Owners) -> None:
         self._transport, self._owners, self._token = transport, owners, object()
@@ -83,7 +94,7 @@ class Comm(Closeable, Operations):
     @staticmethod
     def unique_id(device: Device | str, *, library: _Path = None) -> bytes:
         """A new id of 128 bytes, for ranks on this kind of device. One rank makes it and sends it to all."""
-        return _id_maker(Device(device), _settings(DEFAULT_TIMEOUT, False, None, library))()
+        return _id_maker(Device(device), _settings(DEFAULT_TIMEOUT, False, None, library, False))()
 
     @classmethod
     def init_all(
@@ -94,13 +105,15 @@ class Comm(Closeable, Operations):
         transport: Literal["nccl", "in-process"] | None = None,
         check: bool = False,
         library: _Path = None,
+        blocking: bool = False,
     ) -> list[Comm]:
         """One handle a device, in rank order. Give each to a thread, or make their calls in a `group`.
 
         The default transport is NCCL for distinct GPUs, and in-process for host devices and shared GPUs.
         Waits until all have joined.
         """
-        members, settings = [Device(device) for device in devices], _settings(timeout, check, None, library)
+        members = [Device(device) for device in devices]
+        settings = _settings(timeout, check, None, library, blocking)
         if len({device.kind for device in members}) != 1:
             raise ValueError(f"a communicator needs devices, all GPUs or all host devices, not {members}")
         distinct_gpus = _takes_nccl(members[0]) and len(set(members)) == len(members)
@@ -127,17 +140,19 @@ class Comm(Closeable, Operations):
         check: bool = False,
         network: _Network = None,
         library: _Path = None,
+        blocking: bool = False,
     ) -> Comm:
         """Join with no launcher, and wait for all ranks. Rank 0 serves the id at `address`, "host:port".
 
-        Off loopback, all ranks need the same `secret`, which defaults to $CUDABIND_SECRET.
+        Off loopback, all ranks need the same `secret`, which defaults to $CUDABIND_SECRET. Without one, only
+        this user's processes can join.
         """
         from cudabind.comm.bootstrap import rendezvous  # asyncio is slow to import
 
-        share_id = partial(rendezvous.share_id, address, operator.index(rank), operator.index(size), secret)
-        return cls._over(
-            _join(Device(device), rank, size, _settings(timeout, check, network, library), share_id)
-        )
+        rank, size = as_rank(rank, size), operator.index(size)
+        share_id = partial(rendezvous.share_id, address, rank, size, secret)
+        settings = partial(_settings, timeout, check, network, library, blocking)
+        return cls._over(_join_through(share_id, partial(Device, device), rank, size, settings))
 
     @classmethod
     def from_env(
@@ -149,6 +164,7 @@ class Comm(Closeable, Operations):
         check: bool = False,
         network: _Network = None,
         library: _Path = None,
+        blocking: bool = False,
     ) -> Comm:
         """Join the job that torchrun, mpirun or srun started, by default on the GPU of the local rank.
 
@@ -157,10 +173,11 @@ class Comm(Closeable, Operations):
         """
         from cudabind.comm.bootstrap import channels  # asyncio is slow to import
 
-        place, settings = launchers.find_place(), _settings(timeout, check, network, library)
-        device = launchers.local_gpu(place) if device is None else Device(device)
+        place = launchers.find_place()
         share_id = partial(channels.share_id, place, secret)
-        return cls._over(_join(device, place.rank, place.size, settings, share_id))
+        own = partial(launchers.local_gpu, place) if device is None else partial(Device, device)
+        settings = partial(_settings, timeout, check, network, library, blocking)
+        return cls._over(_join_through(share_id, own, place.rank, place.size, settings))
 
     @staticmethod
     def launched() -> tuple[int, int, int | None] | None:
@@ -185,7 +202,7 @@ class Comm(Closeable, Operations):
 
     @property
     def transport(self) -> str:
-        """Either "nccl" or "in-process"."""
+        """One of "nccl", "in-process", and "shared-memory" for the host devices of several processes."""
         return self._transport.name
 
     @property
@@ -195,8 +212,42 @@ class Comm(Closeable, Operations):
 
     @property
     def nccl_version(self) -> tuple[int, ...] | None:
-        """Such as (2, 28, 9), or None on the in-process transport."""
+        """Such as (2, 28, 9), or None on another transport."""
         return self._transport.handle.library.version if isinstance(self._transport, NcclTransport) else None
+
+    @property
+    def handle(self) -> int:
+        """The `ncclComm_t`, for other libraries. Valid until the communicator is closed, fails or is aborted.
+
+        Use it on one thread at a time, between cudabind's calls. Unless it is `blocking`, a call on it may
+        return `ncclInProgress`. Another transport raises `Unavailable`.
+        """
+        transport = self._open()
+        if not isinstance(transport, NcclTransport):
+            raise Unavailable(f"{self} has no ncclComm_t")
+        transport.admit()
+        return transport.handle.address
+
+    def empty(self, shape: ShapeLike, dtype: DTypeLike) -> Buffer:
+        """Uninitialised device memory from NCCL's allocator (`ncclMemAlloc`), which `register` takes.
+
+        It is ready for any stream, and outlives the communicator. It may wait for the whole device, so call
+        it while no collective is pending.
+        """
+        return user_buffers.empty(self._open(), shape, dtype)
+
+    def register(self, buffer: Buffer, *, symmetric: bool = False) -> None:
+        """Let NCCL use the memory of a buffer from `empty` directly, and not through buffers of its own.
+
+        All ranks register a call's operands, or none does. `symmetric` makes it a window, which needs NCCL
+        2.27 and the same size on all ranks, and waits for them. The communicator keeps the memory until
+        `unregister` or its end. The calls are `ncclCommRegister` and `ncclCommWindowRegister`.
+        """
+        user_buffers.register(self._open(), buffer, bool(symmetric))
+
+    def unregister(self, buffer: Buffer) -> None:
+        """Undo `register`, after waiting for this rank's calls. Graphs that captured any must be closed."""
+        user_buffers.unregister(self._open(), buffer)
 
     @property
     def timeout(self) -> float:
@@ -273,7 +324,7 @@ class Comm(Closeable, Operations):
     def close(self) -> None:
         """Give up this handle.
 
-        With NCCL, a rank's last one waits for its calls and closes their graphs, within the timeout.
+        Between processes, a rank's last one waits for its calls and closes their graphs, within the timeout.
         """
         self._close(_TEARDOWN_SECONDS)
 
@@ -310,10 +361,14 @@ class Comm(Closeable, Operations):
         return f"Comm(rank {self.rank} of {self.size} on {self.device}, {self.transport})"
 
 
-def _settings(timeout: float, check: bool, network: _Network, library: _Path) -> Settings:
+def _settings(
+    timeout: float, check: bool, network: _Network, library: _Path, blocking: bool, plain: bool = False
+) -> Settings:
+    if plain and check:
+        raise ValueError("check=True needs cudabind on every rank, so a plain communicator cannot have it")
     networks.require(network)
     path = None if library is None else os.fspath(library)
-    return Settings(waits.seconds_allowed(timeout), bool(check), network, path)
+    return Settings(waits.seconds_allowed(timeout), bool(check), network, path, bool(plain), bool(blocking))
 
 
 def _takes_nccl(device: Device) -> bool:
@@ -326,19 +381,34 @@ def _id_maker(device: Device, settings: Settings) -> Callable[[], bytes]:
     return partial(joining.prepare(settings).unique_id, device)
 
 
-def _join(
-    device: Device,
+def _join_through(
+    share_id: Callable[[Callable[[], bytes], float, Applicant], bytes],
+    find_device: Callable[[], Device],
     rank: int,
     size: int,
-    settings: Settings,
-    share_id: Callable[[Callable[[], bytes], float], bytes],
+    find_settings: Callable[[], Settings],
 ) -> Transport:
-    size = operator.index(size)
-    rank, new_id = as_rank(rank, size), _id_maker(device, settings)
+    """A rank that finds that it cannot join still goes to the others, to tell them so."""
+    try:
+        device, settings = find_device(), find_settings()
+        new_id = _id_maker(device, settings)
+        device_state(device)
+    except Exception as error:
+        with suppress(Exception):  # its own error says more
+            share_id(bytes, TELLING_SECONDS, refusing(error))
+        raise
     left = waits.countdown(settings.timeout)
-    unique_id = share_id(new_id, settings.timeout)
+    applicant = Applicant("a GPU" if _takes_nccl(device) else f"a host device on {in_process.machine()}")
+    return _join(device, share_id(new_id, settings.timeout, applicant), rank, size, settings, left())
+
+
+def _join(
+    device: Device, unique_id: bytes, rank: int, size: int, settings: Settings, seconds: float
+) -> Transport:
     if not _takes_nccl(device):
-        return in_process.join(device, unique_id, rank, size, settings, left())
+        from cudabind.comm.local import processes  # asyncio is slow to import
+
+        return processes.join(device, unique_id, rank, size, settings, seconds)
     if in_process.is_host_id(unique_id):
         raise ValueError(f"{device} cannot join with an id that was made for a host device")
-    return joining.join({rank: device}, unique_id, size, settings, left())[0]
+    return joining.join({rank: device}, unique_id, size, settings, seconds)[0]

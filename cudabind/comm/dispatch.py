@@ -181,6 +181,8 @@ def _require_runnable(calls: Sequence[Call]) -> None:
             raise CaptureError(
                 "a group's calls on one communicator must all be in the same capture, or in none"
             )
+    if len({transport.settings.blocking for transport in captures if transport.handle is not None}) > 1:
+        raise ValueError("NCCL cannot have blocking and non-blocking communicators in one group")
     for transport in captures:
         own = [call for call in calls if call.transport is transport and call.peer == transport.rank]
         sent, received = (

@@ -8,7 +8,7 @@ _MOST_NAMED = 12
 
 
 def as_rank(rank: int, size: int, role: str = "rank") -> int:
-    if not 0 <= (rank := operator.index(rank)) < size:
+    if not 0 <= (rank := operator.index(rank)) < operator.index(size):
         raise ValueError(f"{role} {rank} is outside a communicator of size {size}")
     return rank
 

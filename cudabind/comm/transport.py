@@ -1,4 +1,4 @@
-"""What the two transports share: the issue lock, call numbers, control messages, deadlines and failure."""
+"""What the transports share: the issue lock, call numbers, control messages, deadlines and failure."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import copy
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 from cudabind._engine import Buffer, Issuer, WorkHandle, device_state, streams, waits
@@ -26,6 +27,17 @@ class Settings(NamedTuple):
     check: bool = False
     network: str | None = None
     library: str | None = None
+    plain: bool = False
+    blocking: bool = False
+
+
+@dataclass(frozen=True)
+class UserBuffer:
+    """An allocation from `Comm.empty`."""
+
+    address: int
+    nbytes: int
+    kept: object
 
 
 class Transport(Issuer, ABC):
@@ -39,6 +51,7 @@ class Transport(Issuer, ABC):
         self.timeout = settings.timeout
         self.stream = device.stream(name=f"rank {rank}")  # for the calls that take none
         self.compares = False  # whether the ranks must send each other the signature of each call
+        self.registered: dict[UserBuffer, Any] = {}  # which keeps them
         self._lock = threading.RLock()
         self._explaining = threading.RLock()
         self._messages: dict[tuple[str, int], Any] = {}
@@ -96,11 +109,26 @@ class Transport(Issuer, ABC):
     def release(self) -> None:
         """The last step of closing, after a failure too. Never waits."""
         self.leaving = True
+        self.registered.clear()
         self.stream.close()
+
+    def allocator(self) -> tuple[Callable[[int], int], Callable[[int], object]]:
+        """What allocates and what frees memory that can be registered. They outlive the communicator."""
+        backend = device_state(self.device).backend
+        return lambda nbytes: backend.allocate(nbytes, None), backend.free
+
+    def register(self, memory: UserBuffer, symmetric: bool) -> None:
+        self.registered[memory] = None  # only NCCL has a use for it
+
+    def unregister(self, memory: UserBuffer) -> None:
+        del self.registered[memory]
 
     def deliver(self, sender: int, topic: str, body: Any) -> None:
         self._messages[topic, sender] = body
         self._message_arrived.set()
+
+    def has_message(self, sender: int, topic: str) -> bool:
+        return self._messages.get((topic, sender)) is not None
 
     def take(
         self, senders: Iterable[int], topic: str, check: Callable[[float, list[int]], object]

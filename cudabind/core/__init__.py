@@ -11,6 +11,8 @@ from cudabind.core.copy.transferer import Transferer
 from cudabind.core.device import Device, devices
 from cudabind.core.kernel import Kernel
 from cudabind.core.memory.allocator import Memory
+from cudabind.core.sharing.handles import SharedHandle
+from cudabind.core.sharing.shared_events import SharedEvent
 
 set_policy(policy)
 
@@ -24,6 +26,8 @@ __all__ = [
     "PreparedSequence",
     "Recorder",
     "RowGather",
+    "SharedEvent",
+    "SharedHandle",
     "Stream",
     "Transferer",
     "as_numpy",

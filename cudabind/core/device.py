@@ -4,9 +4,10 @@ import operator
 import os
 import re
 import threading
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property
-from typing import Any, ClassVar, Literal, SupportsIndex
+from typing import Any, ClassVar, Literal, SupportsIndex, TypeVar, overload
 from uuid import UUID
 
 from cudabind import _engine as engine
@@ -19,8 +20,13 @@ from cudabind._backends.protocol import refuse_forked
 from cudabind._engine import Buffer, DeviceState, Event, Resources, Stream, StreamState, observers, waits
 from cudabind._engine.values import DTypeLike, ShapeLike
 from cudabind.core.memory.allocator import Allocator, Memory
-from cudabind.core.sharing import foreign_streams, host_arrays
+from cudabind.core.sharing import foreign_streams, host_arrays, opening, shared_buffers
+from cudabind.core.sharing.handles import SharedHandle
+from cudabind.core.sharing.shared_events import Signal
 from cudabind.errors import Unavailable
+
+_Key = TypeVar("_Key")
+_Opened = TypeVar("_Opened")
 
 _opening = threading.RLock()
 
@@ -140,25 +146,41 @@ class Device:
             raise ValueError(f"device mismatch: {stream} is not a stream of {self}")
         return own
 
-    def event(self, timing: bool = False, blocking: bool = False) -> Event:
-        """A new event. `timing` allows `seconds_since`; with `blocking`, waits sleep and never spin."""
-        return engine.new_event(self._state, timing, blocking)
+    def event(self, timing: bool = False, blocking: bool = False, *, shareable: bool = False) -> Event:
+        """A new event. `timing` allows `seconds_since`; with `blocking`, waits sleep and never spin.
 
-    def empty(self, shape: ShapeLike, dtype: DTypeLike, stream: Stream | None = None) -> Buffer:
+        Other processes can wait for a `shareable` one: see `Event.share`. Making that may wait for a GPU.
+        """
+        event = engine.new_event(self._state, timing, blocking)
+        if shareable:
+            engine.give_signal(event, Signal(self._state, event))
+        return event
+
+    def empty(
+        self, shape: ShapeLike, dtype: DTypeLike, stream: Stream | None = None, *, shareable: bool = False
+    ) -> Buffer:
         """Uninitialised device memory, ready in `stream`'s order or, without one, for any stream.
 
         Waits only when memory has run out: at most five seconds, for pending work to let go of some.
+        Other processes can map a `shareable` buffer: see `Buffer.share`. That is an allocation of its own
+        (`cuMemCreate`), which is slower to make, and on a GPU is rounded up to 2 MiB.
         """
-        return self._state.empty(shape, dtype, stream)
+        if not shareable:
+            return self._state.empty(shape, dtype, stream)
+        if stream is not None:
+            self._state.require_own(stream, "allocate on")
+        return shared_buffers.empty(self._state, shape, dtype)
 
-    def zeros(self, shape: ShapeLike, dtype: DTypeLike, stream: Stream | None = None) -> Buffer:
+    def zeros(
+        self, shape: ShapeLike, dtype: DTypeLike, stream: Stream | None = None, *, shareable: bool = False
+    ) -> Buffer:
         """As `empty`, filled with zeros. Without a stream, this waits for the fill."""
         if stream is None:
             with self.stream() as own:
-                buffer = self.zeros(shape, dtype, own)
+                buffer = self.zeros(shape, dtype, own, shareable=shareable)
                 own.synchronize()
         else:
-            buffer = self.empty(shape, dtype, stream)
+            buffer = self.empty(shape, dtype, stream, shareable=shareable)
             stream.fill(buffer, 0)
         return buffer
 
@@ -228,6 +250,25 @@ class Device:
         memory until then. A GPU refuses memory that is not its own, and a shape that leaves the allocation.
         """
         return engine.wrap_pointer(self._state, address, shape, dtype, owner, strides, readonly)
+
+    @overload
+    def open_shared(self, handle: SharedHandle[_Opened], *, timeout: float | None = None) -> _Opened: ...
+    @overload
+    def open_shared(
+        self, handle: Mapping[_Key, SharedHandle[Any]], *, timeout: float | None = None
+    ) -> dict[_Key, Any]: ...
+    @overload
+    def open_shared(
+        self, handle: Sequence[SharedHandle[Any]], *, timeout: float | None = None
+    ) -> list[Any]: ...
+    def open_shared(self, handle: object, *, timeout: float | None = None) -> object:
+        """What another process has shared: a `Buffer` over the same memory, or a `SharedEvent`.
+
+        A list or dict of handles gives a list or dict, and is much quicker than a call for each. This waits
+        for a thread of the owner's to answer, at most `timeout` seconds. A stale handle raises `Closed`,
+        another user's `PermissionError`, and a buffer of another GPU `ValueError`.
+        """
+        return opening.open_shared(self._state, handle, timeout)
 
     def synchronize(self, timeout: float | None = None) -> None:
         """Wait for the work of this device's streams: cudabind's own, and those that it has wrapped."""

@@ -10,6 +10,8 @@ from cudabind.core.device import open_device
 from cudabind.core.futures import future_of
 from cudabind.core.sharing.foreign_streams import as_stream, foreign_stream
 from cudabind.core.sharing.host_arrays import place
+from cudabind.core.sharing.shared_buffers import share_buffer
+from cudabind.core.sharing.shared_events import wait_for_shared
 from cudabind.core.structs import Struct
 
 __all__ = [
@@ -27,5 +29,7 @@ __all__ = [
     "future_of",
     "open_device",
     "place",
+    "share_buffer",
     "upload",
+    "wait_for_shared",
 ]

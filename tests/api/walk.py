@@ -14,7 +14,7 @@ from api.stub import standing_for
 
 # Their constructors are not public. Nor are those of errors and protocols.
 NOT_FOR_USERS_TO_MAKE = {
-    *("Buffer", "Event", "Graph", "Memory", "Stream", "WorkspaceStats"),
+    *("Buffer", "Event", "Graph", "Memory", "SharedEvent", "SharedHandle", "Stream", "WorkspaceStats"),
     *("Fitted", "Optimizer", "PrefetchStats", "RankState", "Replica", "Snapshot", "StepResult", "Worker"),
 }
 # The special methods that offer something. Others, such as `__repr__`, may come and go.

@@ -10,7 +10,7 @@ from support.running import run_python
 GIB = 1 << 30
 VERSION_2 = "0::/pods/mine\n"
 VERSION_1 = "4:memory:/docker/abc\n3:cpu,cpuacct:/docker/abc\n2:cpuset:/docker/abc\n0::/\n"
-LAUNCHERS = (*limits._LOCAL_SIZES, "SLURM_STEP_TASKS_PER_NODE", "SLURM_NODEID")
+LAUNCHERS = (*limits.LOCAL_SIZES, "SLURM_STEP_TASKS_PER_NODE", "SLURM_NODEID")
 
 
 @pytest.fixture

@@ -227,16 +227,47 @@ def test_nccls_kernels_can_reach_the_other_gpus_pool(pair, streams):
 
 
 @pytest.mark.only("cuda")
-def test_another_frameworks_memory_is_not_taken_for_opened(pair, streams, monkeypatch):
-    backend_of(pair[1]).open_to(backend_of(pair[0]))
-    theirs = SimpleNamespace(buffer=ready(streams[1], VALUES))
-    theirs.__cuda_array_interface__ = theirs.buffer.__cuda_array_interface__
-    src, dst = pair[1].wrap(theirs), pair[0].empty(VALUES.shape, "float32")
-    made, call = [], driver.call
-    monkeypatch.setattr(driver, "call", lambda name, *args: made.append(name) or call(name, *args))
-    streams[0].copy(dst, src)
-    assert "cuMemcpyPeerAsync" in made
-    assert (streams[0].download(dst, PATIENCE) == VALUES).all()
+def test_no_copy_is_lost_between_an_opened_pool_and_another_frameworks_memory(pair, streams):
+    for first, second in itertools.permutations(pair):
+        backend_of(first).open_to(backend_of(second))
+    theirs, ours = pair[1].empty(VALUES.shape, "f4", shareable=True), pair[0].empty(VALUES.shape, "f4")
+    wrapped = pair[0].wrap_pointer(ours.ptr, ours.shape, "f4", ours)  # our pool, though it seems foreign
+    routes = [(ours, theirs), (theirs, ours), (wrapped, theirs)]
+    for number, (mover, (dst, src)) in enumerate(itertools.product(streams, routes)):
+        writer, reader = (streams[pair.index(each.device)] for each in (src, dst))
+        writer.copy(src, VALUES + number)
+        mover.wait(writer)
+        mover.copy(dst, src)
+        reader.wait(mover)
+        assert (reader.download(dst, PATIENCE) == VALUES + number).all()
+
+
+@pytest.mark.only("host")
+def test_more_gpus_than_can_be_peers_join_and_copy():
+    code = """
+        import numpy as np
+        import cudabind as cb
+        from cudabind.core.copy import staging
+        from support import stand_in_driver
+        from support.internals import backend_of
+
+        stand_in_driver.install(11)
+        staging.LARGEST_SLOT = 1 << 20
+        comms, gpus = cb.Comm.init_all(cb.devices()), cb.devices()
+        for gpu in gpus:
+            peers = backend_of(gpu).peers_reaching(gpu.empty(1, "u1").ptr)
+            assert peers == {(gpu.index + apart) % 11 for apart in (1, 2, 3, 4, -1, -2, -3, -4)}, peers
+        values, streams = np.arange(300_001), [gpu.stream() for gpu in gpus]
+        for mover in (0, 5, 7):
+            src, dst = streams[0].upload(values + mover), gpus[5].empty(values.shape, values.dtype)
+            streams[mover].wait(streams[0])
+            streams[mover].copy(dst, src)
+            streams[5].wait(streams[mover])
+            print((streams[5].download(dst) == values + mover).all())
+        for comm in comms:
+            comm.close()
+    """
+    assert run_python(code).split() == ["True"] * 3
 
 
 @pytest.mark.only("cuda")
@@ -411,7 +442,7 @@ def test_pools_stay_closed_where_peer_access_is_switched_off(pair, monkeypatch, 
     monkeypatch.setattr(joining, "_ranked", set())
     monkeypatch.setattr(type(backend_of(pair[0])), "open_to", lambda *args: opened.append(args))
     for device in pair:
-        joining._open_to_other_ranks(device)
+        joining._open_to_other_ranks([device])
     assert len(opened) == openings
 
 
@@ -537,11 +568,19 @@ def test_the_driver_is_asked_whether_kernels_can_address_registered_memory():
 
 
 @pytest.mark.only("host")
-def test_the_cuda_back_end_passes_these_on_the_stand_in_driver():
+@pytest.mark.parametrize(
+    "tests",
+    [
+        "backends/test_two_gpus.py core/test_graph.py "
+        "core/copy/test_strides.py::test_long_runs_take_the_copy_engines",
+        "core/sharing/test_shared_buffers.py",
+        "core/sharing/test_shared_events.py",
+    ],
+)
+def test_the_cuda_back_end_passes_these_on_the_stand_in_driver(tests):
     options = "-p", "support.stand_in_driver", "-p", "no:cacheprovider", "--device=cuda", "-q"
-    core = Path(__file__).parents[1] / "core"
-    others = core / "test_graph.py", f"{core}/copy/test_strides.py::test_long_runs_take_the_copy_engines"
-    with start_python("-m", "pytest", __file__, *others, *options) as process:
+    paths = (Path(__file__).parents[1] / each for each in tests.split())
+    with start_python("-m", "pytest", *paths, *options, "-k", "not another_user") as process:
         summary = output_of(process).splitlines()[-1]
     assert "passed" in summary
     assert "skipped" not in summary

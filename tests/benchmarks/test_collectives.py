@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 import pytest
 
+import cudabind as cb
 from support.crews import Processes, free_address
 from support.timing import race
 
@@ -42,6 +43,10 @@ def time_rank(address, calls, rounds, me):
         while bindings.comm_get_async_error(peer._comm):
             pass
         group, raw = dist.new_group(backend="nccl", pg_options=settings), f"raw{blocking}"
+        dist.broadcast_object_list(ids := [cb.Comm.unique_id(me.device) if me.rank == 0 else None])
+        plain = me.own(cb.Comm(me.device, ids[0], me.rank, me.size, plain=True, blocking=blocking))
+        names[f"plain{blocking}"] = plain
+        statements[f"cudabind, plain, {mode}"] = f"plain{blocking}.all_reduce(buffer, stream=stream)"
         names |= {f"peer{blocking}": peer, f"group{blocking}": group, raw: peer._comm}
         # A non-blocking call is on its stream, and the next may be made, only once this says so.
         settle = "" if blocking else f"\nwhile bindings.comm_get_async_error({raw}): pass"
@@ -86,6 +91,8 @@ def test_enqueuing_a_small_all_reduce(score, size, calls, rounds):
     score.hold(f"{work}, with a scale: against torch's with one", scaled)
     for mode in MODES:
         torchs = min(times[f"torch's {way}, {mode}"] for way in ("function", "method"))
+        plain = times[f"cudabind, plain, {mode}"] / times[f"nccl4py, {mode}"]
+        score.hold(f"{work}, plain / nccl4py, both {mode}", plain, at_most=1.0)
         same = mode == "non-blocking"
         for peer, time, bound in [("nccl4py", times[f"nccl4py, {mode}"], 1.0), ("torch", torchs, 0.5)]:
             score.hold(f"{work} / {peer}, {mode}", times["cudabind"] / time, at_most=bound if same else None)

@@ -88,7 +88,7 @@ def test_bad_groups_are_refused_by_name(crew):
         ][: 99 * (me.rank == 0)]:
             with pytest.raises(ValueError, match=cause), comm.group():
                 block()
-        cause = "same capture" if comm.capturable else "in-process transport cannot be captured"
+        cause = "same capture" if comm.capturable else f"{comm.transport} transport cannot be captured"
         with pytest.raises(cb.CaptureError, match=cause), stream.capture(), comm.group():
             leaving_a_capture()
         check(comm, stream, "all_reduce")

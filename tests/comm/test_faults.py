@@ -63,6 +63,8 @@ def test_a_peer_is_killed_in_a_collective_and_the_survivors_go_on(crew, victim):
                 me.die(comm)
         # A thread cannot be killed: it ends with an exception, which aborts.
         lost = (cb.NcclError, cb.Timeout), f"all_reduce #2 on rank [0-2].*Rank {victim}: gone"
+        if me.crew == "shared-memory":
+            lost = cb.Aborted, f"all_reduce #2 on rank [0-2] cannot finish: rank {victim} has exited"
         if me.crew == "in-process":
             me.meet()
         with ends_in_time(*(cb.Aborted, f"by rank {victim}") if me.crew == "in-process" else lost):

@@ -28,7 +28,8 @@ def test_every_operation_matches_numpy(crew, size):
     def work(me):
         comm = me.join()
         check_everything(comm, me.stream())
-        nccl = me.crew != "in-process"
+        nccl = me.crew in NCCL
+        assert nccl or comm.transport == (me.crew if size > 1 else "in-process")
         assert (comm.transport == "nccl", comm.capturable, comm.nccl_version is not None) == (nccl,) * 3
         return comm.rank, comm.size
 

@@ -1,4 +1,4 @@
-"""Under the real torchrun and mpirun, on this machine. Without a GPU, the ranks only share an id."""
+"""Under the real torchrun and mpirun, on this machine."""
 
 import os
 
@@ -16,6 +16,14 @@ def test_all_ranks_get_each_new_id(launcher):
     lines = lines_of(launcher(3), PROGRAM, "share_ids")
     assert len(lines) == 9
     assert len(set(lines)) == 3
+
+
+@pytest.mark.parametrize("rank", ["0", "2"])
+@pytest.mark.parametrize("launcher", [torchrun, mpirun])
+def test_a_rank_that_cannot_join_tells_the_others(launcher, rank):
+    *others, own = sorted(lines_of(launcher(3), PROGRAM, "with_rank_refusing", rank))
+    assert own.startswith("ValueError")
+    assert [f"rank {rank} cannot join: ValueError: network must" in each for each in others] == [True] * 2
 
 
 def test_restarted_workers_get_no_stale_id():

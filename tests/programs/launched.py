@@ -54,6 +54,16 @@ def report_timeout(seconds):
         say(error)
 
 
+def with_rank_refusing():
+    """And then all join."""
+    try:
+        cb.Comm.from_env("host", network="pigeon" if PLACE.rank == int(sys.argv[2]) else None)
+    except (ValueError, cb.Aborted) as error:
+        say(repr(error))
+    with cb.Comm.from_env("host", timeout=30) as comm:
+        comm.barrier()
+
+
 def without_rank_1():
     import torch.distributed  # noqa: F401  (which takes seconds)
 

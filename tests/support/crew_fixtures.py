@@ -15,13 +15,14 @@ from support.stand_in_nccl import StandIn
 _CREWS = {
     "in-process": [],
     "stand-in": [pytest.mark.only("host")],
+    "shared-memory": [pytest.mark.only("host")],
     "processes": [pytest.mark.only("cuda")],
     "threads": [pytest.mark.only("cuda")],
 }
 _USUAL_CREWS = {
     "threaded": ("in-process", "stand-in", "threads"),
-    "on_ranks": tuple(_CREWS),
-    "crew": ("in-process", "stand-in", "processes"),
+    "on_ranks": ("in-process", "stand-in", "processes", "threads"),
+    "crew": ("in-process", "stand-in", "shared-memory", "processes"),
 }
 
 
@@ -52,8 +53,8 @@ def stand_in(monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def processes():
-    with closing(crews.Processes()) as pool:
+def processes(device):
+    with closing(crews.Processes(device.kind)) as pool:
         yield pool
 
 
@@ -71,7 +72,7 @@ def crew(request, team):
     if request.param == "stand-in":
         library = request.getfixturevalue("stand_in")
         return lambda size, work: crews.run_stand_in(library, team(size), work)
-    if request.param == "processes":
+    if request.param in ("processes", "shared-memory"):
         return request.getfixturevalue("processes").run
     return request.getfixturevalue("library_copies").run
 
@@ -93,7 +94,7 @@ def threaded(request, team):
 @pytest.fixture
 def on_ranks(request, team):
     """`on_ranks(size, work)` calls `work(comm, stream)` on worker threads or in processes."""
-    if request.param == "processes":
+    if request.param in ("processes", "shared-memory"):
         pool = request.getfixturevalue("processes")
         return lambda size, work: pool.run(size, lambda member: work(member.join(), member.stream()))
     call = _threaded(request, team)

@@ -163,10 +163,10 @@ def call_with_library_copies(folder, size, work, member=None):
         return work([cb.Device("cuda:0")] * size)
 
 
-def _serve(rank, pipe, meetings, variables):
+def _serve(rank, pipe, meetings, kind, variables):
     os.environ.update(variables, NCCL_HOSTID=f"cudabind-{rank}")
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    device = cb.Device("cuda:0")
+    device, crew = cb.Device(kind), "processes" if kind == "cuda" else "shared-memory"
     device.memory()
 
     def vanish(comm):
@@ -177,7 +177,7 @@ def _serve(rank, pipe, meetings, variables):
         size, address, work = cloudpickle.loads(job)
         faulthandler.dump_traceback_later(0.8 * PATIENCE)  # shows where a rank hangs
         try:
-            member = Member("processes", rank, size, device, meetings, partial(_connect, address), vanish)
+            member = Member(crew, rank, size, device, meetings, partial(_connect, address), vanish)
             pipe.send(member.run(work))
         except BaseException:
             pipe.send(AssertionError(f"rank {rank}:\n{traceback.format_exc()}"))
@@ -187,8 +187,8 @@ def _serve(rank, pipe, meetings, variables):
 class Processes:
     """Kept from test to test, since each takes seconds to start. All are replaced after a failure."""
 
-    def __init__(self, **variables):
-        self._variables = variables
+    def __init__(self, kind="cuda", **variables):
+        self._kind, self._variables = kind, variables
         self._meetings = _SPAWN.RawArray(ctypes.c_int, _MOST_RANKS)
         self._workers = {}
 
@@ -196,7 +196,7 @@ class Processes:
         if rank not in self._workers:
             near, far = _SPAWN.Pipe()
             process = _SPAWN.Process(
-                target=_serve, args=(rank, far, self._meetings, self._variables), daemon=True
+                target=_serve, args=(rank, far, self._meetings, self._kind, self._variables), daemon=True
             )
             process.start()
             far.close()

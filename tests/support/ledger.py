@@ -10,10 +10,12 @@ from cudabind._backends.cuda.backend import CudaBackend
 from cudabind._backends.host.backend import HostBackend
 from cudabind._engine import opened_devices
 from cudabind.comm.nccl.loader import Nccl
-from cudabind.core.futures import THREAD_NAME
+from cudabind.core import futures
+from cudabind.core.sharing import offers
 from cudabind.libs.handle import Calls
 from support.internals import backend_of
 
+_LASTING = futures.THREAD_NAME, offers.THREAD_NAME
 _PAIRS = {
     "create_stream": "destroy_stream",
     "create_event": "destroy_event",
@@ -95,7 +97,7 @@ class Ledger:
         alive = set(self._handles) | {item for item in self._counts.items() if item[1]}
         # A dummy stands for a thread that Python did not start, such as autograd's.
         threads = [each for each in threading.enumerate() if not isinstance(each, threading._DummyThread)]
-        alive |= {("thread", thread) for thread in threads if thread.name != THREAD_NAME}
+        alive |= {("thread", thread) for thread in threads if thread.name not in _LASTING}
         for device in _opened_devices():
             memory = device.memory()
             figures = {"device bytes": memory.device_bytes, "pinned bytes": memory.pinned_bytes}

@@ -8,6 +8,8 @@ rules. The back end keeps its driver for life, so `install` is for a process of 
 
 import atexit
 import ctypes
+import os
+import struct
 import threading
 import time
 from functools import partial, wraps
@@ -20,7 +22,8 @@ from cudabind._backends.cuda import backend as cuda
 from cudabind._backends.cuda import driver, functions
 from cudabind._backends.cuda.compiler import Cubin
 from cudabind._backends.host import backend as host
-from cudabind._backends.protocol import LEGACY_STREAM
+from cudabind._backends.host import sharing
+from cudabind._backends.protocol import LEGACY_STREAM, Mapped
 from cudabind._native import ffi, lib
 from cudabind.comm.nccl import loader
 from cudabind.core import Kernel
@@ -28,7 +31,8 @@ from support import gate
 from support.stand_in_nccl import StandIn
 
 INVALID_VALUE, INVALID_CONTEXT, INVALID_HANDLE, NOT_READY, ILLEGAL_ADDRESS = 1, 201, 400, 600, 700
-_FIRST_CONTEXT = 0x1000
+TOO_MANY_PEERS = 711
+_FIRST_CONTEXT, _GRANULE = 0x1000, 2 << 20
 _FFI = FFI()
 _Host = type("_Host", (), dict(vars(host.HostBackend)))  # a copy, which the ledger does not count
 _ATTRIBUTES = {"COMPUTE_CAPABILITY_MAJOR": 9, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": 227 << 10}
@@ -78,12 +82,20 @@ class _Gpu:
         self.default_stream = self.host.create_stream(0)
         host._streams[self.default_stream]._thread.name = "stand-in stream"
 
+    def __int__(self):
+        return self.index + 1  # as a pool's handle
+
 
 class _Driver:
     """Methods return what cuda.bindings would give after the result code."""
 
-    def __init__(self):
-        self.gpus = [_Gpu(0), _Gpu(1)]
+    most_peers = 8
+
+    def __init__(self, count):
+        self.gpus = [_Gpu(index) for index in range(count)]
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES", "")  # only as UUIDs, and only all of them
+        self.cards = [int(each[4:6]) for each in visible.split(",")] if "GPU-" in visible else range(count)
+        self.apart = {}  # the mappings that are in no pool
         self.owners = {gpu.default_stream: gpu for gpu in self.gpus}  # of streams, events and graphs
         self.memory = {}  # the size and the GPU of each range. Pinned ones have none.
         self.graphs = {}
@@ -119,7 +131,10 @@ class _Driver:
         return next(((at, *it) for at, it in ranges if at <= address < at + it[0]), None)
 
     def _reaches(self, gpu, address):
-        return (found := self._range(address)) and (found[2] is None or gpu.index in found[2].open_to)
+        return (found := self._range(address)) and (found[2] is None or gpu.index in self._open_to(*found))
+
+    def _open_to(self, start, size, gpu):
+        return {gpu.index} if start in self.apart else gpu.open_to
 
     def cuGetErrorName(self, code):
         return real.CUresult(code).name.encode()
@@ -146,7 +161,7 @@ class _Driver:
         return b"Stand-in"
 
     def cuDeviceGetUuid(self, index):
-        return SimpleNamespace(bytes=bytes([index]) * 16)
+        return SimpleNamespace(bytes=bytes([self.cards[index]]) * 16)
 
     def cuDeviceGetPCIBusId(self, room, index):
         return b"0000:0%d:00.0" % index
@@ -182,10 +197,17 @@ class _Driver:
         pass
 
     def cuMemPoolGetAttribute(self, pool, attribute):
-        return sum(size for size, gpu in self.memory.copy().values() if gpu is self._sound(pool))
+        ranges = self.memory.copy().items()
+        return sum(size for at, (size, gpu) in ranges if gpu is self._sound(pool) and at not in self.apart)
 
     def cuMemPoolSetAccess(self, pool, accesses, count):
-        pool.open_to.update(each.location.id for each in accesses)
+        for pair in [(pool, self.gpus[each.location.id]) for each in accesses]:
+            peers = [
+                {*gpu.open_to, *(it.index for it in self.gpus if gpu.index in it.open_to)} for gpu in pair
+            ]
+            full = any(len(each) > self.most_peers for each in peers)
+            _require(pair[1].index in peers[0] or not full, TOO_MANY_PEERS)
+            pool.open_to.add(pair[1].index)
 
     def cuMemPoolGetAccess(self, pool, location):
         return 3 * (location.id in pool.open_to)
@@ -201,6 +223,83 @@ class _Driver:
     def cuMemFreeAsync(self, address, stream):
         _require((gpu := self._own(stream)) is self.memory.pop(address)[1], INVALID_VALUE)
         gpu.host.free(address)
+
+    def _set_apart(self, mapped):
+        self.apart[mapped.address], self.memory[mapped.address] = mapped, (mapped.nbytes, self._current())
+        return mapped.address
+
+    def cuMemAlloc(self, nbytes):
+        return self._set_apart(sharing.create(nbytes))
+
+    def cuMemFree(self, address):
+        self._current()
+        del self.memory[address]
+        sharing.unmap(self.apart.pop(address))
+
+    cuIpcCloseMemHandle = cuMemFree
+
+    def cuIpcGetMemHandle(self, address):
+        handle, mapped = real.CUipcMemHandle(), self.apart[address]
+        ctypes.memmove(handle.getPtr(), struct.pack("3q", os.getpid(), mapped.handle, mapped.nbytes), 24)
+        return handle
+
+    def cuIpcOpenMemHandle(self, handle, flags):
+        process, file, nbytes = struct.unpack("3q", ctypes.string_at(handle.getPtr(), 24))
+        _require(process != os.getpid(), INVALID_CONTEXT)
+        with open(f"/proc/{process}/fd/{file}", "r+b") as opened:
+            return self._set_apart(sharing.open_file(opened.fileno(), nbytes))
+
+    def cuMemGetAllocationGranularity(self, properties, option):
+        return _GRANULE
+
+    def cuMemCreate(self, nbytes, properties, flags):
+        _require(
+            nbytes and not nbytes % _GRANULE and properties.location.id == self._current().index,
+            INVALID_VALUE,
+        )
+        os.ftruncate(file := os.memfd_create("cudabind"), nbytes)
+        return file
+
+    def cuMemExportToShareableHandle(self, handle, kind, flags=0):
+        return self._current() and os.dup(handle)
+
+    cuMemImportFromShareableHandle = cuMemExportToShareableHandle
+
+    def cuMemRelease(self, handle):
+        os.close(handle)
+
+    def cuMemAddressReserve(self, nbytes, alignment, address, flags):
+        return int(lib.cb_map_shared(nbytes, 1))
+
+    def cuMemAddressFree(self, address, nbytes):
+        _require(address not in self.apart, INVALID_VALUE)
+        lib.cb_unmap(address, nbytes)
+
+    def cuMemMap(self, address, nbytes, offset, handle, flags):
+        _require(os.fstat(handle).st_size == nbytes, INVALID_VALUE)
+        in_place = 0x11  # MAP_SHARED | MAP_FIXED
+        ctypes.CDLL(None).mmap(
+            ctypes.c_size_t(address), ctypes.c_size_t(nbytes), 3, in_place, handle, ctypes.c_size_t(0)
+        )
+        self.apart[address] = Mapped(address, nbytes, None)
+
+    def cuMemSetAccess(self, address, nbytes, accesses, count):
+        self.memory[address] = nbytes, self.gpus[accesses[0].location.id]
+
+    def cuMemUnmap(self, address, nbytes):
+        del self.apart[address], self.memory[address]
+
+    def cuMemHostGetDevicePointer(self, address, flags):
+        _require(self._range(address), INVALID_VALUE)
+        return address
+
+    def cuStreamWriteValue64(self, stream, address, value, flags):
+        _require(self._reaches(gpu := self._own(stream), address), INVALID_VALUE)
+        gpu.host.sharing.write_counter(stream, address, value, tuple)
+
+    def cuStreamWaitValue64(self, stream, address, value, flags):
+        _require(self._reaches(gpu := self._own(stream), address), INVALID_VALUE)
+        gpu.host.sharing.wait_for_counter(stream, address, value)
 
     def cuMemHostAlloc(self, nbytes, flags):
         _require(flags & real.CU_MEMHOSTALLOC_PORTABLE, INVALID_VALUE)
@@ -224,6 +323,8 @@ class _Driver:
         start, size, gpu = self._range(address) or (0, 0, None)
         known = {"MEMORY_TYPE": 2 if gpu else int(size > 0), "DEVICE_ORDINAL": gpu.index if gpu else 0}
         known |= {"IS_MANAGED": 0, "RANGE_START_ADDR": start, "RANGE_SIZE": size}
+        known["MEMPOOL_HANDLE"] = int(gpu) if gpu and start not in self.apart else 0
+        known["IS_LEGACY_CUDA_IPC_CAPABLE"] = start in self.apart and self.apart[start].handle is not None
         if out:  # from C
             out[0][0][0], out[0][1][0] = known["MEMORY_TYPE"], known["DEVICE_ORDINAL"]
             return None
@@ -294,7 +395,8 @@ class _Driver:
     def cuMemcpyPeerAsync(self, dst, dst_context, src, src_context, nbytes, stream):
         for address, context in ((dst, dst_context), (src, src_context)):
             _require(self._range(address)[2] is self.gpus[context - _FIRST_CONTEXT], INVALID_VALUE)
-        self._own(stream).host.copy(stream, dst, src, nbytes)
+        if len(self._open_to(*self._range(dst))) == 1:  # or it is lost, as by some real drivers
+            self._own(stream).host.copy(stream, dst, src, nbytes)
 
     def _fill(self, width, dst, value, count, stream):
         _require(self._reaches(gpu := self._own(stream), dst), INVALID_VALUE)
@@ -408,9 +510,9 @@ def _spin(flags, nanoseconds):
         flags[1] = time.monotonic() > deadline
 
 
-def install():
+def install(count=2):
     """Before any GPU is opened. The stand-in for NCCL comes along."""
-    it, nccl = _Driver(), StandIn()
+    it, nccl = _Driver(count), StandIn()
     calls = {name: _with_code(getattr(it, name)) for name in dir(it) if name.startswith("cu")}
     callbacks = {name.encode(): _callback(calls[name], parameters) for name, parameters in _FROM_C.items()}
     calls["cuGetProcAddress"] = lambda name, *_: (0, int(_FFI.cast("size_t", callbacks[name])))

@@ -10,6 +10,7 @@ import os
 import socket
 import struct
 import threading
+import time
 from collections import Counter
 from functools import cache, partial, reduce
 from types import SimpleNamespace
@@ -72,7 +73,7 @@ class StandIn:
         self.faults, self.calls, self.comms = [], [], {}
         self.version, self.networks = version, {None, "Socket"}
         self.hold = set()  # the functions that stay in progress
-        self._worlds, self._scalars = {}, {}
+        self._worlds, self._scalars, self._memory = {}, {}, {}
         self._addresses = itertools.count(1)
         self._changed = threading.Condition()
         self._thread = threading.local()
@@ -107,7 +108,13 @@ class StandIn:
     def _start(self, comm, name, work=None, ready=lambda: True):
         comm.polls, comm.doing, comm.work, comm.ready = 3, name, work, ready
         comm.caller = threading.get_ident() if name == "launch" else None
-        return IN_PROGRESS
+        return self._in_its_mode(comm)
+
+    def _in_its_mode(self, comm):
+        while comm.blocking and comm.polls and not comm.aborted:
+            self._poll(comm)
+            time.sleep(0.001 * (not comm.ready()))
+        return 0 if comm.blocking else IN_PROGRESS
 
     def ncclGetVersion(self, out):
         out[0] = self.version
@@ -122,26 +129,27 @@ class StandIn:
         return 0
 
     def ncclCommInitRankConfig(self, out, size, unique_id, rank, config):
-        if config.blocking:
-            self.faults.append("a blocking communicator")
         key = bytes(_FFI.buffer(unique_id.internal))
         world = self._worlds.setdefault(key, SimpleNamespace(ranks={}, posted={}, size=size))
         net = _FFI.string(config.netName).decode() if config.netName else None
         error = 0 if net in self.networks else INVALID_USAGE
         comm = SimpleNamespace(world=world, rank=rank, net=net, error=error, numbers=Counter(), group=None)
         comm.aborted = comm.bereaved = comm.finalized = False
+        comm.blocking, comm.registered = config.blocking, {}
         self.comms[address := next(self._addresses)] = world.ranks[rank] = comm
         out[0] = _FFI.cast("ncclComm_t", address)
         self.calls.append(("init", rank))
         return self._start(comm, "init", ready=lambda: len(world.ranks) == size)
 
-    def ncclCommGetAsyncError(self, pointer, out):
-        comm = self.comms[_number(pointer)]
+    def _poll(self, comm):
         if comm.polls and comm.doing not in self.hold and comm.ready():
             comm.polls -= 1
             if not comm.polls and comm.work:
                 work, comm.work = comm.work, None
                 work()
+
+    def ncclCommGetAsyncError(self, pointer, out):
+        self._poll(comm := self.comms[_number(pointer)])
         out[0] = comm.error or (IN_PROGRESS if comm.polls else 0)
         return 0
 
@@ -163,7 +171,8 @@ class StandIn:
     def ncclCommDestroy(self, pointer):
         if not self._idle("destroy", pointer).finalized:
             self.faults.append("destroyed before it was finalized")
-        del self.comms[_number(pointer)]
+        if self.comms.pop(_number(pointer)).registered:
+            self.faults.append("destroyed with memory registered")
         return 0
 
     def ncclCommAbort(self, pointer):
@@ -175,6 +184,38 @@ class StandIn:
             comm.aborted, comm.work = True, None
             self._changed.notify_all()
         return 0
+
+    def ncclMemAlloc(self, out, nbytes):
+        out[0] = memory = _FFI.new("char[]", nbytes)
+        self._memory[_number(memory)] = memory
+        return 0
+
+    def ncclMemFree(self, address):
+        if any(_number(address) in comm.registered for comm in list(self.comms.values())):
+            self.faults.append("freed while it was registered")
+        del self._memory[_number(address)]
+        return 0
+
+    def ncclCommRegister(self, pointer, address, nbytes, out):
+        self._idle("register", pointer).registered[_number(address)] = nbytes
+        out[0] = address
+        return INVALID_ARGUMENT * (len(self._memory[_number(address)]) != nbytes)
+
+    def ncclCommWindowRegister(self, pointer, address, nbytes, out, flags):
+        comm = self._idle("window", pointer)
+        comm.registered[_number(address)] = nbytes
+        comm.numbers["window"] += 1
+
+        def all_have():
+            return all(each.numbers["window"] >= comm.numbers["window"] for each in comm.world.ranks.values())
+
+        return self._start(comm, "window", partial(out.__setitem__, 0, address), all_have)
+
+    def ncclCommDeregister(self, pointer, token):
+        del self._idle("deregister", pointer).registered[_number(token)]
+        return 0
+
+    ncclCommWindowDeregister = ncclCommDeregister
 
     def ncclRedOpCreatePreMulSum(self, out, scalar, dtype, residence, pointer):
         self._idle("create op", pointer)
@@ -207,7 +248,7 @@ class StandIn:
         for comm in comms:
             comm.group = None
             self._start(comm, "launch", launch_all)
-        return IN_PROGRESS
+        return 0 if comms and comms[0].blocking else IN_PROGRESS
 
     def _launch(self, comm, steps):
         if self.version < 22200 and len({route is None for _, _, (route, _), *_ in steps}) > 1:
@@ -290,3 +331,27 @@ class StandIn:
         return self._moving(
             "receive", None, dst, count, dtype, comm, stream, b"".join, lambda rank: (peer, rank)
         )
+
+
+class BareRank:
+    """Another library's rank: blocking, and with no call but the program's."""
+
+    def __init__(self, library, unique_id, rank, size):
+        self._library, self._comm, key = library, _FFI.new("ncclComm_t *"), _FFI.new("ncclUniqueId *")
+        _FFI.buffer(key)[:] = unique_id
+        library.ncclCommInitRankConfig(
+            self._comm, size, key[0], rank, _FFI.new("ncclConfig_t *", {"blocking": 1})
+        )
+        self.address = _number(self._comm[0])
+
+    def all_reduce(self, buffer, stream):
+        code = DTYPES.index(buffer.dtype)
+        self._library.ncclAllReduce(
+            buffer.ptr, buffer.ptr, buffer.size, code, 0, self._comm[0], stream.handle
+        )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self._library.ncclCommAbort(self._comm[0])

@@ -12,12 +12,13 @@ from cudabind._backends.cuda import driver
 from cudabind._backends.cuda.driver import fail
 from cudabind._backends.cuda.facts import GpuFacts
 from cudabind._backends.cuda.functions import Functions
-from cudabind._backends.protocol import STATUS_PAGE, Function, Program
+from cudabind._backends.cuda.sharing import CudaSharing
+from cudabind._backends.protocol import STATUS_PAGE, Function, Program, Sharing
 from cudabind._backends.threads import HUGE_PAGE, threads_for
 from cudabind._native import ffi, lib
 from cudabind.errors import CudaError
 
-_INVALID_VALUE, _ALREADY_REGISTERED, _NOT_REGISTERED = 1, 712, 713
+_INVALID_VALUE, _TOO_MANY_PEERS, _ALREADY_REGISTERED, _NOT_REGISTERED = 1, 711, 712, 713
 _PAGEABLE, _HOST = 0, 1  # memory types
 _LEAST_MAPPED = 4 << 20  # from which we page-lock sooner than the driver allocates
 _BATCH_COPIES = 13000  # the first driver whose call we use
@@ -66,7 +67,8 @@ class CudaBackend:
             GpuFacts(each).attribute("can_use_host_pointer_for_registered_mem")
             for each in range(driver.call("cuDeviceGetCount"))
         )
-        self.index, self.opened_to = index, {index}
+        self.index, self._opened_to = index, frozenset[int]()
+        self.sharing: Sharing = CudaSharing(index, self._call, self._ask)
         # Carries allocations and frees only, so waiting for it never waits for anybody's work.
         self._pool_stream = self.create_stream(0)
         if self.pooled:
@@ -77,8 +79,7 @@ class CudaBackend:
         cu = self._cu
         properties = cu.CUmemPoolProps()
         properties.allocType = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
-        properties.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
-        properties.location.id = index
+        driver.locate_on(properties.location, index)
         self._pool = self._call("cuMemPoolCreate", properties)
         threshold = cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
         self._call("cuMemPoolSetAttribute", self._pool, threshold, cu.cuuint64_t(2**64 - 1))
@@ -103,12 +104,17 @@ class CudaBackend:
     def open_to(self, peer: Any) -> None:
         # Enabling peer access between contexts, as NCCL does, leaves pools out.
         if self.pooled and driver.call("cuDeviceCanAccessPeer", peer.handle, self.handle):
-            access = self._cu.CUmemAccessDesc()
-            access.location.type = self._cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
-            access.location.id = peer.index
-            access.flags = self._cu.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
-            self._call("cuMemPoolSetAccess", self._pool, [access], 1)
-            self.opened_to.add(peer.index)
+            try:
+                self._call("cuMemPoolSetAccess", self._pool, [driver.access_for(peer.index)], 1)
+            except CudaError as error:
+                if error.code != _TOO_MANY_PEERS:  # eight, without NVSwitch. NCCL cannot have more either.
+                    raise
+            else:
+                self._opened_to |= {peer.index}
+
+    def peers_reaching(self, address: int) -> frozenset[int]:
+        in_pool = self._opened_to and self._ask(address, "MEMPOOL_HANDLE") == [int(self._pool)]
+        return self._opened_to if in_pool else frozenset()
 
     def allocate(self, nbytes: int, stream: int | None) -> int:
         if not self.pooled:
@@ -241,12 +247,8 @@ class CudaBackend:
         self._call("cuEventRecordWithFlags", event, stream, external)
 
     def copy_between(
-        self, stream: int, dst: int, dst_device: Any, src: int, src_device: Any, nbytes: int, own: bool
+        self, stream: int, dst: int, dst_device: Any, src: int, src_device: Any, nbytes: int
     ) -> None:
-        if own and self.index in dst_device.opened_to and self.index in src_device.opened_to:
-            # Some drivers lose a peer copy into an opened pool.
-            self._call("cuMemcpyAsync", dst, src, nbytes, stream)
-            return
         # Pool memory is mapped on its own device only, so the driver must be told both contexts.
         self._call("cuMemcpyPeerAsync", dst, dst_device.context, src, src_device.context, nbytes, stream)
 

@@ -91,6 +91,19 @@ def call(function: str, *args: object) -> Any:
     return outputs[0] if outputs else None
 
 
+def locate_on(location: Any, index: int) -> None:
+    """Fill in a `CUmemLocation`."""
+    location.type, location.id = bindings().CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE, index
+
+
+def access_for(index: int) -> Any:
+    """A `CUmemAccessDesc` that lets a GPU read and write."""
+    access = bindings().CUmemAccessDesc()
+    access.flags = bindings().CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+    locate_on(access.location, index)
+    return access
+
+
 def device_count() -> int:
     return int(call("cuDeviceGetCount"))
 

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from cudabind._backends import limits
 from cudabind._backends.host.memory import HostMemory, array_at
+from cudabind._backends.host.sharing import HostSharing
 from cudabind._backends.host.stream import Capture, CapturedPoint, HostStream, Point, Work, running
 from cudabind._backends.protocol import (
     PER_THREAD_STREAM,
@@ -24,6 +25,7 @@ from cudabind._backends.protocol import (
     Function,
     Parameter,
     Program,
+    Sharing,
     WorkFailed,
 )
 from cudabind.errors import Unavailable
@@ -91,6 +93,7 @@ class HostBackend:
         self._name = f"host:{index}"
         self._memory = HostMemory()
         self.capacity = limits.memory()
+        self.sharing: Sharing = HostSharing(self.submit)
 
     def current(self) -> AbstractContextManager[None]:
         return nullcontext()
@@ -189,8 +192,11 @@ class HostBackend:
     def copy(self, stream: int, dst: int, src: int, nbytes: int) -> None:
         self.submit(stream, partial(ctypes.memmove, dst, src, nbytes))
 
+    def peers_reaching(self, address: int) -> set[int]:
+        return set()
+
     def copy_between(
-        self, stream: int, dst: int, dst_device: Any, src: int, src_device: Any, nbytes: int, own: bool
+        self, stream: int, dst: int, dst_device: Any, src: int, src_device: Any, nbytes: int
     ) -> None:
         self.copy(stream, dst, src, nbytes)
 

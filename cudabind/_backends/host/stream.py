@@ -4,6 +4,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from queue import SimpleQueue
 
@@ -13,7 +14,18 @@ from cudabind.errors import CaptureError, Error
 Work = Callable[[], object]
 
 running = threading.local()
-_exiting = threading.Event()
+exiting = threading.Event()
+
+
+@dataclass
+class Fallible:
+    """Work that others wait for, who must be told if the stream fails before it."""
+
+    work: Work
+    skipped: Work
+
+    def __call__(self) -> None:
+        self.work()
 
 
 class Point:
@@ -61,7 +73,7 @@ class HostStream:
 
     def halt(self) -> bool:
         """Skip the work that has not started, and say whether any is pending."""
-        _exiting.set()
+        exiting.set()
         with self._lock:
             if busy := self._finished < self._enqueued:
                 self._failure = self._failure or (self._finished + 1, Error("the program is exiting"))
@@ -85,6 +97,8 @@ class HostStream:
                 except BaseException as error:
                     traceback.clear_frames(error.__traceback__)  # their locals may hold this very stream
                     self._failure = (self._finished + 1, error)
+            elif isinstance(work, Fallible):
+                work.skipped()
             del work  # whoever sees this work finished must also see its references gone
             with self._lock:
                 self._finished += 1
@@ -115,7 +129,7 @@ class HostStream:
         if self._finished < target:
             return False
         if self._failure is not None and self._failure[0] <= target:
-            if _exiting.is_set() and threading.current_thread().daemon:
+            if exiting.is_set() and threading.current_thread().daemon:
                 raise SystemExit  # which ends it without a traceback, just ahead of the interpreter
             cause = self._failure[1]
             if isinstance(cause, WorkFailed):  # of a stream that this one waited for

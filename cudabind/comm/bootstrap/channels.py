@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib.util
+import json
 import os
 import sys
 import threading
@@ -14,7 +15,8 @@ from typing import Any, TypeVar
 
 from cudabind._engine import waits
 from cudabind._native import lib
-from cudabind.comm.bootstrap import rendezvous
+from cudabind.comm.bootstrap import launchers, rendezvous
+from cudabind.comm.bootstrap.applicants import ANYONE, LONGEST_REFUSAL, Applicant
 from cudabind.comm.bootstrap.launchers import Place
 from cudabind.comm.bootstrap.store_rounds import Rounds
 from cudabind.comm.control import wire
@@ -26,25 +28,35 @@ _POLL_SECONDS = 0.02
 _ANSWER_SECONDS = 1.5  # past the deadline, for the store to tell who is missing
 _TIDY_SECONDS = 0.1  # for an abandoned thread to withdraw
 _LONGEST_STORE_WAIT = 86400.0
+_APPLICANT_BYTES = 12 * LONGEST_REFUSAL + 32  # JSON takes up to 12 for a character
 
 _abandoned: list[object] = []  # of an attempt that MPI is still in, and may still write to
 
 
-def share_id(place: Place, secret: str | bytes | None, new_id: Callable[[], bytes], timeout: float) -> bytes:
+def share_id(
+    place: Place,
+    secret: str | bytes | None,
+    new_id: Callable[[], bytes],
+    timeout: float,
+    applicant: Applicant = ANYONE,
+) -> bytes:
     if place.size == 1:
         return new_id()
     deadline = _Deadline(place, timeout)
     if (store := _find_store(place, deadline)) is not None:
         try:
-            return _through_store(store, place, new_id, deadline)
+            return _through_store(store, place, new_id, deadline, applicant)
         except RuntimeError as error:
             raise Aborted(f"torch's store at {place.address} failed: {error}") from error
     if place.launcher == "mpirun" and importlib.util.find_spec("mpi4py"):
-        return _through_mpi(place, new_id, deadline)
+        return _through_mpi(place, new_id, deadline, applicant)
     if place.address is None:
         other_way = ", or install mpi4py" * (place.launcher == "mpirun")
         raise Unavailable(f"the ranks cannot find rank 0: set MASTER_ADDR and MASTER_PORT{other_way}")
-    return rendezvous.share_id(place.address, place.rank, place.size, secret, new_id, timeout)
+    several = launchers.has_several_machines(place)
+    return rendezvous.share_id(
+        place.address, place.rank, place.size, secret, new_id, timeout, applicant, several
+    )
 
 
 class _Deadline:
@@ -102,8 +114,10 @@ def _find_store(place: Place, deadline: _Deadline) -> Any | None:
     )
 
 
-def _through_store(store: Any, place: Place, new_id: Callable[[], bytes], deadline: _Deadline) -> bytes:
-    rounds = Rounds(store, place.rank, place.size, deadline.pause)
+def _through_store(
+    store: Any, place: Place, new_id: Callable[[], bytes], deadline: _Deadline, applicant: Applicant
+) -> bytes:
+    rounds = Rounds(store, place.rank, place.size, applicant, deadline.pause)
     silent = f"torch's store at {place.address} did not answer"
     if place.rank:
         return deadline.run_blocking(rounds.register_and_take_id, silent, _ANSWER_SECONDS)
@@ -112,7 +126,9 @@ def _through_store(store: Any, place: Place, new_id: Callable[[], bytes], deadli
     return unique_id
 
 
-def _through_mpi(place: Place, new_id: Callable[[], bytes], deadline: _Deadline) -> bytes:
+def _through_mpi(
+    place: Place, new_id: Callable[[], bytes], deadline: _Deadline, applicant: Applicant
+) -> bytes:
     if _abandoned:
         raise Aborted(
             "MPI is still in a Comm.from_env that did not finish, and cannot leave: use Comm.connect"
@@ -129,12 +145,21 @@ def _through_mpi(place: Place, new_id: Callable[[], bytes], deadline: _Deadline)
         while not request.Test():
             deadline.pause(lambda: delay)
 
-    _abandoned.append(unique_id := bytearray(UNIQUE_ID_BYTES))
-    finish(world.Ibarrier())  # first, since NCCL cannot take an unused id back
-    if place.rank == 0:
-        unique_id[:] = new_id()
-    finish(world.Ibcast(unique_id))
+    own, unique_id = json.dumps(applicant).encode().ljust(_APPLICANT_BYTES), bytearray(UNIQUE_ID_BYTES)
+    _abandoned.append((own, unique_id, everyone := bytearray(place.size * _APPLICANT_BYTES)))
+    finish(world.Iallgather(own, everyone))  # first, since NCCL cannot take an unused id back
+    starts = range(0, len(everyone), _APPLICANT_BYTES)
+    applicants = [Applicant(*json.loads(everyone[start : start + _APPLICANT_BYTES])) for start in starts]
+    objections = [
+        found for rank, each in enumerate(applicants) if (found := each.objection(rank, applicants[0]))
+    ]
+    if not objections:
+        if place.rank == 0:
+            unique_id[:] = new_id()
+        finish(world.Ibcast(unique_id))
     _abandoned.pop()
+    if objections:
+        raise Aborted(objections[0])
     return bytes(unique_id)
 
 

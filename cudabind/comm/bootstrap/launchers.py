@@ -2,9 +2,11 @@
 
 import os
 import re
+import zlib
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
+from cudabind._backends.limits import LOCAL_SIZES
 from cudabind.comm.ranks import as_rank
 from cudabind.core.device import Device, devices
 from cudabind.errors import Unavailable
@@ -26,7 +28,7 @@ _VARIABLES: list[tuple[Literal["torchrun", "mpirun", "srun"], str, tuple[str, ..
     ("mpirun", "PMI_RANK", ("PMI_SIZE",), "MPI_LOCALRANKID"),
     ("srun", "SLURM_PROCID", ("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"), "SLURM_LOCALID"),
 ]
-_SLURM_PORTS = range(20000, 30000)  # below those that Linux hands out
+_PORTS = range(20000, 30000)  # below those that Linux hands out
 _LAST_STEP = 0xFFFFFFF0  # higher numbers are Slurm's own steps
 
 
@@ -40,7 +42,7 @@ def find_place(variables: Mapping[str, str] = os.environ) -> Place:
         if size is None:
             raise ValueError(f"{rank_name} is set, but {size_names[-1]} is not")
         rank = as_rank(rank, size, rank_name)
-        return Place(launcher, rank, size, local_rank, _address(launcher, variables))
+        return Place(launcher, rank, size, local_rank, _address(launcher, size, variables))
     raise Unavailable(
         "no launcher was found: none of RANK (torchrun), OMPI_COMM_WORLD_RANK, PMI_RANK (mpirun) and "
         "SLURM_PROCID (srun) is set. Without a launcher, use Comm.connect or Comm.init_all."
@@ -52,9 +54,19 @@ def find_launched(variables: Mapping[str, str] = os.environ) -> Place | None:
         place = find_place(variables)
     except Unavailable:
         return None
+    if place.launcher != "srun":
+        return place
     # A batch script or an interactive shell has the job's rank and size too, but is no step that srun began.
+    # `srun --pty` is one, but the other tasks do not get the commands that are typed there.
     step = variables.get("SLURM_STEP_ID", variables.get("SLURM_STEPID", ""))
-    return None if place.launcher == "srun" and not (step.isdigit() and int(step) <= _LAST_STEP) else place
+    return place if step.isdigit() and int(step) <= _LAST_STEP and "SLURM_PTY_PORT" not in variables else None
+
+
+def has_several_machines(place: Place, variables: Mapping[str, str] = os.environ) -> bool:
+    """As far as the launcher says. Rank 0 cannot tell from its own name, which may resolve to loopback."""
+    if place.launcher == "srun":
+        return (_number(variables, "SLURM_STEP_NUM_NODES") or 1) > 1
+    return (_number(variables, *LOCAL_SIZES) or place.size) < place.size
 
 
 def _number(variables: Mapping[str, str], *names: str) -> int | None:
@@ -66,7 +78,7 @@ def _number(variables: Mapping[str, str], *names: str) -> int | None:
     return None
 
 
-def _address(launcher: str, variables: Mapping[str, str]) -> str | None:
+def _address(launcher: str, size: int, variables: Mapping[str, str]) -> str | None:
     host, port = variables.get("MASTER_ADDR"), _number(variables, "MASTER_PORT")
     if launcher == "srun":
         lists = (variables.get(f"SLURM_{kind}NODELIST") for kind in ("STEP_", "JOB_", ""))
@@ -75,7 +87,14 @@ def _address(launcher: str, variables: Mapping[str, str]) -> str | None:
             host = "127.0.0.1" if first == nodes else first  # a lone node needs no secret
         if port is None and (job := _number(variables, "SLURM_JOB_ID", "SLURM_JOBID")) is not None:
             step = _number(variables, "SLURM_STEP_ID") or 0
-            port = _SLURM_PORTS[(job * 37 + step) % len(_SLURM_PORTS)]
+            port = _PORTS[(job * 37 + step) % len(_PORTS)]
+    elif (
+        not host
+        and _number(variables, "OMPI_COMM_WORLD_LOCAL_SIZE") == size
+        and "PMIX_NAMESPACE" in variables
+    ):
+        job = zlib.crc32(os.fsencode(variables["PMIX_NAMESPACE"]))
+        host, port = "127.0.0.1", port or _PORTS[job % len(_PORTS)]
     return f"{host}:{port}" if host and port is not None else None
 
 

@@ -1,8 +1,8 @@
-"""The control channel between the ranks of an NCCL communicator that does not go through NCCL.
+"""The control channel between the ranks of a communicator, which does not go through NCCL.
 
 It works when NCCL is stuck or aborted, and carries status queries, failures, and the control messages
-of `check=True`, `split` and `shrink`. Each rank listens beside NCCL's own sockets, and a link is opened
-at first use.
+of `check=True`, `split` and `shrink`. Each rank listens beside NCCL's own sockets or, with host devices, on
+a Unix socket. A link is opened at first use.
 """
 
 from __future__ import annotations
@@ -22,7 +22,6 @@ from cudabind.comm.control import wire
 from cudabind.comm.transport import GONE, SILENT
 from cudabind.errors import Unavailable
 
-Address = tuple[str, int]
 _OUR_OWN_FAULTS = errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM, errno.EADDRNOTAVAIL
 
 
@@ -51,11 +50,6 @@ def listen_beside(unique_id: bytes) -> socket.socket:
         ) from error
 
 
-def address_of(listener: socket.socket) -> Address:
-    host, port = socket.getnameinfo(listener.getsockname(), socket.NI_NUMERICHOST | socket.NI_NUMERICSERV)
-    return host, int(port)
-
-
 class Peers:
     """`answer(sender, topic, body)` is called on the loop's thread, and must not wait."""
 
@@ -63,7 +57,7 @@ class Peers:
         self,
         rank: int,
         listener: socket.socket,
-        addresses: Sequence[Address],
+        addresses: Sequence[wire.Address],
         secret: bytes,
         answer: Callable[[int, str, Any], Any],
     ) -> None:
@@ -88,7 +82,7 @@ class Peers:
         async with self._queues[rank]:
             try:
                 if rank not in self._links:
-                    self._links[rank] = await wire.dial(*self._addresses[rank], self._secret)
+                    self._links[rank] = await wire.dial(self._addresses[rank], self._secret)
                 return await self._links[rank].ask([self._rank, topic, body])
             except (*wire.BROKEN, wire.AuthenticationError) as error:
                 # Authentication fails if another program has taken over a dead rank's port.

@@ -21,8 +21,17 @@ _SILENCE_SECONDS = 5.0  # after which a rank counts as lost
 _TEARDOWN_SECONDS = 5.0
 
 
+def _refuse_plain(parent: Transport, what: str) -> None:
+    if parent.settings.plain:
+        raise ValueError(
+            f"{what} needs cudabind on every rank, and this communicator is plain. Make a new one from a new "
+            "Comm.unique_id instead."
+        )
+
+
 def split(parent: Transport, color: int | None, key: int, timeout: float) -> Transport | None:
     choice = None if color is None else operator.index(color), operator.index(key)
+    _refuse_plain(parent, "split")
     dispatch.refuse_group("split")
     left, call = waits.countdown(timeout), Call(parent, "split", parent.stream)
     call.timeout = timeout
@@ -68,6 +77,7 @@ def shrink(parent: Transport, exclude: Iterable[int] | None, timeout: float) -> 
     excluded = None if exclude is None else {as_rank(rank, parent.size, "excluded rank") for rank in exclude}
     if excluded and parent.rank in excluded:
         raise ValueError(f"rank {parent.rank} cannot exclude itself: only the ranks that stay call shrink")
+    _refuse_plain(parent, "shrink")
     dispatch.refuse_group("shrink")
     with parent.issue_lock:
         # Joining allocates, which would wait for the parent's kernels.

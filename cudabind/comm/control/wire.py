@@ -1,8 +1,9 @@
-"""Small authenticated messages over TCP, for ranks to find and question each other.
+"""Small authenticated messages over TCP or Unix sockets, for ranks to find and question each other.
 
 The server greets with a random challenge and the client answers with its own. After that, each message
 is a length, an HMAC and JSON. The HMAC covers both challenges, the direction and the message's number,
-so nothing can be replayed. Nothing is encrypted, as in NCCL's own traffic.
+so nothing can be replayed. Nothing is encrypted, as in NCCL's own traffic. Without a secret, both ends
+must be one user's.
 """
 
 from __future__ import annotations
@@ -20,10 +21,13 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from cudabind._engine import waits
+from cudabind.core.sharing import sockets
 
 _T = TypeVar("_T")
 
-GREETING = b"cudabind ranks 1"
+Address = tuple[str, int] | str  # a host and a port, or a Unix socket's name
+
+GREETING = b"cudabind ranks 2"
 LARGEST_MESSAGE = 256 << 10
 AUTHENTICATION_SECONDS = 5.0  # that a client has to prove the secret
 _CHALLENGE_BYTES = 16
@@ -34,7 +38,7 @@ BROKEN = (OSError, EOFError)
 
 
 class AuthenticationError(ValueError):
-    """The other end is not cudabind, or has another secret."""
+    """The other end is not cudabind, has another secret, or is another user's."""
 
 
 class Link:
@@ -44,6 +48,8 @@ class Link:
         self._sent = self._received = 0
 
     async def greet(self, secret: bytes, serving: bool) -> None:
+        if not (secret or sockets.is_same_user(self._writer.get_extra_info("socket"))):
+            raise AuthenticationError("is another user's. Ranks of several users need a secret.")
         own = os.urandom(_CHALLENGE_BYTES)
         self._writer.write(GREETING + own)
         if await self._reader.readexactly(len(GREETING)) != GREETING:
@@ -86,8 +92,16 @@ def _signature(key: bytes, number: int, body: bytes) -> bytes:
     return hmac.digest(key, number.to_bytes(8) + body, "sha256")
 
 
-async def dial(host: str, port: int, secret: bytes) -> Link:
-    reader, writer = await asyncio.open_connection(host, port)
+def address_of(socket_address: Any) -> tuple[str, int]:
+    host, port = socket.getnameinfo(socket_address, socket.NI_NUMERICHOST | socket.NI_NUMERICSERV)
+    return host, int(port)
+
+
+async def dial(address: Address, secret: bytes) -> Link:
+    if isinstance(address, str):
+        reader, writer = await asyncio.open_unix_connection(f"\0{address}")
+    else:
+        reader, writer = await asyncio.open_connection(*address)
     link = Link(reader, writer)
     try:
         # With no server there, TCP can connect a port to itself.

@@ -1,1 +1,1 @@
-"""The transport among the threads of one process, for host devices and shared GPUs."""
+"""The transports without NCCL: among the threads of one process, and among one machine's host devices."""

@@ -6,7 +6,9 @@ waits for the other ranks to call, but never for the device.
 
 from __future__ import annotations
 
+import hashlib
 import os
+import socket
 import threading
 import weakref
 from collections.abc import Sequence
@@ -158,25 +160,36 @@ def join_all(devices: Sequence[Device], settings: Settings) -> list[Transport]:
 _joining: dict[bytes, _SharedState] = {}
 
 
-def _process_tag() -> bytes:
-    return f"cudabind host {os.getpid()} ".encode()
+_HOST_ID = b"cudabind host "
+
+
+def machine() -> str:
+    """Host devices join by Unix sockets, which reach only this far."""
+    return f"{socket.gethostname()} in network namespace {os.stat('/proc/self/ns/net').st_ino}"
+
+
+def _machine_tag() -> bytes:
+    return _HOST_ID + hashlib.sha256(os.fsencode(machine())).digest()
 
 
 def is_host_id(unique_id: bytes) -> bool:
-    return unique_id.startswith(b"cudabind host ")
+    return unique_id.startswith(_HOST_ID)
 
 
 def unique_id() -> bytes:
-    return (_process_tag() + os.urandom(UNIQUE_ID_BYTES))[:UNIQUE_ID_BYTES]
+    return (_machine_tag() + os.urandom(UNIQUE_ID_BYTES))[:UNIQUE_ID_BYTES]
+
+
+def require_host_id(key: bytes) -> None:
+    if not key.startswith(_machine_tag()):
+        raise ValueError(
+            "host devices can join only with an id that was made for a host device on this machine: "
+            "ranks on several machines need GPUs"
+        )
 
 
 def join(device: Device, key: bytes, rank: int, size: int, settings: Settings, seconds: float) -> Transport:
     """Wait until every rank's thread has come with the same id."""
-    if not key.startswith(_process_tag()):
-        raise ValueError(
-            "host devices can join only with an id that was made for a host device in this process: "
-            "ranks in several processes need GPUs"
-        )
     shared = _joining.setdefault(key, _SharedState(size))
     if size != shared.size:
         raise ValueError(f"size mismatch: rank {rank} gave size {size}, and another gave {shared.size}")

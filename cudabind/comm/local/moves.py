@@ -1,18 +1,49 @@
-"""Each operation of the in-process transport as waits, copies and one kernel.
+"""Each operation among host devices or shared GPUs, as waits, copies and one kernel.
 
-One rank's stream does the work, between waits for and by the others. Ranks are folded in order, so
-results repeat.
+Among threads, one rank's stream does the work, between waits for and by the others. Among processes, each
+makes its own result. Ranks are folded in order, so results repeat.
 """
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 from cudabind._engine import Buffer, Stream, byte_view, observers, overlap, touch
 from cudabind.comm.calls import Call, part
 from cudabind.comm.reduction import fold, multiply
 
-# Each takes the working stream, and the calls in rank order.
-_Move = Callable[[Stream, Sequence[Call]], None]
+
+class _Side(NamedTuple):
+    """What one rank gives and gets."""
+
+    src: Buffer | None
+    dst: Buffer | None
+    op: str | None
+    scale: Buffer | None = None
+
+
+# Each takes the working stream, and the sides in rank order.
+_Move = Callable[[Stream, Sequence[_Side]], None]
+
+
+def moves_data(call: Call) -> bool:
+    return call.name in _MOVES
+
+
+def scaled_source(call: Call) -> Buffer:
+    assert call.src is not None
+    if call.scale is None:
+        return call.src
+    multiply(call.stream, scaled := _nearby(call.stream, call.src, private=True), call.scale)
+    return scaled
+
+
+def perform_own_part(call: Call, ranks: Sequence[int], sources: Mapping[int, Buffer]) -> None:
+    """For a rank that has copies of what the others give, scaled already."""
+    if call.dst is not None:
+        own = call.transport.rank
+        sides = [_Side(sources.get(rank), call.dst if rank == own else None, call.op) for rank in ranks]
+        _MOVES[call.name](call.stream, sides)
 
 
 def perform(calls: Sequence[Call]) -> None:
@@ -22,7 +53,7 @@ def perform(calls: Sequence[Call]) -> None:
     stream, others = leader.stream, [call.stream for call in calls if call is not leader]
     for other in others:
         stream.wait(other)
-    move(stream, calls)
+    move(stream, [_Side(call.src, call.dst, call.op, call.scale) for call in calls])
     finished = stream.record()
     for other in others:
         other.wait(finished)
@@ -39,12 +70,12 @@ def _copy(stream: Stream, dst: Buffer, src: Buffer) -> None:
         stream.copy(byte_view(dst, 0, dst.nbytes), byte_view(src, 0, src.nbytes))
 
 
-def _sources(calls: Sequence[Call]) -> list[Buffer]:
-    return [call.src for call in calls if call.src is not None]
+def _sources(sides: Sequence[_Side]) -> list[Buffer]:
+    return [side.src for side in sides if side.src is not None]
 
 
-def _targets(calls: Sequence[Call]) -> list[Buffer]:
-    return [call.dst for call in calls if call.dst is not None]
+def _targets(sides: Sequence[_Side]) -> dict[int, Buffer]:
+    return {rank: side.dst for rank, side in enumerate(sides) if side.dst is not None}
 
 
 def _nearby(stream: Stream, buffer: Buffer, private: bool = False) -> Buffer:
@@ -56,10 +87,10 @@ def _nearby(stream: Stream, buffer: Buffer, private: bool = False) -> Buffer:
     return near
 
 
-def _reduced(stream: Stream, calls: Sequence[Call], target: Buffer | None) -> Buffer:
+def _reduced(stream: Stream, sides: Sequence[_Side], target: Buffer | None) -> Buffer:
     """The result, which is in `target` if that could be used."""
-    first, *rest = sources = _sources(calls)
-    scales = [call.scale for call in calls if call.scale is not None]
+    first, *rest = sources = _sources(sides)
+    scales = [side.scale for side in sides if side.scale is not None]
     if target is None or target.device is not stream.device or any(overlap(target, each) for each in rest):
         target = stream.device.empty(first.shape, first.dtype, stream)
     _copy(stream, target, first)
@@ -68,45 +99,45 @@ def _reduced(stream: Stream, calls: Sequence[Call], target: Buffer | None) -> Bu
         if scales:
             multiply(stream, share, _nearby(stream, scales[rank]))
         if rank:
-            fold(stream, target, share, str(calls[0].op), rank, len(calls))
+            fold(stream, target, share, str(sides[0].op), rank, len(sides))
     return target
 
 
-def _reduce(stream: Stream, calls: Sequence[Call]) -> None:
-    targets = _targets(calls)
-    total = _reduced(stream, calls, targets[0])
+def _reduce(stream: Stream, sides: Sequence[_Side]) -> None:
+    targets = list(_targets(sides).values())
+    total = _reduced(stream, sides, targets[0])
     for target in targets:
         _copy(stream, target, total)
 
 
-def _reduce_scatter(stream: Stream, calls: Sequence[Call]) -> None:
-    total = _reduced(stream, calls, None)
-    for rank, target in enumerate(_targets(calls)):
-        _copy(stream, target, part(total, rank, len(calls)))
+def _reduce_scatter(stream: Stream, sides: Sequence[_Side]) -> None:
+    total = _reduced(stream, sides, None)
+    for rank, target in _targets(sides).items():
+        _copy(stream, target, part(total, rank, len(sides)))
 
 
-def _broadcast(stream: Stream, calls: Sequence[Call]) -> None:
-    [source] = _sources(calls)
-    for target in _targets(calls):
+def _broadcast(stream: Stream, sides: Sequence[_Side]) -> None:
+    [source] = _sources(sides)
+    for target in _targets(sides).values():
         _copy(stream, target, source)
 
 
-def _gather(stream: Stream, calls: Sequence[Call]) -> None:
-    for target in _targets(calls):
-        for rank, source in enumerate(_sources(calls)):
-            _copy(stream, part(target, rank, len(calls)), source)
+def _gather(stream: Stream, sides: Sequence[_Side]) -> None:
+    for target in _targets(sides).values():
+        for rank, source in enumerate(_sources(sides)):
+            _copy(stream, part(target, rank, len(sides)), source)
 
 
-def _scatter(stream: Stream, calls: Sequence[Call]) -> None:
-    [source] = _sources(calls)
-    for rank, target in enumerate(_targets(calls)):
-        _copy(stream, target, part(source, rank, len(calls)))
+def _scatter(stream: Stream, sides: Sequence[_Side]) -> None:
+    [source] = _sources(sides)
+    for rank, target in _targets(sides).items():
+        _copy(stream, target, part(source, rank, len(sides)))
 
 
-def _all_to_all(stream: Stream, calls: Sequence[Call]) -> None:
-    for receiver, target in enumerate(_targets(calls)):
-        for sender, source in enumerate(_sources(calls)):
-            _copy(stream, part(target, sender, len(calls)), part(source, receiver, len(calls)))
+def _all_to_all(stream: Stream, sides: Sequence[_Side]) -> None:
+    for receiver, target in _targets(sides).items():
+        for sender, source in enumerate(_sources(sides)):
+            _copy(stream, part(target, sender, len(sides)), part(source, receiver, len(sides)))
 
 
 _MOVES: dict[str, _Move] = {
@@ -120,5 +151,5 @@ _MOVES: dict[str, _Move] = {
     "gather": _gather,
     "scatter": _scatter,
     "all_to_all": _all_to_all,
-    "barrier": lambda stream, calls: None,
+    "barrier": lambda stream, sides: None,
 }

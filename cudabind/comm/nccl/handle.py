@@ -1,9 +1,11 @@
 """One `ncclComm_t`, and calls in the form that NCCL takes them. No policy.
 
-It is non-blocking, which is the only mode in which NCCL allows an abort.
+It is non-blocking unless the user asks, since only in that mode does NCCL promise that an abort is safe.
 """
 
 from __future__ import annotations
+
+from typing import Any
 
 from cudabind._engine import Buffer, NcclCalls, device_state
 from cudabind._native import ffi
@@ -13,6 +15,7 @@ from cudabind.core.device import Device
 
 _UNSET = -(2**31)
 _STUCK_SECONDS = 0.3
+_SYMMETRIC = 1  # NCCL_WIN_COLL_SYMMETRIC
 KINDS = {"all_reduce": 0, "barrier": 0, "reduce": 1, "broadcast": 2, "all_gather": 3, "reduce_scatter": 4}
 _SEND, _RECEIVE = 5, 6
 
@@ -20,8 +23,8 @@ _SEND, _RECEIVE = 5, 6
 class Handle(NcclCalls):
     """Whoever calls a method holds `lock`, but for `free`, which takes the handle away from all others."""
 
-    def __init__(self, library: Nccl, device: Device) -> None:
-        self.library = library
+    def __init__(self, library: Nccl, device: Device, blocking: bool) -> None:
+        self.library, self.blocking = library, blocking
         self.address = 0
         self._current = device_state(device).backend.current
         self._comm = library.ffi.new("ncclComm_t *")
@@ -38,7 +41,9 @@ class Handle(NcclCalls):
         self._net_name = types.new("char[]", net_name.encode()) if net_name else types.NULL
         unset = dict.fromkeys(("cgaClusterSize", "minCTAs", "maxCTAs", "splitShare", "trafficClass"), _UNSET)
         header = {"size": types.sizeof("ncclConfig_t"), "magic": 0xCAFEBEEF, "version": 22600}
-        config = types.new("ncclConfig_t *", {**header, **unset, "blocking": 0, "netName": self._net_name})
+        config = types.new(
+            "ncclConfig_t *", {**header, **unset, "blocking": self.blocking, "netName": self._net_name}
+        )
         try:
             with self._current():  # or NCCL would put a context on GPU 0
                 self.library.call("ncclCommInitRankConfig", self._comm, size, key[0], rank, config)
@@ -48,6 +53,28 @@ class Handle(NcclCalls):
     def start_finalizing(self) -> None:
         with self._current():
             self.library.call("ncclCommFinalize", self._comm[0])
+
+    def new_token(self, window: bool) -> Any:
+        """Where NCCL is to put a registration."""
+        return window, self.library.ffi.new("ncclWindow_t *" if window else "void **")
+
+    def register(self, token: Any, address: int, nbytes: int) -> int:
+        """Returns an `ncclResult_t`, as `deregister` does."""
+        (window, out), lib = token, self.library.lib
+        args = self._comm[0], self.library.ffi.cast("void *", address), nbytes, out
+        with self._current():
+            return int(
+                lib.ncclCommWindowRegister(*args, _SYMMETRIC) if window else lib.ncclCommRegister(*args)
+            )
+
+    def deregister(self, token: Any) -> int:
+        (window, out), lib = token, self.library.lib
+        if not out[0]:  # NCCL has declined it, which is no error
+            return 0
+        with self._current():
+            return int(
+                (lib.ncclCommWindowDeregister if window else lib.ncclCommDeregister)(self._comm[0], out[0])
+            )
 
     def state(self) -> int:
         """An `ncclResult_t`."""
@@ -66,7 +93,7 @@ class Handle(NcclCalls):
         # A caller that is stuck in a launch, on a full queue, gets out only through the abort, and must
         # then make no other call.
         self._for_steps[0] = 0
-        rescuing = function == "ncclCommAbort" and self.library.borrows_callers
+        rescuing = function == "ncclCommAbort" and (self.library.borrows_callers or self.blocking)
         locked = self.lock.acquire(timeout=_STUCK_SECONDS if rescuing else -1)
         address, self.address = self.address, 0
         if locked:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import json
 import os
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
+from itertools import combinations
 from typing import Any
 
 from cudabind._engine import Buffer, check_work, device_state, waits
@@ -27,8 +28,10 @@ _opening = threading.Lock()
 
 def prepare(settings: Settings) -> loader.Nccl:
     """Raise what can be known before any other rank is involved."""
-    if networks.setting("NCCL_COMM_BLOCKING") == "1":
-        raise Unavailable("NCCL_COMM_BLOCKING=1 makes NCCL wait where no deadline reaches: unset it")
+    if networks.setting("NCCL_COMM_BLOCKING") == "1" and not settings.blocking:
+        raise Unavailable(
+            "NCCL_COMM_BLOCKING=1 makes NCCL wait where no deadline reaches: unset it, or pass blocking=True"
+        )
     networks.require(settings.network)
     return loader.load(settings.library)
 
@@ -36,16 +39,17 @@ def prepare(settings: Settings) -> loader.Nccl:
 def join(
     devices: Mapping[int, Device], unique_id: bytes, size: int, settings: Settings, seconds: float
 ) -> list[Transport]:
-    from cudabind.comm.control import peers  # asyncio is slow to import
+    from cudabind.comm.control import peers, wire  # asyncio is slow to import
 
     library, left = prepare(settings), waits.countdown(seconds)
     transports: list[NcclTransport] = []
+    linked = size > 1 and not settings.plain
     with ExitStack() as unless_joined:
-        listeners = [unless_joined.enter_context(peers.listen_beside(unique_id)) for _ in devices if size > 1]
+        listeners = [unless_joined.enter_context(peers.listen_beside(unique_id)) for _ in devices if linked]
         # Allocated first, since that can wait for a kernel of a rank that has joined already.
-        tables = [device.pinned((size, _PEER_INFO_BYTES), "uint8") for device in devices.values() if size > 1]
-        for device in devices.values() if size > 1 else ():
-            _open_to_other_ranks(device)
+        tables = [device.pinned((size, _PEER_INFO_BYTES), "uint8") for device in devices.values() if linked]
+        if size > 1:
+            _open_to_other_ranks(devices.values())
         try:
             for rank, device in devices.items():
                 transports.append(NcclTransport(library, device, unique_id, rank, size, settings, join))
@@ -53,8 +57,9 @@ def join(
             for transport in transports:
                 _wait(transport, transports, left)
             prepare(settings)  # again, now that NCCL has read its configuration files
-            if size > 1:
-                own = [[peers.address_of(each), settings.check, os.urandom(32).hex()] for each in listeners]
+            if linked:
+                places = (wire.address_of(each.getsockname()) for each in listeners)
+                own = [[place, settings.check, os.urandom(32).hex()] for place in places]
                 gathered = _gather_peer_info(transports, tables, own, left)
                 for transport, listener, everyone in zip(transports, listeners, gathered, strict=True):
                     addresses, checks, secrets = zip(*everyone, strict=True)
@@ -76,16 +81,20 @@ def join(
     return list(transports)
 
 
-def _open_to_other_ranks(device: Device) -> None:
+def _open_to_other_ranks(devices: Iterable[Device]) -> None:
     """Between the GPUs of one process, NCCL's kernels may read and write each other's operands directly."""
     if networks.setting("NCCL_P2P_DISABLE") == "1":  # for machines whose peer access does not work
         return
     with _opening:
-        if device not in _ranked:
-            for other in _ranked:
-                device_state(device).backend.open_to(device_state(other).backend)
-                device_state(other).backend.open_to(device_state(device).backend)
-            _ranked.add(device)
+        everyone = sorted(_ranked.union(devices), key=lambda device: device.index)
+        pairs = [pair for pair in combinations(enumerate(everyone), 2) if {pair[0][1], pair[1][1]} - _ranked]
+        # A GPU can have only eight peers, so those that NCCL's rings are likeliest to join come first.
+        pairs.sort(key=lambda pair: min(apart := pair[1][0] - pair[0][0], len(everyone) - apart))
+        for pair in pairs:
+            first, second = (device_state(device).backend for _, device in pair)
+            first.open_to(second)
+            second.open_to(first)
+        _ranked.update(everyone)
 
 
 def _wait(transport: NcclTransport, transports: Sequence[NcclTransport], left: Callable[[], float]) -> None:

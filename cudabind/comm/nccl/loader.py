@@ -66,6 +66,19 @@ class Nccl:
             self.call("ncclGetUniqueId", out)
         return bytes(self.ffi.buffer(out))
 
+    def allocate(self, device: Device, nbytes: int) -> int:
+        out, backend = self.ffi.new("void **"), device_state(device).backend
+        if nbytes > backend.free_memory():  # NCCL has no code of its own for that
+            raise MemoryError
+        with backend.current():
+            self.call("ncclMemAlloc", out, nbytes)
+        return int(self.ffi.cast("uintptr_t", out[0]))
+
+    def free(self, device: Device, address: int) -> None:
+        """May wait for the whole device."""
+        with device_state(device).backend.current():
+            self.call("ncclMemFree", self.ffi.cast("void *", address))
+
 
 _opened: dict[str, Nccl] = {}
 

@@ -19,6 +19,7 @@ from cudabind._backends.cuda import driver
 from cudabind._engine import StreamState, device_state, waits
 from cudabind._engine.clock import running_time
 from cudabind._native import lib
+from cudabind.comm.control.linked import FLUSH_SECONDS, GRACE_SECONDS
 from cudabind.comm.nccl import networks
 from cudabind.comm.nccl.loader import IN_PROGRESS
 from cudabind.errors import Aborted, Error, NcclError
@@ -29,8 +30,6 @@ if TYPE_CHECKING:
 
 _ROUND_SECONDS = 0.1
 _POLL_SECONDS = 0.002
-_FLUSH_SECONDS = 0.25  # for the other ranks to receive this one's last control messages
-_GRACE_SECONDS = 1.0  # that a program's exit allows its unfinished calls
 _EXIT_SECONDS = 3.0
 
 _supervisors: set[Supervisor] = set()
@@ -112,13 +111,14 @@ class Supervisor:
         except Exception as error:
             transport.abort_after("the watchdog", error)
         # An aborted kernel may hand on garbage, so the others are to hear of the failure first.
-        transport.flush(_FLUSH_SECONDS)
+        transport.flush(FLUSH_SECONDS)
         with suppress(Error):  # nobody is left to tell
             # That GPU runs nothing more, and NCCL would wait for graphs that can no longer be destroyed.
             if driver.faults and device_state(transport.device).backend.has_faulted():
                 _abandoned.append(handle)
             else:
                 handle.free("ncclCommAbort" if transport.failed else "ncclCommDestroy")
+        transport.registered.clear()
         self._freed.set()
 
     def _settle(self, operation: str) -> bool:
@@ -156,7 +156,7 @@ class Supervisor:
         self._release_held()
         self._released.wait()
         if transport.peers is not None:
-            transport.peers.close(_FLUSH_SECONDS)
+            transport.peers.close(FLUSH_SECONDS)
         with suppress(Error):
             transport.stream.close()
         _supervisors.discard(self)
@@ -165,7 +165,7 @@ class Supervisor:
 @atexit.register
 def _abort_all() -> None:
     """The driver's own exit can wait for a stuck kernel, or crash under a thread that is inside it."""
-    everyone, left = supervisors(), waits.countdown(_GRACE_SECONDS)
+    everyone, left = supervisors(), waits.countdown(GRACE_SECONDS)
     try:
         with suppress(KeyboardInterrupt):  # which ends the grace, and not the aborts
             while any(each.unfinished() for each in everyone) and left():

@@ -1,4 +1,4 @@
-"""One rank of an NCCL communicator: its calls, its failure, and its control messages."""
+"""One rank of an NCCL communicator: its calls, its registered memory and its failure."""
 
 from __future__ import annotations
 
@@ -11,29 +11,28 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from cudabind._backends.cuda import driver
-from cudabind._engine import Buffer, Graph, device_state, enqueue_call, waits
+from cudabind._engine import Buffer, Graph, device_state, enqueue_call, is_open_graph, waits
 from cudabind._engine.clock import running_time
 from cudabind.comm.calls import Call
+from cudabind.comm.control.linked import LinkedTransport
 from cudabind.comm.nccl.handle import KINDS, Handle
 from cudabind.comm.nccl.loader import IN_PROGRESS, UNHANDLED_CUDA_ERROR, Nccl
 from cudabind.comm.nccl.supervisor import Supervisor, supervisors
 from cudabind.comm.reduction import multiply
-from cudabind.comm.transport import Settings, Transport
+from cudabind.comm.transport import Settings, Transport, UserBuffer
 from cudabind.core.device import Device
-from cudabind.errors import Aborted, CudaError, Error, NcclError, Timeout, Unavailable
+from cudabind.errors import Error, Unavailable
 
 if TYPE_CHECKING:
     from cudabind._engine import Capture, Issuer
-    from cudabind.comm.control.peers import Peers
 
-_FAILURES: dict[str, type[Error]] = {each.__name__: each for each in (Aborted, NcclError, Timeout)}
 _LONGEST_SLEEP = 0.005
 _ABORT_SECONDS = 1.0
 
 Join = Callable[[Mapping[int, Device], bytes, int, Settings, float], list[Transport]]
 
 
-class NcclTransport(Transport):
+class NcclTransport(LinkedTransport):
     name = "nccl"
     handle: Handle
 
@@ -48,11 +47,10 @@ class NcclTransport(Transport):
         join: Join,
     ) -> None:
         """Only `joining` makes one. It passes its own `join`, for splitting and shrinking."""
-        self.handle = Handle(library, device)
+        self.handle = Handle(library, device, settings.blocking)
         super().__init__(device, rank, size, settings)
         self.unique_id, self._join = unique_id, join
         self.compares = settings.check and size > 1
-        self.peers: Peers | None = None
         self._graphs = weakref.WeakSet[Graph]()
         self._looking = threading.RLock()  # so that one waiter does not make another skip its look
         self._abort_left: Callable[[], float] = lambda: _ABORT_SECONDS
@@ -173,26 +171,42 @@ class NcclTransport(Transport):
             multiply(call.stream, call.src, call.scale)
             call.scale = None
 
-    def post(self, rank: int, topic: str, body: Any) -> None:
-        if rank == self.rank:
-            self.deliver(rank, topic, body)
-        elif self.peers is not None:
-            self.peers.post(rank, topic, body)
+    def allocator(self) -> tuple[Callable[[int], int], Callable[[int], object]]:
+        library = self.handle.library
+        library.require((2, 19), "comm.empty")
+        return partial(library.allocate, self.device), partial(library.free, self.device)
 
-    def flush(self, timeout: float) -> bool:
-        return self.peers is None or self.peers.flush(timeout)
+    def register(self, memory: UserBuffer, symmetric: bool) -> None:
+        self.handle.library.require(
+            *((2, 27), "a symmetric window") if symmetric else ((2, 19), "comm.register")
+        )
+        # Kept from now on, since NCCL may use both the memory and the token although the call is cut short.
+        self.registered[memory] = token = self.handle.new_token(symmetric)
+        self._call("register", partial(self.handle.register, token, memory.address, memory.nbytes))
 
-    def query_statuses(self, timeout: float) -> dict[int, str]:
-        return {} if self.peers is None else self.peers.ask_all("status", timeout)
+    def unregister(self, memory: UserBuffer) -> None:
+        with self._lock:
+            if any(map(is_open_graph, self._graphs)):
+                raise ValueError(
+                    "close the graphs that captured this communicator first: they may use the memory"
+                )
+        self._call("unregister", partial(self.handle.deregister, self.registered[memory]))
+        self.registered.pop(memory, None)
 
-    def answer(self, sender: int, topic: str, body: Any) -> str | None:
-        if topic == "status":
-            return self.status()
-        if topic == "failure":
-            self.abort(_FAILURES[body[0]](*body[1]), spread=False)
-        else:
-            self.deliver(sender, topic, body)
-        return None
+    def _call(self, operation: str, call: Callable[[], int]) -> None:
+        try:
+            self.latest, self.calling = operation, True
+            with self.handle.lock:
+                if self.failure is not None:  # the handle may be gone
+                    self.admit()
+                code = call()
+            self.finish(operation, code)
+        except BaseException as error:
+            self.abort_after(operation, error)
+            self.wait_for_abort(error)
+            raise
+        finally:
+            self.calling = False
 
     def new_id(self) -> bytes:
         return self.handle.library.unique_id(self.device)
@@ -217,6 +231,8 @@ class NcclTransport(Transport):
             return
         self.drop_graphs()
         self.drain()
+        for memory in list(self.registered):
+            self.unregister(memory)
         self.supervisor.end()
         # NCCL may make a rank wait for others of this process, which the same thread may be yet to close.
         siblings = [each for each in supervisors() if each.transport.unique_id == self.unique_id]
@@ -241,13 +257,9 @@ class NcclTransport(Transport):
 
     def _stop(self, failure: Error, spread: bool) -> None:
         self._abort_left = waits.countdown(_ABORT_SECONDS)
-        if isinstance(failure, CudaError):  # the other processes are sound, and may go on
-            failure = Aborted(f"the communicator was aborted by a fault on rank {self.rank}: {failure}")
         # A rank that has done its part has no cause to end the others' work.
-        if spread and not self.supervisor.ending.is_set() and type(failure).__name__ in _FAILURES:
-            for rank in range(self.size):
-                if rank != self.rank:
-                    self.post(rank, "failure", [type(failure).__name__, failure.args])
+        if spread and not self.supervisor.ending.is_set():
+            self.spread(failure)
         self.supervisor.end()
 
 

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import gc
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from cudabind._backends.protocol import Backend
 from cudabind._engine import Resource, Resources, opened_devices, streams, waits
@@ -17,6 +19,7 @@ from cudabind.errors import Error, OutOfMemory, Timeout
 
 # How long an allocation that has failed waits for pending work to let go of its memory.
 RECLAIM_SECONDS = 5.0
+_LOOK_SECONDS = 0.05
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,6 +105,48 @@ class Allocator:
         return self._persist(
             heap, nbytes, heap.size_class(nbytes), lambda: heap.allocate(nbytes, stream), left
         )
+
+    def allocate_apart(
+        self,
+        nbytes: int,
+        obtain: Callable[[int], Any],
+        free: Callable[[Any], object],
+        free_waits: bool = False,
+    ) -> Resource:
+        """Device memory that no cache takes, but that counts. Its value is what `obtain` gave."""
+        heap = self.device
+
+        def release(value: object) -> None:
+            heap.live -= nbytes
+            free(value)
+
+        def attempt() -> Resource:
+            resource = (self.own_until_idle if free_waits else self._resources.own)(
+                obtain(max(nbytes, 1)), release
+            )
+            heap.live += nbytes
+            heap.peak = max(heap.peak, heap.live)
+            return resource
+
+        self.reclaim(rings=False)
+        return self._persist(heap, nbytes, nbytes, attempt, waits.forever)
+
+    def own_until_idle(self, value: Any, release: Callable[[Any], object]) -> Resource:
+        """For a release that may wait for the GPUs: it is put off while any of their streams has work."""
+        next_look = 0.0
+
+        def release_if_idle(value: Any) -> bool:
+            nonlocal next_look
+            alike = [each for each in streams() if type(each.owner.backend) is type(self.backend)]
+            if time.monotonic() >= next_look:  # since each allocation tries again
+                next_look = time.monotonic() + _LOOK_SECONDS
+                for stream in alike:
+                    stream.reclaim()
+            if idle := not any(stream.held for stream in alike):
+                release(value)
+            return idle
+
+        return self._resources.own(value, release_if_idle)
 
     def register(self, array: object, address: int, nbytes: int, readonly: bool) -> Resource:
         self.reclaim(everywhere=True)  # any device may hold a claim on a range that is in the way

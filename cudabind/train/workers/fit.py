@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, Self, TypedDict, TypeVar, Unpack, cast
 
@@ -190,12 +190,17 @@ def _places(
     if not (choices := list(map(Device, given))):
         if devices is not None:
             raise ValueError("devices is empty")
+        if Comm.launched():
+            with suppress(Unavailable):  # which tells the other ranks, whose machines may have GPUs
+                Comm.from_env()
         raise Unavailable('there is no GPU: to train without one, give devices=cb.devices("host")')
     count = len(choices) if workers is None else at_least(1, "workers", workers)
     rank, size, local_rank = Comm.launched() or (0, 1, 0)
     if size == 1:
         members = [choices[number % len(choices)] for number in range(count)]
         return list(range(count)), count, lambda timeout: join_threads(members, timeout)
+    if choices[0].kind == "host":  # which processes do not compete for
+        local_rank = local_rank or 0
     device = None if devices is None or local_rank is None else choices[local_rank % len(choices)]
     return [rank], size, lambda timeout: [Comm.from_env(device, timeout=timeout)]
 

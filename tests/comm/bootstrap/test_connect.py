@@ -26,6 +26,11 @@ def _no_secret(monkeypatch):
 
 
 @pytest.fixture
+def over_tcp(monkeypatch):
+    monkeypatch.setenv("CUDABIND_SECRET", "known")
+
+
+@pytest.fixture
 def address():
     return free_address()
 
@@ -64,9 +69,10 @@ def call_in(address):
 def ask(address, *questions, then=lambda: None):
     """Speak the protocol, and stay connected for `then`."""
     call_in(address).close()
+    questions = [[*each, ["", ""], None] if isinstance(each, list) else each for each in questions]
 
     async def converse():
-        link = await wire.dial("127.0.0.1", port_of(address), b"")
+        link = await wire.dial(("127.0.0.1", port_of(address)), b"known")
         try:
             answers = [await link.ask(question) for question in questions]
             then()
@@ -77,8 +83,10 @@ def ask(address, *questions, then=lambda: None):
     return asyncio.run(converse())
 
 
+@pytest.mark.parametrize("secret", ["", "known"])
 @pytest.mark.parametrize("host", ["127.0.0.1", "localhost", " 127.0.0.1", "[::1]"])
-def test_ranks_connect_again_and_again_at_one_address(host, address):
+def test_ranks_connect_again_and_again_at_one_address(host, address, secret, monkeypatch):
+    monkeypatch.setenv("CUDABIND_SECRET", secret)
     if host == "[::1]" and not has_ipv6():
         pytest.skip("this machine has no IPv6")
     address = f"{host}:{port_of(address)}"
@@ -94,6 +102,7 @@ def test_many_ranks_get_the_one_id(address):
     assert ids == [b"id"] * 64
 
 
+@pytest.mark.usefixtures("over_tcp")
 def test_rank_0_listens_only_at_its_address_and_only_until_it_is_done(address, pool):
     first = pool.submit(join, address, 0)
     call_in(address).close()
@@ -111,6 +120,7 @@ def test_a_timeout_names_the_ranks_that_did_not_arrive(address):
         join(address, 1, timeout=GLANCE)
 
 
+@pytest.mark.usefixtures("over_tcp")
 def test_a_rank_that_gave_up_is_named_only_when_all_have_come(address, pool):
     first = pool.submit(join, address, 0, 4, timeout=2)
     assert ask(address, [1, 4]) == [{"missing": "ranks 2, 3"}]
@@ -126,6 +136,7 @@ def test_a_rank_that_gave_up_is_named_only_when_all_have_come(address, pool):
     first.exception(PATIENCE)
 
 
+@pytest.mark.usefixtures("over_tcp")
 def test_a_duplicate_rank_and_another_size_are_refused_and_the_rest_go_on(address, pool):
     first = pool.submit(join, address, 0, 3)
 
@@ -167,6 +178,7 @@ def test_an_address_off_loopback_needs_a_secret_before_any_socket_is_opened(host
         join(f"{host}:29400", rank, secret="")
 
 
+@pytest.mark.usefixtures("over_tcp")
 def test_rank_0_survives_stray_and_silent_clients(address, pool):
     first = pool.submit(join, address, 0)
     hello = wire.GREETING + bytes(16)
@@ -182,7 +194,7 @@ def test_rank_0_survives_stray_and_silent_clients(address, pool):
         for words in rude:
             (client := stack.enter_context(call_in(address))).sendall(words)
             assert len(client.makefile("rb").read()) < 100  # hung up on
-        for nonsense in ("text", [1], {"rank": 1}, [[], 2]):
+        for nonsense in ("words", [1], {"rank": 1}, [[], 2], [1, 2, 3]):
             with pytest.raises(EOFError):
                 ask(address, nonsense)
         for rank in (0, -1, 2, 1.0, True, "1"):
@@ -190,6 +202,7 @@ def test_rank_0_survives_stray_and_silent_clients(address, pool):
         assert [join(address, 1), first.result()] == [1, 0]
 
 
+@pytest.mark.usefixtures("over_tcp")
 def test_a_silent_client_is_hung_up_on(address, pool, monkeypatch):
     monkeypatch.setattr(wire, "AUTHENTICATION_SECONDS", 0.2)
     first = pool.submit(join, address, 0)
@@ -198,6 +211,7 @@ def test_a_silent_client_is_hung_up_on(address, pool, monkeypatch):
     assert [join(address, 1), first.result()] == [1, 0]
 
 
+@pytest.mark.usefixtures("over_tcp")
 def test_a_recorded_conversation_cannot_be_replayed(address, pool, monkeypatch):
     first, said, write = pool.submit(join, address, 0, 3), [], asyncio.StreamWriter.write
     here = threading.current_thread()
@@ -215,6 +229,7 @@ def test_a_recorded_conversation_cannot_be_replayed(address, pool, monkeypatch):
     first.result()
 
 
+@pytest.mark.usefixtures("over_tcp")
 def test_another_program_at_the_address_is_named(pool):
     with socket.create_server(("127.0.0.1", 0)) as server:
         guest = pool.submit(join, f"127.0.0.1:{server.getsockname()[1]}", 1)

@@ -117,8 +117,29 @@ def test_mpirun_without_mpi4py_or_an_address_says_what_to_do(launch, monkeypatch
 
 @pytest.mark.parametrize(
     ("step", "launched"),
-    [({}, False), ({"SLURM_STEP_ID": "4294967290"}, False), ({"SLURM_STEP_ID": "0"}, True)],
+    [
+        ({}, False),
+        ({"SLURM_STEP_ID": "4294967290"}, False),
+        ({"SLURM_STEP_ID": "0"}, True),
+        ({"SLURM_STEP_ID": "0", "SLURM_PTY_PORT": "40000"}, False),
+        ({"SLURM_STEP_ID": "0", "SLURM_PTY_PORT": "40000", "RANK": "0", "WORLD_SIZE": "4"}, True),
+    ],
 )
 def test_a_slurm_job_counts_as_launched_only_in_a_step_of_srun(step, launched):
     place = launchers.find_launched({"SLURM_PROCID": "0", "SLURM_NTASKS": "4", **step})
     assert (place and place.size) == (4 if launched else None)
+
+
+def test_the_ranks_of_a_one_node_mpirun_find_each_other_by_the_jobs_name():
+    one_node = variables(f"{OPEN_MPI} OMPI_COMM_WORLD_LOCAL_SIZE=4")
+    first, again, second = (find_place({**one_node, "PMIX_NAMESPACE": name}).address for name in "aab")
+    assert first == again != second
+    assert first.startswith("127.0.0.1:")
+    assert find_place({**one_node, "PMIX_NAMESPACE": "a", "OMPI_COMM_WORLD_LOCAL_SIZE": "2"}).address is None
+
+
+def test_rank_0_of_several_nodes_asks_for_a_secret_although_its_name_is_loopback(launch, monkeypatch):
+    monkeypatch.delenv("CUDABIND_SECRET", raising=False)
+    launch("SLURM_PROCID=0 SLURM_NTASKS=2 SLURM_JOB_ID=1 SLURM_STEP_NUM_NODES=2 SLURM_NODELIST=localhost,b")
+    with pytest.raises(ValueError, match="several machines, so all ranks need the same secret"):
+        cb.Comm.from_env("host:0")

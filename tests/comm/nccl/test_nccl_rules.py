@@ -312,7 +312,7 @@ def test_an_abort_ends_a_split_whose_control_message_is_not_taken(pair, monkeypa
 @pytest.mark.parametrize("ctrl_c", [False, True])
 def test_an_exit_tells_the_other_ranks_of_its_unfinished_call(pair, monkeypatch, ctrl_c):
     reduce(pair[0], pair[0].device.stream())
-    monkeypatch.setattr(supervisor, "_GRACE_SECONDS", GLANCE)
+    monkeypatch.setattr(supervisor, "GRACE_SECONDS", GLANCE)
     with monkeypatch.context() as patch:
         if ctrl_c:
             nap = Mock(side_effect=KeyboardInterrupt)
