@@ -1,27 +1,20 @@
 """The prefetch thread, the solver loop and the worker threads, built on cudabind's public names alone."""
 
 from cudabind.train import schedules
-from cudabind.train.data.prefetch import Prefetcher, PrefetchStats
-from cudabind.train.data.sources import (
-    ArraySource,
-    DatasetSource,
-    Field,
-    HDF5Source,
-    IterableSource,
-    NpySource,
-    Source,
-    sample_random,
-)
+from cudabind.train.data.prefetch.prefetcher import Prefetcher
+from cudabind.train.data.prefetch.statistics import PrefetchStats
+from cudabind.train.data.sources.arrays import ArraySource
+from cudabind.train.data.sources.datasets import DatasetSource, sample_random
+from cudabind.train.data.sources.hdf5 import HDF5Source
+from cudabind.train.data.sources.iterables import IterableSource
+from cudabind.train.data.sources.npy import NpySource
+from cudabind.train.data.sources.protocol import Field, Source
 from cudabind.train.data.transform import Transform
-from cudabind.train.distributed.exchanges import (
-    AverageGradients,
-    AverageParameters,
-    EncodedUpdates,
-    Exchange,
-    Replica,
-    ShardedUpdate,
-    Sharing,
-)
+from cudabind.train.distributed.exchanges.averaging import AverageParameters
+from cudabind.train.distributed.exchanges.encoded import EncodedUpdates
+from cudabind.train.distributed.exchanges.gradients import AverageGradients
+from cudabind.train.distributed.exchanges.replica import Exchange, Replica, Sharing
+from cudabind.train.distributed.exchanges.sharded import ShardedUpdate
 from cudabind.train.model import Mean, Model, Sum
 from cudabind.train.optim.parameters import Parameters
 from cudabind.train.optim.results import StepResult

@@ -8,9 +8,9 @@ from typing import Any
 
 from cudabind.core import PreparedSequence, Stream
 from cudabind.train.batches import Batch, require_batch
-from cudabind.train.data.prefetch import Prefetcher
-from cudabind.train.data.prefetch.slot import Slot
-from cudabind.train.data.sources import IterableSource
+from cudabind.train.data.prefetch.prefetcher import Prefetcher
+from cudabind.train.data.prefetch.slots import Slot
+from cudabind.train.data.sources.iterables import IterableSource
 from cudabind.train.data.sources.rows import Order, RowSource, Start
 from cudabind.train.data.sources.same_rows import has_fixed_rows, require_own_rows
 from cudabind.train.data.sources.sharding import Shard

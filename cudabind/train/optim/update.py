@@ -9,11 +9,20 @@ from numpy.typing import NDArray
 
 from cudabind.comm import Comm
 from cudabind.core import Buffer, Kernel, Stream
-from cudabind.train.optim import norm_kernel
-from cudabind.train.optim.norm_kernel import FINITE, ITERATION, MEASURE, STAMP, THREADS, UPDATES
+from cudabind.train.optim.kernels import (
+    APPLY_RULE,
+    FINITE,
+    ITERATION,
+    MEASURE,
+    MOST_BLOCKS,
+    RULES,
+    STAMP,
+    THREADS,
+    UNROLL,
+    UPDATES,
+)
 from cudabind.train.optim.parameters import ALIGNMENT, REALS, UNTOUCHED, Parameters
 from cudabind.train.optim.results import Results
-from cudabind.train.optim.rule_kernel import APPLY_RULE, RULES
 from cudabind.train.optim.rules import Optimizer
 from cudabind.train.optim.tally import ADD_MEAN, typed
 from cudabind.train.settings import settings_of
@@ -99,7 +108,7 @@ class Update:
             f"{STEPS}/{name}": steps[at] for at, name in enumerate(names) if steps is not None
         }
         factors, corrections = (stream.upload(np.ones(shape, dtype)) for shape in (3, (len(names), 2)))
-        blocks = 1 + min(-(-vectors // (THREADS * norm_kernel.UNROLL)), norm_kernel.MOST_BLOCKS)
+        blocks = 1 + min(-(-vectors // (THREADS * UNROLL)), MOST_BLOCKS)
         keep1, keep2, eps = optimizer._constants()
         betas = (keep1, keep2) if self.rule.startswith("Adam") else (0, 0)
         self._over_gradient, self._over_summary = (blocks, THREADS, grads, vectors), (1, THREADS, grads, 0)

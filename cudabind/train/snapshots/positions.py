@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from cudabind.train.data.peekable import PeekableBatches
-from cudabind.train.data.sources import IterableSource, data_loaders
+from cudabind.train.data.sources import data_loaders
+from cudabind.train.data.sources.data_loaders import rows_sampled
+from cudabind.train.data.sources.iterables import IterableSource
 from cudabind.train.data.sources.protocol import length_of
-from cudabind.train.data.sources.recutting import rows_sampled
 from cudabind.train.data.sources.rows import Order, Start
 from cudabind.train.data.sources.same_rows import contents_of
 from cudabind.train.snapshots.file import RankState

@@ -20,7 +20,7 @@ from cudabind.errors import Error, SnapshotError
 from cudabind.train.checksums import Checksums
 from cudabind.train.data.peekable import PeekableBatches
 from cudabind.train.data.sources.rows import Start
-from cudabind.train.distributed.exchanges.runner import ExchangeRunner
+from cudabind.train.distributed.exchanges.replica import ExchangeRunner
 from cudabind.train.distributed.peers import Arrays, Peers
 from cudabind.train.model import Model
 from cudabind.train.optim.parameters import Parameters

@@ -11,7 +11,7 @@ import numpy as np
 from cudabind.errors import Unavailable
 from cudabind.train.batches import Batch
 from cudabind.train.checks import at_least
-from cudabind.train.data.prefetch import Prefetcher
+from cudabind.train.data.prefetch.prefetcher import Prefetcher
 from cudabind.train.distributed.peers import Peers
 from cudabind.train.optim.results import StepResult
 from cudabind.train.solver.evaluation import require_own

@@ -11,8 +11,8 @@ from cudabind.core import Buffer, Event, Stream
 from cudabind.train.batches import Batch, require_batch, rows_of
 from cudabind.train.checks import within
 from cudabind.train.data.peekable import require_delivery
-from cudabind.train.data.prefetch import Prefetcher
-from cudabind.train.data.sources import Source
+from cudabind.train.data.prefetch.prefetcher import Prefetcher
+from cudabind.train.data.sources.protocol import Source
 from cudabind.train.model import Evaluating, FrameworkModel, Mean, Sum
 from cudabind.train.optim.pooling import COUNTS, SUMS, divisors
 from cudabind.train.optim.tally import add_mean, require_numbers, require_scalar

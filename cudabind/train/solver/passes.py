@@ -6,8 +6,7 @@ from contextlib import suppress
 from cudabind.core import Stream
 from cudabind.errors import Error
 from cudabind.train.batches import Batch, rows_of
-from cudabind.train.distributed.exchanges.replica import Marks, Readiness
-from cudabind.train.distributed.exchanges.runner import ExchangeRunner
+from cudabind.train.distributed.exchanges.replica import ExchangeRunner, Marks, Readiness
 from cudabind.train.model import Model
 from cudabind.train.optim.results import Results
 from cudabind.train.optim.tally import add_mean, require_scalar

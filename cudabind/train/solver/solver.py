@@ -15,9 +15,9 @@ from cudabind.core import Stream
 from cudabind.errors import CaptureError, Closed, Error
 from cudabind.train.batches import Batch
 from cudabind.train.checks import at_least
-from cudabind.train.data.peekable import PeekableBatches, require_own_data
-from cudabind.train.distributed.exchanges import AverageGradients, Exchange
-from cudabind.train.distributed.exchanges.runner import ExchangeRunner
+from cudabind.train.data.peekable import PeekableBatches, require_delivery, require_own_data
+from cudabind.train.distributed.exchanges.gradients import AverageGradients
+from cudabind.train.distributed.exchanges.replica import Exchange, ExchangeRunner
 from cudabind.train.distributed.peers import Peers, aborting_at_timeout
 from cudabind.train.distributed.replicas import Replicas
 from cudabind.train.distributed.traffic import Traffic
@@ -27,7 +27,6 @@ from cudabind.train.optim.rules import Optimizer
 from cudabind.train.optim.update import Update
 from cudabind.train.snapshots.file import Snapshot, writing
 from cudabind.train.snapshots.state import Outline, State
-from cudabind.train.solver.arguments import require_wired
 from cudabind.train.solver.evaluation import Evaluation, Totals, require_own
 from cudabind.train.solver.graphs import Graphs, can_capture
 from cudabind.train.solver.hooks import EACH_ITS_OWN, Callback, Hooks, Watch
@@ -81,7 +80,7 @@ class Solver:
         run_ahead: int = 8,
         timeout: float | None = None,
     ) -> None:
-        require_wired(model, batches, optimizer, stream, comm, exchange)
+        _require_wired(model, batches, optimizer, stream, comm, exchange)
         self._skips, graphs = Skips(nonfinite, getattr(model, "_scales_loss", False)), _checked(graphs)
         if isinstance(model, FrameworkModel) and comm is not None:
             model._join(comm.size)
@@ -624,3 +623,30 @@ def _checked(graphs: object) -> Graphs:
     if isinstance(graphs, str) and graphs != "auto":
         raise ValueError(f'graphs must be "auto", True or False, not {graphs!r}')
     return "auto" if graphs == "auto" else bool(graphs)
+
+
+def _require_wired(
+    model: Model, batches: object, optimizer: object, stream: object, comm: object, exchange: object
+) -> None:
+    if not isinstance(stream, Stream):
+        raise TypeError(f"stream must be a cudabind Stream, not {type(stream).__name__}")
+    if not hasattr(model, "forward_backward"):
+        raise TypeError(
+            f"{type(model).__name__} has no forward_backward: see Model, and cudabind.torch.TorchModel."
+        )
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(
+            "optimizer must be train.SGD, train.Adam or another rule, or for torch's a cudabind.torch."
+            f"TorchOptimizer, not {optimizer if isinstance(optimizer, type) else type(optimizer)}"
+        )
+    if model.parameters.device is not stream.device:
+        raise ValueError(
+            f"device mismatch: the parameters are on {model.parameters.device}, but not {stream}"
+        )
+    if not model.parameters.weights.size:
+        raise ValueError("the model has no weights to train")
+    require_delivery(batches, stream)
+    if exchange is not None and comm is None:
+        raise ValueError("an exchange needs comm=")
+    if exchange is not None and (isinstance(exchange, type) or not hasattr(exchange, "start")):
+        raise TypeError(f"exchange must be one such as train.AverageGradients(), not {exchange!r}")

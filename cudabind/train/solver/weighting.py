@@ -8,8 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cudabind.core import Buffer, Event, Kernel, Stream
-from cudabind.train.distributed.exchanges.replica import Marks, Readiness
-from cudabind.train.distributed.exchanges.runner import ExchangeRunner
+from cudabind.train.distributed.exchanges.replica import ExchangeRunner, Marks, Readiness
 from cudabind.train.model import FrameworkModel, Model
 from cudabind.train.optim.parameters import REALS, UNTOUCHED, Parameters
 from cudabind.train.optim.pooling import COUNTS, MOST_TERMS, POOL, TOLD

@@ -7,9 +7,11 @@ from functools import partial
 from typing import Any, cast
 
 from cudabind.train.checks import at_least
-from cudabind.train.data.sources import ArraySource, IterableSource, Source
-from cudabind.train.data.sources.columns import has_columns, is_table
+from cudabind.train.data.sources.arrays import ArraySource
 from cudabind.train.data.sources.data_loaders import share_of
+from cudabind.train.data.sources.items import has_columns, is_table
+from cudabind.train.data.sources.iterables import IterableSource
+from cudabind.train.data.sources.protocol import Source
 from cudabind.train.data.sources.sharding import Shard, Sharder
 from cudabind.train.workers.running import Worker
 

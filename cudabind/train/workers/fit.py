@@ -14,9 +14,9 @@ from cudabind.core import devices as all_devices
 from cudabind.errors import Unavailable
 from cudabind.train.checks import at_least
 from cudabind.train.checksums import Checksums
-from cudabind.train.data.prefetch import Prefetcher
-from cudabind.train.data.prefetch.transforming import Transforms
-from cudabind.train.distributed.exchanges import Exchange
+from cudabind.train.data.prefetch.prefetcher import Prefetcher
+from cudabind.train.data.transform import Transforms
+from cudabind.train.distributed.exchanges.replica import Exchange
 from cudabind.train.model import Model
 from cudabind.train.optim.parameters import Parameters
 from cudabind.train.optim.rules import Optimizer

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from cudabind import train
-from cudabind.train.data.prefetch.transform_kernel import INPUTS
+from cudabind.train.data.transform import INPUTS
 from support.feeding import downloaded
 
 OUTPUTS = {"float32": np.float32, "float16": np.float16, "bfloat16": ml_dtypes.bfloat16}

@@ -11,9 +11,8 @@ from numpy.typing import NDArray
 
 from cudabind.core import Buffer, Device, RowGather, Stream
 from cudabind.errors import CudaError, OutOfMemory, Timeout
-from cudabind.train.data.sources import ArraySource, Field, Source
-from cudabind.train.data.sources.filling import filled_by
-from cudabind.train.data.sources.protocol import Filled, bytes_of
+from cudabind.train.data.sources.arrays import ArraySource
+from cudabind.train.data.sources.protocol import Field, Filled, Source, bytes_of, filled_by
 from cudabind.train.worker_group import apart_from_collectives
 
 # For shorter rows, the GPU's misses in its page tables make it no faster than the CPU.

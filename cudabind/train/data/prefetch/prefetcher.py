@@ -12,14 +12,12 @@ from cudabind.errors import CaptureError, Closed, Timeout
 from cudabind.train.checks import at_least
 from cudabind.train.data.prefetch.feeds import Feed, ThreadFeed
 from cudabind.train.data.prefetch.lending import Wrap
-from cudabind.train.data.prefetch.slot import Slot
-from cudabind.train.data.prefetch.slots import Slots
+from cudabind.train.data.prefetch.slots import Slot, Slots
 from cudabind.train.data.prefetch.statistics import PrefetchStats
-from cudabind.train.data.prefetch.transforming import Transforms, fitted
-from cudabind.train.data.sources import IterableSource, Source
-from cudabind.train.data.sources.columns import has_columns
-from cudabind.train.data.sources.filling import changes_shape
-from cudabind.train.data.sources.protocol import internals_of, length_of
+from cudabind.train.data.sources.items import has_columns
+from cudabind.train.data.sources.iterables import IterableSource
+from cudabind.train.data.sources.protocol import Source, changes_shape, internals_of, length_of
+from cudabind.train.data.transform import Transforms, fitted
 
 _STOP_SECONDS = 0.25  # after which a thread that is stuck in its source is abandoned
 

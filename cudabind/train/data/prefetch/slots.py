@@ -1,27 +1,216 @@
-"""A prefetcher's slots, and the work that fills them."""
+"""A prefetcher's slots: the memory of a batch on both sides of the link, and the work that fills it."""
 
+import itertools
+import operator
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from time import perf_counter
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
-from cudabind.core import Event, PreparedSequence, Stream
+from cudabind.core import Buffer, Event, PreparedSequence, Stream
 from cudabind.train.data.prefetch import in_place
-from cudabind.train.data.prefetch.lending import Wrap
-from cudabind.train.data.prefetch.slot import Slot, bytes_for
+from cudabind.train.data.prefetch.lending import Lender, Wrap
 from cudabind.train.data.prefetch.statistics import Meter, Stopwatch
-from cudabind.train.data.prefetch.transforming import FittedTransform
-from cudabind.train.data.sources import Field, Source
-from cudabind.train.data.sources.filling import fields_of, fill_of
-from cudabind.train.data.sources.protocol import internals_of
+from cudabind.train.data.sources.protocol import (
+    Field,
+    Filled,
+    Source,
+    bytes_of,
+    fields_of,
+    fill_of,
+    internals_of,
+)
+from cudabind.train.data.transform import FittedTransform
 
+_ALIGNMENT = 256
+_LEAST_APART_BYTES = 256 << 10  # beside a copy of this much, a further call does not show
+_MOST_LAYOUTS = 64  # that a slot remembers
+_FIRST = -100  # a priority, so that a batch's kernels do not queue behind the model's
 _MOST_QUICK_BYTES = 64 << 10  # gathering this much takes about as long as waking a thread
 _MOST_DETOUR_BYTES = 1 << 20  # gathering this much takes about as long as the shortest steps
 _LEAST_ORDERED_BYTES = 1 << 20  # a shorter upload is over before the next could get in its way
 _SHARE_OF_ROOM = 0.75  # of what the pinned cap leaves, since blocks are rounded up by as much as a quarter
+
+
+def _starts(fields: Sequence[Field]) -> list[int]:
+    return [0, *itertools.accumulate(-(-bytes_of(it) // _ALIGNMENT) * _ALIGNMENT for it in fields)]
+
+
+def _bytes_for(fields: Sequence[Field]) -> int:
+    return _starts(fields)[-1]
+
+
+def _split(whole: Buffer, fields: Sequence[Field]) -> list[Buffer]:
+    parts = zip(_starts(fields), fields, strict=False)
+    return [whole[start : start + bytes_of(field)].view(*field) for start, field in parts]
+
+
+class Layout:
+    """Views of a slot's memory, for one set of shapes.
+
+    Small fields lie end to end, so that one copy moves them. Those that are `apart` have device memory of
+    their own, or whoever keeps the labels would keep the images too.
+    """
+
+    def __init__(
+        self,
+        pinned: Buffer,
+        on_host: NDArray[np.uint8],
+        part: Callable[[object, int], Buffer],
+        fields: Sequence[Field],
+        apart: list[int],
+        all_apart: bool,
+    ) -> None:
+        together = [number for number in range(len(fields)) if number not in apart]
+        order = together + apart  # in pinned memory, which stays as it is when the device's is renewed
+        together, apart = ([], order) if all_apart else (together, apart)
+        small = [fields[number] for number in together]
+        loaded = dict(zip(order, _split(pinned, [fields[number] for number in order]), strict=True))
+        self.pinned, self.on_device = pinned[: _bytes_for(small)], part("small", _bytes_for(small))
+        raw = dict(zip(together, _split(self.on_device, small), strict=True))
+        raw |= {number: part(number, bytes_of(fields[number])).view(*fields[number]) for number in apart}
+        self.loaded, self.raw = ([each[number] for number in range(len(fields))] for each in (loaded, raw))
+        self.copies = [(self.on_device, self.pinned)] * bool(small) + [(raw[n], loaded[n]) for n in apart]
+        # Not through `numpy`, since a slot may be renewed while its upload is pending.
+        self.arrays = tuple(
+            np.ndarray(it.shape, it.dtype, on_host, it.ptr - pinned.ptr) for it in self.loaded
+        )
+        self.landed = self.raw  # what the CPU has loaded, on the device
+        self.uploads: dict[Hashable, PreparedSequence] = {}
+        self.buffers = self.raw  # which the consumer gets
+        self.transforms: dict[int, FittedTransform] = {}
+        self.lender: Lender | None = None  # made on the consumer's thread, where its framework is at home
+
+
+class Slot:
+    """It has a stream of its own. A transform then overlaps the next upload, and an export of the batch,
+    which is ordered behind the streams that use its memory, does not wait for later batches.
+
+    `fields` are those that the CPU loads. With a `reader`, they never change. All slots share `sizes`, the
+    bytes that each part of their device memory has grown to.
+    """
+
+    def __init__(
+        self,
+        consumer: Stream,
+        fields: tuple[Field, ...],
+        reader: in_place.ArrayReader | None,
+        transforms: dict[int, FittedTransform],
+        wrap: Wrap | None,
+        sizes: dict[object, int],
+    ) -> None:
+        self._consumer, self._transforms, self._wrap = consumer, transforms, wrap
+        self.reader, self._fields, self._sizes = reader, fields, sizes
+        self._device = device = consumer.device
+        self.stream = device.stream(_FIRST, name="prefetch slot")
+        self.ready, self.consumed = device.event(), device.event()
+        self.arrived = device.event() if transforms else self.ready
+        self.sequences: dict[str, PreparedSequence] = {}  # of the consumer's stream
+        self._pin(_bytes_for(fields))
+        self.detour: in_place.Detour | None = None
+        self.filled = Filled(None)
+        self._lent: Lender | None = None
+        # A batch that came back untouched, with what it was made for and its consumer's note on it.
+        self.untouched: tuple[Layout, Filled, Any, Any] | None = None
+        self._is_kept = False  # whether the consumer has been seen to keep a batch
+        self.renew()
+        self.read = reader.into(self.layout.arrays) if reader else None
+        self.layout.lender = Lender(self.layout.buffers, wrap)
+
+    def _pin(self, nbytes: int) -> None:
+        self.pinned = self._device.pinned(nbytes, np.uint8)
+        self._on_host = self.pinned.numpy()
+
+    def renew(self) -> None:
+        """Leave the device memory to whoever holds it, and take new."""
+        self._renewing = True  # so that a renewal which Ctrl-C cuts short is done again
+        if self._lent is not None:  # so what it keeps should be no larger than it needs to be
+            self._is_kept, self._sizes = True, {}
+        self._parts, self._layouts, self.untouched = dict[object, Buffer](), dict[object, Layout](), None
+        self._lay_out(self._fields)
+        if self.detour is not None and self.reader is not None:
+            pairs = zip(self.reader.placed, self.detour.copies, strict=True)
+            copies = [(self.layout.raw[number], pinned) for number, (_, pinned) in pairs]
+            self.detour = self.detour._replace(copies=copies)
+        self._lent, self._renewing = None, False
+
+    def _part(self, name: object, nbytes: int) -> Buffer:
+        if (part := self._parts.get(name)) is None or part.nbytes < nbytes:
+            size = self._sizes.get(name, 0)
+            size = size if size >= nbytes else max(nbytes, 2 * size)
+            part = self._device.empty(size, np.uint8)
+            part.used_on(self._consumer)  # where another framework's kernels may outlast the slot's use of it
+            self._layouts.clear()  # which would keep the old memory
+            self._parts[name], self._sizes[name] = part, size
+        return part[:nbytes]
+
+    def grow(self, nbytes: int) -> None:
+        """The old memory goes first, since both may not fit the pinned cap."""
+        self._pin(0)
+        self.untouched = None
+        self._layouts.clear()
+        self._lay_out(())
+        self._pin(nbytes)
+
+    def room(self, fields: tuple[Field, ...]) -> Sequence[NDArray[Any]]:
+        """Pinned arrays for the next batch, which must fit."""
+        if (layout := self._layouts.get(fields)) is None:
+            self._lay_out(fields)
+        else:
+            self._fields, self.layout = fields, layout
+        return self.layout.arrays
+
+    def _lay_out(self, fields: tuple[Field, ...]) -> None:
+        reader = self.reader
+        large = [number for number, it in enumerate(fields) if bytes_of(it) >= _LEAST_APART_BYTES]
+        # Beside a gather, all that the CPU has loaded travels in one piece.
+        apart, all_apart = ([], False) if reader and reader.placed else (large, self._is_kept)
+        layout = Layout(self.pinned, self._on_host, self._part, fields, apart, all_apart)
+        if reader is not None:
+            layout.raw = reader.complete(self._device, layout.raw)
+            for buffer in layout.raw:
+                buffer.used_on(self._consumer)
+        layout.buffers = list(layout.raw)
+        for number, first in self._transforms.items() if fields else ():
+            raw = layout.raw[number]
+            transform = layout.transforms[number] = first.for_field(Field(raw.shape, raw.dtype))
+            output = self._part(("transformed", number), transform.nbytes)
+            layout.buffers[number] = output.view(transform.shape, transform.dtype)
+        if len(self._layouts) >= _MOST_LAYOUTS:
+            del self._layouts[next(iter(self._layouts))]
+        self._fields, self.layout, self._layouts[fields] = fields, layout, layout
+
+    def batch(self) -> tuple[Any, Any]:
+        """And the consumer's note, if it has had this very batch of views before."""
+        layout, untouched, self.untouched = self.layout, self.untouched, None
+        self._lent = layout.lender = lender = layout.lender or Lender(layout.buffers, self._wrap)
+        if untouched is not None and untouched[0] is layout and untouched[1] is self.filled:
+            return untouched[2:]
+        build, rows = self.filled
+        views = tuple(map(operator.call, lender.viewers))
+        if rows is not None:
+            views = tuple(view[:rows] for view in views)
+        return views if build is None else build(views), None
+
+    def keep_untouched(self, batch: Any, note: Any) -> None:
+        """The latest batch, to which nothing else refers. Its views will serve the next that is like it."""
+        self.untouched, self._lent = (self.layout, self.filled, batch, note), None
+
+    def is_held(self) -> bool:
+        """Whether anything of the consumer's refers to the latest batch. Pending work and graphs do not."""
+        lent = self._lent
+        return self._renewing or (lent is not None and sum(map(operator.call, lent.counters)) != lent.idle)
+
+    def close(self) -> None:
+        """Its prepared uploads would keep an array locked that is read in place."""
+        self.stream.close()
+        self.untouched = None
+        for layout in (self.layout, *self._layouts.copy().values()):
+            layout.uploads.clear()
 
 
 class Slots:
@@ -54,7 +243,7 @@ class Slots:
             sizes: dict[object, int] = {}
             self._all = [Slot(consumer, fields, arrays, transforms, wrap, sizes) for _ in range(depth + 1)]
             *self.ring, self._spare = self._all
-            self._capacity = bytes_for(fields)
+            self._capacity = _bytes_for(fields)
             for transform in transforms.values():
                 transform.load(self.ring[0].stream)
                 for slot in self._all[1:]:
@@ -103,7 +292,7 @@ class Slots:
 
     def _room(self, slot: Slot, fields: tuple[Field, ...]) -> Sequence[NDArray[Any]]:
         """All slots follow the largest batch, so that they have soon done growing."""
-        if (needed := bytes_for(fields)) > self._capacity:
+        if (needed := _bytes_for(fields)) > self._capacity:
             memory = self._device.memory()
             own = sum(each.pinned.nbytes for each in self._all)
             free = self._device.pinned_limit - memory.locked_bytes + memory.cached_pinned_bytes + own

@@ -7,10 +7,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from cudabind.core import RowGather
-from cudabind.train.data.sources.columns import Columns
-from cudabind.train.data.sources.filling import batches_of
-from cudabind.train.data.sources.items import builder
-from cudabind.train.data.sources.protocol import Build, row_field
+from cudabind.train.data.sources.items import Columns, builder
+from cudabind.train.data.sources.protocol import Build, batches_of, row_field
 from cudabind.train.data.sources.rows import Order, RowSource
 
 

@@ -11,12 +11,11 @@ from numpy.typing import NDArray
 
 from cudabind.errors import Error
 from cudabind.train.data.sources.data_loaders import collation_by
-from cudabind.train.data.sources.filling import batches_of, read_through
 from cudabind.train.data.sources.fingerprints import fingerprint, names_of, probe, undoing_global_draws
 from cudabind.train.data.sources.forms import BatchForm, SampleForm
 from cudabind.train.data.sources.items import Parts
 from cudabind.train.data.sources.loaders import Loaders
-from cudabind.train.data.sources.protocol import Filled, Room, begins_epoch
+from cudabind.train.data.sources.protocol import Filled, Room, batches_of, begins_epoch, read_through
 from cudabind.train.data.sources.rows import OrderSettings, RowSource, order_of
 from cudabind.train.data.sources.shuffling import Purpose, random_bits
 

@@ -1,17 +1,17 @@
-"""Refuses HDF5 files that would be read without complaint, but give wrong rows."""
+"""Refuses HDF5 files that would give wrong rows without complaint, and explains links that lead nowhere."""
 
 import itertools
 import os
+import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from cudabind.train.data.sources.files import Part
-from cudabind.train.data.sources.hdf5_links import require_no_broken_link
-from cudabind.train.data.sources.hdf5_readers import Samples
 from cudabind.train.data.sources.paths import existing_files, listing
+
+_MOST_LINKS = 16  # in a chain, as in HDF5
 
 _Words = list[str | int]
 
@@ -94,9 +94,8 @@ def _raw_files(dataset: Any, what: str) -> Iterator[Path]:
         left -= needed
 
 
-def require_same_samples(parts: Sequence[Part]) -> None:
+def require_same_samples(groups: Sequence[tuple[str, list[str]]]) -> None:
     """Otherwise a sample that one group lacks would shift its labels against the other's images."""
-    groups = [(part.name, part.rows.names) for part in parts if isinstance(part.rows, Samples)]
     for (first, firsts), (second, seconds) in itertools.pairwise(groups):
         if (place := _first_mismatch(list(map(_words, firsts)), list(map(_words, seconds)))) is not None:
             one, other = firsts[place], seconds[place]
@@ -133,3 +132,34 @@ def _without_shared_ends(names: list[_Words]) -> list[_Words]:
         shared = list(itertools.takewhile(lambda words: len(set(words)) == 1, zip(*names, strict=False)))
         names = [words[len(shared) :][::-1] for words in names]
     return names
+
+
+def require_no_broken_link(group: Any, name: str, what: str) -> None:
+    """For a name that could not be opened, which h5py reports as if it were not there."""
+    import h5py
+
+    soft = None
+    for _ in range(_MOST_LINKS):
+        group = group.file if name.startswith("/") else group
+        for step in filter(None, name.split("/")):
+            if not isinstance(group, h5py.Group) or not group.id.links.exists(
+                step.encode(errors="surrogateescape")
+            ):
+                link = None
+                break
+            if (member := group.get(step)) is None:
+                link = group.get(step, getlink=True)
+                break
+            group = member
+        else:
+            return
+        if isinstance(link, h5py.ExternalLink):
+            raise KeyError(
+                f"{what} is behind a broken external link: {posixpath.join(group.name, step)} points to "
+                f"{link.path!r} in {link.filename}. That file is missing, is open for writing, or lacks it."
+            )
+        if not isinstance(link, h5py.SoftLink):
+            break
+        soft = name = link.path
+    if soft is not None:
+        raise KeyError(f"{what} is behind a broken soft link, which points to {soft!r}")

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from cudabind.errors import Closed
 from cudabind.train.checks import at_least
 from cudabind.train.data.sources import data_loaders
-from cudabind.train.data.sources.filling import read_through
+from cudabind.train.data.sources.data_loaders import order_of_loader, rest_of
 from cudabind.train.data.sources.forms import BatchForm
 from cudabind.train.data.sources.loaders import raise_if_abandoned
 from cudabind.train.data.sources.protocol import (
@@ -22,9 +22,9 @@ from cudabind.train.data.sources.protocol import (
     begins_epoch,
     checked_rank,
     length_of,
+    read_through,
     total_batches,
 )
-from cudabind.train.data.sources.recutting import order_of_loader, rest_of
 
 END = object()
 

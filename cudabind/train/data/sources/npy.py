@@ -7,8 +7,7 @@ from typing import Unpack
 
 import numpy as np
 
-from cudabind.train.data.sources.file_changes import MappedFile, unchanged
-from cudabind.train.data.sources.files import FileSource, Part, opening
+from cudabind.train.data.sources.files import FileSource, MappedFile, Part, opening, unchanged
 from cudabind.train.data.sources.paths import PathLike, existing_files, listing
 from cudabind.train.data.sources.protocol import row_field
 from cudabind.train.data.sources.rows import OrderSettings

@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 
 from cudabind.train.data.sources import data_loaders
 from cudabind.train.data.sources.datasets import DatasetSource
-from cudabind.train.data.sources.filling import is_built_in
-from cudabind.train.data.sources.protocol import Source, batched, bytes_of
+from cudabind.train.data.sources.protocol import Source, batched, bytes_of, is_built_in
 from cudabind.train.data.sources.rows import RowSource
 
 _MOST_BYTES, _MOST_ROWS, _LEAST_ROWS = 1 << 20, 1024, 4

@@ -8,10 +8,19 @@ from typing import Any, Final
 from numpy.typing import NDArray
 
 from cudabind.errors import Closed
-from cudabind.train.data.sources.filling import fill_of, new_arrays, read_through
 from cudabind.train.data.sources.forms import copy_into
 from cudabind.train.data.sources.loaders import raise_if_abandoned, this_reader
-from cudabind.train.data.sources.protocol import Field, Filled, Internals, Room, Source, internals_of
+from cudabind.train.data.sources.protocol import (
+    Field,
+    Filled,
+    Internals,
+    Room,
+    Source,
+    fill_of,
+    internals_of,
+    new_arrays,
+    read_through,
+)
 
 _ROUNDS_KEPT = 4  # behind a rank's latest, so that it can seek back to a batch that it had fetched ahead
 _ROUNDS_APART = 16  # that the ranks' positions may be, after a stop while the source was stalled
