@@ -12,18 +12,13 @@ from cudabind.train.data.prefetch.prefetcher import Prefetcher
 from cudabind.train.data.prefetch.slots import Slot
 from cudabind.train.data.sources.iterables import IterableSource
 from cudabind.train.data.sources.rows import Order, RowSource, Start
-from cudabind.train.data.sources.same_rows import has_fixed_rows, require_own_rows
+from cudabind.train.data.sources.same_rows import has_fixed_rows
 from cudabind.train.data.sources.sharding import Shard
 
 
 def require_delivery(batches: object, stream: Stream) -> None:
     if isinstance(batches, Prefetcher) and batches.stream is not stream:
         raise ValueError("the Prefetcher must deliver to the solver's own stream")
-
-
-def require_own_data(batches: object, rank: int, from_every_rank: Callable[[object], list[Any]]) -> None:
-    """Collective. Refuses ranks whose sources would give the same rows."""
-    require_own_rows(batches._source if isinstance(batches, Prefetcher) else None, rank, from_every_rank)
 
 
 def _forget(reference: weakref.ref[Order], start: Start) -> None:
@@ -108,11 +103,6 @@ class PeekableBatches:
                 total += (order.start.batch - order.index_at(*order.start[1:])) / self.sharded_to
             return total - int(self._batches.position)
         return None if (left := operator.length_hint(self._iterator, -1)) < 0 else left
-
-    @property
-    def strides(self) -> dict[str, Any]:
-        """What a position means, if the batches say."""
-        return {name: getattr(self._batches, name, None) for name in ("batch_size", "batches_per_epoch")}
 
     def seek(self, position: int | None, start: Start | None = None) -> None:
         """`start` takes the place of the one that the source's order has."""

@@ -22,33 +22,23 @@ def progress_of(peekable: PeekableBatches, rank: int) -> dict[str, Any]:
     order, iterable = peekable.order, peekable.iterable()
     data = _of_ready_batches(iterable)
     if order is not None and position is not None:
-        data |= _of_progress(order, position * sharded_to + rank % sharded_to, sharded_to)
-        data |= _of_rows(order) if iterable is None else _of_sampler(iterable, order)
+        data |= {
+            "drop_last": bool(order.drop_last),
+            "shards": order.size * sharded_to,
+            "next": order.place_of(position * sharded_to + rank % sharded_to),  # this rank's next batch
+            "start": order.start,
+        }
+        if iterable is None:
+            data["rows"] = order.rows
+            data["order"] = f"shuffled with seed {order.seed}" if order.shuffle else _IN_ORDER
+        else:  # a collator may give any number of rows, so a batch does not tell how many samples it took
+            data["samples_per_batch"] = order.batch_size
+            if iterable._batches is not None and (rows := rows_sampled(iterable._batches, order)) is not None:
+                data["sampled"] = rows
         if (source := peekable.arrays()) is not None:
             data |= contents_of(source)
-    return peekable.strides | {"position": position, "data": data | {"dealt": sharded_to > 1}}
-
-
-def _of_rows(order: Order) -> dict[str, Any]:
-    return {"rows": order.rows, "order": f"shuffled with seed {order.seed}" if order.shuffle else _IN_ORDER}
-
-
-def _of_sampler(source: IterableSource, order: Order) -> dict[str, Any]:
-    """A collator may give any number of rows, so a batch's own does not tell how many samples it took."""
-    known = {"samples_per_batch": order.batch_size}
-    if source._batches is not None and (rows := rows_sampled(source._batches, order)) is not None:
-        known["sampled"] = rows
-    return known
-
-
-def _of_progress(order: Order, index: int, sharded_to: int) -> dict[str, Any]:
-    """`index` is the number of the source's next batch for this rank."""
-    return {
-        "drop_last": bool(order.drop_last),
-        "shards": order.size * sharded_to,
-        "next": order.place_of(index),
-        "start": order.start,
-    }
+    strides = {name: getattr(peekable._batches, name, None) for name in ("batch_size", "batches_per_epoch")}
+    return strides | {"position": position, "data": data | {"dealt": sharded_to > 1}}
 
 
 def _of_ready_batches(source: IterableSource | None) -> dict[str, Any]:

@@ -15,7 +15,9 @@ from cudabind.core import Stream
 from cudabind.errors import CaptureError, Closed, Error
 from cudabind.train.batches import Batch
 from cudabind.train.checks import at_least
-from cudabind.train.data.peekable import PeekableBatches, require_delivery, require_own_data
+from cudabind.train.data.peekable import PeekableBatches, require_delivery
+from cudabind.train.data.prefetch.prefetcher import Prefetcher
+from cudabind.train.data.sources.same_rows import require_own_rows
 from cudabind.train.distributed.exchanges.gradients import AverageGradients
 from cudabind.train.distributed.exchanges.replica import Exchange, ExchangeRunner
 from cudabind.train.distributed.peers import Peers, aborting_at_timeout
@@ -157,7 +159,8 @@ class Solver:
                 if comm is not None:
                     self._stop_requests.built_at = wait_for_workers(comm)
                     self._replicas.start(settings)
-                    require_own_data(batches, comm.rank, Peers(comm, stream, timeout).from_every_rank)
+                    source = batches._source if isinstance(batches, Prefetcher) else None
+                    require_own_rows(source, comm.rank, Peers(comm, stream, timeout).from_every_rank)
                     self._intake.join_ranks(timeout)
                 for each in callbacks:
                     each._prepare(self)

@@ -6,7 +6,7 @@ import pytest
 import cudabind as cb
 from cudabind import train
 from cudabind.train.data.sources.loaders import raise_if_abandoned, this_reader
-from cudabind.train.data.sources.sharding import Sharder
+from cudabind.train.data.sources.sharding import Shard, Sharder
 from support.crews import DIED
 from support.rules import caffe, samples
 from support.sharing import ADAM, ADAM_BY_HAND, EXCHANGES, Layered
@@ -152,7 +152,7 @@ def test_ranks_at_uneven_positions_resume_batches_that_can_be_read_once(first):
     )
 
     def read(rank, index):
-        return sharder.read(rank, index, out) and out[0].item()
+        return Shard(sharder, rank).read(index, out) and out[0].item()
 
     assert [read(0, 0), read(1, 0)] == [0, 1]
     order = [*[(0, 103), (1, 100)][:: 1 - 2 * first], (1, 101), (0, 104)]
@@ -164,10 +164,10 @@ def test_ranks_at_uneven_positions_resume_batches_that_can_be_read_once(first):
 def test_a_rank_that_has_yet_to_seek_leaves_the_others_place_alone():
     sharder = Sharder(train.IterableSource(np.full(1, it) for it in range(999)), [0, 1], 2)
     out = [np.empty(1, int)]
-    sharder.read(0, 100, out)
+    Shard(sharder, 0).read(100, out)
     with pytest.raises(ValueError, match="cannot go back"):
-        sharder.read(1, 2, out)
-    assert [sharder.read(rank, 101, out) and out[0].item() for rank in (0, 1)] == [202, 203]
+        Shard(sharder, 1).read(2, out)
+    assert [Shard(sharder, rank).read(101, out) and out[0].item() for rank in (0, 1)] == [202, 203]
 
 
 def test_a_read_that_a_seek_abandons_fails_no_later_one(monkeypatch):
@@ -182,9 +182,9 @@ def test_a_read_that_a_seek_abandons_fails_no_later_one(monkeypatch):
     sharder, out, first = Sharder(Source((np.arange(99),), 1), [0, 1], 2), [np.empty(1, int)], True
     monkeypatch.setattr(this_reader, "abandoned", lambda: first and bool(abandon))
     with pytest.raises(cb.Closed):
-        sharder.read(1, 0, out)
+        Shard(sharder, 1).read(0, out)
     first = False
-    assert [sharder.read(rank, 5, out) and out[0].item() for rank in (0, 1)] == [10, 11]
+    assert [Shard(sharder, rank).read(5, out) and out[0].item() for rank in (0, 1)] == [10, 11]
 
 
 def test_a_rank_whose_rows_ended_before_the_snapshot_keeps_its_buffers(team, tmp_path):

@@ -177,14 +177,11 @@ def _lock_if_fitting(source: ArraySource, number: int, device: Device, depth: in
     if _owner(array) is None or span.nbytes > 2 * array.nbytes or source._order.epochs in (0, 1):
         return None
     memory, slots = device.memory(), depth * sum(map(bytes_of, source.fields))
-    if (
-        memory.locked_bytes - memory.cached_pinned_bytes + slots + span.nbytes
-        > _SHARE_OF_CAP * device.pinned_limit
-    ):
+    in_use = memory.locked_bytes - memory.cached_pinned_bytes
+    if in_use + slots + span.nbytes > _SHARE_OF_CAP * device.pinned_limit:
         return None
-    if (
-        memory.cached_pinned_bytes > span.nbytes // 2
-    ):  # or a loop over shards would pile up those of prefetchers that it only drops
+    # Or a loop over shards would pile up those of prefetchers that it only drops.
+    if memory.cached_pinned_bytes > span.nbytes // 2:
         device.trim(timeout=_TRIM_SECONDS)
     return device.register(span)
 

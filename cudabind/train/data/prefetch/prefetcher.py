@@ -67,8 +67,12 @@ class Prefetcher:
         self.batches_per_epoch: Final[int | None] = getattr(source, "batches_per_epoch", None)
         self._total_batches = internals_of(source)._total_batches
         self._ranks: int = getattr(source, "size", 1)  # among which the data is split
-        self.batch_size: Final = _batch_size_of(source)  # of a full batch
-        self._length = _epoch_length(source)
+        if (rows := internals_of(source)._batch_size) is None:
+            rows = int(source.fields[0][0][0]) if source.fields else 0
+        self.batch_size: Final = rows  # of a full batch
+        if (length := self.batches_per_epoch) is None:
+            length = length_of(source._batches if isinstance(source, IterableSource) else source)
+        self._length = length
         # A framework on the CPU computes at once, and not in the stream's order.
         self._waits_on_host = wrap is not None and stream.device.kind == "host"
         slots = Slots(source, stream, depth, fitted(transform, source), in_place, wrap)
@@ -316,15 +320,3 @@ def _as_source(given: Source | Iterable[object]) -> Source:
     if (len(rows) > 1 or () in rows) and not changes_shape(given):
         raise ValueError(f"a source's fields must all have the same number of rows: {given.fields}")
     return given
-
-
-def _batch_size_of(source: Source) -> int:
-    if (rows := internals_of(source)._batch_size) is not None:
-        return rows
-    return int(source.fields[0][0][0]) if source.fields else 0
-
-
-def _epoch_length(source: Source) -> int | None:
-    if (length := getattr(source, "batches_per_epoch", None)) is not None:
-        return int(length)
-    return length_of(source._batches if isinstance(source, IterableSource) else source)

@@ -114,8 +114,7 @@ class Meter:
     """Whoever loads writes `loading` and `link`, and the consumer the rest."""
 
     def __init__(self, device: Device, depth: int, in_place: bool) -> None:
-        self.began = self.latest = self.waited = 0.0
-        self.loading = 0.0
+        self.began = self.latest = self.waited = self.loading = 0.0
         pending = 2 * depth + 1  # as far as the consumer can be ahead of its stream
         self.stalls, self.link = Stopwatch(device, pending), Stopwatch(device, pending)
         # For batches that were not loaded when asked for. A sample would miss a rare, long stall.
@@ -143,6 +142,5 @@ class Meter:
         )
 
     def close(self) -> None:
-        self.stalls.close()
-        self.late_stalls.close()
-        self.link.close()
+        for stopwatch in (self.stalls, self.late_stalls, self.link):
+            stopwatch.close()

@@ -1,6 +1,6 @@
 """Batches from arrays in memory."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from cudabind.core import RowGather
 from cudabind.train.data.sources.items import Columns, builder
-from cudabind.train.data.sources.protocol import Build, batches_of, row_field
+from cudabind.train.data.sources.protocol import Build, row_field
 from cudabind.train.data.sources.rows import Order, RowSource
 
 
@@ -57,7 +57,7 @@ class ArraySource(RowSource):
         order = Order(len(self._arrays[0]), batch_size, shuffle, seed, rank, size, epochs, drop_last)
         super().__init__(order, rows)
 
-    def _load(self, rows: NDArray[np.int64], out: Sequence[NDArray[Any]], epoch: int) -> None:
+    def _load(self, rows: NDArray[np.int64], out: Sequence[NDArray[Any]]) -> None:
         self._gather.into(out)(rows)
 
     def _builder(self, index: int) -> Build | None:
@@ -66,7 +66,3 @@ class ArraySource(RowSource):
         rows = self._rows_of(index)
         lists = {path: column[rows].tolist() for path, column in self._objects.items()}
         return builder(self._outline, self._paths, lists)
-
-    def __iter__(self) -> Iterator[Any]:
-        """Every batch from the first, in new arrays."""
-        return batches_of(self)

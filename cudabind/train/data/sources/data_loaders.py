@@ -16,18 +16,18 @@ _DRAWING = "RandomSampler", "SubsetRandomSampler", "WeightedRandomSampler"
 _UNCOUNTED = 1 << 48  # stands for the rows of a stream that is read until it ends
 
 
-def _classes(*names: str) -> tuple[type, ...]:
+def _torchs(*names: str) -> tuple[Any, ...]:
     module = sys.modules.get("torch.utils.data")
     return tuple(getattr(module, name) for name in names) if module else ()
 
 
 def is_torchs(it: object, *names: str) -> bool:
-    return isinstance(it, _classes(*names))
+    return isinstance(it, _torchs(*names))
 
 
 def fails_by_the_batch(batches: Any) -> bool:
     """Whether a sample's exception costs exactly its batch. An IterableDataset's may cost all the rest."""
-    return is_torchs(batches, "DataLoader") and not is_torchs(batches.dataset, "IterableDataset")
+    return is_torchs(batches, "DataLoader") and not _is_stream(batches)
 
 
 def is_timeout(error: Exception) -> bool:
@@ -36,8 +36,7 @@ def is_timeout(error: Exception) -> bool:
 
 
 def collation_by(function: object, samples: int | None) -> Collation:
-    module = sys.modules.get("torch.utils.data")
-    stacks = module is not None and function is module.default_collate
+    stacks = any(function is it for it in _torchs("default_collate"))
     return Collation(stacks, not stacks, samples)
 
 
@@ -45,7 +44,7 @@ def collation_of(loader: Any) -> Collation:
     """Of its first batch."""
     if not is_torchs(loader, "DataLoader") or (batcher := loader.batch_sampler) is None:
         return Collation()
-    rows = length_of(batcher.sampler) if type(batcher) in _classes("BatchSampler") else None
+    rows = length_of(batcher.sampler) if type(batcher) in _torchs("BatchSampler") else None
     return collation_by(loader.collate_fn, None if rows is None else min(batcher.batch_size, rows))
 
 
@@ -73,7 +72,7 @@ def shuffles_anew(loader: object) -> bool:
 
 def can_be_seeded(loader: object) -> bool:
     """Not with any sampler but torch's own: one that shards may count on the same order on all ranks."""
-    plain = _classes(*_DRAWING, "BatchSampler", "SequentialSampler")
+    plain = _torchs(*_DRAWING, "BatchSampler", "SequentialSampler")
     return all(type(it) in plain for it in _samplers(loader))
 
 
@@ -97,11 +96,9 @@ def set_generators(loader: Any, seed: int, rank: int, epoch: int) -> None:
         owner.generator = generator.manual_seed(bits.random_raw())
 
 
-def _is_exactly(it: object, name: str) -> bool:
+def _is_exactly(it: Any, name: str) -> bool:
     """A subclass that iterates in its own way may give anything."""
-    if not is_torchs(it, name):
-        return False
-    return getattr(type(it), "__iter__", None) is getattr(sys.modules["torch.utils.data"], name).__iter__
+    return is_torchs(it, name) and type(it).__iter__ is _torchs(name)[0].__iter__
 
 
 def _batcher_name(loader: Any) -> str:

@@ -1,10 +1,10 @@
 """Batches from an indexable dataset, loaded sample by sample."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from contextvars import ContextVar
-from typing import Any, Protocol, TypeVar, Unpack
+from typing import Any, Protocol, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,11 +15,9 @@ from cudabind.train.data.sources.fingerprints import fingerprint, names_of, prob
 from cudabind.train.data.sources.forms import BatchForm, SampleForm
 from cudabind.train.data.sources.items import Parts
 from cudabind.train.data.sources.loaders import Loaders
-from cudabind.train.data.sources.protocol import Filled, Room, batches_of, begins_epoch, read_through
+from cudabind.train.data.sources.protocol import Filled, Room, begins_epoch, read_through
 from cudabind.train.data.sources.rows import OrderSettings, RowSource, order_of
 from cudabind.train.data.sources.shuffling import Purpose, random_bits
-
-_T = TypeVar("_T")
 
 
 class _Dataset(Protocol):
@@ -37,14 +35,6 @@ class _Loading:
 
 
 _loading: ContextVar[_Loading] = ContextVar("loading")
-
-
-def _apart(sample: object) -> Parts:
-    return Parts(sample, is_sample=True)
-
-
-def _as_it_is(sample: object) -> object:
-    return sample
 
 
 def sample_random() -> np.random.Generator:
@@ -99,11 +89,11 @@ class DatasetSource(RowSource):
         self._paths = []
         rows, fields = order_of(len(dataset), batch_size, order), []
         if rows.rows and collate is None:
-            self._form = SampleForm(first := self._sample(rows.seed, 0, 0, _apart))
+            self._form = SampleForm(first := self._sample(rows.seed, 0, 0, apart=True))
             self._paths, fields = list(self._form.rows), list(self._form.rows.values())
         elif rows.rows and collate is not None:
             count = min(rows.rows, rows.batch_size)
-            batch = collate([self._sample(rows.seed, 0, row, _as_it_is) for row in range(count)])
+            batch = collate([self._sample(rows.seed, 0, row) for row in range(count)])
             self._form, first = BatchForm(batch, collation_by(collate, count)), Parts(batch, is_sample=False)
             self._paths = self._form.paths
             fields = [it._replace(shape=it.shape[1:]) for it in self._form.fields[: len(self._paths)]]
@@ -111,10 +101,11 @@ class DatasetSource(RowSource):
         self._batch_size = rows.batch_size if rows.rows else 0
         super().__init__(rows, fields)
 
-    def _sample(self, seed: int, epoch: int, row: int, then: Callable[[object], _T]) -> _T:
+    def _sample(self, seed: int, epoch: int, row: int, apart: bool = False) -> Any:
         token = _loading.set(_Loading(seed, epoch, row))
         try:
-            return then(self._dataset[row])
+            sample = self._dataset[row]
+            return Parts(sample, is_sample=True) if apart else sample
         except Exception as error:
             error.add_note(f"Raised while loading sample {row}, in epoch {epoch}.")
             raise
@@ -129,7 +120,7 @@ class DatasetSource(RowSource):
         """With one thread, draws from global generators repeat, whenever this comes between two batches."""
 
         def load(epoch: int, row: int) -> object:
-            sample = self._sample(self.seed, epoch, row, _as_it_is)
+            sample = self._sample(self.seed, epoch, row)
             return sample if self._collate is None else self._collate([sample])
 
         with self._lock, undoing_global_draws() if self._is_alone else nullcontext():
@@ -144,12 +135,12 @@ class DatasetSource(RowSource):
             return None
         numbers, epoch = rows.tolist(), self._order.locate(index)[0]
         if isinstance(form, BatchForm):
-            return self._fill_collated(form, numbers, index, room)
+            return form.fill(self._collated(form, numbers, epoch), index, room)
         out = room(self.fields)
         objects: list[dict[str, object]] = [{}] * len(numbers)
 
         def load(place: int) -> None:
-            parts = self._sample(self.seed, epoch, row := numbers[place], _apart)
+            parts = self._sample(self.seed, epoch, row := numbers[place], apart=True)
             for batch, array in zip(out, form.in_order(parts, f"sample {row}"), strict=True):
                 batch[place] = array
             objects[place] = parts.objects
@@ -157,19 +148,19 @@ class DatasetSource(RowSource):
         self._loaders.run(load, len(numbers))
         return Filled(form.builder(objects), None if len(numbers) == len(out[0]) else len(numbers))
 
-    def _fill_collated(self, form: BatchForm, numbers: list[int], index: int, room: Room) -> Filled:
+    def _collated(self, form: BatchForm, numbers: list[int], epoch: int) -> object:
         assert self._collate is not None
         # Few collators take an empty list. So a rank without rows collates row 0, and drops it.
-        wanted, epoch = numbers or [0], self._order.locate(index)[0]
+        wanted = numbers or [0]
         samples: list[object] = [None] * len(wanted)
 
         def load(place: int) -> None:
-            samples[place] = self._sample(self.seed, epoch, wanted[place], _as_it_is)
+            samples[place] = self._sample(self.seed, epoch, wanted[place])
 
         self._loaders.run(load, len(wanted))
         with self._lock:
             batch = self._collate(samples)
-        return form.fill(batch if numbers else form.without_rows(batch), index, room)
+        return batch if numbers else form.without_rows(batch)
 
     def read(self, index: int, out: Sequence[NDArray[Any]]) -> int | None:
         """Write batch `index` into the first rows of `out`, and return how many. Past the end, None.
@@ -184,10 +175,6 @@ class DatasetSource(RowSource):
 
     def _begins_epoch(self, index: int) -> bool:
         return begins_epoch(index, self._order.locate)
-
-    def __iter__(self) -> Iterator[Any]:
-        """Every batch from the first, in new arrays."""
-        return batches_of(self)
 
     def _release(self) -> None:
         self._loaders.close()

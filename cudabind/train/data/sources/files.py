@@ -35,6 +35,10 @@ _stamp_of = attrgetter("st_mtime_ns", "st_size", "st_ino")
 _descriptor, _first_stamp = attrgetter("_descriptor"), attrgetter("_stamp")
 
 
+Task = Callable[[], object]
+Numbers = NDArray[np.int64]
+
+
 class WatchedFile:
     """One that is read by its name, so that another file under that name is a change too."""
 
@@ -167,20 +171,14 @@ class MappedRows:
     def __len__(self) -> int:
         return len(self._array)
 
-    def tasks(
-        self, rows: NDArray[np.int64], out: NDArray[Any], places: NDArray[np.int64]
-    ) -> list[Callable[[], None]]:
+    def tasks(self, rows: Numbers, out: NDArray[Any], places: Numbers) -> list[Task]:
         return [partial(self._read, rows, out, places)]
 
-    def _read(self, rows: NDArray[np.int64], out: NDArray[Any], places: NDArray[np.int64]) -> None:
+    def _read(self, rows: Numbers, out: NDArray[Any], places: Numbers) -> None:
         raw = np.empty((len(rows), self._raw.shape[1]), self._raw.dtype)
         self._gather.into([raw])(rows)
         shape = len(rows), *self._array.shape[1:]
         out[places] = raw.view(self._array.dtype).reshape(shape, order="F" if self._is_fortran else "C")
-
-
-Task = Callable[[], object]
-Numbers = NDArray[np.int64]
 
 
 @contextmanager
@@ -224,7 +222,8 @@ class _Column:
         self.is_mapped = len(arrays) == len(parts)
         self.arrays = as_native(arrays) if self.is_mapped else []  # if one gather can take them
         self.swapped = bool(self.arrays) and self.arrays[0].dtype != arrays[0].dtype
-        self._readers = [] if self.arrays else [_reader_of(part.rows) for part in parts]
+        others = [] if self.arrays else [part.rows for part in parts]
+        self._readers = [MappedRows(it) if isinstance(it, np.ndarray) else it for it in others]
 
     def tasks(self, rows: Numbers, out: NDArray[Any]) -> Iterator[Task]:
         for number, places in grouped(_numbers(self.starts, rows)):
@@ -234,28 +233,6 @@ class _Column:
 def _numbers(starts: Numbers, rows: Numbers) -> Numbers:
     """Of the spans that hold these rows."""
     return starts[1:].searchsorted(rows, "right")
-
-
-class _Files:
-    """Which files a batch comes from, looked up once for all fields."""
-
-    def __init__(self, columns: Sequence[_Column]) -> None:
-        self._starts = np.unique(np.concatenate([column.starts for column in columns]))
-        firsts = self._starts[:-1]
-        parts = [[column.parts[number] for number in _numbers(column.starts, firsts)] for column in columns]
-        self._by_span = [
-            list({file for it in span for file in it.files}) for span in zip(*parts, strict=True)
-        ]
-
-    def holding(self, rows: Numbers) -> list[WatchedFile]:
-        if len(spans := self._by_span) == 1:
-            return spans[0]
-        numbers = set(_numbers(self._starts, rows).tolist())
-        return list({file for number in numbers for file in spans[number]})
-
-
-def _reader_of(rows: NDArray[Any] | Reader) -> Reader:
-    return MappedRows(rows) if isinstance(rows, np.ndarray) else rows
 
 
 def grouped(numbers: Numbers) -> Iterator[tuple[int, Numbers]]:
@@ -270,12 +247,17 @@ class _Contents:
 
     def __init__(self, columns: Sequence[_Column], threads: int | None) -> None:
         self._columns, self._loaders = columns, Loaders(threads)
-        self._files, mapped = _Files(columns), [column.arrays for column in columns if column.arrays]
+        mapped = [column.arrays for column in columns if column.arrays]
         self._gather = RowGather(mapped) if mapped else None
         self._has_unmapped = not all(column.is_mapped for column in columns)
+        # Which files each span of rows comes from, looked up once for all fields.
+        self._starts = np.unique(np.concatenate([column.starts for column in columns]))
+        parts = [[it.parts[number] for number in _numbers(it.starts, self._starts[:-1])] for it in columns]
+        self._files = [{file for it in span for file in it.files} for span in zip(*parts, strict=True)]
 
     def load(self, rows: Numbers, out: Sequence[NDArray[Any]]) -> None:
-        files = self._files.holding(rows)
+        spans = [0] if len(self._files) == 1 else set(_numbers(self._starts, rows).tolist())
+        files = list({file for span in spans for file in self._files[span]})
         if self._has_unmapped:  # HDF5 is not to parse a file that has changed under it
             require_unchanged(files)
         try:
@@ -309,7 +291,7 @@ class FileSource(RowSource):
         rows = int(columns[0].starts[-1])
         super().__init__(order_of(rows, batch_size, order), [column.parts[0].row for column in columns])
 
-    def _load(self, rows: Numbers, out: Sequence[NDArray[Any]], epoch: int) -> None:
+    def _load(self, rows: Numbers, out: Sequence[NDArray[Any]]) -> None:
         contents = self._contents
         self._require_open()
         assert contents is not None

@@ -152,6 +152,8 @@ class BatchForm:
         self.fields = list(self._first.values())
         # The fields that have the same number in every batch.
         self.paths = paths[: next((n for n, path in enumerate(paths) if path in listed), None)]
+        firsts = zip(self.paths, self.fields, strict=False)
+        self._empty = {path: Field((0, *shape[1:]), dtype) for path, (shape, dtype) in firsts}
         lengths = {field.shape[:1] for field in self.fields}
         self.is_even = not of_rows and len(lengths) == 1 and () not in lengths
         lengths_of_rows = (len(each) for each in of_rows.values() if paths[0] in leaves(each))
@@ -178,7 +180,7 @@ class BatchForm:
             _require_arrays(parts, what)
         self._require_dtypes(parts, fields, what)
         # An absent array leaves an empty one, since transforms go by the fields' numbers.
-        fields = {path: fields.get(path) or _without_rows(self._first[path]) for path in self.paths} | fields
+        fields = self._empty | fields
         for path, target in zip(fields, room(tuple(fields.values())), strict=True):
             if path in parts.arrays:
                 copy_into(target, parts.arrays[path])
@@ -200,10 +202,6 @@ class BatchForm:
             if path not in parts.listed and 0 not in shape:  # [] has no dtype
                 first = self._dtypes.setdefault(path, (dtype, what + path))
                 require_dtype(dtype, what + path, *first, _ONE_DTYPE)
-
-
-def _without_rows(field: Field) -> Field:
-    return field._replace(shape=(0, *field.shape[1:]))
 
 
 def _apart(batch: object, index: int, fields: Collection[str] | None = None, is_rows: bool = False) -> Parts:

@@ -6,7 +6,7 @@ import re
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -83,7 +83,7 @@ class _Opener:
             raise Unavailable("HDF5Source needs h5py: install cudabind's hdf5 extra") from error
         self._h5py = h5py
         self._room = _MOST_BYTES_DECODED
-        self._mapped: dict[str, MappedFile] = {}
+        self._map = cache(lambda name: MappedFile(Path(name)))
 
     def files_in(self, path: Path) -> list[Path]:
         is_data = path.suffix.lower() in _SUFFIXES or self._h5py.is_hdf5(path)
@@ -120,11 +120,6 @@ class _Opener:
                 return Part(what, files, row, found[()].astype(row.dtype, copy=False))
         return Part(what, files, row, for_dataset(found, what))
 
-    def _map(self, name: str) -> MappedFile:
-        if name not in self._mapped:
-            self._mapped[name] = MappedFile(Path(name))
-        return self._mapped[name]
-
     def _names(self, file: Any) -> Iterator[str]:
         """Level by level, so that a group's many samples come last."""
         groups = [file]
@@ -156,11 +151,9 @@ def _is_stored_as_numpy_would(dataset: Any) -> bool:
 
 def offset_of(dataset: Any) -> int | None:
     """Where in its file the dataset lies as a C-contiguous array, if it does."""
-    plain = not (dataset.chunks or dataset.external or dataset.is_virtual) and _is_stored_as_numpy_would(
-        dataset
-    )
+    plain = not (dataset.chunks or dataset.external or dataset.is_virtual)
     written = dataset.id.get_storage_size() == dataset.size * dataset.dtype.itemsize > 0
-    return dataset.id.get_offset() if plain and written else None
+    return dataset.id.get_offset() if plain and written and _is_stored_as_numpy_would(dataset) else None
 
 
 class Selected:

@@ -6,7 +6,6 @@ It imports neither pandas nor Arrow.
 import array as std_array
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
 from numbers import Number
 from typing import Any
 
@@ -65,13 +64,11 @@ class Columns:
         if has_columns(data):
             self.outline = self._named(data, "")
         else:
-            fields = enumerate(data if isinstance(data, tuple | list) else [data])
+            fields = {f"[{n}]": it for n, it in enumerate(data if isinstance(data, tuple | list) else [data])}
             # A table among the arrays is one matrix, as in (frame[features], frame["label"]).
             self.outline = tuple(
-                self._named(it, f"[{n}]")
-                if isinstance(it, Mapping)
-                else self._add(as_field(it, f"[{n}]"), f"[{n}]")
-                for n, it in fields
+                self._named(it, path) if isinstance(it, Mapping) else self._add(as_field(it, path), path)
+                for path, it in fields.items()
             )
 
     def _named(self, data: Any, path: str) -> object:
@@ -163,8 +160,10 @@ class Parts:
             self.has_mapping = True
             return {key: self._collect(value, f"{path}[{key!r}]", is_inner) for key, value in item.items()}
         is_listed = is_inner and self._fields is not None and path not in self._fields
+        array = None
         if not isinstance(item, tuple | list):
-            array = _as_array(item, path, self._is_sample)
+            if _is_array(item) or (self._is_sample and isinstance(item, Number)):
+                array = None if (field := as_field(item, path)).dtype.hasobject else field
         elif not (path or _is_numbers(item)):
             return self._collect_each(item, path)
         elif not is_listed and self._is_one_array(item, path):
@@ -174,8 +173,6 @@ class Parts:
                 return self._collect_each(item, path)
         elif _has_structure(item) if self._is_sample else _holds_arrays(item):
             return self._collect_each(item, path)
-        else:
-            array = None
         if array is None:
             self.objects[path] = item
         else:
@@ -209,12 +206,6 @@ def _is_array(item: object) -> bool:
     )
 
 
-def _as_array(item: object, path: str, numbers_too: bool) -> NDArray[Any] | None:
-    if not (_is_array(item) or (numbers_too and isinstance(item, Number))):
-        return None
-    return None if (array := as_field(item, path)).dtype.hasobject else array
-
-
 def _is_numbers(item: Any) -> bool:
     """NumPy's scalars of several dtypes stay fields of their own, or a label would turn into a float."""
     kinds = set(map(type, item)) if isinstance(item, list) else set()
@@ -240,12 +231,8 @@ def _nests_numbers(item: Any) -> bool:
         return True
     if not isinstance(item, tuple | list):
         return _is_scalar(item)
-    filled = list(filter(_is_filled, item))
+    filled = [it for it in item if not isinstance(it, tuple | list) or it]
     return bool(filled) and all(map(_nests_numbers, filled))
-
-
-def _is_filled(item: object) -> bool:
-    return not isinstance(item, tuple | list) or bool(item)
 
 
 def _has_structure(item: object) -> bool:
@@ -256,13 +243,9 @@ def _has_structure(item: object) -> bool:
 
 def builder(outline: object, paths: Sequence[str], objects: Mapping[str, object]) -> Build | None:
     """Puts the arrays, which come in the order of `paths`, and the objects in their places."""
-    return None if outline == tuple(paths) and not objects else partial(_build, outline, paths, objects)
-
-
-def _build(
-    outline: object, paths: Sequence[str], objects: Mapping[str, object], arrays: Sequence[Any]
-) -> Any:
-    return map_leaves(dict(zip(paths, arrays, strict=True), **objects).__getitem__, outline)
+    if outline == tuple(paths) and not objects:
+        return None
+    return lambda arrays: map_leaves(dict(zip(paths, arrays, strict=True), **objects).__getitem__, outline)
 
 
 def require_dtype(

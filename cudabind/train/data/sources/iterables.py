@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from cudabind.errors import Closed
 from cudabind.train.checks import at_least
 from cudabind.train.data.sources import data_loaders
-from cudabind.train.data.sources.data_loaders import order_of_loader, rest_of
 from cudabind.train.data.sources.forms import BatchForm
 from cudabind.train.data.sources.loaders import raise_if_abandoned
 from cudabind.train.data.sources.protocol import (
@@ -20,11 +19,10 @@ from cudabind.train.data.sources.protocol import (
     Internals,
     Room,
     begins_epoch,
-    checked_rank,
     length_of,
     read_through,
-    total_batches,
 )
+from cudabind.train.data.sources.rows import checked_rank, total_batches
 
 END = object()
 
@@ -135,7 +133,7 @@ class IterableSource(Internals):
         length = self.batches_per_epoch or length_of(batches, operator.length_hint) or None
         self._total_batches = total_batches(length, self._epochs)
         self._batches: Iterable[object] | None = batches
-        self._order = order_of_loader(batches, has_epochs=epochs != 1)
+        self._order = data_loaders.order_of_loader(batches, has_epochs=epochs != 1)
         self._pass: Pass | None = self._begin(batches, 0)
         self._first = self._pass.take()
         collation = data_loaders.collation_of(batches)
@@ -154,7 +152,7 @@ class IterableSource(Internals):
             data_loaders.set_generators(batches, self.seed, self.rank, epoch)
         if not place or self._order is None:
             return Pass(batches, epoch)
-        rest, unwanted = rest_of(batches, self._order, place)
+        rest, unwanted = data_loaders.rest_of(batches, self._order, place)
         return Pass(rest, epoch, place, unwanted)
 
     def _locate(self, index: int) -> tuple[int, int, int]:

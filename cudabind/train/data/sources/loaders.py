@@ -1,17 +1,17 @@
 """Python threads that share the loading of one batch."""
 
-import threading
 import time
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from queue import SimpleQueue
+from threading import Lock, Thread, current_thread, local, main_thread
 
 from cudabind.errors import Closed
 from cudabind.train.checks import at_least
 
 
-class _Reader(threading.local):
+class _Reader(local):
     """What the prefetch thread tells the code that it calls, and passes on to its helpers."""
 
     def __init__(self) -> None:
@@ -33,26 +33,18 @@ class _Job:
         self.numbers = iter(range(count))
         self.abandoned, self.surroundings = this_reader.abandoned, this_reader.surroundings
         self.failures: dict[int, BaseException] = {}
-        self.at_work: list[threading.Lock] = []
+        self.at_work: list[Lock] = []
 
     def work(self) -> None:
-        with (mine := threading.Lock()):
+        with (mine := Lock()):
             self.at_work.append(mine)
             while not (self.failures or self.abandoned()) and (at := next(self.numbers, None)) is not None:
                 try:
                     self.task(at)
                 except BaseException as error:
                     self.failures[at] = error
-                    if isinstance(error, KeyboardInterrupt) and _is_main_thread():
+                    if isinstance(error, KeyboardInterrupt) and current_thread() is main_thread():
                         raise
-
-
-def _nothing(number: int) -> None:
-    pass
-
-
-def _is_main_thread() -> bool:
-    return threading.current_thread() is threading.main_thread()
 
 
 def _help(jobs: "SimpleQueue[_Job | None]") -> None:
@@ -118,9 +110,7 @@ class Loaders:
         job, began = _Job(task, count), time.perf_counter()
         for helper in range(min(self._threads or self._tuner.threads, count) - 1):
             if helper >= self._started:
-                threading.Thread(
-                    target=_help, args=(self._jobs,), name="cudabind loader", daemon=True
-                ).start()
+                Thread(target=_help, args=(self._jobs,), name="cudabind loader", daemon=True).start()
                 self._started += 1
             self._jobs.put(job)
         try:
@@ -129,7 +119,7 @@ class Loaders:
                 with lock:
                     pass
         finally:  # a helper that comes later finds nothing to do, and must not keep the source's files open
-            job.task = _nothing
+            job.task = lambda number: None
         if job.failures:
             try:
                 raise job.failures[min(job.failures)]

@@ -2,15 +2,12 @@
 
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import count
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
-
-from cudabind.train.checks import at_least
 
 
 class Field(NamedTuple):
@@ -80,10 +77,6 @@ def row_field(shape: tuple[int, ...], dtype: np.dtype[Any], what: str) -> Field:
     return Field(shape, dtype if dtype.isnative else dtype.newbyteorder("="))
 
 
-def batched(rows: Sequence[Field], batch_size: int) -> tuple[Field, ...]:
-    return tuple(Field((batch_size, *shape), dtype) for shape, dtype in rows)
-
-
 def bytes_of(field: Field) -> int:
     return math.prod(field.shape) * field.dtype.itemsize
 
@@ -96,20 +89,9 @@ def length_of(it: Any, measure: Callable[[Any], int] = len) -> int | None:
         return None
 
 
-def total_batches(each_epoch: int | None, epochs: int | None) -> float | None:
-    """None if it is not known."""
-    return math.inf if epochs is None else each_epoch and each_epoch * epochs
-
-
 def begins_epoch(index: int, locate: Callable[[int], tuple[int, int, int]]) -> bool:
     """Whether a batch is a later epoch's first, by `Order.locate` or its like."""
     return index > 0 and locate(index)[0] != locate(index - 1)[0]
-
-
-def checked_rank(rank: int, size: int) -> tuple[int, int]:
-    if (rank := at_least(0, "rank", rank)) >= (size := at_least(1, "size", size)):
-        raise ValueError(f"rank {rank} is outside size {size}")
-    return rank, size
 
 
 Fill = Callable[[int, Room], Filled | None]
@@ -158,15 +140,6 @@ def new_arrays(fill: Fill, index: int) -> tuple[list[NDArray[Any]], Filled] | No
     if (filled := fill(index, room)) is None:
         return None
     return arrays if filled.rows is None else [it[: filled.rows] for it in arrays], Filled(filled.build)
-
-
-def batches_of(source: Source) -> Iterator[Any]:
-    fill = fill_of(source)
-    for index in count():
-        if (batch := new_arrays(fill, index)) is None:
-            return
-        arrays, (build, _) = batch
-        yield tuple(arrays) if build is None else build(arrays)
 
 
 def read_through(fill: Fill, index: int, out: Sequence[NDArray[Any]]) -> int | None:

@@ -1,6 +1,7 @@
 """Which rows make up which batch: the part that all sources with numbered rows share."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, Final, NamedTuple, Self, TypedDict
 
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 
 from cudabind.errors import Closed
 from cudabind.train.checks import at_least
-from cudabind.train.data.sources.protocol import Field, Internals, batched, checked_rank, total_batches
+from cudabind.train.data.sources.protocol import Field, Internals, fill_of, new_arrays
 from cudabind.train.data.sources.shuffling import Shuffle
 
 _BLOCK_ROWS = 4096  # looked up at a time: enough to hide NumPy's overhead, and too few to stall a step
@@ -32,6 +33,17 @@ class Start(NamedTuple):
     batch: int
     epoch: int
     place: int
+
+
+def checked_rank(rank: int, size: int) -> tuple[int, int]:
+    if (rank := at_least(0, "rank", rank)) >= (size := at_least(1, "size", size)):
+        raise ValueError(f"rank {rank} is outside size {size}")
+    return rank, size
+
+
+def total_batches(each_epoch: int | None, epochs: int | None) -> float | None:
+    """None if it is not known."""
+    return math.inf if epochs is None else each_epoch and each_epoch * epochs
 
 
 class Order:
@@ -123,7 +135,7 @@ class RowSource(Internals):
     """A source whose rows can be read in any order."""
 
     def __init__(self, order: Order, rows: Sequence[Field]) -> None:
-        self.fields: Final = batched(rows, order.batch_size)
+        self.fields: Final = tuple(Field((order.batch_size, *shape), dtype) for shape, dtype in rows)
         self.batches_per_epoch: Final = order.batches_per_epoch
         self.seed: Final = order.seed
         self.rank: Final = order.rank
@@ -132,7 +144,7 @@ class RowSource(Internals):
         self._total_batches = total_batches(order.batches_per_epoch, order.epochs)
         self._closed = False
 
-    def _load(self, rows: NDArray[np.int64], out: Sequence[NDArray[Any]], epoch: int) -> None:
+    def _load(self, rows: NDArray[np.int64], out: Sequence[NDArray[Any]]) -> None:
         raise NotImplementedError
 
     def _release(self) -> None:
@@ -153,16 +165,17 @@ class RowSource(Internals):
         """
         if (rows := self._rows_of(index)) is None:
             return None
-        self._load(rows, out, self._order.locate(index)[0])
+        self._load(rows, out)
         return len(rows)
 
-    def __iter__(self) -> Iterator[tuple[NDArray[Any], ...]]:
-        """Every batch from the first, as a tuple of new arrays."""
+    def __iter__(self) -> Iterator[Any]:
+        """Every batch from the first, in new arrays."""
+        fill = fill_of(self)
         for index in itertools.count():
-            out = [np.empty(*field) for field in self.fields]
-            if (rows := self.read(index, out)) is None:
+            if (batch := new_arrays(fill, index)) is None:
                 return
-            yield tuple(array[:rows] for array in out)
+            arrays, (build, _) = batch
+            yield tuple(arrays) if build is None else build(arrays)
 
     def close(self) -> None:
         """Let go of files and threads, as dropping the source does. Never waits."""

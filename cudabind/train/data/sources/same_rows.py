@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from cudabind.train.data.sources import data_loaders
 from cudabind.train.data.sources.datasets import DatasetSource
-from cudabind.train.data.sources.protocol import Source, batched, bytes_of, is_built_in
+from cudabind.train.data.sources.protocol import Source, bytes_of, is_built_in
 from cudabind.train.data.sources.rows import RowSource
 
 _MOST_BYTES, _MOST_ROWS, _LEAST_ROWS = 1 << 20, 1024, 4
@@ -94,7 +94,6 @@ def _some_rows(source: RowSource) -> list[NDArray[Any]]:
     order = source._order
     fitting = _MOST_BYTES * order.batch_size // max(sum(map(bytes_of, source.fields)), 1)
     count = min(max(fitting, _LEAST_ROWS), _MOST_ROWS, order.rows)
-    rows = [field._replace(shape=field.shape[1:]) for field in source.fields]
-    out = [np.zeros(*field) for field in batched(rows, count)]
-    source._load(np.linspace(0, order.rows - 1, count).astype(np.int64), out, 0)
+    out = [np.zeros((count, *shape[1:]), dtype) for shape, dtype in source.fields]
+    source._load(np.linspace(0, order.rows - 1, count).astype(np.int64), out)
     return out

@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Iterable, Sequence
-from functools import partial
 from typing import Any, Final
 
 from numpy.typing import NDArray
@@ -44,9 +43,6 @@ class Sharder:
         self._failure: Exception | None = None  # which stands for all later batches too
         self._lock = threading.Lock()
 
-    def read(self, rank: int, index: int, out: Sequence[NDArray[Any]]) -> int | None:
-        return read_through(partial(self.fill, rank), index, out)
-
     def fill(self, rank: int, index: int, room: Room) -> Filled | None:
         wanted, own = index * self.size + rank, self._held[rank]
         if len(self._held) == 1:
@@ -64,9 +60,8 @@ class Sharder:
         if batch is None:
             return None
         arrays, filled = batch
-        for target, array in zip(
-            room(tuple(Field(it.shape, it.dtype) for it in arrays)), arrays, strict=True
-        ):
+        fields = tuple(Field(it.shape, it.dtype) for it in arrays)
+        for target, array in zip(room(fields), arrays, strict=True):
             copy_into(target, array)
         return filled
 
@@ -106,7 +101,7 @@ class Shard(Internals):
         self._paths, self._batch_size = whole._paths, whole._batch_size
 
     def read(self, index: int, out: Sequence[NDArray[Any]]) -> int | None:
-        return self._sharder.read(self.rank, index, out)
+        return read_through(self._fill, index, out)
 
     def _fill(self, index: int, room: Room) -> Filled | None:
         return self._sharder.fill(self.rank, index, room)
