@@ -4,13 +4,14 @@ import copy
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
 from cudabind.torch.model import TorchModel
-from cudabind.train import Optimizer, Solver
+from cudabind.train import Optimizer, Parameters, Solver
 from cudabind.train.optim.parameters import UNTOUCHED
 from cudabind.train.optim.update import Update
 from cudabind.train.settings import settings_of
@@ -66,14 +67,15 @@ class TorchOptimizer(Optimizer):
     def _constants(self) -> tuple[float, float, float]:
         return 0, 0, 1
 
-    def _update_type(self) -> type[Update]:
-        return _TorchUpdate
+    def _update_for(self, model: object) -> Callable[..., Update]:
+        return partial(_TorchUpdate, model)
 
 
 class _TorchUpdate(Update):
     capturable = False
 
-    def _start(self, model: object, optimizer: Any) -> None:
+    def __init__(self, model: object, parameters: Parameters, optimizer: Any, *rest: Any) -> None:
+        super().__init__(parameters, optimizer, *rest)
         if not isinstance(model, TorchModel):
             raise TypeError(f"a TorchOptimizer needs a TorchModel, not {type(model).__name__}")
         if self.sharded:
@@ -105,7 +107,7 @@ class _TorchUpdate(Update):
 
     @contextmanager
     def _on_masters(self) -> Iterator[None]:
-        self._model._give_control(self._timeout)
+        self._model._give_control(self.timeout)
         with self._model._solver_call(), self._model._binding.as_masters():
             yield
 
@@ -120,7 +122,7 @@ class _TorchUpdate(Update):
 
     def _apply(self) -> None:
         binding, (norm, used) = self._model._binding, self._read_measures()
-        factor = 1 / self._iter_size
+        factor = 1 / self.iter_size
         if self._clip_norm is not None:
             factor *= min(self._clip_norm / (norm + _CLIP_EPS), 1)
         if factor != 1 and any(used):
@@ -137,7 +139,7 @@ class _TorchUpdate(Update):
             finally:
                 binding.show_gradients()
                 binding.accept_gradients()
-        self._stream.fill(self._grads, UNTOUCHED)
+        self.stream.fill(self.parameters.grads, UNTOUCHED)
 
     def _groups(self) -> list[dict[str, Any]]:
         """The settings of each parameter group."""

@@ -1,8 +1,7 @@
 """What a solver asks of a model. Only `Model` is required; the solver looks for the others."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -127,84 +126,79 @@ class Capturing(Protocol):
         """
 
 
-class FrameworkModel(ABC):
-    """A model of cudabind's own over a framework's module, which its user's code may touch at any time."""
+class FrameworkModel:
+    """A model of cudabind's own over a framework's module, which its user's code may touch at any time.
+
+    The base class does nothing, and so stands in for the framework of a model that has none.
+    """
 
     _scales_loss = False  # so that some steps overflow as a matter of course
     _has_own_metrics = False  # which a graph would not update
     # While set, a pass gives only the first term that its loss ever had, and keeps the others for itself.
     _splits_loss = False
-    _term_table: Buffer  # as `pooling` has it, with the step's counts so far of the terms that it keeps
+    _term_table: Buffer | None = None  # as `pooling` has it, with the step's counts so far of the kept terms
 
     @property
-    @abstractmethod
     def _has_terms(self) -> bool:
         """Whether a pass that has run has ever kept any."""
+        return False
 
-    @abstractmethod
     def _merge_terms(self, own: Buffer, everyones: Buffer, loss_tally: Buffer, passes: int) -> None:
         """Enqueue: add them to the gradient and the loss. The counts are as `Weighting` has them."""
 
-    @abstractmethod
     def _discard_terms(self) -> None:
         """Enqueue: forget them."""
 
-    @abstractmethod
     def _terms_of_metrics(self) -> dict[str, list[list[float]]]:
         """After an evaluation, each one's table as in `pooling`. The solver tallies the first term."""
+        return {}
 
-    @abstractmethod
     def _use_graphs(self, promised: bool) -> None:
         """A solver starts afresh. If replaying is `promised` to be right, it does not call `_judge`."""
 
-    @abstractmethod
     def _judge(self, training: bool, batch: Flat, passes_ahead: Callable[[], float]) -> Hashable:
         """Equal results stand for passes that enqueue the same work. A string says why there is none."""
+        raise NotImplementedError
 
-    @abstractmethod
     def _solver_call(self) -> AbstractContextManager[object]:
         """The framework's work before, in and after the block is in the order of the solver's stream."""
+        return nullcontext()
 
-    @abstractmethod
     def _give_control(self, timeout: float | None) -> None:
         """Wait, if the framework's work cannot be put behind the stream's in another way."""
 
-    @abstractmethod
     def _gradients_count(self, wanted: bool) -> None:
         """Whether what is added to the gradients from now on is part of a step, and not to be discarded."""
 
-    @abstractmethod
     def _evaluating(self) -> AbstractContextManager[object]:
         """For around all passes of an evaluation, until they have run."""
+        return nullcontext()
 
-    @abstractmethod
     def _with_counts(self, means: Mapping[str, Any]) -> Mapping[str, Any]:
         """Turn the buffers that `evaluate` has returned into `Mean`s."""
+        return means
 
-    @abstractmethod
     def _own_metrics(self, gather: Callable[[object], list[Any]] | None) -> dict[str, Any]:
         """After an evaluation, those that keep their own state. With `gather`, over all ranks."""
+        return {}
 
-    @abstractmethod
     def _weights_changed(self, finite: Buffer | None = None) -> None:
         """The solver has enqueued a change. If that is an update, `finite` tells whether it was made."""
 
-    @abstractmethod
     def _join(self, ranks: int) -> None:
         """Refuse to be one of so many replicas, if that would be wrong."""
 
-    @abstractmethod
     def _settings(self) -> dict[str, object]:
         """Its Python values by name, for comparing."""
+        raise NotImplementedError
 
-    @abstractmethod
     def _untrained(self) -> dict[str, Buffer]:
         """As `frozen` and `buffers` together, with those that are not saved, and quick to ask again."""
+        raise NotImplementedError
 
 
-def note_new_weights(model: Model) -> None:
-    if isinstance(model, FrameworkModel):
-        model._weights_changed()
+def framework_of(model: object) -> FrameworkModel:
+    return model if isinstance(model, FrameworkModel) else FrameworkModel()
 
 
 def weights_of(model: Model) -> dict[str, Buffer]:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from typing import Any, TypeVar, cast
 
 from cudabind.core import Graph, Stream
@@ -58,12 +58,9 @@ class Segment:
         return made
 
     def _capture(self, enqueue: Callable[..., object], args: tuple[Any, ...]) -> tuple[Graph, Any]:
-        with self._capture_block() as graph:
+        with self._stream.capture() as graph:
             result = enqueue(*args)
         return graph, result
-
-    def _capture_block(self) -> AbstractContextManager[Graph]:
-        return self._stream.capture()
 
     def _close_graphs(self) -> None:
         self._counts.clear()

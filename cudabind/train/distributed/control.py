@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cudabind.core import Buffer, Kernel, Stream
+from cudabind.core import Stream
 from cudabind.train.distributed.peers import aborting_at_timeout
 from cudabind.train.distributed.traffic import Traffic
-from cudabind.train.optim.parameters import REALS
+from cudabind.train.optim.parameters import for_each_real
 from cudabind.train.optim.pooling import TOLD
-from cudabind.train.optim.results import Results
+from cudabind.train.optim.update import Update
 from cudabind.train.segments import Segment
 
 # Each field is summed over the ranks. The last is followed by one more for each further `Snapshots`.
@@ -54,7 +54,7 @@ def _announce(
     share[0] = own[0] / everyones[0] if everyones[0] else 0
 
 
-ANNOUNCE = {dtype: Kernel(_ANNOUNCE.replace("REAL", real), twin=_announce) for dtype, real in REALS.items()}
+ANNOUNCE = for_each_real(_ANNOUNCE, _announce)
 
 
 class ControlAllReduce:
@@ -70,18 +70,11 @@ class ControlAllReduce:
     one, and the device always has a pass queued. A rank whose data has ended misses nothing.
     """
 
-    def __init__(
-        self,
-        traffic: Traffic,
-        stream: Stream,
-        dtype: np.dtype[Any],
-        results: Results,
-        iteration: Buffer,
-        timeout: float | None,
-    ) -> None:
-        self._traffic, self._stream, self._timeout, device = traffic, stream, timeout, stream.device
-        self._results, self._iteration = results, iteration
-        self._lag = min(results.depth, _MOST_STEPS_TO_HEAR)
+    def __init__(self, traffic: Traffic, update: Update) -> None:
+        stream, device, dtype = update.stream, update.stream.device, update.parameters.dtype
+        self._traffic, self._stream, self._timeout = traffic, stream, update.timeout
+        self._results, self._iteration = update.results, update.iteration
+        self._lag = min(update.results.depth, _MOST_STEPS_TO_HEAR)
         self.shared = traffic.shared
         self._mine, self._told = device.zeros(_MOST_FIELDS, "int64", stream), [0] * _REQUESTS
         self._totals = device.empty(_MOST_FIELDS, "int64", stream) if self.shared else self._mine
@@ -129,13 +122,11 @@ class ControlAllReduce:
 
     def _enqueue(self, stream: Stream, of_counts: bool) -> int:
         sent, fields = self._traffic.bytes_sent, len(self._told)
-        own, total = (
-            (self.counts, self.all_counts) if of_counts else (self._mine[:fields], self._totals[:fields])
-        )
+        told: tuple[Any, ...] = None, None, None, 0, None
+        if not of_counts:
+            told = self._mine[:fields], self._totals[:fields], self._pinned, fields, self._iteration
+        own, total = (self.counts, self.all_counts) if of_counts else told[:2]
         self._traffic.all_reduce(own, total, None, stream)
-        told = (
-            (None, None, None, 0, None) if of_counts else (own, total, self._pinned, fields, self._iteration)
-        )
         stream.launch(self._kernel, 1, 1, *told, self.counts, self.all_counts, self.share)
         return self._traffic.bytes_sent - sent
 

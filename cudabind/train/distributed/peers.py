@@ -3,7 +3,7 @@
 import dataclasses
 import json
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from numbers import Integral, Real
 from typing import Any
 
@@ -33,19 +33,19 @@ def aborting_at_timeout(comm: Comm | None) -> Iterator[None]:
 
 class Peers:
     def __init__(self, comm: Comm | None, stream: Stream, timeout: float | None) -> None:
-        self._comm, self._stream, self._timeout = comm, stream, timeout
+        self.comm, self.stream, self.timeout = comm, stream, timeout
         self.rank, self.size = (0, 1) if comm is None else (comm.rank, comm.size)
 
     def _all_gather(self, array: NDArray[Any], wanted: bool = True) -> NDArray[Any]:
         """A row from each rank, or none unless `wanted`."""
-        if self._comm is None or self.size == 1 or not array.size:
+        if self.comm is None or self.size == 1 or not array.size:
             return np.stack([array] * self.size)
-        stream = self._stream
+        stream = self.stream
         out = stream.device.empty((self.size, *array.shape), array.dtype, stream)
-        own = stream.upload(array, timeout=self._timeout)
-        with guarding(self._comm):
-            self._comm.all_gather(own, out=out, stream=stream)
-        return stream.download(out[: self.size * wanted], self._timeout)
+        own = stream.upload(array, timeout=self.timeout)
+        with guarding(self.comm):
+            self.comm.all_gather(own, out=out, stream=stream)
+        return stream.download(out[: self.size * wanted], self.timeout)
 
     def from_every_rank(self, value: object) -> list[Any]:
         """For what JSON can hold."""
@@ -79,15 +79,11 @@ class Peers:
         rows = self.gather({"": np.frombuffer(own.ljust(max(lengths)), np.uint8)})
         return [row[""][:length].tobytes() for row, length in zip(rows, lengths, strict=False)]
 
-    def barrier(self) -> None:
-        with aborting_at_timeout(self._comm):
+    def barrier(self, ends_a_stop: bool = False) -> None:
+        """After a stop, a rank that a signal then ends aborts the communicator. That can fail the others'
+        wait for this barrier, but for nothing before it."""
+        with suppress(Aborted) if ends_a_stop else nullcontext(), aborting_at_timeout(self.comm):
             self._all_gather(np.zeros(1, np.uint8))
-
-    def final_barrier(self) -> None:
-        """The one that ends a stop. A rank that a signal then ends aborts the communicator, which can
-        fail the others' wait for this barrier, but for nothing before it."""
-        with suppress(Aborted):
-            self.barrier()
 
     def require_same(self, settings: Mapping[str, object]) -> None:
         """Every rank raises the same error."""

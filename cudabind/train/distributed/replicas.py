@@ -8,7 +8,7 @@ from cudabind.comm import Comm
 from cudabind.core import Buffer, Stream
 from cudabind.train.checksums import Checksums
 from cudabind.train.distributed.peers import Peers, aborting_at_timeout
-from cudabind.train.model import Model, note_new_weights, untrained_of, weights_of
+from cudabind.train.model import Model, framework_of, untrained_of, weights_of
 from cudabind.train.worker_group import guarding
 
 
@@ -17,7 +17,7 @@ class Replicas:
         self._model, self._stream, self._comm, self._timeout = model, stream, comm, timeout
         self._peers, self._checksums = Peers(comm, stream, timeout), Checksums(stream)
         # For comparisons in the middle of a run, which the communicator's timeout bounds, not the solver's.
-        self._patient = Peers(comm, stream, None)
+        self.patient = Peers(comm, stream, None)
         self._drifted: str | None = None
         self.replaced: list[tuple[Buffer, Buffer]] = []  # a buffer, and what `settle` has replaced in it
 
@@ -49,13 +49,13 @@ class Replicas:
             if buffer.size:
                 with guarding(self._comm):
                     self._comm.broadcast(buffer, root, stream=self._stream)
-        note_new_weights(self._model)
+        framework_of(self._model)._weights_changed()
 
     def _differing(self, untrained: Mapping[str, Buffer], peers: Peers) -> dict[str, Buffer]:
         """Of the weights and of `untrained`. One whose size follows a rank's own batches is left out."""
         buffers = {**weights_of(self._model), **untrained}
         with aborting_at_timeout(self._comm):
-            sums = self._checksums.of(buffers, peers._timeout)
+            sums = self._checksums.of(buffers, peers.timeout)
             own = {name: (it.nbytes, sum) for (name, it), sum in zip(buffers.items(), sums, strict=True)}
             first, *others = peers.from_every_rank(own)
         return {
@@ -78,7 +78,7 @@ class Replicas:
             )
 
     def require_same_weights(self) -> None:
-        self._note_drift(self._differing({}, self._patient))
+        self._note_drift(self._differing({}, self.patient))
         self.raise_if_drifted()
 
     def settle(self, had_rows: bool, ending: bool) -> bool:
@@ -100,12 +100,12 @@ class Replicas:
         return root != 0
 
     def take_rank_0s(self) -> None:
-        self._broadcast(self._differing(untrained_of(self._model), self._patient).values(), 0)
+        self._broadcast(self._differing(untrained_of(self._model), self.patient).values(), 0)
 
     @contextmanager
     def as_rank_0(self) -> Iterator[None]:
         """In the block, every rank has rank 0's weights and buffers. Then it gets its own back."""
-        differing = self._differing(untrained_of(self._model), self._patient).values()
+        differing = self._differing(untrained_of(self._model), self.patient).values()
         with self._restoring(differing if self._comm.rank else ()):
             self._broadcast(differing, 0)
             self._stream.synchronize()  # an evaluation may load kernels
@@ -127,4 +127,4 @@ class Replicas:
         finally:
             for buffer, contents in saved:
                 self._stream.copy(buffer, contents)
-            note_new_weights(self._model)
+            framework_of(self._model)._weights_changed()

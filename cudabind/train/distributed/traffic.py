@@ -25,20 +25,10 @@ class Traffic:
         if self.guard is not None and guard_for(self.comm) is None:
             raise ValueError("under NCCL, a worker's solver must be used on that worker's own thread")
 
-    def _count(self, whole: Buffer, rounds: int = 1) -> None:
+    def count(self, whole: Buffer, rounds: int = 1) -> None:
         self.bytes_sent += rounds * whole.nbytes * (self.comm.size - 1) // self.comm.size
 
     def all_reduce(self, buffer: Buffer, out: Buffer, scale: Buffer | None, stream: Stream) -> None:
         with self.around(stream):
             self.comm.all_reduce(buffer, out=out, scale=scale, stream=stream)
-        self._count(buffer, 2)
-
-    def reduce_scatter(self, buffer: Buffer, out: Buffer, scale: Buffer | None, stream: Stream) -> None:
-        with self.around(stream):
-            self.comm.reduce_scatter(buffer, out=out, scale=scale, stream=stream)
-        self._count(buffer)
-
-    def all_gather(self, buffer: Buffer, out: Buffer, stream: Stream) -> None:
-        with self.around(stream):
-            self.comm.all_gather(buffer, out=out, stream=stream)
-        self._count(out)
+        self.count(buffer, 2)

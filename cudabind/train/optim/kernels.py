@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cudabind.core import Kernel
-from cudabind.train.optim.parameters import ALIGNMENT, REALS, UNTOUCHED
+from cudabind.train.optim.parameters import ALIGNMENT, REALS, UNTOUCHED, for_each_real
 from cudabind.train.optim.tally import READ_SCALAR
 
 THREADS, UNROLL, MOST_BLOCKS = 256, 4, 1024
@@ -185,10 +185,7 @@ def _measure(
     counters[[ITERATION, UPDATES, STAMP]] += 1, math.isfinite(norm), 1
 
 
-MEASURE = {
-    dtype: Kernel((PRELUDE + READ_SCALAR + _MEASURE).replace("REAL", real), twin=_measure)
-    for dtype, real in REALS.items()
-}
+MEASURE = for_each_real(PRELUDE + READ_SCALAR + _MEASURE, _measure)
 
 # The second pass: scaling, clipping, decay, the rule and clearing, all at once.
 # A slot keeps `keep` of itself and takes `take` of the news. 1 - keep would lose digits in float32.

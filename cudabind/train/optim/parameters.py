@@ -9,7 +9,7 @@ from typing import Final, Self
 import numpy as np
 from numpy.typing import DTypeLike
 
-from cudabind.core import Buffer, Device
+from cudabind.core import Buffer, Device, Kernel
 from cudabind.train.checks import within
 
 # The C type of each dtype that parameters may have.
@@ -20,6 +20,11 @@ MOST_PARTS = 1024  # the flat buffers are followed by the room to make so many e
 
 # A cleared gradient. Adding anything to it, even 0, loses its sign, so it shows what a step did not use.
 UNTOUCHED = -0.0
+
+
+def for_each_real(source: str, twin: Callable[..., None]) -> dict[str, Kernel]:
+    """A kernel by the name of each dtype, whose C type takes the place of REAL."""
+    return {dtype: Kernel(source.replace("REAL", real), twin=twin) for dtype, real in REALS.items()}
 
 
 class Parameters:

@@ -54,8 +54,8 @@ class Optimizer:
             raise ValueError(f"lr must be finite and not negative, but is {rate} at iteration {iteration}")
         return float(rate)
 
-    def _update_type(self) -> Any:
-        """What a solver makes of it, if that is not the usual `Update`."""
+    def _update_for(self, model: object) -> Any:
+        """What a solver calls in place of `Update`, if anything."""
 
     def _state(self) -> tuple[str, ...]:
         return self._slots

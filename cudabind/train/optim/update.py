@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cudabind.comm import Comm
-from cudabind.core import Buffer, Kernel, Stream
+from cudabind.core import Buffer, Stream
 from cudabind.train.optim.kernels import (
     APPLY_RULE,
     FINITE,
@@ -21,7 +21,7 @@ from cudabind.train.optim.kernels import (
     UNROLL,
     UPDATES,
 )
-from cudabind.train.optim.parameters import ALIGNMENT, REALS, UNTOUCHED, Parameters
+from cudabind.train.optim.parameters import ALIGNMENT, UNTOUCHED, Parameters, for_each_real
 from cudabind.train.optim.results import Results
 from cudabind.train.optim.rules import Optimizer
 from cudabind.train.optim.tally import ADD_MEAN, typed
@@ -42,12 +42,7 @@ def _rescale(grads: NDArray[Any], count: int, factor: float) -> None:
     grads *= factor
 
 
-RESCALE = {dtype: Kernel(_RESCALE.replace("REAL", real), twin=_rescale) for dtype, real in REALS.items()}
-
-
-class Trained(Protocol):
-    @property
-    def parameters(self) -> Parameters: ...
+RESCALE = for_each_real(_RESCALE, _rescale)
 
 
 class Ranks(Protocol):
@@ -60,13 +55,14 @@ class Update:
     """Everything that changes between steps is in buffers, so that one graph serves them all.
 
     With `sharded_over`, it has only this rank's part of the weights, but clips and skips as all ranks do.
+    The other parts of a step take the solver's stream, results and timeout from here.
     """
 
     capturable = True
 
     def __init__(
         self,
-        model: Trained,
+        parameters: Parameters,
         optimizer: Optimizer,
         stream: Stream,
         iter_size: int,
@@ -74,11 +70,10 @@ class Update:
         sharded_over: Ranks | None,
         timeout: float | None,
     ) -> None:
-        parameters, self._iter_size, self._timeout = model.parameters, iter_size, timeout
+        self.parameters, self.stream, self.iter_size, self.timeout = parameters, stream, iter_size, timeout
         self.rate: Callable[[int], float] = optimizer.rate  # of an iteration
-        self._lr, self._results = optimizer.lr, results
+        self._lr, self.results, self._traffic = optimizer.lr, results, sharded_over
         device, dtype = stream.device, parameters.dtype
-        self._stream, self._grads, self._traffic = stream, parameters.grads, sharded_over
         self.sharded = sharded_over is not None
         rank, size = (0, 1) if sharded_over is None else (sharded_over.comm.rank, sharded_over.comm.size)
         weights, grads = (each[rank] for each in parameters.in_parts(size))
@@ -129,10 +124,6 @@ class Update:
         self.finite, self._stamps = factors[FINITE : FINITE + 1], stamps
         self._read = device.pinned(0 if self.capturable else len(names) + 1, "int64")
         self.common_settings: list[object] = []  # what all ranks must have alike, beside the optimizer
-        self._start(model, optimizer)
-
-    def _start(self, model: object, optimizer: Optimizer) -> None:
-        """For another framework's optimizer, which also has its own `rate` and `_apply`."""
 
     def require_flat_state(self) -> None:
         """For an exchange that works on `state`."""
@@ -143,7 +134,7 @@ class Update:
 
     def enqueue(self, loss: Buffer | None = None, count: Buffer | None = None) -> None:
         """Without `loss`, the step's is that of `loss_tally`. With a `count` of 0 there is no gradient."""
-        measure, stream = self._kernels[0], self._stream
+        measure, stream = self._kernels[0], self.stream
         rest = *self._before_loss, *typed(loss), *typed(count), *self._after_loss
         stream.launch(measure, *self._over_gradient, *rest)
         if self._traffic is not None and self._summary is not None:
@@ -152,24 +143,24 @@ class Update:
         self._apply()
 
     def _apply(self) -> None:
-        self._stream.launch(self._kernels[1], *self._applying)
+        self.stream.launch(self._kernels[1], *self._applying)
 
     def _read_measures(self) -> tuple[float, list[bool]]:
         """Wait. Return the gradient's norm, and for each parameter whether it is to be updated."""
-        self._stream.copy(self._read[: len(self._stamps)], self._stamps)
-        self._stream.copy(self._read[-1], self._counters[STAMP])
-        self._stream.synchronize(self._timeout)
-        (*stamps, stamp), norm = self._read.numpy().tolist(), self._results.norm_under_way()
+        self.stream.copy(self._read[: len(self._stamps)], self._stamps)
+        self.stream.copy(self._read[-1], self._counters[STAMP])
+        self.stream.synchronize(self.timeout)
+        (*stamps, stamp), norm = self._read.numpy().tolist(), self.results.norm_under_way()
         return norm, [each == stamp and math.isfinite(norm) for each in stamps]
 
     def rescale(self, factor: float) -> None:
-        grads = self._grads
-        self._stream.launch(self._kernels[2], -(-grads.size // THREADS), THREADS, grads, grads.size, factor)
+        grads = self.parameters.grads
+        self.stream.launch(self._kernels[2], -(-grads.size // THREADS), THREADS, grads, grads.size, factor)
 
     def start_afresh(self, iteration: int, updates: int | None = None) -> None:
         """Discard what has been added up, and set the device's counts."""
-        self._stream.fill(self._grads, UNTOUCHED)
-        self._stream.fill(self.loss_tally, 0)
-        self._stream.fill(self.iteration, iteration)
+        self.stream.fill(self.parameters.grads, UNTOUCHED)
+        self.stream.fill(self.loss_tally, 0)
+        self.stream.fill(self.iteration, iteration)
         if updates is not None:
-            self._stream.fill(self.updates, updates)
+            self.stream.fill(self.updates, updates)

@@ -13,7 +13,7 @@ import safetensors.numpy
 from cudabind.core import Stream
 from cudabind.errors import SnapshotError
 from cudabind.train.distributed.peers import Arrays, Peers
-from cudabind.train.snapshots.packing import Download, pack, require_packable, unpack
+from cudabind.train.snapshots.packing import pack, require_packable, unpack
 from cudabind.train.user_code import is_users
 
 MODEL, OPTIMIZER, CALLBACK = "model", "optimizer", "callback "
@@ -31,8 +31,9 @@ class _Holder(NamedTuple):
 class Extras:
     """States go by name. A rank stores one only if it differs from rank 0's, which otherwise stands in."""
 
-    def __init__(self, model: object, update: object, peers: Peers, download: Download) -> None:
-        self._owners, self._peers, self._download = {MODEL: model, OPTIMIZER: update}, peers, download
+    def __init__(self, model: object, update: object, peers: Peers) -> None:
+        self._owners, self._peers = {MODEL: model, OPTIMIZER: update}, peers
+        self._download = partial(peers.stream.download, timeout=peers.timeout)
         self.callbacks: list[Any] = []
         self._after_attaching: list[Callable[[], object]] | None = []
 

@@ -8,13 +8,11 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cudabind.comm import Comm
 from cudabind.core import Buffer, Event, Stream
 from cudabind.errors import Error, SnapshotError
 from cudabind.train.checksums import Checksums
@@ -24,7 +22,6 @@ from cudabind.train.distributed.exchanges.replica import ExchangeRunner
 from cudabind.train.distributed.peers import Arrays, Peers
 from cudabind.train.model import Model
 from cudabind.train.optim.parameters import Parameters
-from cudabind.train.optim.results import Results
 from cudabind.train.optim.update import Update
 from cudabind.train.snapshots.extras import Extras
 from cudabind.train.snapshots.file import RankState, Snapshot, first_with_nan
@@ -98,19 +95,15 @@ class State:
         model: Model,
         update: Update,
         runner: ExchangeRunner | None,
-        results: Results,
         batches: PeekableBatches,
-        stream: Stream,
-        comm: Comm | None,
-        timeout: float | None,
+        peers: Peers,
     ) -> None:
         self._model: Any = model
-        self._update, self._runner, self._results, self._batches = update, runner, results, batches
-        self._stream, self._timeout = stream, timeout
-        self._peers = Peers(comm, stream, timeout)
-        self.extras = Extras(model, update, self._peers, partial(stream.download, timeout=timeout))
+        self._update, self._runner, self._batches, self._peers = update, runner, batches, peers
+        self._stream, self._results, self._timeout = update.stream, update.results, update.timeout
+        self.extras = Extras(model, update, peers)
         self.copying: Event | None = None  # behind a snapshot's copy of the optimizer's state
-        self._checksums = Checksums(stream) if self._has_frozen() else None
+        self._checksums = Checksums(update.stream) if self._has_frozen() else None
         self._frozen: dict[str, tuple[object, NDArray[Any]]] = {}  # copies, each with what it was made of
 
     def _has_frozen(self) -> bool:

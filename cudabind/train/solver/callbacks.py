@@ -12,7 +12,6 @@ from cudabind.errors import Unavailable
 from cudabind.train.batches import Batch
 from cudabind.train.checks import at_least
 from cudabind.train.data.prefetch.prefetcher import Prefetcher
-from cudabind.train.distributed.peers import Peers
 from cudabind.train.optim.results import StepResult
 from cudabind.train.solver.evaluation import require_own
 from cudabind.train.solver.hooks import Callback, call_alone
@@ -101,7 +100,7 @@ class Evaluate(Callback):
         with solver._replicas.as_rank_0():
             totals = solver._totals_of(self._until_stopped(solver))
         # The slowest rank's share is bounded by the communicator's timeout, not by the solver's.
-        gather = Peers(solver.comm, solver.stream, None).from_every_rank
+        gather = solver._replicas.patient.from_every_rank
         parts = gather(None if solver.stopping else totals)
         return None if None in parts else solver._evaluation.metrics(parts, gather)
 

@@ -13,7 +13,7 @@ from cudabind.train.checks import within
 from cudabind.train.data.peekable import require_delivery
 from cudabind.train.data.prefetch.prefetcher import Prefetcher
 from cudabind.train.data.sources.protocol import Source
-from cudabind.train.model import Evaluating, FrameworkModel, Mean, Sum
+from cudabind.train.model import Evaluating, Mean, Sum
 from cudabind.train.optim.pooling import COUNTS, SUMS, divisors
 from cudabind.train.optim.tally import add_mean, require_numbers, require_scalar
 from cudabind.train.solver.graphs import ModelSegment
@@ -43,12 +43,12 @@ def require_own(batches: object, training: object, stream: Stream) -> None:
 
 class Evaluation:
     def __init__(self, model: Evaluating, stream: Stream, segment: ModelSegment) -> None:
-        self._model, self._stream, self._segment = model, stream, segment
+        self._model, self._stream, self._segment, self._framework = model, stream, segment, segment.framework
         self._tallies: dict[str, tuple[Buffer, tuple[int, ...], bool]] = {}  # with the shape, and if a Sum
 
     def run(self, batches: Iterable[Batch], timeout: float | None) -> Totals:
         stream, queued = self._stream, deque[Event]()
-        with self._segment.evaluating():
+        with self._framework._evaluating():
             for tally, *_ in self._tallies.values():
                 stream.fill(tally, 0)
             for batch in batches:
@@ -60,7 +60,7 @@ class Evaluation:
                 if len(queued) > _MOST_QUEUED:
                     queued.popleft().synchronize(timeout)
             sums = {name: stream.download(it[0], timeout).tolist() for name, it in self._tallies.items()}
-            terms = self._model._terms_of_metrics() if isinstance(self._model, FrameworkModel) else {}
+            terms = self._framework._terms_of_metrics()
             return {
                 name: (sums[name], terms.get(name), shape, summed)
                 for name, (_, shape, summed) in self._tallies.items()
@@ -69,9 +69,7 @@ class Evaluation:
     def _enqueue(self, batch: Batch) -> None:
         if not isinstance(metrics := self._model.evaluate(self._stream, batch), Mapping):
             raise TypeError(f"evaluate must return a mapping of names to Buffers, not {metrics!r}")
-        if isinstance(self._model, FrameworkModel):
-            metrics = self._model._with_counts(metrics)
-        for name, metric in metrics.items():
+        for name, metric in self._framework._with_counts(metrics).items():
             if isinstance(metric, Mean | Sum):
                 value, count = require_numbers(metric.value, repr(name)), getattr(metric, "count", 1)
             else:
@@ -105,9 +103,7 @@ class Evaluation:
                 value = np.reshape(sums, shape) / (1 if summed else count) if count else None
             if value is not None:
                 metrics[name] = value if shape else float(value)
-        if metrics and isinstance(self._model, FrameworkModel):
-            metrics |= self._model._own_metrics(gather)
-        return metrics
+        return metrics and metrics | self._framework._own_metrics(gather)
 
 
 def _sum_of_terms(tallies: Sequence[list[float]], tables: Sequence[list[list[float]]]) -> Any:

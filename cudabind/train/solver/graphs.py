@@ -2,8 +2,7 @@
 
 import traceback
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Hashable, Sequence
 from operator import attrgetter
 from typing import Any, Literal, TypeVar, cast
 
@@ -11,7 +10,7 @@ from cudabind.core import Buffer, Graph, Stream
 from cudabind.errors import CaptureError
 from cudabind.train.batches import Batch, Flat, flatten, unflatten
 from cudabind.train.checksums import Checksums
-from cudabind.train.model import DEFAULT_STREAM, Capturing, FrameworkModel, Model
+from cudabind.train.model import DEFAULT_STREAM, Capturing, FrameworkModel, Model, framework_of
 from cudabind.train.segments import MOST_GRAPHS, Segment
 from cudabind.train.user_code import user_line
 from cudabind.train.worker_group import CollectiveGuard
@@ -81,8 +80,8 @@ class ModelSegment(Segment):
         super().__init__(stream, guard=guard)
         self._model, self._timeout = model, timeout
         self._capturing = cast(Capturing, model) if hasattr(model, "needs_room") else None
-        self._framework = model if isinstance(model, FrameworkModel) else None
-        self.is_quiet = self._capturing is None or self._framework is not None  # no `refresh` of the user's
+        self.framework, self._has_framework = framework_of(model), isinstance(model, FrameworkModel)
+        self.is_quiet = self._capturing is None or self._has_framework  # no `refresh` of the user's
         self._escapes = Checksums(stream) if stream.device.kind == "cuda" else None
         self._graphs_wanted: Graphs = False
         self._can_capture = can_capture(stream)
@@ -102,32 +101,13 @@ class ModelSegment(Segment):
         self.clear()
         self._graphs_wanted = wanted
         self._refusals.clear()
-        if self._framework is not None:
-            self._framework._use_graphs(promised=wanted is True)
-
-    def ordered(self) -> AbstractContextManager[object]:
-        """For around a solver's call, and so around its callbacks."""
-        return nullcontext() if self._framework is None else self._framework._solver_call()
-
-    def evaluating(self) -> AbstractContextManager[object]:
-        return nullcontext() if self._framework is None else self._framework._evaluating()
+        self.framework._use_graphs(promised=wanted is True)
 
     def give_control(self) -> None:
         """The user's code is about to run, and may use the model."""
         self.caller_had_control = True
-        if self._framework is not None:
-            self._framework._give_control(self._timeout)
-
-    @contextmanager
-    def gradients_counting(self) -> Iterator[None]:
-        if self._framework is None:
-            yield
-            return
-        try:
-            self._framework._gradients_count(True)
-            yield
-        finally:
-            self._framework._gradients_count(False)
+        if self._has_framework:
+            self.framework._give_control(self._timeout)
 
     def refresh(self, between_steps: bool) -> None:
         if (model := self._capturing) is not None:
@@ -135,10 +115,6 @@ class ModelSegment(Segment):
             if model.refresh(thorough=thorough, between_steps=between_steps, timeout=self._timeout):
                 self.clear()
         self.caller_had_control, self.judged = False, None
-
-    def note_update(self, finite: Buffer) -> None:
-        if self._framework is not None:
-            self._framework._weights_changed(finite)
 
     def judge_ahead(self, batch: Batch, flat: Flat) -> Hashable:
         """The state of the training pass that is to come."""
@@ -184,14 +160,14 @@ class ModelSegment(Segment):
         """The state that a graph would be for, or as a string why there may be none."""
         if not self._graphs_wanted:
             return "graphs is False"
-        if not training and self._framework is not None and self._framework._has_own_metrics:
+        if not training and self.framework._has_own_metrics:
             return "a metric keeps its own state"
         if self._graphs_wanted == "auto":
             if not self._can_capture:
                 return "CUDA cannot capture the default stream"
-            if self._framework is not None:
-                self._framework._give_control(self._timeout)  # an earlier pass may change what guards read
-                return self._framework._judge(training, flat, self.passes_ahead)
+            if self._has_framework:
+                self.framework._give_control(self._timeout)  # an earlier pass may change what guards read
+                return self.framework._judge(training, flat, self.passes_ahead)
             if not getattr(self._model, "replayable", False):
                 return f"{type(self._model).__name__} does not declare `replayable = True`"
         return "the batch holds Python objects, which a graph would freeze" if flat.objects else None
@@ -226,7 +202,7 @@ class ModelSegment(Segment):
         return f"there are {MOST_GRAPHS} graphs already, for batches of other shapes"
 
     def _capture(self, enqueue: Callable[..., object], args: tuple[Any, ...]) -> tuple[Graph, Any]:
-        promised = self._graphs_wanted is True or self._framework is None
+        promised = self._graphs_wanted is True or not self._has_framework
         grads = {"": self._model.parameters.grads}
         if not (promised and self._training) or self._escapes is None or self._counts[True]:
             return self._try_capture(enqueue, args)
@@ -249,23 +225,21 @@ class ModelSegment(Segment):
 
     def _try_capture(self, enqueue: Callable[..., object], args: tuple[Any, ...]) -> tuple[Graph, Any]:
         try:
-            return super()._capture(enqueue, args)
+            model, stream = self._capturing, self._stream
+            with stream.capture(strict=True) if model is None else model.capture(stream) as graph:
+                result = enqueue(*args)
+            return graph, result
         except Exception as error:
             # Frameworks have no common type for a refused capture, but most of them say the word.
             refused = isinstance(error, CaptureError) or "captur" in str(error).lower()
             # A guarded pass has no state, so a fault that is not the capture's comes again at once.
-            if self._graphs_wanted == "auto" and (refused or self._framework is not None):
+            if self._graphs_wanted == "auto" and (refused or self._has_framework):
                 raise _Refused(f"it cannot be captured: {_cause(error, ', ')}") from None
             if refused:
                 cause = _cause(error, "\n  ")
                 raise CaptureError(f"the step cannot be captured: {cause}\n{_SWITCH}") from error
             error.add_note(f"Raised while the step was being captured. {_SWITCH}")
             raise
-
-    def _capture_block(self) -> AbstractContextManager[Graph]:
-        if self._capturing is None:
-            return self._stream.capture(strict=True)
-        return self._capturing.capture(self._stream)
 
 
 class _Refused(Exception):

@@ -2,8 +2,7 @@
 
 import math
 
-from cudabind.comm import Comm
-from cudabind.core import Stream, running_time
+from cudabind.core import running_time
 from cudabind.train.batches import Batch, rows_of
 from cudabind.train.data.peekable import PeekableBatches
 from cudabind.train.distributed.control import ControlAllReduce
@@ -28,22 +27,20 @@ class Intake:
         passes: Passes,
         stop_requests: StopRequests,
         control: ControlAllReduce | None,
-        comm: Comm | None,
-        stream: Stream,
+        peers: Peers,
     ) -> None:
         self._batches, self._passes, self._stop_requests = batches, passes, stop_requests
-        self.control, self._comm, self._stream = control, comm, stream
+        self.control, self._peers = control, peers
         self._has_batch: bool | None = None  # as the other ranks have been told for this step
         self._missing = False  # whether this rank has given a batch up, and would have the step called off
         self._idle_since: float | None = None
         self._was_at_end = False
         self.stopped = False  # whether a stop has ended the call
 
-    def join_ranks(self, timeout: float | None) -> None:
+    def join_ranks(self) -> None:
         """Collective. Agreeing on each batch keeps the host from running far ahead, so that is only for
         sources that can die."""
-        peers = Peers(self._comm, self._stream, timeout)
-        if self.control is not None and any(peers.from_every_rank(self._batches.has_processes)):
+        if self.control is not None and any(self._peers.from_every_rank(self._batches.has_processes)):
             self.control.next_is_safe = self._batches.next_is_safe
 
     @property
@@ -143,15 +140,15 @@ class Intake:
         return None
 
     def _check_wait(self) -> None:
-        if self._comm is not None:
-            self._comm.raise_if_failed()
+        if self._peers.comm is not None:
+            self._peers.comm.raise_if_failed()
         if not (self.stopping or self._stop_requests.of_any_thread):
             return
         if self.control is None:
             if not self._passes.count:
                 raise Stopped
         elif self._idle_since is None:  # until the stream is, it may be what the source waits for
-            self._idle_since = running_time() if self._stream.done() else None
+            self._idle_since = running_time() if self._peers.stream.done() else None
         elif running_time() - self._idle_since > _STALLED_SECONDS:
             # Or going without a batch might pass for the end of the batches.
             self._stop_requests.asked |= not self.stopping

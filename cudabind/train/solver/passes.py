@@ -3,12 +3,10 @@
 from collections.abc import Callable
 from contextlib import suppress
 
-from cudabind.core import Stream
 from cudabind.errors import Error
 from cudabind.train.batches import Batch, rows_of
 from cudabind.train.distributed.exchanges.replica import ExchangeRunner, Marks, Readiness
-from cudabind.train.model import Model
-from cudabind.train.optim.results import Results
+from cudabind.train.model import Model, framework_of
 from cudabind.train.optim.tally import add_mean, require_scalar
 from cudabind.train.optim.update import Update
 from cudabind.train.segments import Segment
@@ -17,31 +15,25 @@ from cudabind.train.solver.weighting import Weighting
 
 
 class Passes:
-    """Where nothing comes between the backward pass and the update, a whole step is one graph."""
+    """Where nothing comes between the backward pass and the update, a whole step is one graph.
 
-    def __init__(
-        self,
-        model: Model,
-        update: Update,
-        results: Results,
-        stream: Stream,
-        runner: ExchangeRunner | None,
-        iter_size: int,
-        gradients_are_watched: bool,
-        timeout: float | None,
-    ) -> None:
-        self._model, self._update, self._stream, self.iter_size = model, update, stream, iter_size
-        self._runner, self._results = runner, results
+    The gradients are `watched` if a callback has `on_gradients_ready`.
+    """
+
+    def __init__(self, model: Model, update: Update, runner: ExchangeRunner | None, watched: bool) -> None:
+        stream, self.iter_size = update.stream, update.iter_size
+        self._model, self._update, self._stream, self._runner = model, update, stream, runner
         self._readiness = Readiness(stream) if runner is None else runner.readiness
-        self.repeats = iter_size == 1 and not gradients_are_watched and update.capturable  # a step may, whole
+        self.repeats = self.iter_size == 1 and not watched and update.capturable  # a step may, whole
         self.fused = self.repeats and runner is None
         guard = None if runner is None else runner.traffic.guard
-        self.of_model, self._ending = ModelSegment(stream, model, guard, timeout), Segment(stream)
+        self.of_model, self._ending = ModelSegment(stream, model, guard, update.timeout), Segment(stream)
         count = getattr(model, "loss_count", None)
         self._loss_count = None if count is None else require_scalar(count, "loss_count", whole=True)
         self._weighting = None
         if self._loss_count is not None and not self.fused:
-            self._weighting = Weighting(self._loss_count, model, stream, iter_size, runner)
+            self._weighting = Weighting(self._loss_count, model, update, runner)
+        self._splitting = self._weighting.splitting if self._weighting else framework_of(None)
         self._had_last_pass = False  # whether the gradient is that of the step's last pass, not put aside
         self.count = self.rows = 0  # of this step so far
         self.counted = False  # whether the other ranks know this step's rows
@@ -50,7 +42,7 @@ class Passes:
     @property
     def has_terms(self) -> bool:
         """Whether the loss has several, which its framework merges in each step."""
-        return self._weighting is not None and self._weighting.has_terms
+        return self._weighting is not None and self._splitting._has_terms
 
     def use_graphs(self, wanted: Graphs) -> None:
         self.of_model.use_graphs(wanted)
@@ -92,15 +84,14 @@ class Passes:
         parameters, marks = self._model.parameters, self._readiness.begin()
         try:
             parameters._listener = self._readiness.note if self._readiness.group_of else None
-            if self._weighting is not None:
-                self._weighting.split_losses(True)
+            self._splitting._splits_loss = (
+                True  # only here: whoever else calls the model gets its whole gradient
+            )
             loss = require_scalar(
                 self._model.forward_backward(self._stream, batch), "forward_backward's loss"
             )
         finally:
-            parameters._listener = None
-            if self._weighting is not None:
-                self._weighting.split_losses(False)
+            parameters._listener, self._splitting._splits_loss = None, False
         if self.fused:
             self._update.enqueue(loss, self._loss_count)
         else:
@@ -135,7 +126,7 @@ class Passes:
         with suppress(Error):
             if self._weighting is not None:
                 self._weighting.discard()
-            self._update.start_afresh(self._results.enqueued)
+            self._update.start_afresh(self._update.results.enqueued)
 
     def close(self) -> None:
         self.use_graphs(False)

@@ -14,7 +14,6 @@ from cudabind.core import wait_until
 from cudabind.errors import SnapshotError
 from cudabind.train.checks import at_least
 from cudabind.train.data.sources.paths import expanded
-from cudabind.train.distributed.peers import Peers
 from cudabind.train.snapshots.file import require_storable
 from cudabind.train.snapshots.folder import Folder, Lock
 from cudabind.train.solver.hooks import Callback
@@ -102,7 +101,7 @@ class Snapshots(Callback):
         self._let_write_end()
         self._release()
         self._solver, self._own = weakref.ref(solver), set()
-        peers = Peers(solver.comm, solver.stream, solver.timeout)
+        peers = solver._peers
         try:
             self._claim(solver)
             # Rank 0's, so that a rank which cannot see the folder fails, rather than start afresh.
@@ -161,12 +160,8 @@ class Snapshots(Callback):
         self._let_write_end()
         self._own = set(self._files.by_iteration())
         self._release()  # a solver that has finished often stays open. A further step claims the folder anew.
-        peers = Peers(solver.comm, solver.stream, solver.timeout)
         with unhurried(together=True):  # a launcher ends all processes once one has gone
-            if solver.stopped:
-                peers.final_barrier()
-            else:
-                peers.barrier()
+            solver._peers.barrier(ends_a_stop=solver.stopped)
         self.wait()
 
     def on_close(self, solver: Solver) -> None:

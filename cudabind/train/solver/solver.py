@@ -23,7 +23,7 @@ from cudabind.train.distributed.exchanges.replica import Exchange, ExchangeRunne
 from cudabind.train.distributed.peers import Peers, aborting_at_timeout
 from cudabind.train.distributed.replicas import Replicas
 from cudabind.train.distributed.traffic import Traffic
-from cudabind.train.model import Evaluating, FrameworkModel, Model, note_new_weights
+from cudabind.train.model import Evaluating, Model, framework_of
 from cudabind.train.optim.results import Results
 from cudabind.train.optim.rules import Optimizer
 from cudabind.train.optim.update import Update
@@ -83,9 +83,10 @@ class Solver:
         timeout: float | None = None,
     ) -> None:
         _require_wired(model, batches, optimizer, stream, comm, exchange)
+        self._framework = framework_of(model)
         self._skips, graphs = Skips(nonfinite, getattr(model, "_scales_loss", False)), _checked(graphs)
-        if isinstance(model, FrameworkModel) and comm is not None:
-            model._join(comm.size)
+        if comm is not None:
+            self._framework._join(comm.size)
         self.model: Final = model
         self.batches: Final = batches
         self.optimizer: Final = optimizer
@@ -110,20 +111,15 @@ class Solver:
         self._traffic = traffic = None if comm is None or exchange is None else Traffic(comm)
         self._shared = traffic is not None and traffic.shared
         sharded_over = traffic if getattr(exchange, "sharded", False) else None
-        make = optimizer._update_type() or Update
-        update: Update = make(model, optimizer, stream, iter_size, self._results, sharded_over, timeout)
-        self._update = update
-        watched = self._hooks.watch_gradients
-        self._runner = runner = None
+        make, watched = optimizer._update_for(model) or Update, self._hooks.watch_gradients
+        update: Update = make(
+            model.parameters, optimizer, stream, iter_size, self._results, sharded_over, timeout
+        )
+        self._update, self._peers = update, Peers(comm, stream, timeout)
+        runner = None
         if exchange is not None and traffic is not None:
-            runner = ExchangeRunner(
-                exchange, model.parameters, traffic, stream, update, self._results, timeout
-            )
-            runner.use_graphs(
-                bool(graphs) and can_capture(stream), eager_sharing=watched or not update.capturable
-            )
-            self._runner = runner
-        self._passes = Passes(model, update, self._results, stream, runner, iter_size, watched, timeout)
+            runner = ExchangeRunner(exchange, traffic, update, bool(graphs) and can_capture(stream), watched)
+        self._runner, self._passes = runner, Passes(model, update, runner, watched)
         self._segment = self._passes.of_model
         this = weakref.proxy(self)  # a cycle would keep a dropped solver's memory
         self._segment.passes_ahead = lambda: this._intake.passes_ahead(
@@ -132,12 +128,12 @@ class Solver:
         if comm is not None:
             self._replicas = Replicas(model, stream, comm, timeout)
         self._evaluation = Evaluation(cast(Evaluating, model), stream, self._segment)
-        self._state = State(model, update, runner, self._results, self._peekable, stream, comm, timeout)
+        self._state = State(model, update, runner, self._peekable, self._peers)
         self._state.extras.callbacks = callbacks
         self._in_lockstep = runner is not None and self._shared and runner.in_lockstep
         control = runner.control if runner is not None and self._shared else None
-        self._intake = Intake(self._peekable, self._passes, self._stop_requests, control, comm, stream)
-        self._steady = SteadySteps(self._passes, self._peekable, self._results, runner, timeout)
+        self._intake = Intake(self._peekable, self._passes, self._stop_requests, control, self._peers)
+        self._steady = SteadySteps(self._passes, self._peekable, update, runner)
         self.graphs = graphs
         settings = {
             "the optimizer": optimizer,
@@ -154,14 +150,14 @@ class Solver:
         }
         try:
             self._stop_requests.open()
-            with self._segment.ordered():
+            with self._framework._solver_call():
                 update.start_afresh(0)
                 if comm is not None:
                     self._stop_requests.built_at = wait_for_workers(comm)
                     self._replicas.start(settings)
                     source = batches._source if isinstance(batches, Prefetcher) else None
-                    require_own_rows(source, comm.rank, Peers(comm, stream, timeout).from_every_rank)
-                    self._intake.join_ranks(timeout)
+                    require_own_rows(source, comm.rank, self._peers.from_every_rank)
+                    self._intake.join_ranks()
                 for each in callbacks:
                     each._prepare(self)
                 self._hooks.call("on_attach", self)
@@ -226,7 +222,7 @@ class Solver:
                     passes.update(gradients_ready)
                 else:
                     self._runner.step(gradients_ready)
-            self._segment.note_update(self._update.finite)
+            self._framework._weights_changed(self._update.finite)
         except BaseException:
             passes.discard()
             raise
@@ -259,8 +255,11 @@ class Solver:
         return self._segment.is_quiet and self._hooks.are_quiet(self, iteration)
 
     def _gradients_ready(self) -> None:
-        with self._segment.gradients_counting():
+        try:
+            self._framework._gradients_count(True)
             self._hooks.call("on_gradients_ready", self)
+        finally:
+            self._framework._gradients_count(False)
         self._segment.refresh(between_steps=False)
 
     def _collect(self, most_pending: int) -> None:
@@ -359,7 +358,7 @@ class Solver:
             raise ValueError("the ranks cannot settle in the middle of a step")
         if (runner := self._runner) is None or not (asked or runner.unsettled):
             return
-        with self._segment.ordered():
+        with self._framework._solver_call():
             with aborting_at_timeout(self.comm):
                 self._state.wait_for_copy()
                 self._refresh_model()
@@ -367,7 +366,7 @@ class Solver:
                     self.stream.synchronize(self.timeout)
                     watch.raise_if_changed(self)
                 changed = runner.unsettled and runner.settle()
-                note_new_weights(self.model)
+                self._framework._weights_changed()
                 if self._shared:
                     changed |= self._replicas.settle(self._had_rows, self._stepping and not asked)
             if changed:
@@ -375,7 +374,7 @@ class Solver:
 
     def _take_rank_0s(self) -> None:
         """What its last callbacks have changed."""
-        with self._segment.ordered():
+        with self._framework._solver_call():
             self._refresh_model()
             self._replicas.take_rank_0s()
 
@@ -383,7 +382,7 @@ class Solver:
         """Wait for the stream, and pass on the results of all steps."""
         self._require_open()
         self._steady.leave_core()
-        with self._segment.ordered():
+        with self._framework._solver_call():
             self.stream.synchronize(self.timeout if timeout is None else timeout)
             self._segment.caller_had_control = True
             self._collect(0)
@@ -401,17 +400,18 @@ class Solver:
         Of a `Prefetcher`, the first epoch is taken. A metric is a float, or a NumPy array.
         """
         self._require_open()
-        with self._holding_signals(), self._segment.ordered():
+        with self._holding_signals(), self._framework._solver_call():
             return self._evaluation.metrics([self._totals_of(batches)], None)
 
     def _totals_of(self, batches: Iterable[Batch]) -> Totals:
         if not hasattr(self.model, "evaluate"):
             raise TypeError(f"{type(self.model).__name__} has no method evaluate(stream, batch)")
         require_own(batches, self.batches, self.stream)
-        with self._segment.ordered(), ExitStack() as stack:
+        with self._framework._solver_call(), ExitStack() as stack:
             for watch in self._watches:
                 stack.enter_context(watch.paused(self))
-            self._catch_up()
+            self.synchronize()
+            self._refresh_model()
             return self._evaluation.run(until(self._ends_with_this_call, batches), self.timeout)
 
     def _ends_with_this_call(self) -> bool:
@@ -438,7 +438,7 @@ class Solver:
     def report(self, metrics: Mapping[str, Any]) -> None:
         """Pass metrics of this iteration to the callbacks, for the log, the bar and the history."""
         if not self._closed:
-            with self._segment.ordered():
+            with self._framework._solver_call():
                 self._hooks.call("on_metrics", self, metrics)
 
     def snapshot(self) -> Snapshot | None:
@@ -458,7 +458,7 @@ class Solver:
         self._require_all_ranks("a snapshot")
         if self._passes.count:
             raise ValueError("a snapshot cannot be taken in the middle of a step")
-        with self._segment.ordered(), unhurried(together=True), aborting_at_timeout(self.comm):
+        with self._framework._solver_call(), unhurried(together=True), aborting_at_timeout(self.comm):
             if self._hooks.users_have("on_result"):  # which may yet change the model
                 self.synchronize()
             self._refresh_model()
@@ -486,10 +486,10 @@ class Solver:
         self._require_all_ranks("restoring")
         if self._stepping and (self._passes.count or self._peekable.held is not None):
             raise ValueError("a snapshot cannot be restored in the middle of a step")
-        with self._segment.ordered(), aborting_at_timeout(self.comm):
+        with self._framework._solver_call(), aborting_at_timeout(self.comm):
             self._refresh_model()
             self._state.restore(source, weights_only, seek)
-            note_new_weights(self.model)
+            self._framework._weights_changed()
             self._segment.give_control()
         if not weights_only:
             self._passes.reset()
@@ -518,10 +518,6 @@ class Solver:
         self._segment.caller_had_control = True
         self._segment.refresh(not self._passes.count)
 
-    def _catch_up(self) -> None:
-        self.synchronize()
-        self._refresh_model()
-
     def _run(self, most: float, solving: bool) -> int:
         self._require_usable()
         if self._stepping:
@@ -531,7 +527,7 @@ class Solver:
         self._peekable.flush()  # which refuses to be in a sequence
         intake = self._intake
         self._call_ends_at = self.iteration + (0 if solving else int(most))
-        with self._stop_requests.listening(), self._segment.ordered():
+        with self._stop_requests.listening(), self._framework._solver_call():
             self._stepping = self._broken_off = self._segment.caller_had_control = True
             intake.stopped = False
             try:
@@ -545,7 +541,7 @@ class Solver:
                     self._stop_requests.grant()
                     self.synchronize()
                     if intake.stopped:
-                        Peers(self.comm, self.stream, self.timeout).final_barrier()
+                        self._peers.barrier(ends_a_stop=True)
                     self._hooks.call_all("on_finish", self)
                 else:  # the other ranks have yet to hear of it
                     self._stop_requests.signals.deferred = self._shared
@@ -589,7 +585,7 @@ class Solver:
         with ExitStack() as closing:
             closing.callback(lambda: self._stop_requests.close(sys.exception()))
             closing.callback(self._release)
-            closing.enter_context(self._segment.ordered())
+            closing.enter_context(self._framework._solver_call())
             for method in reversed(self._hooks.methods["on_close"]):
                 closing.callback(method, self)
 

@@ -5,7 +5,7 @@ steps ahead. Threads that have all done so do not meet around its collectives.
 """
 
 import operator
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable
 from threading import get_ident
 from typing import NamedTuple, Self
 
@@ -13,9 +13,9 @@ from cudabind.core import Graph, PreparedSequence
 from cudabind.train.batches import Batch, Flat, flatten, rows_of
 from cudabind.train.data.peekable import PeekableBatches
 from cudabind.train.distributed.exchanges.replica import ExchangeRunner
-from cudabind.train.optim.results import Results
+from cudabind.train.optim.update import Update
 from cudabind.train.solver.passes import Passes
-from cudabind.train.worker_group import CollectiveGuard, WorkerGroup, this_thread
+from cudabind.train.worker_group import SharedCore, this_thread
 
 # A worker's queue must not fill up behind a collective that another has yet to enqueue: a graph with a host
 # node then waits in the driver and holds up all other threads. On an H100 that took 28 such graphs, about a
@@ -36,35 +36,6 @@ class StepSize(NamedTuple):
         entries = 1 + nodes - kernels + kernels // _KERNELS_AN_ENTRY
         fitting = min(_MOST_BARRIERS_AHEAD // max(barriers, 1), _MOST_ENTRIES_AHEAD // entries)
         return cls(barriers, fitting, nodes <= _MOST_NODES_ON_ONE_CORE)
-
-
-class Promises:
-    """`guard` is None unless the workers exchange through NCCL."""
-
-    def __init__(self, group: WorkerGroup, guard: CollectiveGuard | None, most_ahead: int) -> None:
-        self.core, self._guard, self._most_ahead = group.core, guard, most_ahead
-
-    def begin(
-        self,
-        size: StepSize,
-        following: Callable[[], Iterable[StepSize]],
-        goes_on_quietly: Callable[[int], bool],
-        may_share_core: bool,
-    ) -> bool:
-        """Whether the step may be enqueued whole. The guard must then be told that its promise is kept."""
-        quiet = goes_on_quietly(1)
-        if self._guard is not None:
-            further, fitting = 0, size.fitting
-            for ahead, later in enumerate(following() if quiet else (), 1):
-                fitting = min(fitting, later.fitting, self._most_ahead + 1)
-                if ahead >= fitting or (ahead > 1 and not goes_on_quietly(ahead)):
-                    break
-                further += later.barriers
-            if not (size.fitting and self._guard.promise(size.barriers, further)):
-                return False
-        if (sharing := quiet and may_share_core and size.is_short) != (get_ident() in self.core.threads):
-            self.core.join() if sharing else self.core.leave()
-        return True
 
 
 _place_of = operator.attrgetter("shape", "dtype", "ptr", "strides")
@@ -97,19 +68,13 @@ class SteadySteps:
     """
 
     def __init__(
-        self,
-        passes: Passes,
-        batches: PeekableBatches,
-        results: Results,
-        runner: ExchangeRunner | None,
-        timeout: float | None,
+        self, passes: Passes, batches: PeekableBatches, update: Update, runner: ExchangeRunner | None
     ) -> None:
-        self._passes, self._batches, self._results, self._runner = passes, batches, results, runner
-        self._guard = None if runner is None else runner.traffic.guard
-        self._promises = None
-        if (group := this_thread.group) is not None and group.size > 1:
-            # A timeout would break a promise. Further ahead than `depth`, snapshots are not known yet.
-            self._promises = Promises(group, self._guard, results.depth if timeout is None else 0)
+        self._passes, self._batches, self._results, self._runner = passes, batches, update.results, runner
+        self._guard = None if runner is None else runner.traffic.guard  # for workers that exchange by NCCL
+        self._core = group.core if (group := this_thread.group) is not None and group.size > 1 else None
+        # A timeout would break a promise. Further ahead than `depth`, snapshots are not known yet.
+        self._most_ahead = update.results.depth if update.timeout is None else 0
         self._preparable: tuple[Hashable, Graph] | None = None  # of the step under way
         self._paused = False
 
@@ -120,9 +85,7 @@ class SteadySteps:
         if (found := self._find(batch)) is None:
             return False
         note, step = found
-        if self._promises and not self._promises.begin(
-            step.size, self._following, goes_on_quietly, is_familiar
-        ):
+        if self._core is not None and not self._promise(self._core, step.size, goes_on_quietly, is_familiar):
             return False
         batches.held = batches.note = segment.judged = None
         segment.misses_in_a_row = 0
@@ -161,14 +124,25 @@ class SteadySteps:
             self._preparable = key, graph
         return None
 
-    def _following(self) -> list[StepSize]:
-        """The next steps, as far as they are sure to be repeats."""
-        segment, sizes = self._passes.of_model, []
-        for note in self._batches.notes_ahead():
-            if (step := segment.steps.get((segment.state, note.key, True))) is None:
-                break
-            sizes.append(step.size)
-        return sizes
+    def _promise(
+        self, core: SharedCore, size: StepSize, goes_on_quietly: Callable[[int], bool], may_share_core: bool
+    ) -> bool:
+        """Whether the step may be enqueued whole. The guard must then be told that its promise is kept."""
+        quiet, segment = goes_on_quietly(1), self._passes.of_model
+        if self._guard is not None:
+            further, fitting = 0, size.fitting
+            for ahead, note in enumerate(self._batches.notes_ahead() if quiet else (), 1):
+                if (later := segment.steps.get((segment.state, note.key, True))) is None:
+                    break  # it may be no repeat
+                fitting = min(fitting, later.size.fitting, self._most_ahead + 1)
+                if ahead >= fitting or (ahead > 1 and not goes_on_quietly(ahead)):
+                    break
+                further += later.size.barriers
+            if not (size.fitting and self._guard.promise(size.barriers, further)):
+                return False
+        if (sharing := quiet and may_share_core and size.is_short) != (get_ident() in core.threads):
+            core.join() if sharing else core.leave()
+        return True
 
     def take_as_usual(self, step: Callable[[], bool]) -> bool:
         """For one that `repeat` has not enqueued. Returns what `step` does, which is True if it is kept."""
@@ -203,5 +177,5 @@ class SteadySteps:
             self._runner.abort_if_shared(error)
 
     def leave_core(self) -> None:
-        if self._promises is not None:
-            self._promises.core.leave()
+        if self._core is not None:
+            self._core.leave()

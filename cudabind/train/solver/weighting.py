@@ -9,10 +9,11 @@ from numpy.typing import NDArray
 
 from cudabind.core import Buffer, Event, Kernel, Stream
 from cudabind.train.distributed.exchanges.replica import ExchangeRunner, Marks, Readiness
-from cudabind.train.model import FrameworkModel, Model
-from cudabind.train.optim.parameters import REALS, UNTOUCHED, Parameters
+from cudabind.train.model import Model, framework_of
+from cudabind.train.optim.parameters import UNTOUCHED, Parameters, for_each_real
 from cudabind.train.optim.pooling import COUNTS, MOST_TERMS, POOL, TOLD
 from cudabind.train.optim.tally import READ_SCALAR, typed
+from cudabind.train.optim.update import Update
 from cudabind.train.segments import Segment
 
 _THREADS, _MOST_BLOCKS = 256, 2048
@@ -88,7 +89,7 @@ def _weigh(grads: Any, sums: Any, vectors: int, counts: Any, own: Any, everyones
 
 
 ADD_COUNT = Kernel(READ_SCALAR + _ADD_COUNT, twin=_add_count)
-WEIGH = {dtype: Kernel(_WEIGH.replace("REAL", real), twin=_weigh) for dtype, real in REALS.items()}
+WEIGH = for_each_real(_WEIGH, _weigh)
 
 
 class Weighting:
@@ -99,15 +100,13 @@ class Weighting:
     and by this rank's share of the sum of the counts.
     """
 
-    def __init__(
-        self,
-        count: Buffer,
-        model: Model,
-        stream: Stream,
-        iter_size: int,
-        runner: ExchangeRunner | None,
-    ) -> None:
-        device, parameters = stream.device, model.parameters
+    def __init__(self, count: Buffer, model: Model, update: Update, runner: ExchangeRunner | None) -> None:
+        stream, device, parameters, iter_size = (
+            update.stream,
+            update.stream.device,
+            model.parameters,
+            update.iter_size,
+        )
         self._count, self._grads, self._stream, self._iter_size = count, parameters.grads, stream, iter_size
         self._control = None if runner is None else runner.control
         self._counts = device.empty(2, "float64", stream)
@@ -116,8 +115,7 @@ class Weighting:
         self._told = device.zeros(1 + TOLD, "float64", stream) if runner is None else runner.control.counts
         self._heard = self._told if runner is None else runner.control.all_counts
         self._own, self._everyones = (device.zeros(1 + MOST_TERMS, "float64", stream) for _ in range(2))
-        combines = iter_size > 1 or self._ranks > 1
-        self._splitting = model if combines and isinstance(model, FrameworkModel) else None
+        self.splitting = framework_of(model if iter_size > 1 or self._ranks > 1 else None)
         self._sums = device.empty(self._grads.shape, parameters.dtype, stream) if iter_size > 1 else None
         self._kernel = WEIGH[parameters.dtype.name]
         for kernel in (ADD_COUNT, POOL, self._kernel):
@@ -129,21 +127,11 @@ class Weighting:
         self._segment.enabled = self._control is not None and self._control.segment.enabled
         self.discard()
 
-    @property
-    def has_terms(self) -> bool:
-        return self._splitting is not None and self._splitting._has_terms
-
     def discard(self) -> None:
         self._stream.fill(self._counts, 0)
         if self._sums is not None:
             self._stream.fill(self._sums, UNTOUCHED)
-        if self._splitting is not None:
-            self._splitting._discard_terms()
-
-    def split_losses(self, wanted: bool) -> None:
-        """Only during this solver's passes: whoever else calls the model gets its whole gradient."""
-        if self._splitting is not None:
-            self._splitting._splits_loss = wanted
+        self.splitting._discard_terms()
 
     def put_aside(self) -> None:
         """After a pass that is not the step's last."""
@@ -152,16 +140,14 @@ class Weighting:
 
     def finish(self, had_last_pass: bool, readiness: Readiness, loss_tally: Buffer) -> None:
         """Groups of gradients are weighted as they come, and their marks are moved behind that."""
-        model = self._splitting
-        if self.has_terms:  # which are added last
+        model = self.splitting
+        if model._has_terms:  # which are added last
             readiness.marks = {}
         stream, side, control, marks = self._stream, self._side, self._control, readiness.marks
         if side is not stream:
             side.wait(marks.get(min(self._weighed), stream))
         count = typed(self._count if had_last_pass else None)
-        side.launch(
-            ADD_COUNT, 1, 1, self._counts, *count, model and model._term_table, self._told, self._rank
-        )
+        side.launch(ADD_COUNT, 1, 1, self._counts, *count, model._term_table, self._told, self._rank)
         if control is not None:
             control.share_by_counts(self._segment, side)
         side.launch(POOL, 1, 1, self._told, self._heard, self._ranks, self._rank, self._own, self._everyones)
@@ -169,8 +155,7 @@ class Weighting:
             readiness.marks = self._weigh_groups(marks)
         for span in self._spans.get(-1, ()):
             self._weigh(stream, span, self._iter_size)
-        if model is not None:
-            model._merge_terms(self._own, self._everyones, loss_tally, self._iter_size)
+        model._merge_terms(self._own, self._everyones, loss_tally, self._iter_size)
 
     def _weigh_groups(self, marks: Marks) -> Marks:
         stream, side = self._stream, self._side
@@ -185,7 +170,7 @@ class Weighting:
     def _weigh(self, stream: Stream, span: slice, passes: int) -> None:
         grads, sums = self._grads[span], None if self._sums is None else self._sums[span]
         vectors = grads.nbytes // 16
-        has_work = sums is not None or self.has_terms
+        has_work = sums is not None or self.splitting._has_terms
         blocks = min(-(-vectors // _THREADS), _MOST_BLOCKS if has_work else 32)
         counts = self._counts, self._own, self._everyones
         stream.launch(self._kernel, blocks, _THREADS, grads, sums, vectors, *counts, passes)

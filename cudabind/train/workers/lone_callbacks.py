@@ -1,21 +1,16 @@
 """Callbacks that run on one rank of several, and so may neither wait for the others nor change the model."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING
 
 from cudabind.core import Buffer
 from cudabind.train.checksums import Checksums
 from cudabind.train.model import FrameworkModel, untrained_of, weights_of
 from cudabind.train.settings import differing, settings_of
 from cudabind.train.solver.hooks import EACH_ITS_OWN, Callback, call_alone, overrides
+from cudabind.train.solver.solver import Solver
 from cudabind.train.user_code import is_users
-
-if TYPE_CHECKING:
-    from cudabind.train.solver.solver import Solver
 
 # No step follows these, and `fit` broadcasts what the first has changed.
 _AFTER_TRAINING = ("on_finish", "on_close")
@@ -24,7 +19,7 @@ _AFTER_TRAINING = ("on_finish", "on_close")
 class OnOneRank(Callback):
     """Runs a callback that the other ranks lack."""
 
-    def __init__(self, callback: Callback, watch: ChangeWatch | None) -> None:
+    def __init__(self, callback: Callback, watch: "ChangeWatch | None") -> None:
         self._callback, methods = callback, overrides(callback)
         self._watch = watch if any(is_users(getattr(callback, name)) for name in methods) else None
         for name, method in methods.items():

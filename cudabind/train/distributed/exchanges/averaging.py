@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from cudabind.core import Kernel
 from cudabind.train.checks import at_least
 from cudabind.train.distributed.exchanges.replica import Replica, Sharing
-from cudabind.train.optim.parameters import REALS
+from cudabind.train.optim.parameters import for_each_real
 
 _THREADS = 256
 
@@ -45,7 +45,7 @@ def _shift(
 
 
 ADD_COUNTS = Kernel(_ADD_COUNTS, twin=_add_counts)
-SHIFT = {dtype: Kernel(_SHIFT.replace("REAL", real), twin=_shift) for dtype, real in REALS.items()}
+SHIFT = for_each_real(_SHIFT, _shift)
 
 
 @dataclass(frozen=True)

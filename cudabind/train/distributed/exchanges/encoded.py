@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from cudabind.core import Buffer, Kernel, Stream
 from cudabind.train.checks import within
 from cudabind.train.distributed.exchanges.replica import Replica, Sharing
-from cudabind.train.optim.parameters import REALS
+from cudabind.train.optim.parameters import for_each_real
 
 THREADS, HEADER = 256, 4
 WANTED, STEP = range(2)  # in the header
@@ -212,13 +212,9 @@ def _adapt(
         state[THRESHOLD] /= 0.5 if wanted > crowded else decay
 
 
-def _kernels(source: str, twin: Any) -> dict[str, Kernel]:
-    return {
-        name: Kernel((_PRELUDE + source).replace("REAL", real), twin=twin) for name, real in REALS.items()
-    }
-
-
-ENCODE, PACK, DECODE = _kernels(_ENCODE, _encode), _kernels(_PACK, _pack), _kernels(_DECODE, _decode)
+ENCODE = for_each_real(_PRELUDE + _ENCODE, _encode)
+PACK = for_each_real(_PRELUDE + _PACK, _pack)
+DECODE = for_each_real(_PRELUDE + _DECODE, _decode)
 ADAPT = Kernel((_PRELUDE + _ADAPT).replace("REAL", "float"), twin=_adapt)
 
 
@@ -263,10 +259,8 @@ class Encoder:
         self.state = device.zeros(4, "float64", stream)
         self._bitmap, self._sparse = (device.zeros(HEADER + self.words, "int32", stream) for _ in range(2))
         self._counts = device.empty(-(-self._quads // self._tile), "int32", stream)
-        self._encode, self._pack, self._decode = loaded = [
-            each[weights.dtype.name] for each in (ENCODE, PACK, DECODE)
-        ]
-        for kernel in loaded:
+        self._encode, self._pack, self._decode = (it[weights.dtype.name] for it in (ENCODE, PACK, DECODE))
+        for kernel in (self._encode, self._pack, self._decode):
             kernel.load(device)
 
     def encode(self, share: Buffer, room: int) -> Buffer:

@@ -7,10 +7,10 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from cudabind.core import Kernel, Stream
+from cudabind.core import Stream
 from cudabind.train.checks import at_least
 from cudabind.train.distributed.exchanges.replica import Replica, Sharing
-from cudabind.train.optim.parameters import REALS, Parameters
+from cudabind.train.optim.parameters import Parameters, for_each_real
 
 _THREADS, _LANES = 256, 4
 _AHEAD = -1  # a priority, so that a bucket does not queue behind the backward pass
@@ -50,7 +50,7 @@ def _convert(grads: NDArray[Any], narrow: NDArray[Any], quads: int, share: NDArr
         narrow[...] = (grads * share).astype(np.float32)
 
 
-CONVERT = {dtype: Kernel(_CONVERT.replace("REAL", real), twin=_convert) for dtype, real in REALS.items()}
+CONVERT = for_each_real(_CONVERT, _convert)
 
 
 @dataclass(frozen=True, kw_only=True)

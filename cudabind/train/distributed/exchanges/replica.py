@@ -5,12 +5,9 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Final, Protocol
 
-from cudabind.comm import Comm
 from cudabind.core import Buffer, Event, Stream
 from cudabind.train.distributed.control import ControlAllReduce
 from cudabind.train.distributed.traffic import Traffic
-from cudabind.train.optim.parameters import Parameters
-from cudabind.train.optim.results import Results
 from cudabind.train.optim.update import Update
 from cudabind.train.segments import STEPS_TO_CAPTURE, Segment
 
@@ -60,23 +57,11 @@ class Replica:
     wait for each other around each.
     """
 
-    def __init__(
-        self,
-        parameters: Parameters,
-        comm: Comm,
-        stream: Stream,
-        timeout: float | None,
-        *,
-        update: Update,
-        results: Results,
-        control: ControlAllReduce,
-        traffic: Traffic,
-        readiness: Readiness,
-    ) -> None:
-        self.parameters: Final = parameters
-        self.comm: Final = comm
-        self.stream: Final = stream
-        self.timeout: Final = timeout
+    def __init__(self, update: Update, control: ControlAllReduce, traffic: Traffic) -> None:
+        self.parameters: Final = update.parameters
+        self.comm: Final = traffic.comm
+        self.stream: Final = update.stream
+        self.timeout: Final = update.timeout
         self.rows: Final = control.rows
         self.all_rows: Final = control.all_rows
         self.counted: Final = control.counted
@@ -84,7 +69,7 @@ class Replica:
         self.share: Final = control.share
         self.optimizer_state: Final[Mapping[str, Buffer]] = update.state
         """Flat buffers, by slot."""
-        self._update, self._results, self._traffic, self._readiness = update, results, traffic, readiness
+        self._update, self._traffic, self._readiness = update, traffic, Readiness(update.stream)
         self._segments: dict[Stream, Segment] = {}
         self._kept: dict[str, tuple[Buffer, bool]] = {}
         self._updates = 0  # in this step
@@ -94,7 +79,7 @@ class Replica:
     @property
     def iteration(self) -> int:
         """The steps before the current one."""
-        return self._results.enqueued
+        return self._update.results.enqueued
 
     def update(self) -> None:
         """Enqueue the optimizer's update from `parameters.grads`, which it clears."""
@@ -131,7 +116,9 @@ class Replica:
 
     def reduce_scatter(self, buffer: Buffer, *, out: Buffer, scale: Buffer | None = None) -> None:
         """Enqueue the communicator's `reduce_scatter`, as a sum, and count it in `solver.bytes_sent`."""
-        self._traffic.reduce_scatter(buffer, out, self._needed(scale), self.stream)
+        with self.together():
+            self.comm.reduce_scatter(buffer, out=out, scale=self._needed(scale), stream=self.stream)
+        self._traffic.count(buffer)
 
     def _needed(self, scale: Buffer | None) -> Buffer | None:
         """A lone rank's share is 1."""
@@ -139,7 +126,9 @@ class Replica:
 
     def all_gather(self, buffer: Buffer, *, out: Buffer) -> None:
         """Enqueue the communicator's `all_gather`, and count it in `solver.bytes_sent`."""
-        self._traffic.all_gather(buffer, out, self.stream)
+        with self.together():
+            self.comm.all_gather(buffer, out=out, stream=self.stream)
+        self._traffic.count(out)
 
     def together(self, stream: Stream | None = None) -> AbstractContextManager[None]:
         """For around a group, or a call on `comm` itself, so that worker threads enqueue it at one time."""
@@ -175,10 +164,6 @@ class Replica:
         for name, steps in self._update.steps_by_name.items():
             self.keep(name, steps)
 
-    def _drop_graphs(self) -> None:
-        while self._segments:
-            self._segments.popitem()[1].clear()
-
 
 class Sharing(ABC):
     """An exchange at work on one rank. Every rank's methods are called in the same steps, with or without
@@ -213,39 +198,23 @@ class Exchange(Protocol):
 
 
 class ExchangeRunner:
+    """A solver's side of its exchange. `graphs` stays: all ranks must replay a collective, or none."""
+
     def __init__(
-        self,
-        exchange: Exchange,
-        parameters: Parameters,
-        traffic: Traffic,
-        stream: Stream,
-        update: Update,
-        results: Results,
-        timeout: float | None,
+        self, exchange: Exchange, traffic: Traffic, update: Update, graphs: bool, watched: bool
     ) -> None:
-        self.traffic, self.readiness = traffic, Readiness(stream)
-        self.control = ControlAllReduce(traffic, stream, parameters.dtype, results, update.iteration, timeout)
-        self._comm: Comm = traffic.comm
-        self._replica = Replica(
-            parameters, self._comm, stream, timeout,
-            update=update, results=results, control=self.control, traffic=traffic, readiness=self.readiness,
-        )  # fmt: skip
+        self.traffic, self.control = traffic, ControlAllReduce(traffic, update)
+        self.control.segment.enabled = graphs = graphs and traffic.comm.capturable
+        self._replica = Replica(update, self.control, traffic)
+        self.readiness, self.kept = self._replica._readiness, self._replica._kept
         self._sharing = exchange.start(self._replica)
         if not isinstance(self._sharing, Sharing):
             raise TypeError(f"an exchange's start must return a train.Sharing, not {self._sharing!r}")
+        self._replica._graphs = graphs and update.capturable and not watched
         self.unsettled = False
         self._steps = 0
         # With nothing to settle, the ranks' weights are the same after every step.
         self.in_lockstep = type(self._sharing).settle is Sharing.settle
-
-    @property
-    def kept(self) -> Mapping[str, tuple[Buffer, bool]]:
-        return self._replica._kept
-
-    def use_graphs(self, wanted: bool, eager_sharing: bool) -> None:
-        """Only once: all ranks must replay a collective, or none."""
-        self.control.segment.enabled = wanted and self._comm.capturable
-        self._replica._graphs = self.control.segment.enabled and not eager_sharing
 
     def step(self, gradients_ready: Callable[[], object] | None) -> None:
         replica, self.unsettled = self._replica, True
@@ -269,7 +238,7 @@ class ExchangeRunner:
     def abort_if_shared(self, error: BaseException) -> None:
         """The other ranks have part of this step, and cannot take it back."""
         if self.control.shared:
-            self._comm.abort(timeout=0, reason=repr(error))
+            self.traffic.comm.abort(timeout=0, reason=repr(error))
 
     def settle(self) -> bool:
         self.unsettled = False
@@ -280,6 +249,7 @@ class ExchangeRunner:
         self.unsettled = pending
 
     def close(self) -> None:
-        self._replica._drop_graphs()
+        while self._replica._segments:
+            self._replica._segments.popitem()[1].clear()
         self.control.close()
         self._sharing.close()
