@@ -12,6 +12,8 @@ from typing import Any, Self
 # `signal`'s own two try to turn each handler into an enum, which would double a short call of `step`.
 _get_handler, _set_handler = _signal.getsignal, _signal.signal
 
+_HELD_BACK = int(signal.SIGINT), int(signal.SIGTERM)
+_LEFT_ALONE = None, int(signal.SIG_IGN)  # None is a handler written in C, which could not be put back
 _ECHO_SECONDS = 1.0  # in which a launcher forwards the SIGTERM that its whole group has had
 
 
@@ -37,10 +39,10 @@ class Signals:
     def __enter__(self) -> Self:
         self.deferred = False
         if not self._previous and threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
-                # None is a handler written in C, which could not be put back.
-                if _get_handler(number) not in (None, signal.SIG_IGN):
-                    self._take(number)
+            for number in _HELD_BACK:
+                if (previous := _get_handler(number)) not in _LEFT_ALONE:
+                    self._previous[number] = previous
+                    _set_handler(number, self._catch)
         return self
 
     @property
@@ -48,16 +50,13 @@ class Signals:
         """Whether one was caught that is going to end the program, which has no handler of its own for it."""
         return _ends_the_program(self._previous.get(self.caught or 0))
 
-    def _take(self, number: int) -> None:
-        self._previous[number] = _get_handler(number)
-        _set_handler(number, self._catch)
-
     def _catch(self, number: int, frame: FrameType | None) -> None:
         if self.caught is None:
             self.caught, self._caught_at = number, time.monotonic()
             # It may have gone to a DataLoader's workers too, at whose death torch raises from a handler.
             if number == signal.SIGTERM and callable(_get_handler(signal.SIGCHLD)):
-                self._take(signal.SIGCHLD)
+                self._previous[signal.SIGCHLD] = _get_handler(signal.SIGCHLD)
+                _set_handler(signal.SIGCHLD, self._catch)
         elif number == signal.SIGINT or (
             number == signal.SIGTERM and time.monotonic() - self._caught_at > _ECHO_SECONDS
         ):
@@ -92,7 +91,7 @@ class Signals:
 
 def _let_go_in_child() -> None:
     """No step ends in a forked process, which would hold a signal back for good, and outlive `terminate`."""
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in _HELD_BACK:
         while isinstance(holder := getattr(_get_handler(number), "__self__", None), Signals):
             if number not in holder._previous:  # the program has put a stale handler back
                 break

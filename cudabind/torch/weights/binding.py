@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -139,7 +139,7 @@ class Binding:
             if getattr(type(each), "get_extra_state", None) not in (None, torch.nn.Module.get_extra_state)
         }
 
-    def _members(self) -> list[object]:
+    def _members(self) -> list[Any]:
         return list(chain.from_iterable(map(_values_of, self._registries)))
 
     def _look_through(self) -> None:
@@ -157,6 +157,7 @@ class Binding:
             for registry in (each._modules, each._parameters, each._buffers)
         ]
         self._known = self._members()
+        self._others = [it for it in self._known if torch.is_tensor(it) and id(it) not in self.trained]
 
     def look_again(self) -> None:
         """Take in assignments to weights, and refuse changes that the flat buffers cannot follow."""
@@ -168,11 +169,14 @@ class Binding:
         self.put_back()
 
     def outline(self) -> object:
-        """What makes a graph of the modules another, as far as can be told without guards."""
+        """What makes a graph of the modules another, as far as can be told without guards.
+
+        It goes by the members that `look_again` has found.
+        """
         return (
             [(id(each), each.training) for each in self.submodules.values()],
             [each.requires_grad for each in self.tensors],
-            [(address(each), each.shape) for *_, each in self.places()],
+            [(address(each), each.shape) for each in self._others],
         )
 
     def take_gradients(self, wanted: bool) -> None:
