@@ -25,13 +25,14 @@ class Passes:
         self._model, self._update, self._stream, self._runner = model, update, stream, runner
         self._readiness = Readiness(stream) if runner is None else runner.readiness
         self.repeats = self.iter_size == 1 and not watched and update.capturable  # a step may, whole
-        self.fused = self.repeats and runner is None
+        self._direct = self.repeats and runner is None  # the update takes the one pass's loss and count
+        self.fused = self._direct  # and is in its graph
         guard = None if runner is None else runner.traffic.guard
         self.of_model, self._ending = ModelSegment(stream, model, guard, update.timeout), Segment(stream)
         count = getattr(model, "loss_count", None)
         self._loss_count = None if count is None else require_scalar(count, "loss_count", whole=True)
         self._weighting = None
-        if self._loss_count is not None and not self.fused:
+        if self._loss_count is not None and not self._direct:
             self._weighting = Weighting(self._loss_count, model, update, runner)
         self._splitting = self._weighting.splitting if self._weighting else framework_of(None)
         self._had_last_pass = False  # whether the gradient is that of the step's last pass, not put aside
@@ -48,6 +49,11 @@ class Passes:
         self.of_model.use_graphs(wanted)
         self._ending.enabled = bool(wanted) and can_capture(self._stream) and self._update.capturable
         self._ending.clear()
+
+    def unfuse(self) -> None:
+        """For good, so that an update can wait while its pass runs. Graphs of both kinds might not fit."""
+        self.fused = False
+        self.of_model.clear()
 
     def add(self, batch: Batch) -> None:
         rows, self._readiness.marks = rows_of(batch), {}
@@ -95,12 +101,15 @@ class Passes:
         if self.fused:
             self._update.enqueue(loss, self._loss_count)
         else:
-            add_mean(self._stream, self._update.loss_tally, loss, self._loss_count or rows_of(batch))
+            weight = 1 if self._direct else self._loss_count or rows_of(batch)
+            add_mean(self._stream, self._update.loss_tally, loss, weight)
         return marks
 
     def finish(self) -> bool:
-        """Make the gradient `iter_size` times its mean. Return False if the pass had the update too."""
-        if self.fused and self.rows:
+        """Make the gradient `iter_size` times its mean. Return False if the update is enqueued too."""
+        if self._direct and self.rows:
+            if not self.fused:
+                self._update.enqueue(self._update.loss_tally[:1], self._loss_count)
             return False
         self._change_unit(self.rows / self.iter_size)
         self._count(self.rows)

@@ -208,6 +208,8 @@ class Solver:
     def _passes_and_update(self) -> bool:
         """Return False if the step was given up for want of a batch."""
         intake, passes = self._intake, self._passes
+        if passes.fused and self._state.copying is not None and not self._state.copying.done():
+            passes.unfuse()  # or the whole step would wait for a snapshot
         if passes.fused:
             self._state.wait_for_copy()
         while (batch := intake.next_batch()) is not None:

@@ -1,6 +1,7 @@
 """How a snapshot's state leaves the device, and comes back."""
 
 import zlib
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from cudabind.core.copy import strided
 from cudabind.train.snapshots import file
 from cudabind.train.snapshots.digest import Digest
 from support.rules import Regression, samples, uploaded
-from support.running import GLANCE, PATIENCE
+from support.running import PATIENCE
 
 
 @given(st.dictionaries(st.text(max_size=3), st.binary(max_size=300)), st.integers(1, 64), st.randoms())
@@ -45,41 +46,65 @@ def arrays_of(snapshot):
     return {name: it.tobytes() for name, it in (snapshot.weights | snapshot.optimizer).items()}
 
 
-@pytest.mark.parametrize("iter_size", [1, 2])
-def test_without_room_the_update_waits_for_the_copy(device, stream, tmp_path, gate, monkeypatch, iter_size):
+@contextmanager
+def copies_stalled(gate, monkeypatch, but):
+    """Those of a save, on any stream `but` this one."""
+
     def stalled(own, *args, usual=strided.copy_as_bytes):
-        if own is not stream:
+        if own is not but:
             gate.stall(own)
         usual(own, *args)
 
-    class Counting(Regression):
-        def forward_backward(self, stream, batch):
-            loss = super().forward_backward(stream, batch)
-            passes.append(stream.record())
-            return loss
+    with monkeypatch.context() as patch:
+        patch.setattr(strided, "copy_as_bytes", stalled)
+        yield
+
+
+class Marking(Regression):
+    """Its mark is behind the latest pass that was enqueued or replayed."""
+
+    def __init__(self, stream, counts):
+        super().__init__(stream)
+        if counts:
+            self.loss_count = stream.upload(np.array([3]))
+
+    def forward_backward(self, stream, batch):
+        loss = super().forward_backward(stream, batch)
+        self.mark = stream.mark()
+        return loss
+
+
+@pytest.mark.parametrize("counts", [False, True])
+@pytest.mark.parametrize(("iter_size", "graphs"), [(1, True), (1, False), (2, True)])
+def test_without_room_only_the_update_waits_for_the_copy(
+    stream, tmp_path, gate, monkeypatch, iter_size, graphs, counts
+):
+    def built(*callbacks):
+        return solver_for(
+            Marking(stream, counts), stream, iter_size=iter_size, graphs=graphs, callbacks=callbacks
+        )
+
+    with built(usual := train.History()) as solver:
+        expected = [solver.step(6) and arrays_of(solver.snapshot()) for _ in range(3)]
 
     monkeypatch.setattr(cb.Device, "has_room", lambda *args: False)
-    snapshots, passes = train.Snapshots(tmp_path, 6), []
-    model = Counting(stream) if iter_size > 1 else Regression(stream)
-    with solver_for(
-        model, stream, iter_size=iter_size, graphs=iter_size == 1, callbacks=[snapshots]
-    ) as solver:
-        solver.step(11)
-        snapshots.wait()
-        with monkeypatch.context() as patch:
-            patch.setattr(strided, "copy_as_bytes", stalled)
+    with built(snapshots := train.Snapshots(tmp_path, 6), history := train.History()) as solver:
+        for _ in range(2):  # the second time, the pass is a replay
+            solver.step(6 - solver.iteration % 6 - 1)
+            solver.synchronize()
+            gate.shut()
+            with copies_stalled(gate, monkeypatch, but=stream):
+                solver.step(1)
             solver.step(1)
-        expected = solver.snapshot()
-        solver.step(1)
-        for event in passes:  # which go on beside the copy, unless they share the update's graph
-            event.synchronize(PATIENCE)
-        with pytest.raises(cb.Timeout):
-            stream.synchronize(GLANCE)
-        gate.open()
+            solver.model.mark.synchronize(PATIENCE)
+            assert not stream.done()
+            gate.open()
+            snapshots.wait()
+        assert solver.replaying == graphs
+        solver.step(5)
         snapshots.wait()
-        assert arrays_of(train.Snapshot.read(snapshots.paths[-1])) == arrays_of(expected)
-        solver.restore(snapshots.paths[-1])
-        assert arrays_of(solver.snapshot()) == arrays_of(expected)
+        assert [arrays_of(train.Snapshot.read(path)) for path in snapshots.paths] == expected
+    assert history.steps == usual.steps
 
 
 def test_frozen_weights_are_downloaded_again_only_if_they_have_changed(stream, tmp_path, monkeypatch):
