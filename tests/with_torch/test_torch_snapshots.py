@@ -54,6 +54,20 @@ def test_a_snapshot_has_the_modules_own_names_and_axes(stream, tmp_path):
     assert_same(solve(stream, plain, source(), train.Adam(0.01), callbacks=resuming), module)
 
 
+@pytest.mark.parametrize("graphs", [True, "auto"])
+@pytest.mark.parametrize("build", [Assigning, convolutional])
+def test_taking_the_update_out_of_the_graphs_changes_no_result(stream, build, graphs):
+    """As a snapshot does that has no room on the device."""
+    unfusing, (usual, history) = train.Callback(), (train.History() for _ in range(2))
+    unfusing.on_step_end = lambda solver: solver.iteration == 9 and solver._passes.unfuse()
+    first, adam = build().double(), train.Adam(0.01)
+    second = copy.deepcopy(first)
+    solve(stream, first, source(), adam, callbacks=[usual], graphs=graphs)
+    assert_same(solve(stream, second, source(), adam, callbacks=[history, unfusing], graphs=graphs), first)
+    assert history.steps == usual.steps
+    assert len(usual.steps) > 18
+
+
 def test_a_random_state_of_another_kind_of_device_seeds_the_generator(stream):
     with TorchModel(mlp(), cross_entropy, stream) as model:
         states = []

@@ -2,8 +2,9 @@
 
 import dataclasses
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
+from itertools import accumulate
 from numbers import Integral, Real
 from typing import Any
 
@@ -11,13 +12,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cudabind.comm import Comm
-from cudabind.core import Stream
-from cudabind.errors import Aborted, Timeout
+from cudabind.core import Buffer, Stream
+from cudabind.errors import Aborted, OutOfMemory, Timeout
 from cudabind.train.worker_group import guarding
 
 Arrays = dict[str, NDArray[Any]]
 
 _MOST_BYTES_GATHERED = 32 << 20  # at a time, so that a snapshot needs little device memory
+_ALIGNMENT = 16  # of a row, so that it can be viewed in any dtype
 
 
 @contextmanager
@@ -36,54 +38,62 @@ class Peers:
         self.comm, self.stream, self.timeout = comm, stream, timeout
         self.rank, self.size = (0, 1) if comm is None else (comm.rank, comm.size)
 
-    def _all_gather(self, array: NDArray[Any], wanted: bool = True) -> NDArray[Any]:
-        """A row from each rank, or none unless `wanted`."""
-        if self.comm is None or self.size == 1 or not array.size:
-            return np.stack([array] * self.size)
-        stream = self.stream
-        out = stream.device.empty((self.size, *array.shape), array.dtype, stream)
-        own = stream.upload(array, timeout=self.timeout)
+    def _all_gather(self, own: Buffer) -> Buffer:
+        """A row from each rank."""
+        assert self.comm is not None
+        out = self.stream.device.empty((self.size, *own.shape), own.dtype, self.stream)
         with guarding(self.comm):
-            self.comm.all_gather(own, out=out, stream=stream)
-        return stream.download(out[: self.size * wanted], self.timeout)
+            self.comm.all_gather(own, out=out, stream=self.stream)
+        return out
+
+    def _on_every_host(self, array: NDArray[Any]) -> NDArray[Any]:
+        if self.size == 1:
+            return array[None]
+        own = self.stream.upload(array, timeout=self.timeout)
+        return self.stream.download(self._all_gather(own), self.timeout)
 
     def from_every_rank(self, value: object) -> list[Any]:
         """For what JSON can hold."""
         text = json.dumps(value).encode()
-        longest = int(self._all_gather(np.array([len(text)])).max())
-        return [
-            json.loads(row.tobytes()) for row in self._all_gather(np.frombuffer(text.ljust(longest), "u1"))
-        ]
+        longest = int(self._on_every_host(np.array([len(text)])).max())
+        rows = self._on_every_host(np.frombuffer(text.ljust(longest), np.uint8))
+        return [json.loads(row.tobytes()) for row in rows]
 
-    def gather(self, own: Arrays) -> list[Arrays]:
-        """Rank 0 gets each rank's arrays, which must be alike. The others get none."""
-        if self.size == 1 or not own:
-            return [] if self.rank else [own] * self.size
-        packed = np.frombuffer(b"".join(each.tobytes() for each in own.values()), np.uint8)
-        rows = np.empty((0 if self.rank else self.size, packed.size), np.uint8)
-        length = _MOST_BYTES_GATHERED // self.size
-        for start in range(0, packed.size, length):
-            rows[:, start : start + length] = self._all_gather(packed[start : start + length], not self.rank)
-        edges = np.cumsum([each.nbytes for each in own.values()])[:-1]
-        return [
-            {
-                name: part.view(mine.dtype).reshape(mine.shape)
-                for (name, mine), part in zip(own.items(), np.split(row, edges), strict=True)
-            }
-            for row in rows
-        ]
+    def gather(self, parts: Sequence[Any], on_device: bool = False) -> Any:
+        """Of several ranks, the first gets a row from each, with its parts end to end. The others get none.
+
+        Parts are bytes, in buffers or arrays, and as many on each rank. The rows are an array or, if so asked
+        and the device has the memory, a buffer.
+        """
+        stream, edges = self.stream, list(accumulate(map(len, parts), initial=0))
+        shape = 0 if self.rank else self.size, -(-edges[-1] // _ALIGNMENT) * _ALIGNMENT
+        rows: Any = np.empty(shape, np.uint8)  # which takes no memory until it is written
+        with suppress(OutOfMemory):  # or the others would wait for this rank
+            rows = stream.device.empty(shape, np.uint8, stream) if on_device else rows
+        for start in range(0, edges[-1], length := _MOST_BYTES_GATHERED // self.size):
+            end = min(start + length, edges[-1])
+            own = stream.device.empty(end - start, np.uint8, stream)
+            for part, edge in zip(parts, edges, strict=False):
+                if (first := max(start, edge)) < (last := min(end, edge + len(part))):
+                    target = own[first - start : last - start]
+                    stream.copy(target, part[first - edge : last - edge], timeout=self.timeout)
+            theirs = self._all_gather(own)
+            for rank in range(len(rows)):
+                stream.copy(rows[rank][start:end], theirs[rank], timeout=self.timeout)
+            stream.synchronize(self.timeout)  # so that the next round has this one's memory
+        return rows
 
     def gather_bytes(self, own: bytes) -> list[bytes]:
         """Rank 0 gets each rank's, which may differ in length. The others get none."""
         lengths = self.from_every_rank(len(own))
-        rows = self.gather({"": np.frombuffer(own.ljust(max(lengths)), np.uint8)})
-        return [row[""][:length].tobytes() for row, length in zip(rows, lengths, strict=False)]
+        rows = self.gather([np.frombuffer(own.ljust(max(lengths)), np.uint8)])
+        return [row[:length].tobytes() for row, length in zip(rows, lengths, strict=False)]
 
     def barrier(self, ends_a_stop: bool = False) -> None:
         """After a stop, a rank that a signal then ends aborts the communicator. That can fail the others'
         wait for this barrier, but for nothing before it."""
         with suppress(Aborted) if ends_a_stop else nullcontext(), aborting_at_timeout(self.comm):
-            self._all_gather(np.zeros(1, np.uint8))
+            self._on_every_host(np.zeros(1, np.uint8))
 
     def require_same(self, settings: Mapping[str, object]) -> None:
         """Every rank raises the same error."""

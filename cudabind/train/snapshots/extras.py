@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import safetensors.numpy
 
-from cudabind.core import Stream
+from cudabind.core import Buffer, Stream
 from cudabind.errors import SnapshotError
 from cudabind.train.distributed.peers import Arrays, Peers
 from cudabind.train.snapshots.packing import pack, require_packable, unpack
@@ -73,23 +73,21 @@ class Extras:
             require_packable(state, holder.path)
 
     def take(self, in_place: Stream | None) -> States:
-        """This rank's. With a stream, the optimizer's GPU tensors stay where they are. It must be idle."""
+        """This rank's. With an idle stream, the optimizer's and the callbacks' stay on its device."""
         states = {}
         for name, holder in self._holders().items():
             if name == OPTIMIZER and self._peers.rank:
                 continue
             if (state := holder.get()) is not None or name.startswith(CALLBACK):
-                states[name] = pack(
-                    state, holder.path, self._download, in_place if name == OPTIMIZER else None
-                )
+                states[name] = pack(state, holder.path, self._download, None if name == MODEL else in_place)
         return states
 
-    def gather(self, own: States) -> list[States]:
-        """Collective. Rank 0 gets each rank's."""
+    def gather(self, own: States, on_device: bool) -> list[States]:
+        """Collective. Rank 0 gets each rank's. States that several have are compared on the host."""
         peers = self._peers
-        if peers.size == 1:
-            return [own]
         shared = {name for names in peers.from_every_rank(list(own))[1:] for name in names}
+        for name in own.keys() & shared if on_device else own.keys() - {OPTIMIZER}:
+            own[name] |= {key: self._download(it) for key, it in own[name].items() if isinstance(it, Buffer)}
         if not shared:
             return [own, *({} for _ in range(1, peers.size))]
         digests = {name: _digest(own[name]) for name in shared & own.keys()}

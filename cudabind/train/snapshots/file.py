@@ -91,7 +91,7 @@ class Snapshot:
         stream: Stream | None,
         allow_unsound: Callable[[], object] = lambda: None,
     ) -> Saving:
-        """Its weights and its optimizer's state may be buffers, of which only the latter can wait."""
+        """Its tensors may be buffers, of which only the optimizer's state can wait."""
         tensors = _under("weights/", self.weights) | _under("optimizer/", self.optimizer)
         ranks = []
         for rank, own in enumerate(self.ranks):

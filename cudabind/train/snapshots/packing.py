@@ -29,11 +29,16 @@ _STORED_AS_IS = {
 def pack(value: object, path: str, download: Download, in_place: Stream | None = None) -> Arrays:
     """A copy that shares no memory with `value`, which errors call `path`. Waits for tensors on a GPU.
 
-    With a stream, most tensors on its GPU are not copied, and give buffers in place of arrays.
+    With a stream, most buffers and tensors on its device are not copied, and give buffers in place of arrays.
     """
     packer = _Packer(download, in_place)
     tree = json.dumps(packer.node(value, path), separators=(",", ":"))
     return packer.arrays | {_TREE: np.frombuffer(tree.encode(), np.uint8)}
+
+
+def can_stay(buffer: Buffer, stream: Stream | None) -> bool:
+    """Whether a copy in the stream's order has its present values. The host may write to pinned memory."""
+    return stream is not None and buffer.device is stream.device and not buffer.pinned
 
 
 def require_packable(value: object, path: str) -> None:
@@ -97,8 +102,11 @@ class _Packer:
             raise _refusal(path, f"an array of {dtype}")
         if self._download is None:
             return None
-        array = self._download(value) if isinstance(value, Buffer) else np.array(value, order="C")
         as_is = dtype.name in _STORED_AS_IS and dtype.isnative
+        if not isinstance(value, Buffer):
+            array: Any = np.array(value, order="C")
+        else:
+            array = value if as_is and can_stay(value, self._in_place) else self._download(value)
         name = self._add(array if as_is else array.reshape(-1).view(np.uint8))
         kind = "scalar" if isinstance(value, np.generic) else "array"
         return [kind, name, dtype.name if dtype.name == "bfloat16" else array.dtype.str, array.shape]

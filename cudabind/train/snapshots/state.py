@@ -7,14 +7,15 @@ import zlib
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
-from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from itertools import accumulate, pairwise, starmap
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cudabind.core import Buffer, Event, Stream
 from cudabind.errors import Error, SnapshotError
+from cudabind.train.batches import leaves
 from cudabind.train.checksums import Checksums
 from cudabind.train.data.peekable import PeekableBatches
 from cudabind.train.data.sources.rows import Start
@@ -23,8 +24,9 @@ from cudabind.train.distributed.peers import Arrays, Peers
 from cudabind.train.model import Model
 from cudabind.train.optim.parameters import Parameters
 from cudabind.train.optim.update import Update
-from cudabind.train.snapshots.extras import Extras
+from cudabind.train.snapshots.extras import OPTIMIZER, Extras, States
 from cudabind.train.snapshots.file import RankState, Snapshot, first_with_nan
+from cudabind.train.snapshots.packing import can_stay
 from cudabind.train.snapshots.positions import progress_of, resumed_position
 
 
@@ -45,9 +47,10 @@ class Piece(NamedTuple):
         return not isinstance(self.axes, range)
 
     def as_stored(self, values: Any) -> Any:
-        """Of an array or a buffer."""
-        if values.shape != self.shape:
-            values = values.view(self.shape) if isinstance(values, Buffer) else values.reshape(self.shape)
+        """Of an array or a buffer, which has its elements or their bytes."""
+        if (values.shape, values.dtype) != (self.shape, dtype := self.buffer.dtype):
+            is_buffer = isinstance(values, Buffer)
+            values = values.view(self.shape, dtype) if is_buffer else values.view(dtype).reshape(self.shape)
         return values.transpose(self.axes) if self.is_turned else values
 
     def restore(self, stored: Any, stream: Stream, timeout: float | None) -> None:
@@ -61,7 +64,6 @@ class Piece(NamedTuple):
 
 Section = dict[str, Piece]
 Axes = Mapping[str, Sequence[int]]
-_Result = TypeVar("_Result")
 
 
 def whole(buffers: Mapping[str, Buffer], axes: Axes) -> Section:
@@ -101,6 +103,7 @@ class State:
         self._model: Any = model
         self._update, self._runner, self._batches, self._peers = update, runner, batches, peers
         self._stream, self._results, self._timeout = update.stream, update.results, update.timeout
+        self._is_split = update.sharded and peers.size > 1  # the optimizer's state, among the ranks
         self.extras = Extras(model, update, peers)
         self.copying: Event | None = None  # behind a snapshot's copy of the optimizer's state
         self._checksums = Checksums(update.stream) if self._has_frozen() else None
@@ -175,35 +178,35 @@ class State:
 
     def take(self, outline: Outline) -> Snapshot | None:
         """In host memory. The stream must be idle."""
-
-        def download(snapshot: Snapshot) -> Snapshot:
-            sections = outline.sections
-            optimizer = snapshot.optimizer if self._update.sharded else self._download(sections["state"])
-            return replace(snapshot, weights=self._download(sections["weight"]), optimizer=optimizer)
-
-        return self._take(outline, download, in_place=False)
+        snapshot = self._collect(outline, in_place=False)
+        self._peers.barrier()  # or to the other ranks, a long copy would look like a stop that does not come
+        return snapshot
 
     def save(
         self, outline: Outline, path: str | os.PathLike[str], allow_unsound: Callable[[], object]
     ) -> Future[None] | None:
         """As `take`, but the largest tensors go from the device to the file while the steps go on."""
-
-        def start(snapshot: Snapshot) -> Future[None]:
-            snapshot = replace(snapshot, weights=self._with_frozen_on_host(outline))
+        saving: Future[None] | None = None
+        if (snapshot := self._collect(outline, in_place=True)) is not None:
             try:
-                saving = snapshot._save(path, self._stream, allow_unsound)
+                saving = started = snapshot._save(path, self._stream, allow_unsound)
             except (OSError, ValueError, SnapshotError) as error:  # or the other ranks would wait
-                (failed := Future[None]()).set_exception(error.with_traceback(None))
-                return failed
-            self.wait_for_copy()
-            self.copying = saving.copied
-            return saving
+                (saving := Future[None]()).set_exception(error.with_traceback(None))
+            else:
+                self.wait_for_copy()
+                self.copying = started.copied
+            if _bytes_on_device([it for name, it in snapshot.ranks[0].states.items() if name != OPTIMIZER]):
+                self._stream.synchronize(self._timeout)  # a callback may write its state on another stream
+        self._peers.barrier()
+        return saving
 
-        return self._take(outline, start, in_place=True)
+    def _collect(self, outline: Outline, in_place: bool) -> Snapshot | None:
+        """On rank 0, a snapshot. `in_place`, its weights and its optimizer's state are still the buffers.
 
-    def _take(self, outline: Outline, then: Callable[[Snapshot], _Result], in_place: bool) -> _Result | None:
-        """On rank 0, `then` gets a snapshot whose weights and optimizer's state are still the buffers."""
-        sections, peers = outline.sections, self._peers
+        So is the rest, as far as it can be, if the device has room to copy that too.
+        """
+        sections, peers, update = outline.sections, self._peers, self._update
+        in_place &= not peers.rank
         own = {
             "losses": list(self._results.window),
             "random_state": getattr(self._model, "random_state", None),
@@ -217,39 +220,67 @@ class State:
         for rank, theirs in enumerate(fields):
             if "refused" in theirs:
                 raise SnapshotError(f"rank {rank} could not give its state: {theirs['refused']}")
-        extras = self.extras.gather(extra)
-        buffers, kept = (peers.gather(self._download(sections[it])) for it in ("buffer", "exchange state"))
-        optimizer, result = (
-            self._gathered(sections["state"]) if self._update.sharded else outline.optimizer,
-            None,
+        on_device = in_place and self._has_room(outline, extra)
+        extras = self.extras.gather(extra, on_device)
+        buffers, kept = (self._of_each_rank(sections[it], on_device) for it in ("buffer", "exchange state"))
+        optimizer = self._joined(sections["state"], on_device) if self._is_split else outline.optimizer
+        if peers.rank:
+            return None
+        return Snapshot(
+            iteration=self._results.enqueued,
+            updates=self._stream.download(update.updates, self._timeout).item(),
+            rule=update.rule,
+            weights=self._with_frozen_on_host(outline) if in_place else self._download(sections["weight"]),
+            optimizer=optimizer if in_place or self._is_split else self._download(sections["state"]),
+            ranks=[
+                RankState(**each, buffers=theirs, exchange=own, states=states)
+                for each, theirs, own, states in zip(fields, buffers, kept, extras, strict=True)
+            ],
+            **outline.naming,
         )
-        if not peers.rank:
-            snapshot = Snapshot(
-                iteration=self._results.enqueued,
-                updates=self._stream.download(self._update.updates, self._timeout).item(),
-                rule=self._update.rule,
-                weights=outline.weights,
-                optimizer=optimizer,
-                ranks=[
-                    RankState(**each, buffers=theirs, exchange=own, states=states)
-                    for each, theirs, own, states in zip(fields, buffers, kept, extras, strict=True)
-                ],
-                **outline.naming,
-            )
-            result = then(snapshot)
-        peers.barrier()  # or to the other ranks, a long copy would look like a stop that does not come
-        return result
 
-    def _gathered(self, section: Section) -> Arrays:
-        """On rank 0, the whole of an optimizer's state that is sharded."""
-        parameters, arrays = self._model.parameters, self._download(whole(self._update.steps_by_name, {}))
+    def _has_room(self, outline: Outline, extra: States) -> bool:
+        """For a copy of all but the frozen weights. What is gathered from several ranks is there twice."""
+        size, sections = self._peers.size, outline.sections
+        own = sum(it.buffer.nbytes for kind in ("buffer", "exchange state") for it in sections[kind].values())
+        state, times = _bytes_on_device(self._update.state), 1 if size == 1 else 2 * size
+        nbytes = self._model.parameters.weights.nbytes + _bytes_on_device(extra)
+        return self._stream.device.has_room(nbytes + own * times + state * (times if self._is_split else 1))
+
+    def _of_each_rank(self, section: Section, on_device: bool) -> list[Arrays]:
+        """For rank 0. The others get none."""
+        stream = self._stream
+        if self._peers.size == 1:
+            staying = {name for name, it in section.items() if on_device and can_stay(it.buffer, stream)}
+            rest = self._download({name: it for name, it in section.items() if name not in staying})
+            return [
+                {
+                    name: it.as_stored(it.buffer) if name in staying else rest[name]
+                    for name, it in section.items()
+                }
+            ]
+        names = sorted(section, key=lambda name: -section[name].buffer.dtype.itemsize)  # so all are aligned
+        buffers = [section[name].buffer for name in names]
+        parts = [(it if it.contiguous else stream.upload(it)).view(it.nbytes, np.uint8) for it in buffers]
+        spans = dict(
+            zip(names, starmap(slice, pairwise(accumulate(map(len, parts), initial=0))), strict=True)
+        )
+        rows = self._peers.gather(parts, on_device)
+        return [
+            {name: it.as_stored(rows[rank][spans[name]]) for name, it in section.items()}
+            for rank in range(len(rows))
+        ]
+
+    def _joined(self, section: Section, on_device: bool) -> Arrays:
+        """On rank 0, the whole of an optimizer's state that is split among the ranks."""
+        parameters, steps = self._model.parameters, self._update.steps_by_name
+        arrays: dict[str, Any] = dict(steps) if on_device else self._download(whole(steps, {}))
         for slot, part in self._update.state.items():
-            if parts := self._peers.gather({slot: self._stream.download(part, self._timeout)}):
-                flat = np.concatenate([each[slot] for each in parts])
+            if len(rows := self._peers.gather([part.view(-1, np.uint8)], on_device)):
+                flat = Piece(part, (part.size * len(rows),), range(1)).as_stored(rows)
                 for name in parameters.shapes:
-                    arrays[f"{slot}/{name}"] = section[f"{slot}/{name}"].as_stored(
-                        flat[parameters.span(name)]
-                    )
+                    key = f"{slot}/{name}"
+                    arrays[key] = section[key].as_stored(flat[parameters.span(name)])
         return arrays
 
     def restore(self, source: str | os.PathLike[str] | Snapshot, weights_only: bool, seek: bool) -> None:
@@ -356,6 +387,10 @@ class State:
                 raise SnapshotError(f"rank {rank} refused its snapshot: {theirs['refused']}")
             if theirs != mine:
                 raise SnapshotError(f"{source} is not the snapshot that rank {rank} has read")
+
+
+def _bytes_on_device(tree: object) -> int:
+    return sum(each.nbytes for each in leaves(tree) if isinstance(each, Buffer))
 
 
 def _slots(names: Mapping[str, object]) -> set[str]:

@@ -1,21 +1,27 @@
 """How a snapshot's state leaves the device, and comes back."""
 
+import threading
 import zlib
 from contextlib import contextmanager
+from types import MappingProxyType
 
 import numpy as np
 import pytest
 import safetensors.numpy
 from hypothesis import given
 from hypothesis import strategies as st
+from numpy.testing import assert_array_equal
 
 import cudabind as cb
 from cudabind import train
 from cudabind.core.copy import strided
+from cudabind.files import saving
+from cudabind.train.distributed import peers
 from cudabind.train.snapshots import file
 from cudabind.train.snapshots.digest import Digest
 from support.rules import Regression, samples, uploaded
 from support.running import PATIENCE
+from support.sharing import EXCHANGES, Layered
 
 
 @given(st.dictionaries(st.text(max_size=3), st.binary(max_size=300)), st.integers(1, 64), st.randoms())
@@ -105,6 +111,151 @@ def test_without_room_only_the_update_waits_for_the_copy(
         snapshots.wait()
         assert [arrays_of(train.Snapshot.read(path)) for path in snapshots.paths] == expected
     assert history.steps == usual.steps
+
+
+class Stateful(Layered):
+    """Each pass writes its buffers, which differ between ranks."""
+
+    replayable = False
+    axes = MappingProxyType({"turned": (1, 0)})
+
+    def __init__(self, stream, rank):
+        super().__init__(stream)
+        device, self.passes = stream.device, 10 * rank
+        self.buffers = {
+            "odd": device.zeros(3, "int8", stream),
+            "turned": stream.upload(np.arange(6.0).reshape(2, 3)),
+            "gaps": device.zeros(10, "float32", stream)[::2],
+            "scalar": device.zeros((), "int64", stream),
+            "empty": device.zeros(0, "float32", stream),
+        }
+
+    def forward_backward(self, stream, batch):
+        self.passes += 1
+        for name, buffer in self.buffers.items():
+            stream.fill(buffer[0] if name == "turned" else buffer, self.passes)
+        return super().forward_backward(stream, batch)
+
+
+class Latest(train.Callback):
+    def on_attach(self, solver):
+        self.weights = solver.stream.device.zeros(
+            solver.model.parameters.weights.size, "float64", solver.stream
+        )
+
+    def on_step_end(self, solver):
+        solver.stream.copy(self.weights, solver.model.parameters.weights)
+
+    def state_dict(self):
+        return {"weights": self.weights, "some": self.weights[:6:2]}
+
+    def load_state_dict(self, state):
+        pass
+
+
+@pytest.fixture
+def on_device(monkeypatch):
+    """The names of the tensors that the latest save was given as buffers."""
+
+    def save(path, tensors, *args, usual=file.save_tensors, **options):
+        names[:] = [name for name, it in tensors.items() if isinstance(it, cb.Buffer)]
+        return usual(path, tensors, *args, **options)
+
+    names = []
+    monkeypatch.setattr(file, "save_tensors", save)
+    return names
+
+
+@pytest.mark.crews("in-process", "stand-in")
+@pytest.mark.parametrize("room", [True, False])
+@pytest.mark.parametrize("exchange", ["sharded", "averaging"])
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_with_room_all_state_crosses_the_link_while_the_steps_go_on(
+    threaded, tmp_path, monkeypatch, on_device, ranks, exchange, room
+):
+    def chunks(contents, usual=saving._Contents.chunks):
+        assert stepped.wait(PATIENCE)
+        return usual(contents)
+
+    def work(worker):
+        stream, model, latest = worker.stream, Stateful(worker.stream, worker.rank), Latest()
+        batches = uploaded(stream, [samples(5 + worker.rank)]) * 9
+        callbacks = [snapshots := train.Snapshots(tmp_path, 4), *[latest] * (not worker.rank)]
+        settings = {"comm": worker.comm, "exchange": EXCHANGES[exchange], "callbacks": callbacks}
+        with train.Solver(model, batches, train.AdamW(0.1), stream=stream, **settings) as solver:
+            solver.step(4)
+            own = {"weights": model.parameters.weights, "squares": solver._update.state["squares"]}
+            own = {name: stream.download(it) for name, it in (own | model.buffers).items()}
+            solver.step(3)
+            solver.synchronize()
+            stepped.set()
+            snapshots.wait()
+        return own, {name: model.parameters.span(name) for name in model.parameters.shapes}
+
+    stepped = threading.Event()
+    monkeypatch.setattr(saving._Contents, "chunks", chunks)
+    monkeypatch.setattr(peers, "_MOST_BYTES_GATHERED", 3 * 1001)
+    monkeypatch.setattr(cb.Device, "has_room", lambda *args: room)
+    recorded, (spans, *_) = zip(
+        *threaded(ranks, lambda devices: train.run_workers(devices, work)), strict=True
+    )
+
+    snapshot = train.Snapshot.read(tmp_path / "snapshot_00000004.safetensors")
+    parts = [own["squares"] for own in recorded]
+    squares = np.concatenate(parts) if exchange == "sharded" else parts[0]
+    for name, span in spans.items():
+        assert_array_equal(snapshot.weights[name], recorded[0]["weights"][span], strict=True)
+        assert_array_equal(snapshot.optimizer[f"squares/{name}"], squares[span], strict=True)
+        assert snapshot.optimizer[f"steps/{name}"] == pytest.approx(4 * (name != "idle"))
+    for state, own in zip(snapshot.ranks, recorded, strict=True):
+        for name in ("odd", "turned", "gaps", "scalar", "empty"):
+            assert_array_equal(state.buffers[name], own[name].T, strict=True)
+        for name, span in spans.items() if exchange == "averaging" else ():
+            for slot in ("weights", "squares"):
+                assert_array_equal(state.exchange[f"{slot}/{name}"], own[slot][span], strict=True)
+    assert [state.buffers["scalar"] for state in snapshot.ranks] == [4, 14, 24][:ranks]
+    assert_array_equal(snapshot.callback_state("Latest")["weights"], recorded[0]["weights"], strict=True)
+    assert_array_equal(snapshot.callback_state("Latest")["some"], recorded[0]["weights"][:6:2], strict=True)
+
+    on_host = safetensors.numpy.load_file(tmp_path / "snapshot_00000004.safetensors").keys() - on_device
+    if room:
+        assert on_host == {"ranks/0/states/callback Latest/tree"}
+    else:
+        assert not [name for name in on_device if name.startswith("ranks/")]
+
+
+def test_a_callback_may_write_its_state_on_another_stream_at_once(stream, other, tmp_path, gate, monkeypatch):
+    def synchronize(own, timeout=None, usual=cb.Stream.synchronize):
+        if not own.done():  # so only a wait for the stalled copy lets that go
+            gate.open()
+        usual(own, timeout)
+
+    with solver_for(Regression(stream), stream, callbacks=[latest := Latest()]) as solver:
+        solver.step(2)
+        expected = stream.download(latest.weights)
+        with copies_stalled(gate, monkeypatch, but=None), monkeypatch.context() as patch:
+            patch.setattr(cb.Stream, "synchronize", synchronize)
+            written = solver._start_saving(tmp_path / "saved")
+        other.fill(latest.weights, 7)
+        other.synchronize(PATIENCE)
+        gate.open()
+        written.result(PATIENCE)
+    assert_array_equal(train.Snapshot.read(tmp_path / "saved").callback_state("Latest")["weights"], expected)
+
+
+def test_pinned_buffers_are_read_at_once(device, stream, tmp_path, on_device):
+    model, latest = Regression(stream), Latest()
+    model.buffers = {"pinned": (pinned := device.pinned(3, "int32"))}
+    pinned.numpy()[:], latest.state_dict = [1, 2, 3], lambda: pinned
+    with solver_for(model, stream, callbacks=[latest]) as solver:
+        solver.save(tmp_path / "saved")
+    snapshot = train.Snapshot.read(tmp_path / "saved")
+    assert (
+        snapshot.ranks[0].buffers["pinned"].tolist()
+        == snapshot.callback_state("Latest").tolist()
+        == [1, 2, 3]
+    )
+    assert not [name for name in on_device if name.startswith("ranks/")]
 
 
 def test_frozen_weights_are_downloaded_again_only_if_they_have_changed(stream, tmp_path, monkeypatch):
