@@ -64,9 +64,6 @@ class TorchOptimizer(Optimizer):
             raise TypeError("this solver has no TorchOptimizer")
         return list(update.optimizers)
 
-    def _constants(self) -> tuple[float, float, float]:
-        return 0, 0, 1
-
     def _update_for(self, model: object) -> Callable[..., Update]:
         return partial(_TorchUpdate, model)
 

@@ -32,6 +32,8 @@ class Optimizer:
 
     _rule: ClassVar[str]
     _slots: ClassVar[tuple[str, ...]]  # names of the state, as snapshots have them
+    # How much of itself each of two slots keeps in a step: a number, or the name of a setting.
+    _keeps: ClassVar[tuple[float | str, float | str]] = 0, 0
 
     def __post_init__(self) -> None:
         if not hasattr(self, "_rule"):
@@ -61,8 +63,9 @@ class Optimizer:
         return self._slots
 
     def _constants(self) -> tuple[float, float, float]:
-        """How much of itself each of two slots keeps in a step, and `eps`."""
-        raise NotImplementedError
+        """The values of `_keeps`, and `eps`."""
+        first, second = (getattr(self, it) if isinstance(it, str) else it for it in self._keeps)
+        return first, second, getattr(self, "eps", 1)
 
 
 @dataclass(frozen=True)
@@ -71,13 +74,10 @@ class SGD(Optimizer):
 
     momentum: float = 0.0
 
-    _rule, _slots = "SGD", ("history",)
+    _rule, _slots, _keeps = "SGD", ("history",), ("momentum", 0)
 
     def _state(self) -> tuple[str, ...]:
         return self._slots if self.momentum else ()
-
-    def _constants(self) -> tuple[float, float, float]:
-        return self.momentum, 0, 1
 
 
 @dataclass(frozen=True)
@@ -96,10 +96,7 @@ class AdaGrad(Optimizer):
     _: KW_ONLY
     eps: float = 1e-8
 
-    _rule, _slots = "AdaGrad", ("squares",)
-
-    def _constants(self) -> tuple[float, float, float]:
-        return 1, 0, self.eps
+    _rule, _slots, _keeps = "AdaGrad", ("squares",), (1, 0)
 
 
 @dataclass(frozen=True)
@@ -110,10 +107,7 @@ class RMSProp(Optimizer):
     _: KW_ONLY
     eps: float = 1e-8
 
-    _rule, _slots = "RMSProp", ("squares",)
-
-    def _constants(self) -> tuple[float, float, float]:
-        return self.rho, 0, self.eps
+    _rule, _slots, _keeps = "RMSProp", ("squares",), ("rho", 0)
 
 
 @dataclass(frozen=True)
@@ -128,10 +122,7 @@ class AdaDelta(Optimizer):
     _: KW_ONLY
     eps: float = 1e-6
 
-    _rule, _slots = "AdaDelta", ("squares", "deltas")
-
-    def _constants(self) -> tuple[float, float, float]:
-        return self.rho, self.rho, self.eps
+    _rule, _slots, _keeps = "AdaDelta", ("squares", "deltas"), ("rho", "rho")
 
 
 @dataclass(frozen=True)
@@ -146,10 +137,7 @@ class Adam(Optimizer):
     _: KW_ONLY
     eps: float = 1e-8
 
-    _rule, _slots = "Adam", ("mean", "squares")
-
-    def _constants(self) -> tuple[float, float, float]:
-        return self.beta1, self.beta2, self.eps
+    _rule, _slots, _keeps = "Adam", ("mean", "squares"), ("beta1", "beta2")
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,7 @@ DTYPES = (
 )
 _PLAIN = ("position", "random_state", "batch_size", "batches_per_epoch", "data")  # of a rank, in the header
 _LARGE = ("weights/", "optimizer/")  # the tensors that may stay on a device
+_PROGRESS = ("iteration", "updates", "rule")  # in the header
 _NAMING = ("frozen", "aliases", "dtypes", "loss_prefix")  # in the header, but not in version 1
 
 
@@ -101,7 +102,7 @@ class Snapshot:
             losses = list(map(repr, own.losses))  # as text, since JSON has no NaN
             ranks.append({name: getattr(own, name) for name in _PLAIN} | {"losses": losses})
         require_storable({name: it.dtype for name, it in tensors.items()})
-        fields = {"iteration": self.iteration, "updates": self.updates, "rule": self.rule, "ranks": ranks}
+        fields = {name: getattr(self, name) for name in _PROGRESS} | {"ranks": ranks}
         fields |= {name: getattr(self, name) for name in _NAMING}
         start = json.dumps(fields)[:-1]  # now, since the model may change its random state in place
         digest = Digest({name: (it.shape, it.dtype.newbyteorder("=")) for name, it in tensors.items()})
@@ -166,13 +167,10 @@ class Snapshot:
         if metadata["version"] == "1":
             from_version_1(optimizer, [own.exchange for own in ranks], fields["rule"], fields["updates"])
         return cls(
-            iteration=fields["iteration"],
-            updates=fields["updates"],
-            rule=fields["rule"],
             weights=_within("weights/", tensors),
             optimizer=optimizer,
             ranks=ranks,
-            **{name: fields[name] for name in _NAMING if name in fields},
+            **{name: fields[name] for name in (*_PROGRESS, *_NAMING) if name in fields},
         )
 
     def __repr__(self) -> str:
@@ -208,10 +206,6 @@ def require_storable(dtypes: Mapping[str, np.dtype[Any]]) -> None:
             raise SnapshotError(
                 f"a snapshot cannot hold {name!r}, which is {dtype}: only {', '.join(DTYPES)}"
             )
-
-
-def first_with_nan(arrays: Arrays) -> str | None:
-    return next((name for name, array in arrays.items() if (array != array).any()), None)
 
 
 def is_marked_unsound(path: Path) -> bool:

@@ -31,8 +31,6 @@ class Lock:
         self._path, self._owner = path.resolve(), weakref.ref(owner)
         self._descriptor: int | None = None
         self.release = weakref.finalize(owner, self._release)
-
-    def acquire(self) -> None:
         try:
             if (holder := _held.setdefault(self._path, self)) is self:
                 self._lock_file()
@@ -104,13 +102,14 @@ class Folder:
 
     def claim(self, owner: object) -> Lock:
         """Only with the lock is an unfinished write known to be that of a dead run."""
+        lock_path = self._path / f".{self._prefix}.lock"
         try:
             self._path.mkdir(parents=True, exist_ok=True)
             try:
-                lock = self._locked(owner)
+                lock = Lock(lock_path, owner)
             except SnapshotError:
                 gc.collect()  # the holder may be a dropped solver that only a cycle keeps
-                lock = self._locked(owner)
+                lock = Lock(lock_path, owner)
         except OSError as error:
             raise SnapshotError(f"snapshots cannot be written to {self._path}: {error}") from error
         for path in self._path.iterdir():
@@ -119,11 +118,6 @@ class Folder:
                     (shutil.rmtree if path.is_dir() else os.unlink)(path)  # version 0.1 left folders
                 message = f"an earlier run was killed while it wrote {path}, which has been removed"
                 warnings.warn(message, RuntimeWarning, stacklevel=2)
-        return lock
-
-    def _locked(self, owner: object) -> Lock:
-        lock = Lock(self._path / f".{self._prefix}.lock", owner)
-        lock.acquire()
         return lock
 
     def to_resume(self) -> int | None:

@@ -51,13 +51,6 @@ def unpack(arrays: Arrays) -> Any:
     return _value(json.loads(arrays[_TREE].tobytes()), arrays)
 
 
-def register_bfloat16() -> None:
-    try:
-        import ml_dtypes  # noqa: F401
-    except ImportError as error:
-        raise Unavailable("this snapshot holds bfloat16: install cudabind's bfloat16 extra") from error
-
-
 class _Packer:
     """A node is null, a bool, an int, a string, or a list that starts with its kind."""
 
@@ -154,17 +147,21 @@ def _value(node: Any, arrays: Arrays) -> Any:
     if kind == "tensor":
         return tensor_from(raw, dtype, shape)
     if dtype == "bfloat16":
-        register_bfloat16()
+        _library("ml_dtypes", "bfloat16", "bfloat16")  # which tells NumPy of it
     array = raw.copy().view(dtype).reshape(shape)
     return array[()] if kind == "scalar" else array
 
 
+def _library(name: str, what: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise Unavailable(f"this snapshot holds {what}: install cudabind's {extra} extra") from error
+
+
 def tensor_from(raw: NDArray[np.uint8], dtype: str, shape: tuple[int, ...]) -> Any:
     """A new CPU tensor with these bytes. torch takes no bfloat16 from NumPy in any other way."""
-    try:
-        torch = importlib.import_module("torch")
-    except ImportError as error:
-        raise Unavailable("this snapshot holds torch's tensors: install cudabind's torch extra") from error
+    torch = _library("torch", "torch's tensors", "torch")
     tensor = torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
     if raw.size:
         tensor.view(-1).view(torch.uint8).numpy()[:] = raw

@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
-from itertools import accumulate, pairwise, starmap
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,7 +25,7 @@ from cudabind.train.model import Model
 from cudabind.train.optim.parameters import Parameters
 from cudabind.train.optim.update import Update
 from cudabind.train.snapshots.extras import OPTIMIZER, Extras, States
-from cudabind.train.snapshots.file import RankState, Snapshot, first_with_nan
+from cudabind.train.snapshots.file import RankState, Snapshot
 from cudabind.train.snapshots.packing import can_stay
 from cudabind.train.snapshots.positions import progress_of, resumed_position
 
@@ -106,13 +106,11 @@ class State:
         self._is_split = update.sharded and peers.size > 1  # the optimizer's state, among the ranks
         self.extras = Extras(model, update, peers)
         self.copying: Event | None = None  # behind a snapshot's copy of the optimizer's state
-        self._checksums = Checksums(update.stream) if self._has_frozen() else None
-        self._frozen: dict[str, tuple[object, NDArray[Any]]] = {}  # copies, each with what it was made of
-
-    def _has_frozen(self) -> bool:
+        self._checksums: Checksums | None = None  # of frozen weights
         with suppress(ValueError):  # a model may have some that it cannot give, and need no snapshots
-            return any(each.nbytes for each in self._optional("frozen").values())
-        return False
+            if _bytes_on_device(self._optional("frozen")):
+                self._checksums = Checksums(update.stream)
+        self._frozen: dict[str, tuple[object, NDArray[Any]]] = {}  # copies, each with what it was made of
 
     def wait_for_copy(self) -> None:
         """Before anything writes the optimizer's state. The stream waits, not the host."""
@@ -125,9 +123,8 @@ class State:
 
     def _sections(self) -> dict[str, Section]:
         parameters, axes = self._model.parameters, self._optional("axes")
-        weights = by_parameter("", parameters.weights, parameters, axes) | whole(
-            self._optional("frozen"), axes
-        )
+        frozen, buffers = (whole(self._optional(name), axes) for name in ("frozen", "buffers"))
+        weights = by_parameter("", parameters.weights, parameters, axes) | frozen
         optimizer: Section = {}
         for slot, flat in self._update.state.items():
             optimizer |= by_parameter(f"{slot}/", flat, parameters, axes, self._update.part.start)
@@ -135,7 +132,6 @@ class State:
         kept: Section = {}
         for name, (buffer, split) in self._runner.kept.items() if self._runner else ():
             kept |= by_parameter(f"{name}/", buffer, parameters, axes) if split else whole({name: buffer}, {})
-        buffers = whole(self._optional("buffers"), axes)
         return {"weight": weights, "state": optimizer, "buffer": buffers, "exchange state": kept}
 
     def _download(self, section: Section) -> Arrays:
@@ -146,7 +142,8 @@ class State:
         """A forward pass may have put its NaN into one, as batch norm does. Waits."""
         self._stream.synchronize(self._timeout)
         with suppress(ValueError):  # a model may have buffers that it cannot give, and need no snapshots
-            return first_with_nan(self._download(whole(self._optional("buffers"), {})))
+            arrays = self._download(whole(self._optional("buffers"), {}))
+            return next((name for name, array in arrays.items() if (array != array).any()), None)
         return None
 
     def outline(self) -> Outline:
@@ -166,7 +163,7 @@ class State:
         """A frozen one crosses the link again only if its checksum has changed."""
         weights = outline.weights
         frozen = {name: outline.sections["weight"][name].buffer for name in outline.naming["frozen"]}
-        if self._checksums is None or not any(each.nbytes for each in frozen.values()):
+        if self._checksums is None or not _bytes_on_device(frozen):
             return weights
         earlier, self._frozen = self._frozen, {}
         for name, checksum in zip(frozen, self._checksums.of(frozen, self._timeout), strict=True):
@@ -251,20 +248,16 @@ class State:
         """For rank 0. The others get none."""
         stream = self._stream
         if self._peers.size == 1:
-            staying = {name for name, it in section.items() if on_device and can_stay(it.buffer, stream)}
-            rest = self._download({name: it for name, it in section.items() if name not in staying})
-            return [
-                {
-                    name: it.as_stored(it.buffer) if name in staying else rest[name]
-                    for name, it in section.items()
-                }
-            ]
+            own: dict[str, Any] = {}
+            for name, it in section.items():
+                stays = on_device and can_stay(it.buffer, stream)
+                own[name] = it.as_stored(it.buffer if stays else stream.download(it.buffer, self._timeout))
+            return [own]
         names = sorted(section, key=lambda name: -section[name].buffer.dtype.itemsize)  # so all are aligned
         buffers = [section[name].buffer for name in names]
         parts = [(it if it.contiguous else stream.upload(it)).view(it.nbytes, np.uint8) for it in buffers]
-        spans = dict(
-            zip(names, starmap(slice, pairwise(accumulate(map(len, parts), initial=0))), strict=True)
-        )
+        edges = accumulate(map(len, parts), initial=0)
+        spans = {name: slice(*span) for name, span in zip(names, pairwise(edges), strict=True)}
         rows = self._peers.gather(parts, on_device)
         return [
             {name: it.as_stored(rows[rank][spans[name]]) for name, it in section.items()}
@@ -359,11 +352,8 @@ class State:
             for name, piece in sections[kind].items():
                 array = arrays[name]
                 if (array.shape, array.dtype) != (piece.stored_shape, piece.buffer.dtype):
-                    found, wanted = (
-                        f"{array.shape} {array.dtype}",
-                        f"{piece.stored_shape} {piece.buffer.dtype}",
-                    )
-                    raise ValueError(f"its {kind} {name!r} is {found}, not {wanted}")
+                    wanted = f"{piece.stored_shape} {piece.buffer.dtype}"
+                    raise ValueError(f"its {kind} {name!r} is {array.shape} {array.dtype}, not {wanted}")
                 if piece.buffer.size:
                     pairs.append((piece, array))
         return pairs

@@ -90,7 +90,8 @@ class Feeding:
                 )
         elif batch_size is not None or shuffle is not None or drop_last:
             raise ValueError("batch_size, shuffle and drop_last are for a tuple of arrays, or for columns")
-        self._data: Any = _loaded(data)
+        # Once for all workers: an .npz reads a column each time that it is asked for one.
+        self._data: Any = dict(data) if isinstance(data, Mapping) else data
         self._ranks, self._size, self._seed = list(ranks), size, seed
         self._rows, self._shuffle = (batch_size or 0) // size, shuffle is not False
         self._drop_last = drop_last
@@ -158,11 +159,6 @@ class Feeding:
         self._tests.clear()
         if self._sharder is not None and self._sharder.source is not self._data:
             cast(IterableSource, self._sharder.source).close()
-
-
-def _loaded(data: object) -> object:
-    """Once for all workers: an .npz reads a column each time that it is asked for one."""
-    return dict(data) if isinstance(data, Mapping) else data
 
 
 def _or_empty(function: Callable[[Worker], object], worker: Worker) -> object:

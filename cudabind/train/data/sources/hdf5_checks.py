@@ -142,9 +142,8 @@ def require_no_broken_link(group: Any, name: str, what: str) -> None:
     for _ in range(_MOST_LINKS):
         group = group.file if name.startswith("/") else group
         for step in filter(None, name.split("/")):
-            if not isinstance(group, h5py.Group) or not group.id.links.exists(
-                step.encode(errors="surrogateescape")
-            ):
+            encoded = step.encode(errors="surrogateescape")
+            if not (isinstance(group, h5py.Group) and group.id.links.exists(encoded)):
                 link = None
                 break
             if (member := group.get(step)) is None:
