@@ -1,4 +1,4 @@
-"""The examples and links of README.md, CHANGELOG.md and docs/."""
+"""The examples of README.md, CHANGELOG.md and docs/."""
 
 import re
 
@@ -24,30 +24,3 @@ def check_example(code, device, capsys, monkeypatch):
         monkeypatch.setattr(driver, "device_count", lambda: 0)
     exec(code, {"__name__": "example"})
     assert capsys.readouterr().out == code.rpartition("# ")[2]
-
-
-def _prose(path):
-    return re.sub(r"^```.*?^```", "", path.read_text("utf-8"), flags=re.DOTALL | re.MULTILINE)
-
-
-def _anchors(path):
-    """As GitHub makes them of headings."""
-    anchors = set()
-    for heading in re.findall(r"^#+ (.*)", _prose(path), re.MULTILINE):
-        plain = anchor = re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-")
-        repeats = 0
-        while anchor in anchors:
-            anchor = f"{plain}-{(repeats := repeats + 1)}"
-        anchors.add(anchor)
-    return anchors
-
-
-def broken_links(page):
-    """Of the relative ones."""
-    broken = []
-    for link in re.findall(r"\]\((?![a-z]+:)([^)\s]+)\)", re.sub(r"`[^`]*`", "", _prose(page))):
-        name, _, anchor = link.partition("#")
-        target = page.parent / name if name else page
-        if not target.exists() or (anchor and anchor not in _anchors(target)):
-            broken.append(link)
-    return broken

@@ -1,34 +1,13 @@
-"""The engine's stub, which is the source that editors and the reference read."""
+"""Copies the compiled engine's docstrings into its stub, which editors and the site read."""
 
 import ast
-import importlib.machinery
 import inspect
-import sys
 import types
 from pathlib import Path
 
 from cudabind import _engine
 
 PATH = Path(_engine.__file__).with_suffix(".pyi")
-_FORWARD = __import__("__future__").annotations.compiler_flag
-
-
-def _load():
-    module = sys.modules["cudabind._engine.stub"] = types.ModuleType("cudabind._engine.stub")
-    module.__file__, module.__loader__ = str(PATH), importlib.machinery.SourceFileLoader("stub", str(PATH))
-    tree = ast.parse(PATH.read_text())
-    tree.body = [each for each in tree.body if not isinstance(each, ast.AnnAssign)]  # aliases, ahead of use
-    exec(compile(tree, PATH, "exec", _FORWARD), vars(module))
-    return module
-
-
-MODULE = _load()
-
-
-def standing_for(value):
-    """The stub's class or function, if this is one of the engine's."""
-    compiled = getattr(value, "__module__", None) == "_cudabind_engine"
-    return getattr(MODULE, value.__name__) if compiled else value
 
 
 def definitions(node=None, owner=_engine):
@@ -59,3 +38,7 @@ def with_docstrings():
         else:
             lines[node.lineno - 1] += block + "\n"
     return "".join(lines)
+
+
+if __name__ == "__main__":
+    PATH.write_text(with_docstrings())
