@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 import cudabind as cb
-from cudabind._debug.diagnosis import gpus, self_tests, software
+from cudabind._debug.diagnosis import gpus, self_tests, software, two_processes
 from cudabind._debug.diagnosis.report import Report
 
 
@@ -40,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     timeout = parser.parse_args(argv).timeout
     if not 0 < timeout < math.inf:
         parser.error("--timeout must be a positive number of seconds")
-    # All ranks are in this process, so NCCL has no cause to listen on the network.
+    # All ranks are on this machine, so NCCL has no cause to listen on the network.
     os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
 
     report = Report(timeout)
@@ -59,7 +59,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     for device in devices:
         report.check(f"{device} copy", partial(self_tests.copy, device, timeout))
         report.check(f"{device} kernel", partial(self_tests.kernel, device, timeout))
+        report.check(f"{device} register", partial(self_tests.registered, device, timeout))
+    for device in devices if devices[0].kind == "cuda" else devices[:1]:  # host devices are all alike
+        report.check(f"{device} share", partial(two_processes.shared_memory, device, timeout))
     report.check("all-reduce", partial(self_tests.all_reduce, devices, timeout))
+    report.check("two processes", partial(two_processes.all_reduce, devices[0], devices[:2][-1], timeout))
     report.conclude()
     return int(bool(report.failed))
 

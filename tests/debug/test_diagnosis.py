@@ -10,12 +10,13 @@ from cuda import pathfinder
 
 import cudabind as cb
 from cudabind.__main__ import main
-from cudabind._debug.diagnosis import gpus, self_tests, software
+from cudabind._debug.diagnosis import gpus, self_tests, software, two_processes
 from cudabind._debug.diagnosis.report import Report
 from support.empty_libraries import build, empty_driver
 from support.running import GLANCE, PATIENCE, start_python
 
-ON_HOST = ["host:0 copy", "host:0 kernel", "host:1 copy", "host:1 kernel", "all-reduce"]
+ON_HOST = [f"host:{index} {test}" for index in range(2) for test in ("copy", "kernel", "register")]
+ON_HOST += ["host:0 share", "all-reduce", "two processes"]
 
 
 class Lines(dict):
@@ -47,6 +48,8 @@ def diagnose(device, monkeypatch, capsys):
     if device.kind == "host":
         monkeypatch.setattr(gpus, "describe_driver", no_driver)
     monkeypatch.setattr(software, "LIBRARIES", {})  # which would stay loaded for later tests
+    for name in ("shared_memory", "all_reduce"):  # whose second process takes time, and has no patches
+        monkeypatch.setattr(two_processes, name, lambda *args: "left out")
     return lambda: (main([]), Lines(capsys.readouterr().out))
 
 
@@ -55,8 +58,8 @@ def test_without_a_gpu_it_says_why_and_tests_host_devices():
     assert status == 0, lines.output
     assert re.match("missing: .*(Install the driver|Check nvidia-smi)", lines["driver"])
     assert "Self-test on host devices" in lines.output
-    assert lines.having("ok")[-5:] == ON_HOST
-    assert all(re.match(r"ok: \d+\.\d GB/s", lines[name]) for name in ON_HOST)
+    assert lines.having("ok")[-9:] == ON_HOST
+    assert all(re.match(r"ok: \d+\.\d GB/s", lines[name]) for name in ON_HOST if "share" not in name)
     assert "2 ranks in process" in lines["all-reduce"]
     assert lines["numpy"] == f"ok: {np.__version__}"
 
@@ -69,7 +72,10 @@ def test_with_one_gpu_everything_is_found_and_nccl_has_one_rank():
     assert re.fullmatch(r"ok: [ -~]+, sm_\d+, \d+ multiprocessors, [\d.]+ GiB", lines["cuda:0"])
     assert "the only GPU" in lines["cuda:0 peers"]
     assert set(software.LIBRARIES) <= set(lines.having("ok"))
-    assert lines.having("ok")[-3:] == ["cuda:0 copy", "cuda:0 kernel", "all-reduce"]
+    assert (
+        lines.having("ok")[-6:]
+        == [f"cuda:0 {test}" for test in ("copy", "kernel", "register", "share")] + ON_HOST[-2:]
+    )
     assert "one rank through NCCL" in lines["all-reduce"]
     assert "bus" not in lines["all-reduce"]
 
@@ -124,8 +130,8 @@ def test_gpus_and_their_peers_are_listed_and_one_that_cannot_work_fails(with_dri
     assert lines["cuda:1"] == "ok: Card B, sm_86, 84 multiprocessors, 32.0 GiB"
     assert lines["cuda:0 peers"] == "ok: peer access to cuda:1; no peer access to cuda:2"
     assert lines["cuda:2 peers"] == "ok: no peer access to cuda:0, cuda:1"
-    tests = [f"cuda:{index} {test}" for index in range(3) for test in ("copy", "kernel")]
-    assert (status, lines.having("FAILED")[:6]) == (1, tests)
+    tests = [f"cuda:{index} {test}" for index in range(3) for test in ("copy", "kernel", "register")]
+    assert (status, lines.having("FAILED")[:9]) == (1, tests)
     assert "cuDevicePrimaryCtxRetain failed" in lines["cuda:0 copy"]
 
 
@@ -134,7 +140,7 @@ def test_a_driver_that_is_too_old_is_named_and_host_devices_are_tested(with_driv
     assert status == 0, lines.output
     assert re.match("missing: .*is for CUDA 11. Update the driver", lines["cuda-python"])
     assert lines["cuda:0"].startswith("ok: Card A")
-    assert lines.having("ok")[-5:] == ON_HOST
+    assert lines.having("ok")[-9:] == ON_HOST
 
 
 @pytest.mark.parametrize(
@@ -144,7 +150,7 @@ def test_a_driver_without_a_gpu_is_no_failure_but_a_broken_one_is(with_driver, c
     status, lines = with_driver(13000, code)
     assert (status, lines.having("FAILED")) == ((1, ["driver"]) if fails else (0, []))
     assert re.search(f"{name}. Check nvidia-smi", lines["driver"])
-    assert lines.having("ok")[-5:] == ON_HOST
+    assert lines.having("ok")[-9:] == ON_HOST
 
 
 def fails_alone(diagnose, test):
@@ -194,7 +200,7 @@ def test_a_wrong_kernel_fails_the_self_test(diagnose, monkeypatch):
 
 
 def test_a_wrong_sum_on_the_last_rank_fails_the_self_test(diagnose, monkeypatch):
-    rate, all_reduce, last = self_tests._rate, cb.Comm.all_reduce, []
+    rate, all_reduce, last = self_tests.rate, cb.Comm.all_reduce, []
 
     def noted(comm, buffer, *, out, stream):
         last[:] = [(stream, out)]
@@ -208,15 +214,30 @@ def test_a_wrong_sum_on_the_last_rank_fails_the_self_test(diagnose, monkeypatch)
         return result
 
     monkeypatch.setattr(cb.Comm, "all_reduce", noted)
-    monkeypatch.setattr(self_tests, "_rate", spoiled)
+    monkeypatch.setattr(self_tests, "rate", spoiled)
     fails_alone(diagnose, "all-reduce")
+
+
+@pytest.mark.parametrize("test", ["registered", "shared_memory", "all_reduce"])
+def test_a_wrong_value_fails_the_tests_of_registered_and_shared_memory(device, monkeypatch, test):
+    copy = cb.Stream.copy
+
+    def faulty(stream, dst, src, **options):
+        copy(stream, dst, src, **options)
+        if dst.dtype == np.float32 and isinstance(dst, cb.Buffer):
+            stream.fill(dst[7:8], -7)
+
+    monkeypatch.setattr(cb.Stream, "copy", faulty)
+    run = getattr(self_tests if test == "registered" else two_processes, test)
+    with pytest.raises(cb.Error, match=r"is wrong: \d of"):
+        run(*[device] * (1 + (test == "all_reduce")), PATIENCE)
 
 
 @pytest.mark.only("host")
 @pytest.mark.usefixtures("stand_in")
 def test_several_ranks_through_nccl_give_a_bus_bandwidth(team, monkeypatch):
-    rate = self_tests._rate
-    monkeypatch.setattr(self_tests, "_rate", lambda *args: rate(*args) and 30.0)
+    rate = self_tests.rate
+    monkeypatch.setattr(self_tests, "rate", lambda *args: rate(*args) and 30.0)
     said = self_tests.all_reduce(team(3), PATIENCE)
     assert said == "30.0 GB/s between 3 ranks through NCCL, which is a bus bandwidth of 40.0 GB/s"
     assert re.fullmatch(".* one rank through NCCL.* no link was tested", self_tests.all_reduce(team(1), 20))
@@ -225,7 +246,7 @@ def test_several_ranks_through_nccl_give_a_bus_bandwidth(team, monkeypatch):
 @pytest.mark.only("host")
 def test_a_rate_is_bytes_over_the_streams_time(stream):
     never = threading.Event()
-    rate = self_tests._rate(lambda: stream.submit(never.wait, GLANCE), 10**9, [stream], PATIENCE)
+    rate = self_tests.rate(lambda: stream.submit(never.wait, GLANCE), 10**9, [stream], PATIENCE)
     assert 0.2 < rate * GLANCE <= 1
 
 

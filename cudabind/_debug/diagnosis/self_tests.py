@@ -30,17 +30,17 @@ ADD = cb.Kernel(
 )
 
 
-def _values(device: cb.Device) -> Floats:
+def small_integers(device: cb.Device) -> Floats:
     """Small integers, so that sums are exact. Unseeded, so that no memory can hold the answer already."""
     return np.random.default_rng().integers(0, 256, _COUNTS[device.kind], np.uint8).astype(np.float32)
 
 
-def _require_equal(result: Floats, expected: Floats, what: str) -> None:
+def require_equal(result: Floats, expected: Floats, what: str) -> None:
     if wrong := np.count_nonzero(result != expected):
         raise cb.Error(f"{what} is wrong: {wrong} of {expected.size} values differ from NumPy's")
 
 
-def _rate(work: Callable[[], object], nbytes: int, streams: Sequence[cb.Stream], timeout: float) -> float:
+def rate(work: Callable[[], object], nbytes: int, streams: Sequence[cb.Stream], timeout: float) -> float:
     """GB/s on the slowest stream. The first call, which may compile or connect, is not timed."""
     work()
     for stream in streams:
@@ -57,7 +57,7 @@ def _rate(work: Callable[[], object], nbytes: int, streams: Sequence[cb.Stream],
 
 
 def copy(device: cb.Device, timeout: float) -> str:
-    values = _values(device)
+    values = small_integers(device)
     first, second, third = (device.empty(values.size, values.dtype) for _ in range(3))
     pinned, result = device.pinned(values.size, values.dtype), np.zeros_like(values)
     # Each leg reads what the one before wrote, so a fault in any of them shows at the end.
@@ -70,23 +70,41 @@ def copy(device: cb.Device, timeout: float) -> str:
     }
     with device.stream() as stream:
         rates = {
-            name: _rate(partial(stream.copy, dst, src, timeout=timeout), values.nbytes, [stream], timeout)
+            name: rate(partial(stream.copy, dst, src, timeout=timeout), values.nbytes, [stream], timeout)
             for name, (dst, src) in legs.items()
         }
-    _require_equal(result, values, "the copy")
-    return "\n".join(f"{rate:.1f} GB/s {name}" for name, rate in rates.items())
+    require_equal(result, values, "the copy")
+    return "\n".join(f"{speed:.1f} GB/s {name}" for name, speed in rates.items())
 
 
 def kernel(device: cb.Device, timeout: float) -> str:
-    x, y = _values(device), _values(device)
+    x, y = small_integers(device), small_integers(device)
     with device.stream() as stream:
         out = device.empty(x.size, x.dtype)
         inputs = [stream.upload(each, timeout=timeout) for each in (x, y)]
         launch = partial(stream.launch, ADD, x.size // 1024, 256, out, *inputs, x.size)
-        rate = _rate(launch, 3 * x.nbytes, [stream], timeout)
-        _require_equal(stream.download(out, timeout), x + y, "the kernel's result")
+        speed = rate(launch, 3 * x.nbytes, [stream], timeout)
+        require_equal(stream.download(out, timeout), x + y, "the kernel's result")
     how = "compiled by NVRTC" if device.kind == "cuda" else "by its NumPy twin"
-    return f"{rate:.1f} GB/s read and written, {how}"
+    return f"{speed:.1f} GB/s read and written, {how}"
+
+
+def registered(device: cb.Device, timeout: float) -> str:
+    values = small_integers(device)
+    array, in_place = values.copy(), device.addresses_registered
+    with device.stream() as stream, device.register(array) as locked:
+        copied = device.empty(array.size, array.dtype)
+        speed = rate(partial(stream.copy, copied, locked), array.nbytes, [stream], timeout)
+        stream.copy(locked[1:], copied[:-1])
+        if in_place:
+            stream.fill(locked[:1], -1)
+        stream.synchronize(timeout)
+    device.unregister(array, timeout=timeout)
+    require_equal(
+        array, np.append(np.float32(-1 if in_place else values[0]), values[:-1]), "the registered array"
+    )
+    how = "also writes it in place" if in_place else "can only copy it"
+    return f"{speed:.1f} GB/s to the device, which {how}"
 
 
 def all_reduce(devices: Sequence[cb.Device], timeout: float) -> str:
@@ -95,7 +113,7 @@ def all_reduce(devices: Sequence[cb.Device], timeout: float) -> str:
         streams = [stack.enter_context(device.stream()) for device in devices]
         expected, inputs = np.zeros(_COUNTS[devices[0].kind], np.float32), []
         for stream in streams:
-            expected += (values := _values(stream.device))
+            expected += (values := small_integers(stream.device))
             inputs.append(stream.upload(values, timeout=timeout))
         outs = [device.empty(expected.size, expected.dtype) for device in devices]
 
@@ -104,12 +122,12 @@ def all_reduce(devices: Sequence[cb.Device], timeout: float) -> str:
                 for comm, stream, buffer, out in zip(comms, streams, inputs, outs, strict=True):
                     comm.all_reduce(buffer, out=out, stream=stream)
 
-        rate = _rate(on_all_ranks, expected.nbytes, streams, timeout)
+        speed = rate(on_all_ranks, expected.nbytes, streams, timeout)
         for rank, (stream, out) in enumerate(zip(streams, outs, strict=True)):
-            _require_equal(stream.download(out, timeout), expected, f"rank {rank}'s sum")
+            require_equal(stream.download(out, timeout), expected, f"rank {rank}'s sum")
         size, through_nccl = len(comms), comms[0].transport == "nccl"
     way = "through NCCL" if through_nccl else "in process, without NCCL"
     if size == 1:
-        return f"{rate:.1f} GB/s with one rank {way}: a copy inside the device, so no link was tested"
-    bus = f", which is a bus bandwidth of {rate * 2 * (size - 1) / size:.1f} GB/s" if through_nccl else ""
-    return f"{rate:.1f} GB/s between {size} ranks {way}{bus}"
+        return f"{speed:.1f} GB/s with one rank {way}: a copy inside the device, so no link was tested"
+    bus = f", which is a bus bandwidth of {speed * 2 * (size - 1) / size:.1f} GB/s" if through_nccl else ""
+    return f"{speed:.1f} GB/s between {size} ranks {way}{bus}"
