@@ -204,7 +204,7 @@ cdef class Buffer(Closeable):
         """
         storage_in_place(self)
         self.home.refuse_forked()
-        handle = policy.share_buffer(self)
+        handle = policy.share_buffer(self, timeout)
         order_host(self, timeout)
         return handle
 

@@ -242,6 +242,19 @@ def test_no_copy_is_lost_between_an_opened_pool_and_another_frameworks_memory(pa
         assert (reader.download(dst, PATIENCE) == VALUES + number).all()
 
 
+@pytest.mark.only("cuda")
+def test_shareable_memory_is_opened_to_the_other_ranks_gpu_as_the_pool_is(pair, streams):
+    if not driver.call("cuDeviceCanAccessPeer", *(backend_of(each).handle for each in pair)):
+        pytest.skip("these GPUs have no peer access")
+    earlier = pair[0].zeros(8, "int32", shareable=True)
+    backend_of(pair[0]).open_to(backend_of(pair[1]))
+    for theirs in (earlier, pair[0].zeros(8, "int32", shareable=True)):
+        with pair[1].current():
+            driver.call("cuMemsetD32Async", theirs.ptr, 7, 8, streams[1].handle)
+        streams[1].synchronize(PATIENCE)
+        assert (streams[0].download(theirs, PATIENCE) == 7).all()
+
+
 @pytest.mark.only("host")
 def test_more_gpus_than_can_be_peers_join_and_copy():
     code = """

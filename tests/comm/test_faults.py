@@ -6,6 +6,7 @@ import signal
 import threading
 import time
 from contextlib import contextmanager, suppress
+from multiprocessing.connection import Connection
 
 import numpy as np
 import pytest
@@ -388,3 +389,29 @@ def test_a_program_keeps_its_status_and_output_although_nccl_is_still_being_abor
     """
     with start_python("-c", code, device) as process:
         assert (process.communicate(timeout=PATIENCE)[0], process.returncode) == ("kept", 3)
+
+
+@pytest.mark.crews("shared-memory")
+@pytest.mark.parametrize("fate", ["its stream fails", "it dies, and its child lives on"])
+def test_a_host_process_that_cannot_do_its_part_is_noticed_at_once(crew, fate):
+    def work(me):
+        comm, stream, buffer = warmed_up(me)
+        comm.timeout = PATIENCE / 2
+        if me.rank == 0:
+            with pytest.raises(cb.Aborted, match="on rank 1 cannot run|rank 1 has exited"):
+                reduce_and_wait(comm, stream, buffer)
+        elif "stream" in fate:
+            stream.submit(divmod, 1, 0)
+            with pytest.raises(cb.Error):
+                reduce_and_wait(comm, stream, buffer)
+        else:
+            if not os.fork():
+                for connection in (each for each in gc.get_objects() if isinstance(each, Connection)):
+                    connection.close()  # the crew's own
+                while me._meetings[0] == 1:  # until rank 0 has noticed
+                    time.sleep(GLANCE)
+                os._exit(0)
+            me.die(comm)
+        me.part(comm)
+
+    crew(2, work)

@@ -95,6 +95,7 @@ class _Driver:
         self.gpus = [_Gpu(index) for index in range(count)]
         visible = os.environ.get("CUDA_VISIBLE_DEVICES", "")  # only as UUIDs, and only all of them
         self.cards = [int(each[4:6]) for each in visible.split(",")] if "GPU-" in visible else range(count)
+        self.accesses = {}
         self.apart = {}  # the mappings that are in no pool
         self.owners = {gpu.default_stream: gpu for gpu in self.gpus}  # of streams, events and graphs
         self.memory = {}  # the size and the GPU of each range. Pinned ones have none.
@@ -134,7 +135,7 @@ class _Driver:
         return (found := self._range(address)) and (found[2] is None or gpu.index in self._open_to(*found))
 
     def _open_to(self, start, size, gpu):
-        return {gpu.index} if start in self.apart else gpu.open_to
+        return {gpu.index, *self.accesses.get(start, ())} if start in self.apart else gpu.open_to
 
     def cuGetErrorName(self, code):
         return real.CUresult(code).name.encode()
@@ -284,10 +285,12 @@ class _Driver:
         self.apart[address] = Mapped(address, nbytes, None)
 
     def cuMemSetAccess(self, address, nbytes, accesses, count):
-        self.memory[address] = nbytes, self.gpus[accesses[0].location.id]
+        self.memory[address] = nbytes, self._current()
+        self.accesses.setdefault(address, set()).update(each.location.id for each in accesses)
 
     def cuMemUnmap(self, address, nbytes):
-        del self.apart[address], self.memory[address]
+        _require(self.apart.pop(address, None), INVALID_VALUE)
+        self.memory.pop(address, None), self.accesses.pop(address, None)
 
     def cuMemHostGetDevicePointer(self, address, flags):
         _require(self._range(address), INVALID_VALUE)
@@ -395,7 +398,9 @@ class _Driver:
     def cuMemcpyPeerAsync(self, dst, dst_context, src, src_context, nbytes, stream):
         for address, context in ((dst, dst_context), (src, src_context)):
             _require(self._range(address)[2] is self.gpus[context - _FIRST_CONTEXT], INVALID_VALUE)
-        if len(self._open_to(*self._range(dst))) == 1:  # or it is lost, as by some real drivers
+        if (found := self._range(dst))[0] in self.apart or len(
+            found[2].open_to
+        ) == 1:  # or it is lost, as by some real drivers
             self._own(stream).host.copy(stream, dst, src, nbytes)
 
     def _fill(self, width, dst, value, count, stream):

@@ -68,7 +68,8 @@ class CudaBackend:
             for each in range(driver.call("cuDeviceGetCount"))
         )
         self.index, self._opened_to = index, frozenset[int]()
-        self.sharing: Sharing = CudaSharing(index, self._call, self._ask)
+        self._sharing = CudaSharing(index, self._call, self._ask)
+        self.sharing: Sharing = self._sharing
         # Carries allocations and frees only, so waiting for it never waits for anybody's work.
         self._pool_stream = self.create_stream(0)
         if self.pooled:
@@ -111,6 +112,7 @@ class CudaBackend:
                     raise
             else:
                 self._opened_to |= {peer.index}
+                self._sharing.open_to(peer.index)
 
     def peers_reaching(self, address: int) -> frozenset[int]:
         in_pool = self._opened_to and self._ask(address, "MEMPOOL_HANDLE") == [int(self._pool)]

@@ -3,6 +3,7 @@
 import copy
 import os
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from typing import Any, NoReturn
@@ -21,6 +22,7 @@ _AFTER_A_FAULT = (
 )
 
 faults: list[CudaError] = []  # the first stands. Never raised, since a traceback would hold buffers.
+fault_watchers: list[Callable[[], None]] = []
 
 
 class _Exhausted(CudaError, MemoryError):
@@ -76,6 +78,8 @@ def fail(function: str, code: int) -> NoReturn:
         text = (cu.cuGetErrorString(known)[1] or b"").decode()
     if code in FAULT_CODES:
         faults.append(CudaError(function, code, name, f"{text}. {_AFTER_A_FAULT}"))
+        for tell in fault_watchers:
+            tell()
         raise_if_faulted()
     error = (_Exhausted if code == _OUT_OF_MEMORY else CudaError)(function, code, name, text)
     if code in _CAPTURE_CODES:

@@ -1,13 +1,15 @@
 """GPU memory that several processes map, and counters in host memory that their streams wait for."""
 
 import ctypes
-from collections.abc import Callable
-from contextlib import ExitStack
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from functools import cached_property
 from typing import Any
 
 from cudabind._backends.cuda import driver
 from cudabind._backends.protocol import Mapped
+from cudabind.errors import CudaError
 
 _IPC_HANDLE_BYTES = 64
 
@@ -17,6 +19,7 @@ class CudaSharing:
         """`call` makes a driver call on this GPU, and `ask` gives a pointer's attributes."""
         self._index, self._call, self._ask, self._cu = index, call, ask, driver.bindings()
         self._as_file = self._cu.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+        self._users, self._sizes, self._lock = [index], dict[int, int](), threading.RLock()
 
     @cached_property
     def _properties(self) -> Any:
@@ -39,16 +42,34 @@ class CudaSharing:
 
     def _map(self, handle: Any, nbytes: int) -> Mapped:
         with ExitStack() as undo:
-            undo.callback(self._call, "cuMemRelease", handle)
+            undo.callback(self._undo, "cuMemRelease", handle)
             address = int(self._call("cuMemAddressReserve", nbytes, 0, 0, 0))
-            undo.callback(self._call, "cuMemAddressFree", address, nbytes)
+            undo.callback(self._undo, "cuMemAddressFree", address, nbytes)
+            undo.callback(self._undo, "cuMemUnmap", address, nbytes)  # first: Ctrl-C comes after the call
             self._call("cuMemMap", address, nbytes, 0, handle, 0)
-            undo.callback(self._call, "cuMemUnmap", address, nbytes)
-            self._call("cuMemSetAccess", address, nbytes, [driver.access_for(self._index)], 1)
-            undo.pop_all()
+            with self._lock:
+                self._give_access(address, nbytes, self._users)
+                self._sizes[address] = nbytes
+                undo.pop_all()
         return Mapped(address, nbytes, handle)
 
+    def _undo(self, function: str, *args: object) -> None:
+        with suppress(CudaError):
+            self._call(function, *args)
+
+    def _give_access(self, address: int, nbytes: int, gpus: Sequence[int]) -> None:
+        self._call("cuMemSetAccess", address, nbytes, list(map(driver.access_for, gpus)), len(gpus))
+
+    def open_to(self, index: int) -> None:
+        """As a pool is opened: what is mapped now, and all that will be."""
+        with self._lock:
+            self._users.append(index)
+            for address, nbytes in self._sizes.copy().items():
+                self._give_access(address, nbytes, [index])
+
     def unmap(self, mapped: Mapped) -> None:
+        with self._lock:
+            self._sizes.pop(mapped.address, None)
         self._call("cuMemUnmap", mapped.address, mapped.nbytes)
         self._call("cuMemAddressFree", mapped.address, mapped.nbytes)
         self._call("cuMemRelease", mapped.handle)

@@ -57,9 +57,22 @@ def find_launched(variables: Mapping[str, str] = os.environ) -> Place | None:
     if place.launcher != "srun":
         return place
     # A batch script or an interactive shell has the job's rank and size too, but is no step that srun began.
-    # `srun --pty` is one, but the other tasks do not get the commands that are typed there.
     step = variables.get("SLURM_STEP_ID", variables.get("SLURM_STEPID", ""))
-    return place if step.isdigit() and int(step) <= _LAST_STEP and "SLURM_PTY_PORT" not in variables else None
+    return place if step.isdigit() and int(step) <= _LAST_STEP and not _is_typed(variables) else None
+
+
+def _is_typed(variables: Mapping[str, str]) -> bool:
+    """In the shell of `srun --pty`, whose other tasks do not get its commands.
+
+    The tasks of an srun that is typed there inherit the variable, but have no terminal.
+    """
+    if "SLURM_PTY_PORT" not in variables or _number(variables, "SLURM_TASK_PID") == os.getpid():
+        return False
+    try:
+        os.close(os.open("/dev/tty", os.O_RDONLY | os.O_NONBLOCK))
+    except OSError:
+        return False
+    return True
 
 
 def has_several_machines(place: Place, variables: Mapping[str, str] = os.environ) -> bool:

@@ -16,7 +16,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from cudabind._engine import Buffer, Stream, touch, waits
+from cudabind._backends.host.stream import Fallible
+from cudabind._engine import Buffer, Stream, enqueue_call, stream_state, touch, waits
 from cudabind.comm.bootstrap import rendezvous
 from cudabind.comm.calls import Call, difference
 from cudabind.comm.control.linked import FLUSH_SECONDS, GRACE_SECONDS, LinkedTransport
@@ -109,34 +110,42 @@ class SharedMemoryTransport(LinkedTransport):
         if topic == "left":
             self._left.add(sender)
             return None
-        # Opened before the sender hears that this has arrived, and so before it can let go of the slot.
         if isinstance(body, dict) and "slot" in body and not (self.failed or self.leaving):
-            key, described = (sender, body["place"]), body["slot"]
-            try:
-                if self._opened.get(key, (None,))[0] != described:
-                    self._opened[key] = described, Slot.open(self.device, self.size, described, self.timeout)
-            except Closed:
-                return None  # the sender has exited or failed, as the wait for it will find
-            except Exception as error:
-                self.abort_after(f"opening rank {sender}'s memory", error)
-                return None
-            body["slot"] = self._opened[key][1]
+            body["slot"] = self._open_slot(sender, body["place"], body["slot"])
         return super().answer(sender, topic, body)
+
+    def _open_slot(self, sender: int, place: int, described: Any) -> Slot | None:
+        """The sender keeps a slot until this rank has taken part in its call, unless that is not run."""
+        try:
+            if self._opened.get((sender, place), (None,))[0] != described:
+                self._opened[sender, place] = (
+                    described,
+                    Slot.open(self.device, self.size, described, self.timeout),
+                )
+            return self._opened[sender, place][1]
+        except Exception as error:
+            if not isinstance(error, Closed):
+                self.abort_after(f"opening rank {sender}'s memory", error)
+            return None
 
     def _hear(self, use: _Use) -> str | None:
         """Wait for the other ranks to make the call, and say how theirs differ."""
         call = use.call
 
-        def check(waited: float, missing: Sequence[int] = ()) -> None:
+        def check(waited: float, missing: Sequence[int]) -> None:
             for rank in missing:
                 if self.has_gone(rank) and not self.has_message(rank, call.topic):
                     self.lose(rank, call.label)
             self.check(call.label, waited, call.timeout)
 
         use.said = self.take(use.others, call.topic, check)
-        waits.wait(self.flush, None, check, call.label)
         signatures = {rank: said["signature"] for rank, said in use.said.items()}
-        return difference(call, {**signatures, self.rank: call.signature()})
+        differs = difference(call, {**signatures, self.rank: call.signature()})
+        for rank, said in use.said.items():
+            if not (differs or isinstance(said["slot"], Slot)):
+                self.lose(rank, call.label)
+        self.admit()
+        return differs
 
     def has_gone(self, rank: int) -> bool:
         link = self._links.get(rank)
@@ -192,13 +201,19 @@ def _enqueue(uses: Sequence[_Use]) -> None:
     for stream, own in by_stream.items():
         sources = [_sources(use) for use in own]
         steps = [step for use, each in zip(own, sources, strict=True) for step in _steps(use, each)]
-        stream.submit(
-            partial(run_steps, steps), reads=[buffer for each in sources for buffer in each.values()]
-        )
+        work = Fallible(partial(run_steps, steps), partial(_abort_for_stream, [use.call for use in own]))
+        operands = [buffer for each in sources for buffer in each.values()]
+        enqueue_call(stream, stream_state(stream).owner.backend.submit, (work,), operands, keep=steps)
         for use, each in zip(own, sources, strict=True):
             call = use.call
             moves.perform_own_part(call, use.ranks, each)
             touch(stream, call.reads, call.writes, {call.transport: call.label})
+
+
+def _abort_for_stream(calls: Sequence[Call]) -> None:
+    for call in calls:
+        cause = "earlier work on its stream has failed, or its program is exiting"
+        call.transport.abort(Aborted(f"{call.label} on rank {call.transport.rank} cannot run: {cause}"))
 
 
 def _sources(use: _Use) -> dict[int, Buffer]:

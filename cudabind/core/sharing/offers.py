@@ -45,7 +45,7 @@ class _Process:
         self.name = ""  # of its socket, once it has offered something
         self.lock = threading.RLock()
         self.offers = weakref.WeakValueDictionary[str, Offer]()
-        self.links = weakref.WeakValueDictionary[str, "Link"]()
+        self.links = dict[str, "Link"]()  # to the owners that have not gone
         self.sockets = weakref.WeakSet[socket.socket]()
 
 
@@ -183,28 +183,25 @@ class Ending:
             watcher.owner_has_gone()
 
 
-def _watch(connection: socket.socket, ending: Ending) -> None:
+def _watch(connection: socket.socket, owner: str, ending: Ending) -> None:
     with suppress(OSError):
         connection.recv(1)  # nothing comes but the end
     with ending.lock:
         ending.has_come, watchers = True, list(ending.watchers)
+    with _this.lock:
+        _this.links.pop(owner, None)
     for watcher in watchers:
         watcher.owner_has_gone()
 
 
-def _hang_up(connection: socket.socket) -> None:
-    with connection, suppress(OSError):
-        connection.shutdown(socket.SHUT_RDWR)
-
-
 class Link:
-    """To one owner. It lasts for as long as something refers to it, so a watcher must."""
+    """To one owner."""
 
     def __init__(self, owner: str) -> None:
         self.owner, self.ending = owner, Ending()
         self.numbers = itertools.count()
         self._connection = connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        weakref.finalize(self, _hang_up, connection).atexit = False
+        weakref.finalize(self, connection.close).atexit = False
         connection.settimeout(None)
         try:
             connection.connect(f"\0{owner}")
@@ -212,7 +209,7 @@ class Link:
             raise _gone(owner) from None
         if not sockets.is_same_user(connection):
             raise PermissionError(f"{process_of(owner)} is another user's, and so is what it shares")
-        _start(_watch, connection, self.ending)
+        _start(_watch, connection, owner, self.ending)
 
     def _sent(self, message: object, files: Sequence[int] = ()) -> bool:
         try:
@@ -222,9 +219,9 @@ class Link:
             return False
         return True
 
-    def release(self, number: int) -> bool:
-        """Let the owner drop what it holds under this number. Never waits: False means to try again."""
-        return self._sent({"release": number})
+    def release(self, numbers: list[int]) -> bool:
+        """Let the owner drop what it holds under these. Never waits: False means to try again."""
+        return all(self._sent({"release": number}) for number in numbers)
 
     @contextmanager
     def take(self, wanted: Sequence[tuple[str, int]], left: Callable[[], float]) -> Iterator[list[Any]]:

@@ -59,10 +59,13 @@ def _take(
     home: DeviceState, link: offers.Link, wanted: list[Contents], left: Callable[[], float]
 ) -> list[Any]:
     # Made first, so that the owner lets go whatever cuts this short.
-    holds = [home.resources.own(next(link.numbers), link.release) for _ in wanted]
+    holds = [home.resources.own([next(link.numbers)], link.release) for _ in wanted]
     with link.take(
-        [(each.token, hold.value) for each, hold in zip(wanted, holds, strict=True)], left
+        [(each.token, hold.value[0]) for each, hold in zip(wanted, holds, strict=True)], left
     ) as told:
+        for answer, hold in zip(told, holds, strict=True):
+            if "file" in answer:  # which the kernel counts, so the owner holds nothing
+                hold.value.clear()
         return [
             shared_events.open_event(home, link, answer["file"])
             if each.view is None

@@ -15,6 +15,7 @@ from concurrent.futures import Future
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from cudabind._backends.cuda import driver
 from cudabind._backends.host import sharing as host
 from cudabind._backends.protocol import STATUS_PAGE, Mapped
 from cudabind._engine import (
@@ -52,10 +53,10 @@ class _Page:
         self.home, self.mapped, self.counts = home, mapped, _Counts.from_address(mapped.address)
         home.allocator.reclaim(rings=False)  # for the pages that were waiting for idle streams
         memory = home.resources.own(mapped, host.unmap)
-        home.backend.register(mapped.address, mapped.nbytes, False)
         self._kept = home.allocator.own_until_idle(
             memory, lambda it: home.backend.unregister(it.value.address)
         )
+        home.backend.register(mapped.address, mapped.nbytes, False)  # second: Ctrl-C comes after the call
         self.counter = home.backend.sharing.counter_at(mapped.address)
 
     def give_up(self) -> None:
@@ -65,6 +66,19 @@ class _Page:
         if not counts.lost_from:
             counts.lost_from = reached + 1
         counts.reached = _FOR_EVER
+
+
+_own_gpu_pages = weakref.WeakValueDictionary[int, _Page]()
+
+
+def _give_up_after_a_fault() -> None:
+    """The process may live on, but its GPUs will reach nothing more."""
+    for reference in _own_gpu_pages.valuerefs():
+        if (page := reference()) is not None:
+            page.give_up()
+
+
+driver.fault_watchers.append(_give_up_after_a_fault)
 
 
 def _refuse_capture(stream: Stream, what: str) -> None:
@@ -79,6 +93,8 @@ class Signal(offers.Offer):
         self.event, self._page = weakref.ref(event), _Page(home, host.create(STATUS_PAGE))
         self._lock, self._number = threading.RLock(), 0
         self._written: Resource | None = None  # an event behind the latest write
+        if home.is_gpu:
+            _own_gpu_pages[id(self._page)] = self._page
 
     def export(self) -> tuple[dict[str, Any], int | None]:
         return {}, host.export(self._page.mapped)
@@ -90,6 +106,11 @@ class Signal(offers.Offer):
 
     def record(self, stream: Stream) -> None:
         _refuse_capture(stream, "recording a shareable event")
+        if self._page.counts.lost_from:
+            driver.raise_if_faulted()
+            raise Aborted(
+                "an earlier recording of this event was lost, as its readers were told: make a new one"
+            )
         enqueue_call(stream, self._write, (self._written or self._page.home.event(),), keep=self._page)
 
     def _write(self, stream: int, event: Resource) -> None:
@@ -104,13 +125,25 @@ class Signal(offers.Offer):
 
 
 class _Waits(Issuer):
-    """Fails the waits that stand behind a recording which was lost, as a communicator does a collective's."""
+    """One stream's. It fails the host waits behind a recording that was lost, as a communicator would."""
 
     timeout = math.inf
 
+    def __init__(self, opened: _Opened) -> None:
+        super().__init__(opened.page.home.device, 0, 1)
+        self.opened, self.latest_number = opened, 0
+
+    def check(self, operation: str, waited: float) -> bool:
+        self.opened.require(self.latest_number)
+        return True
+
+
+class _Opened:
+    """A reader's side of a shareable event."""
+
     def __init__(self, page: _Page, link: offers.Link) -> None:
-        super().__init__(page.home.device, 0, 1)
-        self.page, self.link, self.awaited = page, link, 0  # the latest that a stream waits for
+        self.page, self._lock = page, threading.RLock()
+        self._waits = weakref.WeakValueDictionary[int, _Waits]()  # by stream
         self.label = f"the wait for an event of {offers.process_of(link.owner)}"
         link.ending.tell(self)
 
@@ -122,10 +155,6 @@ class _Waits(Issuer):
             self.page.give_up()  # again, since a dying process's GPU may have written once more
             raise Aborted(f"{self.label} cannot finish: that process has exited, or its work has failed")
 
-    def check(self, operation: str, waited: float) -> bool:
-        self.require(self.awaited)
-        return True
-
     def poll(self, number: int, seconds: float) -> bool:
         counts = self.page.counts
         done = host.nap_until(lambda: counts.reached >= number or counts.lost_from, seconds)
@@ -134,11 +163,13 @@ class _Waits(Issuer):
 
     def enqueue(self, stream: Stream) -> None:
         _refuse_capture(stream, "a wait for another process's event")
-        with self.issue_lock:
+        state = stream_state(stream)
+        with self._lock:
             self.require(number := self.page.counts.recorded)
-            self.awaited = number
-        call = stream_state(stream).owner.backend.sharing.wait_for_counter
-        enqueue_call(stream, call, (self.page.counter, number), keep=self, issuers={self: self.label})
+            own = self._waits.setdefault(state.number, _Waits(self))
+            own.latest_number = number
+        call = state.owner.backend.sharing.wait_for_counter
+        enqueue_call(stream, call, (self.page.counter, number), keep=own, issuers={own: self.label})
 
 
 class SharedEvent(Closeable):
@@ -151,13 +182,13 @@ class SharedEvent(Closeable):
     def __init__(self, *args: object) -> None:
         raise TypeError("get a SharedEvent from device.open_shared")
 
-    def _open(self) -> _Waits:
-        if self._waits is None:
+    def _open(self) -> _Opened:
+        if self._opened is None:
             raise Closed(f"{self} is closed")
-        self._waits.page.home.refuse_forked()
-        return self._waits
+        self._opened.page.home.refuse_forked()
+        return self._opened
 
-    _waits: _Waits | None
+    _opened: _Opened | None
     _home: DeviceState
 
     def _poll(self) -> partial[bool]:
@@ -182,7 +213,7 @@ class SharedEvent(Closeable):
 
     def close(self) -> None:
         """Release it. Waits that streams have already enqueued still hold. Never waits."""
-        self._waits = None
+        self._opened = None
         self._home.resources.collect()
 
     def __reduce__(self) -> NoReturn:
@@ -194,7 +225,7 @@ class SharedEvent(Closeable):
 
 def open_event(home: DeviceState, link: offers.Link, file: int) -> SharedEvent:
     event = SharedEvent.__new__(SharedEvent)
-    event._home, event._waits = home, _Waits(_Page(home, host.open_file(file, STATUS_PAGE)), link)  # noqa: SLF001
+    event._home, event._opened = home, _Opened(_Page(home, host.open_file(file, STATUS_PAGE)), link)  # noqa: SLF001
     return event
 
 
@@ -203,6 +234,6 @@ def wait_for_shared(stream: Stream, event: object) -> None:
     if not isinstance(event, SharedEvent):
         raise TypeError(f"wait takes an Event or a Stream, not {type(event).__name__}")
     it = event._open()  # noqa: SLF001
-    if it.device.kind != stream.device.kind:
+    if it.page.home.device.kind != stream.device.kind:
         raise ValueError(f"device mismatch: {stream} cannot wait for {event}")
     as_one_operation(stream, it.enqueue, stream)

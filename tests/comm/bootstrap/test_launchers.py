@@ -9,7 +9,7 @@ import cudabind as cb
 from cudabind.comm.bootstrap import launchers
 from cudabind.comm.bootstrap.launchers import Place, find_place
 from support.crews import free_address
-from support.running import all_succeed
+from support.running import all_succeed, run_python
 
 TORCHRUN = "RANK=5 WORLD_SIZE=8 LOCAL_RANK=1 MASTER_ADDR=head MASTER_PORT=29500"
 OPEN_MPI = "OMPI_COMM_WORLD_RANK=2 OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_LOCAL_RANK=0"
@@ -121,8 +121,6 @@ def test_mpirun_without_mpi4py_or_an_address_says_what_to_do(launch, monkeypatch
         ({}, False),
         ({"SLURM_STEP_ID": "4294967290"}, False),
         ({"SLURM_STEP_ID": "0"}, True),
-        ({"SLURM_STEP_ID": "0", "SLURM_PTY_PORT": "40000"}, False),
-        ({"SLURM_STEP_ID": "0", "SLURM_PTY_PORT": "40000", "RANK": "0", "WORLD_SIZE": "4"}, True),
     ],
 )
 def test_a_slurm_job_counts_as_launched_only_in_a_step_of_srun(step, launched):
@@ -143,3 +141,23 @@ def test_rank_0_of_several_nodes_asks_for_a_secret_although_its_name_is_loopback
     launch("SLURM_PROCID=0 SLURM_NTASKS=2 SLURM_JOB_ID=1 SLURM_STEP_NUM_NODES=2 SLURM_NODELIST=localhost,b")
     with pytest.raises(ValueError, match="several machines, so all ranks need the same secret"):
         cb.Comm.from_env("host:0")
+
+
+@pytest.mark.parametrize(
+    ("terminal", "itself", "launched"),
+    [(True, False, "None"), (True, True, "(0, 4, None)"), (False, False, "(0, 4, None)")],
+    ids=["typed in its shell", "its own task", "a task of an srun typed there"],
+)
+def test_under_srun_pty_only_what_is_typed_in_the_shell_is_not_launched(terminal, itself, launched):
+    code = f"""
+        import os, signal
+        import cudabind as cb
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+        os.setsid()
+        if {terminal}:
+            os.open(os.ttyname(os.openpty()[1]), os.O_RDWR)
+        os.environ["SLURM_TASK_PID"] = str(os.getpid() if {itself} else os.getppid())
+        print(cb.Comm.launched())
+    """
+    slurm = variables("SLURM_PROCID=0 SLURM_NTASKS=4 SLURM_STEP_ID=0 SLURM_PTY_PORT=40000")
+    assert run_python(code, **slurm) == launched

@@ -258,3 +258,20 @@ def test_the_owner_keeps_another_frameworks_array_until_its_readers_let_go(devic
     victim.kill() if ending == "killed" else victim(lambda it: it.buffer.close())
     eventually(lambda: sys.getrefcount(owner) == alone)
     memory.free()
+
+
+def test_sharing_waits_for_a_stream_that_another_framework_uses_it_on(device, stream, gate):
+    buffer = device.zeros(100, "int32", shareable=True)
+    buffer.used_on(stream)
+    gate.stall(stream)
+    with pytest.raises(cb.Timeout):
+        buffer.share(timeout=GLANCE)
+
+
+def test_dropping_does_not_wait_for_a_busy_stream(device, stream, gate):
+    buffer, event = device.zeros(100, "int32", shareable=True), device.event(shareable=True)
+    gate.stall(stream)
+    buffer.close()
+    event.close()
+    assert device.memory().device_bytes == 0
+    assert not stream.done()

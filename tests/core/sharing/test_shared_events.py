@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import cudabind as cb
+from cudabind._backends.cuda import driver
 from support.gate import Gate
 from support.internals import state_of
 from support.running import GLANCE, PATIENCE
@@ -129,6 +130,8 @@ def test_the_waits_end_when_the_owners_stream_fails(device, stream, peer):
     peer(lambda it: it.go.set())
     with pytest.raises(cb.Aborted, match="its work has failed"):
         stream.synchronize(PATIENCE)
+    with pytest.raises(cb.Aborted, match="make a new one"):
+        peer(lambda it: it.device.stream().record(it.event))
 
 
 def test_closing_either_side_leaves_an_enqueued_wait_as_it_is(device, stream, peer):
@@ -181,3 +184,26 @@ def test_what_a_shared_event_cannot_do_is_refused(device, stream, peer):
         with pytest.raises(cb.CaptureError, match="cannot be captured"), stream.capture():
             call(event)
     np.testing.assert_array_equal(stream.download(stream.upload([1])), [1])
+
+
+def test_only_the_stream_behind_the_lost_recording_fails(device, stream, other, gate, victim):
+    _, event = device.open_shared(victim(stalled_fill))
+    gate.stall(stream)
+    stream.wait(event)
+    victim(lambda it: it.gate.open() or it.stream.synchronize() or it.gate.shut())
+    victim(lambda it: it.gate.stall(it.stream) or (it.stream.record(it.event) and None))
+    other.wait(event)
+    victim.kill()
+    with pytest.raises(cb.Aborted):
+        other.synchronize(PATIENCE)
+    gate.open()
+    stream.synchronize(PATIENCE)
+
+
+@pytest.mark.only("cuda")
+def test_the_waits_end_when_the_owner_hears_of_a_fault(device, stream, victim):
+    stream.wait(device.open_shared(victim(stalled_fill))[1])
+    with pytest.raises(cb.CudaError):
+        victim(lambda it: driver.fail("cuStreamQuery", 700))
+    with pytest.raises(cb.Aborted, match="its work has failed"):
+        stream.synchronize(PATIENCE)
