@@ -216,10 +216,16 @@ class Buffer(Closeable):
     def share(self, *, timeout: float | None = None) -> SharedHandle[Buffer]:
         """A handle that pickles, for `Device.open_shared` in the same user's other processes.
 
-        It waits for the work that streams have pending on this memory, at most `timeout` seconds. A buffer
-        from `device.empty(..., shareable=True)` must be kept until the handle has been opened. Its memory
-        then lasts until all processes have let go. For a wrapped GPU array of another framework, it is the
-        handle that must be kept, and this process must outlive the readers. Other memory raises `ValueError`.
+        It waits for the work that streams have pending on this buffer. Keep a buffer from
+        `device.empty(..., shareable=True)` until the handle has been opened. Its memory then lasts until all
+        processes have let go. For another framework's GPU array (`cuIpcGetMemHandle`), keep the handle until
+        then, and keep this process alive for as long as the readers use the memory.
+
+        Args:
+            timeout: Seconds to wait for the pending work.
+
+        Raises:
+            ValueError: The memory is of neither kind.
         """
     def used_on(self, stream: object) -> None:
         """Declare a stream on which another framework uses this memory. Takes what `wrap_stream` takes.
@@ -473,8 +479,11 @@ class Event(Closeable):
     def share(self) -> SharedHandle[SharedEvent]:
         """A handle that pickles, for `Device.open_shared` in the same user's other processes. Never waits.
 
-        The event must be from `device.event(shareable=True)`, and be kept until the handle has been opened.
-        Its recordings finish in the order in which they were made, and cannot be captured in a graph.
+        Keep the event until the handle has been opened. Its recordings (`cuStreamWriteValue64`) finish in the
+        order in which they were made, and cannot be captured in a graph.
+
+        Raises:
+            ValueError: The event is not from `device.event(shareable=True)`.
         """
     def seconds_since(self, start: Event, *, timeout: float | None = None) -> float:
         """Device time from `start` to this event. Waits for both."""

@@ -197,10 +197,16 @@ cdef class Buffer(Closeable):
     def share(self, *, timeout=None):
         """A handle that pickles, for `Device.open_shared` in the same user's other processes.
 
-        It waits for the work that streams have pending on this memory, at most `timeout` seconds. A buffer
-        from `device.empty(..., shareable=True)` must be kept until the handle has been opened. Its memory
-        then lasts until all processes have let go. For a wrapped GPU array of another framework, it is the
-        handle that must be kept, and this process must outlive the readers. Other memory raises `ValueError`.
+        It waits for the work that streams have pending on this buffer. Keep a buffer from
+        `device.empty(..., shareable=True)` until the handle has been opened. Its memory then lasts until all
+        processes have let go. For another framework's GPU array (`cuIpcGetMemHandle`), keep the handle until
+        then, and keep this process alive for as long as the readers use the memory.
+
+        Args:
+            timeout: Seconds to wait for the pending work.
+
+        Raises:
+            ValueError: The memory is of neither kind.
         """
         storage_in_place(self)
         self.home.refuse_forked()

@@ -127,8 +127,11 @@ cdef class Event(Closeable):
     def share(self):
         """A handle that pickles, for `Device.open_shared` in the same user's other processes. Never waits.
 
-        The event must be from `device.event(shareable=True)`, and be kept until the handle has been opened.
-        Its recordings finish in the order in which they were made, and cannot be captured in a graph.
+        Keep the event until the handle has been opened. Its recordings (`cuStreamWriteValue64`) finish in the
+        order in which they were made, and cannot be captured in a graph.
+
+        Raises:
+            ValueError: The event is not from `device.event(shareable=True)`.
         """
         self.open()
         if self.signal is None:

@@ -87,6 +87,8 @@ void cb_touch(uintptr_t address, size_t nbytes, int threads);
 
 /* New memory in whole pages, huge ones where the system has them, which forked children share. Or else 0. */
 uintptr_t cb_map_shared(size_t nbytes, int threads);
+/* A descriptor, or -1 with errno. conda's Pythons lack os.memfd_create. */
+int cb_memory_file(void);
 /* A file, shared and writable. Or else 0. */
 uintptr_t cb_map_file(int file, size_t nbytes);
 void cb_unmap(uintptr_t address, size_t nbytes);

@@ -52,6 +52,8 @@ uintptr_t cb_map_shared(size_t nbytes, int threads) {
     return (uintptr_t)base;
 }
 
+int cb_memory_file(void) { return memfd_create("cudabind", MFD_CLOEXEC); }
+
 uintptr_t cb_map_file(int file, size_t nbytes) {
     void *base = mmap(NULL, nbytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
     return base == MAP_FAILED ? 0 : (uintptr_t)base;

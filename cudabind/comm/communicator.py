@@ -42,21 +42,40 @@ class _Owners:
 class Comm(Closeable, Operations):
     """One rank's handle on a communicator. All ranks must make the same collectives in the same order.
 
-    `Comm(device, unique_id, rank, size)` waits until every rank has joined with the same id. GPUs
-    join through NCCL, from any process; host devices join from the threads and processes of one machine.
+    The constructor waits until every rank has joined with the same id (`ncclCommInitRankConfig`). GPUs join
+    from any process, and host devices from the threads and processes of one machine. `from_env`, `connect`
+    and `init_all` pass the id around for you.
 
-    Joining, closing, and every unfinished call end after `timeout` seconds. A timeout or an NCCL error
-    aborts the communicator on all ranks. So does an exception that leaves its `with` block.
+    Each operation enqueues on `stream`, which keeps the operands alive. An operand is a buffer, or any array
+    that `Device.wrap` takes. An operation may wait for other ranks to make their calls, but never for the
+    device. Bad operands raise `ValueError` or `TypeError`, and leave the communicator usable. After a
+    failure, operations and the waits behind them raise `Timeout`, `NcclError` or `Aborted`. A failure on
+    one rank aborts all of them, and so does an exception that leaves the `with` block.
 
-    With `check`, the ranks compare each call before it runs. `network` is the one that NCCL must use
-    between machines, and `library` is the path of the NCCL to load.
+    Args:
+        device: This rank's device.
+        unique_id: What `Comm.unique_id` gave to one of the ranks.
+        rank: This rank's number, from 0.
+        size: The number of ranks.
+        timeout: Seconds for joining, for closing, and for each unfinished call.
+        check: Whether the ranks compare each call before it runs. All must give the same.
+        network: The network that NCCL must use between machines.
+        library: The path of the NCCL to load.
+        plain: Make only the NCCL calls that the program asks for, and open no other port, so that the
+            other ranks may be any library's. It rules out `check`, `split` and `shrink`.
+        blocking: Use NCCL's blocking mode. Calls are cheaper, but one that is stuck obeys neither its
+            deadline nor Ctrl-C.
 
-    A `plain` communicator makes only the NCCL calls that the program asks for, and opens no port of its own,
-    so its other ranks may be any library's. It cannot check, split or shrink, or tell them of a failure.
-    With `blocking`, NCCL's calls are cheaper, but one that is stuck obeys neither its deadline nor Ctrl-C.
+    Raises:
+        Timeout: A rank did not arrive in time.
+        Unavailable: NCCL, or the required network, is missing.
 
-    Each operation enqueues on `stream`, which keeps the operands alive. It takes buffers, and the arrays
-    that `Device.wrap` takes. The call may wait for other ranks to make theirs, but not for the device.
+    Examples:
+        >>> with cb.Comm(device, cb.Comm.unique_id(device), rank=0, size=1) as comm:
+        ...     buffer = stream.upload([1, 2])
+        ...     comm.all_reduce(buffer, stream=stream)
+        ...     stream.download(buffer)
+        array([1, 2])
     """
 
     def __init__(
@@ -93,7 +112,12 @@ class Comm(Closeable, Operations):
 
     @staticmethod
     def unique_id(device: Device | str, *, library: _Path = None) -> bytes:
-        """A new id of 128 bytes, for ranks on this kind of device. One rank makes it and sends it to all."""
+        """A new id of 128 bytes (`ncclGetUniqueId`). One rank makes it, and sends it to all. Never waits.
+
+        Args:
+            device: A device of the kind that the ranks have.
+            library: As for `Comm`.
+        """
         return _id_maker(Device(device), _settings(DEFAULT_TIMEOUT, False, None, library, False))()
 
     @classmethod
@@ -107,10 +131,17 @@ class Comm(Closeable, Operations):
         library: _Path = None,
         blocking: bool = False,
     ) -> list[Comm]:
-        """One handle a device, in rank order. Give each to a thread, or make their calls in a `group`.
+        """Join all ranks in this process, and wait until they have joined. Other arguments are as for `Comm`.
 
-        The default transport is NCCL for distinct GPUs, and in-process for host devices and shared GPUs.
-        Waits until all have joined.
+        Args:
+            devices: One for each rank. A GPU may be listed more than once.
+            transport: By default NCCL for distinct GPUs, and in-process for host devices and shared GPUs.
+
+        Returns:
+            A handle for each device, in rank order. Give each to a thread, or make their calls in a `group`.
+
+        Raises:
+            ValueError: The devices are of both kinds, or NCCL is asked for ranks that share a GPU.
         """
         members = [Device(device) for device in devices]
         settings = _settings(timeout, check, None, library, blocking)
@@ -142,10 +173,16 @@ class Comm(Closeable, Operations):
         library: _Path = None,
         blocking: bool = False,
     ) -> Comm:
-        """Join with no launcher, and wait for all ranks. Rank 0 serves the id at `address`, "host:port".
+        """Join with no launcher, and wait for all ranks. Other arguments and errors are as for `Comm`.
 
-        Off loopback, all ranks need the same `secret`, which defaults to $CUDABIND_SECRET. Without one, only
-        this user's processes can join.
+        Args:
+            address: "host:port", where rank 0 serves the id.
+            secret: What all ranks must know. It defaults to $CUDABIND_SECRET. Without one, the address must
+                be on loopback, and only this user's processes can join.
+
+        Raises:
+            Aborted: Another rank has said that it cannot join.
+            ValueError: The secret or the size is not rank 0's, or the rank is taken.
         """
         from cudabind.comm.bootstrap import rendezvous  # asyncio is slow to import
 
@@ -166,10 +203,16 @@ class Comm(Closeable, Operations):
         library: _Path = None,
         blocking: bool = False,
     ) -> Comm:
-        """Join the job that torchrun, mpirun or srun started, by default on the GPU of the local rank.
+        """Join the job that torchrun, mpirun or srun started, and wait for all ranks.
 
-        Waits for all ranks. The id goes through torchrun's store or MPI where there is one, and otherwise
-        as in `connect`.
+        The id goes through torchrun's store or MPI where there is one, and otherwise as in `connect`, whose
+        other arguments and errors apply.
+
+        Args:
+            device: By default the GPU of the local rank.
+
+        Raises:
+            Unavailable: No launcher's variables are set, or the local rank has no GPU.
         """
         from cudabind.comm.bootstrap import channels  # asyncio is slow to import
 
@@ -231,22 +274,38 @@ class Comm(Closeable, Operations):
     def empty(self, shape: ShapeLike, dtype: DTypeLike) -> Buffer:
         """Uninitialised device memory from NCCL's allocator (`ncclMemAlloc`), which `register` takes.
 
-        It is ready for any stream, and outlives the communicator. It may wait for the whole device, so call
-        it while no collective is pending.
+        It is ready for any stream, and outlives the communicator. The call may wait for the whole device, so
+        make it while no collective is pending. The arguments are as for `Device.empty`.
+
+        Raises:
+            OutOfMemory: The device has no room.
+            Unavailable: NCCL is older than 2.19.
         """
         return user_buffers.empty(self._open(), shape, dtype)
 
     def register(self, buffer: Buffer, *, symmetric: bool = False) -> None:
-        """Let NCCL use the memory of a buffer from `empty` directly, and not through buffers of its own.
+        """Let NCCL use a buffer's memory directly (`ncclCommRegister`), and not through buffers of its own.
 
-        All ranks register a call's operands, or none does. `symmetric` makes it a window, which needs NCCL
-        2.27 and the same size on all ranks, and waits for them. The communicator keeps the memory until
-        `unregister` or its end. The calls are `ncclCommRegister` and `ncclCommWindowRegister`.
+        All ranks register a call's operands, or none does. The communicator keeps the memory until
+        `unregister`, or until it ends.
+
+        Args:
+            buffer: From `empty`. Its whole allocation is registered.
+            symmetric: Make it a window (`ncclCommWindowRegister`). All ranks then call this with buffers of
+                one size, and wait for each other.
+
+        Raises:
+            ValueError: The buffer is not from `empty`, or is registered already.
+            Unavailable: A window needs NCCL 2.27.
         """
         user_buffers.register(self._open(), buffer, bool(symmetric))
 
     def unregister(self, buffer: Buffer) -> None:
-        """Undo `register`, after waiting for this rank's calls. Graphs that captured any must be closed."""
+        """Wait for this rank's calls, and undo `register` (`ncclCommDeregister`, `ncclCommWindowDeregister`).
+
+        Raises:
+            ValueError: The buffer is not registered, or a graph that captured the communicator is open.
+        """
         user_buffers.unregister(self._open(), buffer)
 
     @property
@@ -290,30 +349,48 @@ class Comm(Closeable, Operations):
     @overload
     def split(self, color: int | None, key: int = 0, *, timeout: float | None = None) -> Comm | None: ...
     def split(self, color: int | None, key: int = 0, *, timeout: float | None = None) -> Comm | None:
-        """An independent communicator of the ranks with this color, ordered by key and then by rank.
+        """An independent communicator of some ranks, with this one's settings.
 
-        All ranks call this, and wait for each other. One with no color gets None. The new communicator
-        has this one's settings, and its timeout unless another is given.
+        All ranks call this, and wait for each other. The new communicator is joined afresh.
+
+        Args:
+            color: Ranks with the same color come together. A rank with None gets None.
+            key: Orders the new ranks. Ties keep their present order.
+            timeout: For this call and the new communicator. It defaults to this one's.
+
+        Raises:
+            Timeout: A rank did not call it in time.
+            ValueError: The communicator is plain.
         """
         child = regrouping.split(self._open(), color, key, self._inherited(timeout))
         return None if child is None else self._over(child)
 
     def shrink(self, exclude: Iterable[int] | None = None, *, timeout: float | None = None) -> Comm:
-        """As `duplicate`, without some ranks, which do not call it. It works after a failure too.
+        """As `duplicate`, without some ranks, which do not call it. It also works after a failure.
 
-        By default it leaves out those that have died, have closed, or do not answer. It first waits for
-        this rank's unfinished calls to succeed or fail. Close this communicator afterwards, not before.
+        It first waits for this rank's unfinished calls to succeed or fail, and then for the ranks that stay.
+        Close this communicator afterwards, and not before.
 
-        So that a job cannot go on in two halves, the default needs most of the ranks to stay, or half of
-        them with rank 0. Otherwise it raises `Aborted`.
+        Args:
+            exclude: The ranks to leave out. By default, those that have died, have closed, or do not answer
+                within 5 seconds.
+            timeout: As for `split`.
+
+        Raises:
+            Aborted: Without `exclude`, too few ranks are left. So that a job cannot go on in two halves, more
+                than half must stay, or exactly half with rank 0.
+            Timeout: A rank did not call it in time. It can be tried again.
         """
         return self._over(regrouping.shrink(self._open(), exclude, self._inherited(timeout)))
 
     def abort(self, *, timeout: float = _TEARDOWN_SECONDS, reason: str = "") -> None:
-        """Stop pending calls on all ranks, from any thread. Their waits and all later calls raise `Aborted`.
+        """Stop pending calls on all ranks (`ncclCommAbort`). Their waits and all later calls raise `Aborted`.
 
-        That error ends with `reason`. Waits at most `timeout` for NCCL's clean-up, which otherwise goes on
-        in the background. On a closed handle this does nothing.
+        Any thread may call it. On a closed handle it does nothing.
+
+        Args:
+            timeout: Seconds to wait for NCCL's clean-up, which otherwise goes on in the background.
+            reason: Text for the end of the error.
         """
         timeout, transport = waits.seconds_allowed(timeout), self._transport
         if (self._token in self._owners.tokens or self._leaving) and not self._home.forked:
@@ -322,9 +399,12 @@ class Comm(Closeable, Operations):
             transport.wait_for_teardown(timeout)
 
     def close(self) -> None:
-        """Give up this handle.
+        """Give up this handle. A rank's last one leaves (`ncclCommFinalize`, `ncclCommDestroy`).
 
-        Between processes, a rank's last one waits for its calls and closes their graphs, within the timeout.
+        Unless the transport is in-process, that waits for the rank's calls, and closes their graphs.
+
+        Raises:
+            Timeout: A call or NCCL did not finish in time, so the communicator was aborted.
         """
         self._close(_TEARDOWN_SECONDS)
 

@@ -25,12 +25,17 @@ class Operations:
     def all_reduce(
         self, buffer: object, op: str = "sum", out: object = None, *, scale: object = None, stream: Stream
     ) -> None:
-        """Reduce all ranks' buffers into each rank's `out`, or in place.
+        """Reduce all ranks' buffers, and give every rank the result (`ncclAllReduce`).
 
-        `op` is "sum", "prod", "max", "min" or "avg". A sum may take `scale`, a number or a one-element
-        array by which this rank's values are multiplied first. All ranks give one, or none.
-        Of bools, "sum" and "max" give the logical or, and "prod" and "min" the logical and. Complex numbers
-        take "sum" and "avg", and a real scale.
+        Args:
+            buffer: This rank's values.
+            op: "sum", "prod", "max", "min" or "avg". An integer average rounds towards zero. For bools,
+                "sum" and "max" give the logical or, and "prod" and "min" the logical and. Complex numbers
+                take "sum" and "avg".
+            out: Where the result goes. By default, into `buffer`.
+            scale: For a sum, what this rank's values are multiplied by first. It is a real number, which is
+                rounded to the buffer's dtype, or an array of one such element. All ranks give one, or none.
+            stream: The stream to enqueue on.
         """
         call = Call(self._open(), "all_reduce", stream)
         call.read(buffer)
@@ -48,7 +53,11 @@ class Operations:
         scale: object = None,
         stream: Stream,
     ) -> None:
-        """As `all_reduce`, but only `root` gets the result. The others write nothing, and ignore `out`."""
+        """As `all_reduce`, but only one rank gets the result (`ncclReduce`).
+
+        Args:
+            root: That rank. The others write nothing, and ignore `out`.
+        """
         call = Call(self._open(), "reduce", stream)
         call.read(buffer)
         if _is_root(call, root):
@@ -57,7 +66,13 @@ class Operations:
         dispatch.submit(call)
 
     def broadcast(self, buffer: object, root: int = 0, *, out: object = None, stream: Stream) -> None:
-        """Copy `root`'s buffer into each rank's `out`, or in place. With `out`, others ignore `buffer`."""
+        """Copy one rank's buffer to every rank (`ncclBroadcast`).
+
+        Args:
+            buffer: The values on `root`. On the other ranks it receives them, unless there is an `out`.
+            root: The rank that sends.
+            out: Where the values go. The other ranks then ignore `buffer`.
+        """
         call = Call(self._open(), "broadcast", stream)
         if not _is_root(call, root):
             call.write(buffer if out is None else out)
@@ -69,9 +84,11 @@ class Operations:
         dispatch.submit(call)
 
     def all_gather(self, buffer: object, *, out: object, stream: Stream) -> None:
-        """Fill each rank's `out` with all ranks' buffers, in rank order.
+        """Give every rank all ranks' buffers, in rank order (`ncclAllGather`).
 
-        In place, `buffer` is this rank's part of `out`.
+        Args:
+            buffer: This rank's values. To work in place, give this rank's part of `out`.
+            out: An array with `size` times as many elements.
         """
         call = Call(self._open(), "all_gather", stream)
         call.require_share(call.read(buffer), call.write(out))
@@ -80,9 +97,11 @@ class Operations:
     def reduce_scatter(
         self, buffer: object, op: str = "sum", *, out: object, scale: object = None, stream: Stream
     ) -> None:
-        """Reduce as `all_reduce` does, and give each rank its part of the result.
+        """Reduce as `all_reduce` does, and give rank i part i of the result (`ncclReduceScatter`).
 
-        In place, `out` is this rank's part of `buffer`.
+        Args:
+            buffer: An array with `size` times as many elements as `out`.
+            out: Where this rank's part goes. To work in place, give this rank's part of `buffer`.
         """
         call = Call(self._open(), "reduce_scatter", stream)
         src = call.read(buffer)
@@ -91,7 +110,12 @@ class Operations:
         dispatch.submit(call)
 
     def all_to_all(self, buffer: object, *, out: object = None, stream: Stream) -> None:
-        """Send part j of rank i's buffer to part i of rank j's `out`. In place, it takes a scratch copy."""
+        """Send part j of rank i's buffer to part i on rank j (`ncclSend` and `ncclRecv` in a group).
+
+        Args:
+            buffer: An array whose elements divide into `size` equal parts.
+            out: Where the parts go. By default, into `buffer`, through a scratch copy.
+        """
         call = Call(self._open(), "all_to_all", stream)
         src, size = call.read(buffer), call.transport.size
         dst = call.write_alike(out)
@@ -103,7 +127,11 @@ class Operations:
         dispatch.submit(call)
 
     def gather(self, buffer: object, root: int = 0, *, out: object = None, stream: Stream) -> None:
-        """As `all_gather`, but only `root` gets the result. The other ranks ignore `out`."""
+        """As `all_gather`, but only one rank gets the result (`ncclSend` and `ncclRecv` in a group).
+
+        Args:
+            root: That rank. The others ignore `out`.
+        """
         call = Call(self._open(), "gather", stream)
         src = call.read(buffer)
         if _is_root(call, root):
@@ -111,9 +139,12 @@ class Operations:
         dispatch.submit(call)
 
     def scatter(self, buffer: object, root: int = 0, *, out: object, stream: Stream) -> None:
-        """Give each rank its part of `root`'s buffer. The other ranks ignore `buffer`.
+        """Give rank i part i of one rank's buffer (`ncclSend` and `ncclRecv` in a group).
 
-        In place, the root's `out` is its part of `buffer`.
+        Args:
+            buffer: On `root`, an array with `size` times as many elements as `out`. The others ignore it.
+            root: The rank that sends.
+            out: Where this rank's part goes. To work in place, `root` gives its own part of `buffer`.
         """
         call = Call(self._open(), "scatter", stream)
         dst = call.write(out)
@@ -122,21 +153,34 @@ class Operations:
         dispatch.submit(call)
 
     def send(self, buffer: object, peer: int, *, stream: Stream) -> None:
-        """Send to a rank that calls `receive`. Ranks that both send and receive do so in a `group`."""
+        """Send a buffer to one rank (`ncclSend`). Ranks that both send and receive do so in a `group`.
+
+        Args:
+            peer: The rank that calls `receive`.
+        """
         call = Call(self._open(), "send", stream)
         call.peer = as_rank(peer, call.transport.size, "peer")
         call.read(buffer)
         dispatch.submit(call)
 
     def receive(self, buffer: object, peer: int, *, stream: Stream) -> None:
-        """Receive what `peer` sends next, which must have this dtype and number of elements."""
+        """Receive what one rank sends next (`ncclRecv`).
+
+        Args:
+            buffer: Where it goes. It must have the dtype and number of elements of what is sent.
+            peer: The rank that calls `send`.
+        """
         call = Call(self._open(), "receive", stream)
         call.peer = as_rank(peer, call.transport.size, "peer")
         call.write(buffer)
         dispatch.submit(call)
 
     def barrier(self, *, stream: Stream | None = None) -> None:
-        """Hold back `stream` until every rank's has come this far. Without a stream, the host waits."""
+        """Wait until every rank has come this far (`ncclAllReduce` of one byte).
+
+        Args:
+            stream: The stream to hold back. Without one, the host waits.
+        """
         if stream is None:
             dispatch.refuse_group("a barrier without a stream")
             own = self._open().stream
@@ -149,8 +193,14 @@ class Operations:
 
     @staticmethod
     def group() -> AbstractContextManager[None]:
-        """Collect the calls that this thread makes in the block, on any communicators, and enqueue them
-        together at its end. They run at the same time. If the block raises, none is enqueued."""
+        """Enqueue a block's calls together at its end (`ncclGroupStart`, `ncclGroupEnd`).
+
+        It collects the calls that this thread makes on any communicators and streams. They run at the same
+        time. If the block raises, none is enqueued. Groups may nest.
+
+        Raises:
+            ValueError: One call touches memory that another writes.
+        """
         return dispatch.group()
 
 

@@ -262,11 +262,23 @@ class Device:
         self, handle: Sequence[SharedHandle[Any]], *, timeout: float | None = None
     ) -> list[Any]: ...
     def open_shared(self, handle: object, *, timeout: float | None = None) -> object:
-        """What another process has shared: a `Buffer` over the same memory, or a `SharedEvent`.
+        """Open what another process has shared, without a copy.
 
-        A list or dict of handles gives a list or dict, and is much quicker than a call for each. This waits
-        for a thread of the owner's to answer, at most `timeout` seconds. A stale handle raises `Closed`,
-        another user's `PermissionError`, and a buffer of another GPU `ValueError`.
+        It waits for a thread of the owner's to answer. Memory is mapped by `cuMemImportFromShareableHandle`,
+        or by `cuIpcOpenMemHandle` if it is another framework's.
+
+        Args:
+            handle: What `Buffer.share` or `Event.share` gave, or a list or dict of those. One call for many
+                handles is quicker than a call for each.
+            timeout: Seconds to wait for the owner.
+
+        Returns:
+            A `Buffer` over the same memory or a `SharedEvent`, or a list or dict of those.
+
+        Raises:
+            Closed: The handle is stale, since its owner has exited or has dropped what it shared.
+            PermissionError: The owner is another user's process.
+            ValueError: The buffer is on another GPU.
         """
         return opening.open_shared(self._state, handle, timeout)
 

@@ -258,7 +258,7 @@ class _Driver:
             nbytes and not nbytes % _GRANULE and properties.location.id == self._current().index,
             INVALID_VALUE,
         )
-        os.ftruncate(file := os.memfd_create("cudabind"), nbytes)
+        os.ftruncate(file := lib.cb_memory_file(), nbytes)
         return file
 
     def cuMemExportToShareableHandle(self, handle, kind, flags=0):

@@ -9,14 +9,15 @@ from typing import Any, NoReturn
 from cudabind._backends.host.memory import poison
 from cudabind._backends.host.stream import Fallible, exiting
 from cudabind._backends.protocol import Mapped
-from cudabind._native import lib
+from cudabind._native import ffi, lib
 
 _SHORTEST_NAP, _LONGEST_NAP = 2e-5, 2e-3
 
 
 def create(nbytes: int) -> Mapped:
     """Of zeros. Its handle is its file descriptor."""
-    file = os.memfd_create("cudabind")
+    if (file := lib.cb_memory_file()) < 0:
+        raise OSError(ffi.errno, os.strerror(ffi.errno))
     try:
         os.ftruncate(file, nbytes)
         return open_file(file, nbytes)._replace(handle=file)
