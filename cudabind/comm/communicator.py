@@ -92,6 +92,10 @@ class Comm(Closeable, Operations):
         plain: bool = False,
         blocking: bool = False,
     ) -> None:
+        if isinstance(unique_id, str):
+            raise TypeError(
+                "a unique id is bytes: turn it back with bytes.fromhex, or however it became text"
+            )
         unique_id = bytes(memoryview(unique_id))
         if len(unique_id) != UNIQUE_ID_BYTES:
             raise ValueError(f"a unique id has {UNIQUE_ID_BYTES} bytes, not {len(unique_id)}")

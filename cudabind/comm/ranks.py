@@ -8,6 +8,8 @@ _MOST_NAMED = 12
 
 
 def as_rank(rank: int, size: int, role: str = "rank") -> int:
+    if isinstance(rank, str) or isinstance(size, str):  # as from the environment
+        raise TypeError(f"{role} and size must be integers, not {rank!r} and {size!r}")
     if not 0 <= (rank := operator.index(rank)) < operator.index(size):
         raise ValueError(f"{role} {rank} is outside a communicator of size {size}")
     return rank

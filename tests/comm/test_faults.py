@@ -400,6 +400,7 @@ def test_a_host_process_that_cannot_do_its_part_is_noticed_at_once(crew, fate):
         if me.rank == 0:
             with pytest.raises(cb.Aborted, match="on rank 1 cannot run|rank 1 has exited"):
                 reduce_and_wait(comm, stream, buffer)
+            assert "child" not in fate or comm._transport.query_statuses(0) == {1: "gone"}
         elif "stream" in fate:
             stream.submit(divmod, 1, 0)
             with pytest.raises(cb.Error):

@@ -17,7 +17,8 @@ _SHORTEST_NAP, _LONGEST_NAP = 2e-5, 2e-3
 def create(nbytes: int) -> Mapped:
     """Of zeros. Its handle is its file descriptor."""
     if (file := lib.cb_memory_file()) < 0:
-        raise OSError(ffi.errno, os.strerror(ffi.errno))
+        hint = "each shareable event and host buffer holds a descriptor, so share views of a few buffers"
+        raise OSError(ffi.errno, f"{os.strerror(ffi.errno)}: {hint}")
     try:
         os.ftruncate(file, nbytes)
         return open_file(file, nbytes)._replace(handle=file)

@@ -74,7 +74,7 @@ def _parse(address: str) -> tuple[str, int]:
     if not isinstance(address, str):
         raise TypeError(f'the address must be a string like "host:port", not {type(address).__name__}')
     host, _, port = address.strip().rpartition(":")
-    if not (host and port.isascii() and port.isdigit() and 0 < int(port) < 65536):
+    if "://" in host or not (host and port.isascii() and port.isdigit() and 0 < int(port) < 65536):
         raise ValueError(f'the address must be "host:port" with a port from 1 to 65535, not {address!r}')
     return host.removeprefix("[").removesuffix("]"), int(port)
 

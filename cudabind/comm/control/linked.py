@@ -33,7 +33,15 @@ class LinkedTransport(Transport):
         return self.peers is None or self.peers.flush(timeout)
 
     def query_statuses(self, timeout: float) -> dict[int, str]:
-        return {} if self.peers is None else self.peers.ask_all("status", timeout)
+        if self.peers is None:
+            return {}
+        statuses = {rank: self.known_status(rank) for rank in range(self.size) if rank != self.rank}
+        unknown = [rank for rank, status in statuses.items() if not status]
+        return statuses | self.peers.ask_all(unknown, "status", timeout)
+
+    def known_status(self, rank: int) -> str:
+        """Of a rank that need not be asked. Otherwise empty."""
+        return ""
 
     def answer(self, sender: int, topic: str, body: Any) -> str | None:
         if topic == "status":

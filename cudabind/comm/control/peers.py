@@ -13,7 +13,7 @@ import os
 import socket
 import struct
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -100,9 +100,8 @@ class Peers:
         left = waits.countdown(timeout)
         return all(wire.finishes(future, left()) for future in self._posted.copy())
 
-    def ask_all(self, topic: str, timeout: float) -> dict[int, Any]:
-        others = (rank for rank in range(len(self._addresses)) if rank != self._rank)
-        answers = {rank: self._loop.start(self._ask(rank, topic, None)) for rank in others}
+    def ask_all(self, ranks: Iterable[int], topic: str, timeout: float) -> dict[int, Any]:
+        answers = {rank: self._loop.start(self._ask(rank, topic, None)) for rank in ranks}
         left = waits.countdown(timeout)
         return {
             rank: answer.result() if wire.finishes(answer, left()) and not answer.cancelled() else SILENT

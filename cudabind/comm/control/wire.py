@@ -77,7 +77,7 @@ class Link:
         self._received += 1
         if not hmac.compare_digest(signature, _signature(self._keys[1], self._received, body)):
             self._writer.write(bytes(_HEADER.size))  # which tells the other end as much, and reveals nothing
-            raise AuthenticationError("has another secret")
+            raise AuthenticationError("has another secret, or only one end has a secret")
         return json.loads(body)
 
     async def ask(self, question: Any) -> Any:
@@ -142,11 +142,18 @@ async def serve(
         server.close()
 
 
+def _report_unless_broken(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """asyncio may log a broken link's error a second time, when its stream is collected."""
+    if not isinstance(context.get("exception"), ConnectionError):
+        loop.default_exception_handler(context)
+
+
 class Loop:
     """An event loop on a thread of its own, so that the caller's waits obey Ctrl-C."""
 
     def __init__(self, name: str) -> None:
         self._loop = asyncio.SelectorEventLoop()
+        self._loop.set_exception_handler(_report_unless_broken)
         self._stopping = asyncio.Event()
         self._tasks: set[futures.Future[Any]] = set()
         self._lock = threading.RLock()

@@ -181,11 +181,10 @@ def unique_id() -> bytes:
 
 
 def require_host_id(key: bytes) -> None:
+    if not is_host_id(key):
+        raise ValueError("a host device can join only with an id that Comm.unique_id made for a host device")
     if not key.startswith(_machine_tag()):
-        raise ValueError(
-            "host devices can join only with an id that was made for a host device on this machine: "
-            "ranks on several machines need GPUs"
-        )
+        raise ValueError("this id was made on another machine: ranks on several machines need GPUs")
 
 
 def join(device: Device, key: bytes, rank: int, size: int, settings: Settings, seconds: float) -> Transport:

@@ -25,7 +25,7 @@ from cudabind.comm.control.peers import Peers
 from cudabind.comm.local import in_process, moves
 from cudabind.comm.local.slots import Slot, Step, run_steps
 from cudabind.comm.ranks import name_ranks
-from cudabind.comm.transport import LEFT, Settings, Transport
+from cudabind.comm.transport import GONE, LEFT, Settings, Transport
 from cudabind.core.device import Device
 from cudabind.core.sharing import offers, sockets
 from cudabind.errors import Aborted, Closed, Error
@@ -150,6 +150,10 @@ class SharedMemoryTransport(LinkedTransport):
     def has_gone(self, rank: int) -> bool:
         link = self._links.get(rank)
         return link is None or link.ending.has_come or rank in self._left
+
+    def known_status(self, rank: int) -> str:
+        # A dead rank's forked child may hold its socket open, so that asking would take the whole timeout.
+        return LEFT if rank in self._left else GONE * self.has_gone(rank)
 
     def lose(self, rank: int, operation: str) -> None:
         cause = "closed the communicator" if rank in self._left else "has exited"

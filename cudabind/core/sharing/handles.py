@@ -53,6 +53,6 @@ class SharedHandle(Generic[_Opened]):
 def contents_of(handle: object) -> Contents:
     if not isinstance(handle, SharedHandle):
         raise TypeError(
-            f"open_shared takes what `share` gave, or a list or dict of those, not {type(handle).__name__}"
+            f"open_shared takes what `share` gave, or a flat list or dict of it, not {type(handle).__name__}"
         )
     return handle._contents  # noqa: SLF001

@@ -46,13 +46,11 @@ def _open_all(home: DeviceState, handles: Iterable[object], left: Callable[[], f
 
 
 def _at_hand(home: DeviceState, contents: Contents) -> object:
-    """What this process has itself, or has opened already."""
+    """What this process has itself. For all else the owner is asked, so that a stale handle never opens."""
     offer = offers.own_offer(contents.owner, contents.token)
     if isinstance(offer, shared_events.Signal):
         return offer.event()
-    if isinstance(offer, shared_buffers.Allocation):
-        return offer if offer.home is home else None
-    return shared_buffers.already_open(home, contents.token)
+    return offer if isinstance(offer, shared_buffers.Allocation) and offer.home is home else None
 
 
 def _take(

@@ -86,14 +86,12 @@ def _allocation_of(buffer: Buffer) -> Allocation:
         raise ValueError(f"{buffer} cannot be shared, since {error}. {_REMEDY}") from None
 
 
-def already_open(home: DeviceState, token: str) -> Allocation | None:
-    return _opened.get((home, token))
-
-
 def open_allocation(
     home: DeviceState, contents: Contents, told: dict[str, Any], hold: Resource
 ) -> Allocation:
     """The owner keeps another framework's array until `hold` is released."""
+    if (known := _opened.get((home, contents.token))) is not None:
+        return known
     sharing, nbytes = home.backend.sharing, told["nbytes"]
     if "file" in told:
         mapped = sharing.open(told["file"], nbytes)

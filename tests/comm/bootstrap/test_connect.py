@@ -239,7 +239,8 @@ def test_another_program_at_the_address_is_named(pool):
 
 
 @pytest.mark.parametrize(
-    "address", ["localhost", ":80", "localhost:", "localhost:0", "localhost:65536", "a:²"]
+    "address",
+    ["localhost", ":80", "localhost:", "localhost:0", "localhost:65536", "a:²", "tcp://localhost:80"],
 )
 def test_a_bad_address_is_refused(address):
     with pytest.raises(ValueError, match='must be "host:port"'):

@@ -109,6 +109,8 @@ def test_the_readers_memory_outlasts_the_owners_and_the_handle_goes_stale(
     cause = "has exited" if ending == "killed" else "has closed or dropped"
     with pytest.raises(cb.Closed, match=f"stale: process {victim.process.pid} {cause}"):
         peer(read, handle)
+    with pytest.raises(cb.Closed, match=cause):  # although this process has the memory
+        device.open_shared(handle)
 
 
 def held_by(pid):
