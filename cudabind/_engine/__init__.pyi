@@ -1,4 +1,4 @@
-# The engine's types. tests/write_api.py copies its docstrings here.
+# The engine's types. tests/write_stub.py copies its docstrings here.
 
 import threading
 from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -656,6 +656,7 @@ def admit_pageable(
 def as_side(stream: Stream, array: object, writing: bool, timeout: float | None) -> Buffer | NDArray[Any]:
     """A buffer that the stream can address, or else pageable memory as a NumPy array."""
 
+def await_array(stream: Stream | None, array: NDArray[Any], timeout: float | None) -> None: ...
 def take_rows(stream: Stream, rows: object, timeout: float | None) -> Buffer | NDArray[Any]:
     """As `take_source`. A repeat on a host device reads a CPU tensor anew, as it would a GPU's."""
 

@@ -127,7 +127,7 @@ cpdef admit_pageable(Stream stream, dst, src, timeout):
         observers.check_ahead("copy", stream.state, dst, src)
 
 
-cdef await_array(Stream stream, array, timeout):
+cpdef await_array(Stream stream, array, timeout):
     cdef uintptr_t start, end
     start, end = bounds_of(array)
     wait_for_writes(stream, start, end, timeout)

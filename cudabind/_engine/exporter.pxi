@@ -49,7 +49,10 @@ cdef export(Buffer buffer, stream, max_version, dl_device, copy):
 
 
 cdef order_host(Buffer buffer, timeout=None):
+    left = waits.countdown(timeout)
     order(buffer, 0, timeout)
+    if buffer.pinned:  # another `register` or `wrap` of the same memory has a storage of its own
+        wait_for_writes(None, buffer.address + buffer.layout.low, buffer.address + buffer.layout.high, left())
     if observed:
         observers.after_users(buffer, None)
 

@@ -78,16 +78,17 @@ cpdef Storage storage_in_place(Buffer buffer):
 
 
 cdef wait_for_writes(Stream stream, uintptr_t start, uintptr_t end, timeout):
-    """Before the host reads memory for a stream: wait for the streams that have work which writes it."""
+    """Before the host reads memory, for a stream or for None: wait for the streams that are to write it."""
     cdef StreamState state
     cdef list writers = [state for state in all_streams if state.may_write(start, end)]
     if not writers:
         return
     left = waits.countdown(timeout)
     for state in writers:
-        if state is not stream.state and not state.owner.backend.inside_stream():
+        if (stream is None or state is not stream.state) and not state.owner.backend.inside_stream():
             state.drain(left())
-    stream.synchronize(left())  # from which the race checker learns whether the program has ordered them
+    if stream is not None:
+        stream.synchronize(left())  # from which the race checker learns whether the program has ordered them
 
 
 cdef inline Storage new_storage(owner, DeviceState home, bint writable):

@@ -22,6 +22,7 @@ from cudabind._engine import (
     Stream,
     StreamState,
     as_numpy,
+    await_array,
     byte_view,
     stream_state,
     take_source,
@@ -132,7 +133,8 @@ def save_tensors(
 def _source(stream: Stream | None, name: str, array: object, left: staging.Left) -> Any:
     try:
         if stream is None:
-            return as_numpy(array)
+            await_array(None, values := as_numpy(array), left())
+            return values
         source = take_source(stream, array, left())
         if isinstance(source, Buffer) and source.device.kind != stream.device.kind:
             raise ValueError(f"device mismatch: {stream} cannot save {source}")

@@ -271,3 +271,15 @@ def test_a_small_save_locks_little_memory(device, stream, tmp_path):
     before = device.memory().locked_bytes
     cb.save_tensors(tmp_path / "file", tensors, stream).result(PATIENCE)
     assert device.memory().locked_bytes - before <= 4096
+
+
+def test_a_save_without_a_stream_waits_for_work_that_writes_its_arrays(device, stream, gate, tmp_path):
+    pinned, path = device.pinned(4, "int32"), tmp_path / "file"
+    (array := pinned.numpy())[:] = 0
+    gate.stall(stream)
+    stream.fill(pinned, 7)
+    with pytest.raises(cb.Timeout):
+        cb.save_tensors(path, {"a": array}, None, timeout=GLANCE).result()
+    threading.Timer(GLANCE, gate.open).start()
+    cb.save_tensors(path, {"a": array}, None).result()
+    assert safetensors.numpy.load_file(path)["a"].tolist() == [7] * 4

@@ -135,7 +135,9 @@ class Checker:
     def after_users(self, buffer: Buffer, stream: StreamState | None) -> None:
         with self._lock:
             for access in list(self._history.conflicts(self._use(buffer, True), {})):
-                if access.use.storage() is storage_of(buffer):  # another wrap's work is not waited for
+                # Of another wrap's work, only the host waits, and only for writes to pinned memory.
+                awaited = stream is None and buffer.pinned and access.use.writes
+                if awaited or access.use.storage() is storage_of(buffer):
                     (see if stream is None else self._history.track(stream).follow)(access.operation.clock)
 
     # Order

@@ -1,5 +1,6 @@
 """The pinned cache, its cap, and memory that is registered in place."""
 
+import threading
 import weakref
 
 import numpy as np
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 
 import cudabind as cb
 from cudabind.core.memory import allocator as memory
+from support.checking import checking
 from support.internals import backend_of
 from support.running import GLANCE, run_python
 
@@ -243,3 +245,17 @@ def test_pinned_memory_is_whole_on_both_sides_of_a_fork(device, nbytes):
         print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), seen.min(), seen.max())
     """
     assert run_python(code, device, nbytes) == "1 2 2"
+
+
+@pytest.mark.parametrize("read", [np.array, np.from_dlpack, memoryview])
+@pytest.mark.parametrize("checked", [False, True])
+def test_an_export_waits_for_a_write_through_another_buffer_over_the_memory(
+    device, stream, gate, read, checked
+):
+    array = np.zeros(8, "int32")
+    with checking(checked):
+        whole, part = device.register(array), device.register(array[2:4])
+        gate.stall(stream)
+        stream.fill(whole, 7)
+        threading.Timer(GLANCE, gate.open).start()
+        assert read(part).tolist() == [7, 7]
