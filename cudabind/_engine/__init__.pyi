@@ -882,8 +882,16 @@ class PreparedSequence(Closeable):
         """
 
 def refuse_in_sequence(what: str, remedy: str = "") -> int: ...
-def as_one_operation(stream: Stream, call: Callable[..., object], *args: object) -> None:
-    """Call a function that enqueues work. A sequence calls it again, and keeps none of its own calls."""
+def as_one_operation(
+    stream: Stream,
+    call: Callable[..., object],
+    *args: object,
+    require_open: Callable[[], object] | None = None,
+) -> None:
+    """Call a function that enqueues work. A sequence calls it again, and keeps none of its own calls.
+
+    Before the sequence enqueues anything, it checks the buffers in `args` and calls `require_open()`.
+    """
 
 # spans.pxi
 

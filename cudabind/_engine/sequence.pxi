@@ -34,6 +34,7 @@ cdef class Operation:
     cdef tuple operands  # views of its own, since the user may close the buffers
     cdef Py_ssize_t read
     cdef object label
+    cdef object require_open  # raises if the object that its Python function belongs to is closed
     cdef bint unchecked
 
     cdef int admit(self) except -1:
@@ -43,6 +44,8 @@ cdef class Operation:
             storages_of(self.stream.state, (<Graph>self.subject).open().operands, 1 << 30, None, False)
         elif self.kind == WAIT or self.kind == RECORD:
             (<Event>self.subject).open()
+        elif self.require_open is not None:
+            self.require_open()
         storages_of(self.stream.state, self.operands, self.read, None, False)
         return 0
 
@@ -220,13 +223,24 @@ cdef views_of(given):
     return (<Buffer>given).over((<Buffer>given).open()) if type(given) is Buffer else given
 
 
-def as_one_operation(Stream stream, call, *args):
-    """Call a function that enqueues work. A sequence calls it again, and keeps none of its own calls."""
+cdef list buffers_in(given):
+    if type(given) is tuple:
+        return [buffer for each in <tuple>given for buffer in buffers_in(each)]
+    return [given] if type(given) is Buffer else []
+
+
+def as_one_operation(Stream stream, call, *args, require_open=None):
+    """Call a function that enqueues work. A sequence calls it again, and keeps none of its own calls.
+
+    Before the sequence enqueues anything, it checks the buffers in `args` and calls `require_open()`.
+    """
     if sequence_of_thread() is None:
         return call(*args)
     again = partial(call, *views_of(args))
     call_within(None, again, ())
-    keep_call(IN_PYTHON, stream, again)
+    cdef Operation it = keep_call(IN_PYTHON, stream, again)
+    it.operands, it.require_open = tuple(buffers_in(again.args)), require_open
+    it.read = len(it.operands)
 
 
 # Enqueueing them again

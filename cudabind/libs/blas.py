@@ -73,7 +73,7 @@ class Blas(StreamBound):
         `beta=0`, `out` is not read. Each is a buffer or another framework's array, and the stream keeps
         all three alive.
         """
-        engine = self._open()
+        self._open()
         stream, (role_a, role_b, role_out) = self.stream, _ROLES
         a, b, out = operand(stream, a, role_a), operand(stream, b, role_b), operand(stream, out, role_out)
         layouts = a.shape, b.shape, out.shape, a.dtype, b.dtype, out.dtype
@@ -81,7 +81,12 @@ class Blas(StreamBound):
         if overlap(out, a) or overlap(out, b):
             raise ValueError("gemm's out overlaps an input")
         if out.size:
-            as_one_operation(stream, engine.gemm, plan, a, b, out, float(alpha), float(beta))
+            scalars = float(alpha), float(beta)
+            as_one_operation(stream, self._gemm, plan, a, b, out, *scalars, require_open=self._open)
+
+    def _gemm(self, *args: object) -> None:
+        """A sequence keeps this, and not the engine, so that `close` releases the handle."""
+        self._open().gemm(*args)
 
 
 def _status_name(library: Library, code: int) -> str:

@@ -13,6 +13,7 @@ from cudabind._backends.host.memory import array_at
 from cudabind._engine import Buffer, Stream, as_one_operation, enqueue_call, observers, operand, stream_state
 from cudabind._native.libraries import Library
 from cudabind.core.kernel import Kernel
+from cudabind.errors import CaptureError
 from cudabind.libs.handle import Calls, StreamBound, dtype_name
 
 _BITS = "random bits", "kernel"
@@ -74,7 +75,7 @@ class Random(StreamBound):
         super().__init__(stream)
         if not 0 <= (seed := operator.index(seed)) < 2**64:
             raise ValueError(f"seed must be in [0, 2**64), not {seed}")
-        stream_state(stream).refuse_capture("seeding a generator")
+        self._refuse_capture("seeding a generator")
         self._engine = _Curand(stream, seed) if stream.device.kind == "cuda" else _Numpy(stream, seed)
         self._position = 0  # in words of 32 bits
         self._lock = threading.Lock()  # it is host state, as cuRAND's offset is
@@ -97,6 +98,9 @@ class Random(StreamBound):
             self._open().seek(position)
             self._position = position
 
+    def _fill(self, out: Buffer, *shaping: object) -> None:
+        as_one_operation(self.stream, self._draw, out, *shaping, require_open=self._open)
+
     def _draw(self, out: Buffer, *shaping: object) -> None:
         # Values come in pairs, and cuRAND may store several at once.
         stream, pairs = self.stream, -(-out.size // 2)
@@ -110,9 +114,13 @@ class Random(StreamBound):
         if not direct:
             stream.copy(out, target[: out.size])
 
+    def _refuse_capture(self, what: str) -> None:
+        if self.stream.capturing:  # by cudabind or by another framework
+            raise CaptureError(f"{what} cannot be captured in a graph: each replay would repeat its numbers")
+
     def _checked(self, given: object) -> Buffer:
         self._open()
-        stream_state(self.stream).refuse_capture("a random fill")
+        self._refuse_capture("a random fill")
         out = operand(self.stream, given, "a random fill's destination")
         if dtype_name(out.dtype) not in SHAPE:
             raise TypeError(f"dtype mismatch: random fills take float32 or float64, not {out.dtype}")
@@ -123,7 +131,7 @@ class Random(StreamBound):
         out = self._checked(out)
         width, most = _range(out.dtype, float(low), float(high))
         if out.size:
-            as_one_operation(self.stream, self._draw, out, False, float(low), width, most)
+            self._fill(out, False, float(low), width, most)
 
     def normal(self, out: object, mean: float = 0.0, std: float = 1.0) -> None:
         """Enqueue a fill from a normal distribution. The stream keeps `out` alive."""
@@ -131,7 +139,7 @@ class Random(StreamBound):
         if not (math.isfinite(mean) and 0 <= std < math.inf):
             raise ValueError(f"mean must be finite and std finite and not negative, not {mean} and {std}")
         if out.size:
-            as_one_operation(self.stream, self._draw, out, True, float(mean), float(std), math.inf)
+            self._fill(out, True, float(mean), float(std), math.inf)
 
 
 def _status_name(library: Library, code: int) -> str:

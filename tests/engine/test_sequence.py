@@ -132,6 +132,27 @@ def test_nothing_is_enqueued_if_anything_has_ended(device, stream, other, closed
     assert stream.download(count)[0] == 1
 
 
+@pytest.mark.parametrize("call", ["gemm", "uniform", "normal"])
+@pytest.mark.parametrize("ended", ["library", "operand"])
+def test_nothing_is_enqueued_if_a_library_call_cannot_be_made_again(device, stream, call, ended):
+    count, one = device.zeros(1, "float32"), stream.upload(np.ones((1, 1), "float32"))
+    library = cb.Blas(stream) if call == "gemm" else cb.Random(stream, 1)
+
+    def work(out):
+        axpy(stream, count, one)
+        getattr(library, call)(*[one, one] * (call == "gemm"), out)
+
+    with cb.Workspace(device, stream=stream) as workspace:
+        sequence = cb.PreparedSequence(
+            work, (workspace if ended == "operand" else device).empty((1, 1), "float32")
+        )
+    if ended == "library":
+        library.close()
+    with pytest.raises(cb.Closed):
+        sequence.enqueue()
+    assert stream.download(count)[0] == 1
+
+
 def test_what_cannot_be_repeated_is_refused_by_name(device, stream):
     buffer, event, kept = device.zeros(1, "float32"), stream.record(), cb.PreparedSequence()
     solver = train.Solver(Layered(stream), resident(stream), SGD, stream=stream)

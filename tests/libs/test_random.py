@@ -5,6 +5,7 @@ import pytest
 from scipy import stats
 
 import cudabind as cb
+from support.internals import backend_of
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -98,3 +99,15 @@ def test_the_two_values_of_a_pair_are_independent(device, stream):
         random.normal(out)
     counts = np.histogram2d(*stats.norm.cdf(stream.download(out)).T, bins=10, range=[(0, 1)] * 2)[0]
     assert stats.chisquare(counts.ravel()).pvalue > 1e-3
+
+
+def test_a_fill_is_refused_in_another_frameworks_capture(device, stream):
+    out, backend = device.empty(8, "float32"), backend_of(device)
+    with cb.Random(stream, 1) as random:
+        backend.begin_capture(stream.handle)
+        try:
+            with pytest.raises(cb.CaptureError, match="each replay would repeat"):
+                random.uniform(out)
+        finally:
+            backend.destroy_graph(backend.end_capture(stream.handle))
+        assert random.position == 0
