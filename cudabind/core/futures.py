@@ -27,17 +27,28 @@ _EXIT_SECONDS = 1.0
 
 
 class _Future(Future[None]):
-    """Raises in a forked child, where no thread would ever complete it."""
+    """Raises where no thread could ever complete it: in a forked child, and in another one's callback."""
 
     def __init__(self) -> None:
         super().__init__()
         self._process = os.getpid()
 
     def result(self, timeout: float | None = None) -> None:
-        return super().result(timeout) if self._process == os.getpid() else refuse_forked()
+        self._refuse_endless_wait(timeout)
+        return super().result(timeout)
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        return super().exception(timeout) if self._process == os.getpid() else refuse_forked()
+        self._refuse_endless_wait(timeout)
+        return super().exception(timeout)
+
+    def _refuse_endless_wait(self, timeout: float | None) -> None:
+        if self._process != os.getpid():
+            refuse_forked()
+        if timeout is None and _completer.is_this_thread() and not self.done():
+            raise Error(
+                "a future's callback cannot wait for another event's future, since both need the "
+                "completion thread: use add_done_callback"
+            )
 
 
 def _exiting(seconds: float) -> bool:
@@ -77,7 +88,11 @@ class _Completer:
         self._arrivals: SimpleQueue[_Pending | None] = SimpleQueue()
         self._starting = threading.Lock()
         self._thread: threading.Thread | None = None
+        self._ident: int | None = None
         self._stopped = False
+
+    def is_this_thread(self) -> bool:
+        return self._ident == threading.get_ident()
 
     def add(self, pending: _Pending) -> None:
         with self._starting:
@@ -98,6 +113,7 @@ class _Completer:
             self._thread.join(_EXIT_SECONDS)
 
     def _run(self) -> None:
+        self._ident = threading.get_ident()
         waiting: list[_Pending] = []
         while self._admit(waiting):
             start = time.monotonic()

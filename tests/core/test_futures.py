@@ -166,3 +166,22 @@ def test_a_late_exit_handler_gets_an_error_and_does_not_hang():
         early = event.future()
     """
     assert run_python(code) == "['Error', 'Error']"
+
+
+def test_a_callback_that_waits_for_another_future_raises_and_does_not_hang(device, stream, other, gate):
+    seen = concurrent.futures.Future()
+
+    def wait_for_later(_):
+        try:
+            later.result()
+        except cb.Error as error:
+            seen.set_result(str(error))
+
+    with Gate(device) as second:
+        gate.stall(stream)
+        second.stall(other)
+        later = other.record().future()
+        stream.record().future().add_done_callback(wait_for_later)
+        gate.open()
+        assert "cannot wait for another event's future" in seen.result(PATIENCE)
+    later.result(PATIENCE)
