@@ -3,6 +3,7 @@
 import mmap
 import os
 import tempfile
+import warnings
 from typing import IO
 
 import numpy as np
@@ -38,6 +39,7 @@ class NewFile:
 
     def __init__(self, device: Device, path: str | os.PathLike[str] | None) -> None:
         self._device = device
+        self.spilled = 0  # the bytes of the latest cycle that are not in the file
         self._file: IO[bytes] | None = None
         if path is not None:
             try:
@@ -58,5 +60,15 @@ class NewFile:
         return _buffer_over(self._device, mmap.mmap(file.fileno(), nbytes))
 
     def close(self) -> None:
-        if self._file is not None:
-            self._file.close()
+        if self._file is None or self._file.closed:
+            return
+        self._file.close()
+        if self.spilled:
+            warnings.warn(
+                f"{self._file.name} lacks {self.spilled:,} bytes of its workspace's last cycle, which did "
+                'not fit: give a larger nbytes, or overflow="fail"',
+                RuntimeWarning,
+                stacklevel=3,
+            )
+
+    __del__ = close

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from functools import partial
 from typing import Final, Literal, Self
 
@@ -77,6 +78,7 @@ class Workspace:
         self._closed = False
         self._cycles = self._spills = self._spilled_bytes = 0
         self._file: files.NewFile | None = None
+        self._existing = path if existing else None
         if existing:
             assert path is not None
             size = files.existing_size(path, max(nbytes, min_bytes))
@@ -163,6 +165,8 @@ class Workspace:
             arena.begin(slot)
         self._cycles += 1  # only now, or Ctrl-C could skip a slot and so reach one that is kept
         self._parent = self.current()
+        if self._file is not None:
+            self._file.spilled = 0
 
     def _finish(self) -> None:
         for arena in self._arenas:
@@ -217,7 +221,16 @@ class Workspace:
                 f"{self} is full: {nbytes:,} bytes were asked for, and this cycle has taken "
                 f"{arena.offset:,} of its {arena.slot_bytes:,}"
             )
+        if nbytes and self._existing is not None:
+            warnings.warn(
+                f"{self._existing} has no room for a buffer of {nbytes:,} bytes at offset {arena.offset:,}, "
+                "so that buffer does not show the file's contents",
+                RuntimeWarning,
+                stacklevel=3,
+            )
         spill = arena.spill(nbytes)
+        if self._file is not None:
+            self._file.spilled += nbytes
         self._spills += 1
         self._spilled_bytes += nbytes
         return buffer_in(storage_of(spill), spill.ptr, layout, arena.pinned)

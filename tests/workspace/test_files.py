@@ -1,3 +1,4 @@
+import gc
 import os
 
 import numpy as np
@@ -31,6 +32,25 @@ def test_an_existing_file_is_never_changed(device, stream, tmp_path):
     assert path.read_bytes() == contents
 
 
+@pytest.mark.parametrize("nbytes", [0, 256])
+@pytest.mark.parametrize("closed", [True, False])
+def test_a_file_that_lacks_buffers_of_the_last_cycle_is_warned_of(device, tmp_path, nbytes, closed):
+    with cb.Workspace(device, nbytes, memory="file", path=tmp_path / "short") as workspace:
+        workspace.zeros(512, "uint8")
+    end, workspace = [workspace], None
+    with pytest.warns(RuntimeWarning, match="short lacks 512 bytes"):
+        end[0].close() if closed else (end.clear(), gc.collect())
+
+
+def test_a_buffer_past_the_end_of_an_existing_file_is_warned_of(device, tmp_path):
+    (path := tmp_path / "stored").write_bytes(bytes(300))
+    with cb.Workspace(device, memory="file", path=path, existing=True) as workspace:
+        workspace.empty(200, "uint8")
+        with pytest.warns(RuntimeWarning, match="no room for a buffer of 100 bytes at offset 256"):
+            workspace.empty(100, "uint8")
+
+
+@pytest.mark.filterwarnings("error")
 def test_a_file_grows_to_the_learned_size(device, tmp_path):
     workspace = cb.Workspace(device, memory="file", path=tmp_path / "grown", overallocate=0)
     for value in (1, 2):
@@ -48,7 +68,8 @@ def test_a_file_that_regrows_waits_for_work_on_its_old_mapping(device, stream, g
         workspace.empty(8192, "int8")
     with pytest.raises(cb.Timeout):
         workspace.__enter__()
-    workspace.close()
+    with pytest.warns(RuntimeWarning, match="lacks 8,192 bytes"):
+        workspace.close()
 
 
 def test_max_bytes_bounds_an_existing_file(device, tmp_path):
