@@ -8,10 +8,14 @@ class Error(Exception):
 class _CallError(Error):
     def __init__(self, call: str, code: int, name: str, detail: str = "") -> None:
         super().__init__(call, code, name, detail)
-        self.call = call
-        self.code = code
-        self.name = name
-        self.detail = detail
+        self.call: str = call
+        """The name of the function that failed."""
+        self.code: int = code
+        """Its status code."""
+        self.name: str = name
+        """The name of that code."""
+        self.detail: str = detail
+        """What else is known of the cause. It may be empty."""
 
     def __str__(self) -> str:
         summary = f"{self.call} failed with {self.name} ({self.code})"
@@ -19,11 +23,11 @@ class _CallError(Error):
 
 
 class CudaError(_CallError):
-    """A call to the driver, cuBLAS or cuRAND failed. Has `call`, `code` and the code's `name`."""
+    """A call to the driver, NVRTC, cuBLAS or cuRAND failed."""
 
 
 class NcclError(_CallError):
-    """A call to NCCL failed. Has `call`, `code` and the code's `name`."""
+    """A call to NCCL failed."""
 
 
 class OutOfMemory(Error, MemoryError):
@@ -39,11 +43,11 @@ class Unavailable(Error):
 
 
 class CompileError(Error):
-    """A kernel does not compile. The message holds the compiler's log."""
+    """A kernel does not compile, or its binary does not load. The message holds the log."""
 
 
 class CaptureError(Error):
-    """The call cannot be part of a graph, or it broke a capture."""
+    """The call cannot be part of a graph or a prepared sequence, or it broke a capture."""
 
 
 class RaceError(Error):
@@ -51,7 +55,7 @@ class RaceError(Error):
 
 
 class Closed(Error, ValueError):
-    """An object was used after its `close()`."""
+    """An object was used after `close()`, or a buffer or shared handle after its memory has gone."""
 
 
 class Forked(Error):
@@ -59,15 +63,16 @@ class Forked(Error):
 
 
 class Aborted(Error):
-    """The communicator was aborted, or a peer left it."""
+    """The communicator was aborted, a peer left it, or the owner of a shared event died."""
 
 
 class NonFiniteGradient(Error, FloatingPointError):
-    """A gradient was infinite or NaN, and its step changed no weight. Has the step's `iteration`."""
+    """A gradient was infinite or NaN, and its step changed no weight."""
 
     def __init__(self, message: str, iteration: int) -> None:
         super().__init__(message, iteration)
-        self.iteration = iteration
+        self.iteration: int = iteration
+        """The iteration of that step."""
 
     def __str__(self) -> str:
         return str(self.args[0])

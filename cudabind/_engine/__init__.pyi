@@ -166,15 +166,36 @@ class Lease:
 class Buffer(Closeable):
     """An array in device or pinned memory. Get one from `Device`, `Stream` or `Workspace`.
 
-    The memory is freed once no buffer, view, exported array, graph or pending operation refers to it.
+    The memory is freed once no buffer, view, exported array, graph or pending operation refers to it. Other
+    frameworks take a buffer through DLPack or `__cuda_array_interface__`. Indexing gives a view, by NumPy's
+    rules for integers, slices, None and `...`. Making a view never waits.
+
+    Examples:
+        >>> buffer = stream.upload(np.arange(6, dtype="int32").reshape(2, 3))
+        >>> columns = buffer[:, ::2]
+        >>> columns.shape, columns.strides, columns.contiguous
+        ((2, 2), (12, 8), False)
+        >>> stream.download(columns).tolist()
+        [[0, 2], [3, 5]]
     """
 
-    device: Final[Device]
-    shape: Final[tuple[int, ...]]
-    dtype: Final[np.dtype[Any]]
     pinned: Final[bool]
-    size: Final[int]
-    nbytes: Final[int]
+    """Whether it is in page-locked host memory."""
+    @property
+    def device(self) -> Device:
+        """The device that holds the memory, or for which it is pinned."""
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The number of elements along each axis."""
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The type of the elements. It is NumPy's, even if a torch dtype was given."""
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+    @property
+    def nbytes(self) -> int:
+        """The bytes of all elements, without the gaps of a strided view."""
     @property
     def strides(self) -> tuple[int, ...]:
         """The bytes from one element to the next along each axis."""
@@ -193,23 +214,52 @@ class Buffer(Closeable):
     def __getitem__(self, index: Index | tuple[Index, ...]) -> Buffer:
         """A view, by NumPy's rules for integers, slices, None and `...`."""
     def transpose(self, *axes: ShapeLike) -> Buffer:
-        """A view with its axes in this order, or without any in reverse, as in NumPy."""
+        """Return a view with the axes in another order, as in NumPy.
+
+        Args:
+            *axes: The new order. By default the axes are reversed.
+
+        Raises:
+            ValueError: `axes` is not a permutation of the buffer's axes.
+        """
     @property
     def T(self) -> Buffer:
         """The view with its axes reversed."""
     def view(
         self, shape: ShapeLike | None = None, dtype: DTypeLike | None = None, *, keep: object = None
     ) -> Buffer:
-        """The same bytes under another shape or dtype. One extent may be -1.
+        """Return the same bytes under another shape or dtype.
 
-        A buffer that is not contiguous can only take another dtype of the same size.
-        The view keeps the object `keep` alive, as its own views and exports do. Pending work and graphs do
-        not, so whoever lends memory out can tell by that object when the borrower has let go.
+        Args:
+            shape: The new shape, in which one extent may be -1. By default the buffer's.
+            dtype: The new dtype. By default the buffer's.
+            keep: An object that the view keeps alive, as do its own views and exports. Pending work and
+                graphs do not, so code that lends out memory can tell by it when the borrower has let go.
+
+        Raises:
+            ValueError: The number of bytes differs, or the address is not aligned for `dtype`. A buffer that
+                is not contiguous takes only another dtype of the same size.
+
+        Examples:
+            >>> device.empty((2, 4), "float32").view(-1, "uint8").shape
+            (32,)
         """
     def numpy(self) -> NDArray[Any]:
-        """Pinned or mapped memory as an array, which keeps it alive. Does not wait for copies in flight.
+        """Return a NumPy array over pinned or file-backed memory, which keeps it alive. Never waits.
 
-        Under the race checker, work that is not known to have finished with the memory raises `RaceError`.
+        Synchronize before you read what a stream writes, or use `np.asarray(buffer)`, which gives the same
+        memory after waiting for the buffer's pending work.
+
+        Raises:
+            TypeError: The buffer is in device memory. Use `Stream.download`.
+            RaceError: The race checker is on, and work on the memory is not known to have finished.
+
+        Examples:
+            >>> pinned = device.pinned(2, "int32")
+            >>> stream.fill(pinned, 3)
+            >>> stream.synchronize()
+            >>> pinned.numpy().tolist()
+            [3, 3]
         """
     def __buffer__(self, flags: int, /) -> memoryview: ...
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]: ...
@@ -228,9 +278,12 @@ class Buffer(Closeable):
             ValueError: The memory is of neither kind.
         """
     def used_on(self, stream: object) -> None:
-        """Declare a stream on which another framework uses this memory. Takes what `wrap_stream` takes.
+        """Declare that another framework uses this memory on a stream. Never waits.
 
         Once nothing else refers to the memory, it is kept until that stream has done its work so far.
+
+        Args:
+            stream: Anything that `Device.wrap_stream` takes. It raises as that does.
         """
     def __reduce__(self) -> NoReturn: ...
     def __dlpack_device__(self) -> tuple[int, int]: ...
@@ -431,13 +484,12 @@ class Capture:
     def end(self) -> None: ...
 
 class Graph(Closeable):
-    """Work captured by `Stream.capture`, for `Stream.replay`. Keeps alive all that it captured.
-
-    `nodes` counts its nodes by CUDA's type, such as "kernel" and "memcpy". A host device's are all "kernel".
-    """
+    """Work that `Stream.capture` recorded, for `Stream.replay`. It keeps all that it captured alive."""
 
     device: Final[Device]
+    """The device whose streams can replay it."""
     nodes: Final[dict[str, int]]
+    """The number of nodes by CUDA's type, such as "kernel" and "memcpy". A host device's are all "kernel"."""
     def __init__(self, device: Device) -> None: ...
     @property
     def handle(self) -> int | None:
@@ -446,19 +498,24 @@ class Graph(Closeable):
         A launch through the handle keeps nothing alive, so keep the graph until that work is done.
         """
     def close(self) -> None:
-        """Release the graph. Replays in flight finish, and keep their memory. Never waits."""
+        """Release the graph (`cuGraphExecDestroy`). Replays in flight keep their memory. Never waits."""
 
 # event.pxi
 
 class Event(Closeable):
-    """A point in a stream's work. Get one from `Device.event` or `Stream.record`.
+    """A point in a stream's work (a `CUevent`). Get one from `Device.event` or `Stream.record`.
 
     An event that was never recorded counts as done, so hand it to another thread only after recording it.
+    `await event` waits for its `future`.
     """
 
-    device: Final[Device]
     timing: Final[bool]
+    """Whether `seconds_since` can use it."""
     blocking: Final[bool]
+    """Whether host waits for it sleep between polls, and never spin."""
+    @property
+    def device(self) -> Device:
+        """The device whose streams can record it."""
     @property
     def handle(self) -> int:
         """The `CUevent`, for other libraries to wait for or to record. Valid until it is closed or dropped.
@@ -466,14 +523,39 @@ class Event(Closeable):
         Once it has been read, a `future` of this event may wait for later recordings too.
         """
     def done(self) -> bool:
-        """Whether the work before the latest recording has finished. Never waits."""
-    def synchronize(self, timeout: float | None = None) -> None:
-        """Wait until `done`. Raises `Timeout` after `timeout` seconds, and `Closed` if closed meanwhile."""
-    def future(self) -> Future[None]:
-        """A future for the latest recording, whatever becomes of the event afterwards. Never waits.
+        """Whether the work before the latest recording has finished (`cuEventQuery`). Never waits.
 
-        It fails as `synchronize` would. Its callbacks run on the completion thread, and must not wait
-        for another such future.
+        It reports failures of that work, as `synchronize` does.
+        """
+    def synchronize(self, timeout: float | None = None) -> None:
+        """Wait for the work before the latest recording. It polls `cuEventQuery`, so Ctrl-C ends the wait.
+
+        A failure of that work, such as a kernel's fault or an aborted collective, is raised here.
+
+        Args:
+            timeout: The most seconds to wait.
+
+        Raises:
+            Timeout: The deadline passed. The work goes on.
+            Closed: The event was closed, before or during the wait.
+            CaptureError: It was recorded in a capture, or a sequence is being prepared.
+        """
+    def future(self) -> Future[None]:
+        """Return a future for the latest recording. Never waits.
+
+        Closing the event or recording it again does not affect the future, which fails as `synchronize`
+        would. One thread completes all futures and runs their callbacks. It polls the oldest event every
+        50 microseconds and the others about every millisecond, and sleeps while none is pending. A callback
+        that waits for another pending one without a timeout raises `Error`. Futures pending at exit fail.
+
+        Raises:
+            CaptureError: The event was recorded in a capture.
+
+        Examples:
+            >>> future = stream.record().future()
+            >>> future.result(timeout=10)
+            >>> future.done()
+            True
         """
     def __await__(self) -> Generator[Any]: ...
     def share(self) -> SharedHandle[SharedEvent]:
@@ -486,7 +568,23 @@ class Event(Closeable):
             ValueError: The event is not from `device.event(shareable=True)`.
         """
     def seconds_since(self, start: Event, *, timeout: float | None = None) -> float:
-        """Device time from `start` to this event. Waits for both."""
+        """Wait for both events, and return the device's seconds between them (`cuEventElapsedTime`).
+
+        Args:
+            start: The earlier event.
+            timeout: The most seconds to wait.
+
+        Raises:
+            ValueError: An event lacks `timing=True`, was never recorded, or is of another device.
+            Timeout: The deadline passed.
+
+        Examples:
+            >>> start, end = device.event(timing=True), device.event(timing=True)
+            >>> _ = stream.record(start)
+            >>> stream.fill(device.empty(1000, "int32"), 0)
+            >>> stream.record(end).seconds_since(start) >= 0
+            True
+        """
     def close(self) -> None:
         """Release the event. Waits that streams have already enqueued still hold. Never waits."""
 
@@ -496,35 +594,56 @@ def new_event(home: DeviceState, timing: bool, blocking: bool) -> Event: ...
 # stream.pxi
 
 class Stream(Closeable):
-    """An ordered queue of device work. Get one from `Device.stream` or `Device.wrap_stream`.
+    """An ordered queue of device work (a `CUstream`). Get one from `Device.stream` or `Device.wrap_stream`.
 
-    Methods enqueue and return, unless they say that they wait. A stream keeps the operands of its work
-    alive until that work is done. It has no ordering with any other stream, but for what `wait` adds.
+    A method enqueues its work and returns, unless its text says that it waits. The stream keeps the operands
+    alive until that work is done. Streams are ordered with each other only by `wait`.
 
-    An operand is a buffer, or any array that `Device.wrap` takes. With a GPU array, the operation comes
-    after the work that its framework's current stream has so far.
+    An operand is a `Buffer`, or any array that `Device.wrap` takes. An operation on another framework's GPU
+    array runs after the work on that framework's current stream. Any method raises `Closed` for a closed
+    stream or operand, and `CudaError` if the driver fails.
     """
 
-    device: Final[Device]
+    @property
+    def device(self) -> Device:
+        """The device that runs the work."""
     @property
     def name(self) -> str:
-        """As given to `Device.stream`, or else numbered. Errors and traces show it."""
+        """The name from `Device.stream`, or else a numbered one. Errors and traces show it."""
     @property
     def handle(self) -> int:
         """The `CUstream`, for other libraries. Valid until the stream is closed or dropped."""
     def __cuda_stream__(self) -> tuple[int, int]: ...
     @property
     def capturing(self) -> bool:
-        """Whether work goes into a graph now, cudabind's or another framework's, and not to the device."""
+        """Whether cudabind or another framework is capturing this stream (`cuStreamIsCapturing`)."""
     def copy(self, dst: object, src: object, *, timeout: float | None = None) -> None:
-        """Copy between two arrays with the same dtype and number of elements, in any direction.
+        """Copy one array into another, in any direction (`cuMemcpyAsync`).
 
-        Either may have any strides. Elements go in C order, and the two must not share memory.
-        A copy between buffers, or GPU arrays that `Device.wrap` takes, never waits. Other host arrays
-        go through a ring of pinned memory. Such a source may be changed once the call returns. It waits
-        while the ring is full, or while queued work writes its memory. Such a destination
-        always waits. `timeout` bounds those waits. On a host device, a CPU tensor counts as a GPU array
-        if neither side is a buffer.
+        A copy between buffers or GPU arrays does not wait, except once to load the kernels for strided
+        copies. A host array goes through a staging ring of pinned memory. As the source, it is read before
+        the call returns, which waits only for room in the ring and for queued work that writes the array.
+        As the destination, it makes the call wait for the copy.
+
+        On a host device, a CPU tensor counts as a GPU array if neither side is a buffer.
+
+        Args:
+            dst: The array to write, with any strides.
+            src: The array to read, with the same dtype and number of elements. Elements go in C order.
+            timeout: The most seconds to wait.
+
+        Raises:
+            TypeError: The dtypes differ, or both sides are host arrays.
+            ValueError: The sizes differ, the sides overlap, or `dst` is read-only or broadcast.
+            Timeout: The deadline passed. `dst` may hold part of the data, and a host array is not written
+                any further.
+            CaptureError: A side is a host array, in a capture or a prepared sequence.
+
+        Examples:
+            >>> matrix = device.zeros((2, 3), "int32", stream)
+            >>> stream.copy(matrix[:, 1], np.array([7, 8], "int32"))
+            >>> stream.download(matrix).tolist()
+            [[0, 7, 0], [0, 8, 0]]
         """
     def copy_rows(
         self,
@@ -536,24 +655,97 @@ class Stream(Closeable):
         *,
         timeout: float | None = None,
     ) -> None:
-        """`dst[dst_rows] = src[src_rows]` along an axis, in any direction. None stands for all rows.
+        """Do `dst[dst_rows] = src[src_rows]` along one axis, by a kernel or `cuMemcpyBatchAsync`.
 
-        Rows count from 0, and are a list, an array, or int32 or int64 in a buffer or GPU array. One that is
-        out of range raises IndexError, and one that is written twice ValueError. Rows in a buffer or on the
-        GPU are read in the stream's order, and the first wait behind the copy raises for them. It waits as
-        `copy` does, and for such rows if a side is pageable. `dst` and `src` may be the same array.
+        It waits as `copy` does. With a host array as a side, it also waits to download row numbers that are
+        on the device.
+
+        Row numbers in a list or a host array are read and checked by the call, and a graph or a sequence
+        keeps them. Row numbers in a buffer or a GPU array are int32 or int64, and are read in stream order,
+        anew in each replay. A bad one raises at the first host wait behind the copy, on this stream or on one
+        that waited for it. In a graph, a wait for an earlier replay may raise it too. The other rows are
+        copied, the bad row's destination is undefined, and nothing outside `dst` is written.
+
+        Args:
+            dst: The array to write, in device, pinned or pageable memory.
+            src: The array to read. It may be `dst`, since all rows are read before any is written.
+            dst_rows: Row numbers from 0, in one dimension. None means all rows in order.
+            src_rows: The same for `src`.
+            axis: The axis that the numbers index. The shapes must agree on all other axes.
+            timeout: The most seconds to wait.
+
+        Raises:
+            IndexError: A row is outside its array.
+            ValueError: A row of `dst` comes twice, or the shapes or the numbers of rows differ.
+            TypeError: The dtypes differ, or the row numbers are not integers.
+
+        Examples:
+            >>> table, picked = stream.upload(np.arange(8).reshape(4, 2)), device.empty((2, 2), "int64")
+            >>> stream.copy_rows(picked, table, src_rows=[3, 0])
+            >>> stream.download(picked).tolist()
+            [[6, 7], [0, 1]]
         """
     def copy_many(self, pairs: Iterable[tuple[object, object]], *, timeout: float | None = None) -> None:
-        """As `copy(dst, src)` for each pair in turn, but in a few calls of the driver.
+        """Do `copy(dst, src)` for each pair in turn, in few driver calls (a kernel, or `cuMemcpyBatchAsync`).
 
-        All pairs are collected and checked before any is read, so a generator cannot refill one array.
+        It waits and raises as `copy` does. A pair that is strided, or shares memory with a destination, is
+        copied by itself.
+
+        Args:
+            pairs: `(dst, src)` pairs of any sizes, dtypes and directions. All are collected and checked
+                before any is read, so a generator must not refill one array for several pairs.
+            timeout: The most seconds to wait.
         """
     def upload(self, array: object, *, timeout: float | None = None) -> Buffer:
-        """Copy an array into a new contiguous device buffer, ready in this stream's order. See `copy`."""
+        """Copy an array into a new contiguous device buffer (`cuMemcpyAsync`). It waits as `copy` does.
+
+        Args:
+            array: A host array, a list, a buffer or a GPU array, in any layout.
+            timeout: The most seconds to wait.
+
+        Returns:
+            The buffer, which is ready in this stream's order.
+
+        Raises:
+            OutOfMemory: The device has no room.
+            Timeout: The deadline passed.
+
+        Examples:
+            >>> buffer = stream.upload(np.arange(3, dtype="int32"))
+            >>> stream.download(buffer)
+            array([0, 1, 2], dtype=int32)
+        """
     def download(self, buffer: object, timeout: float | None = None) -> NDArray[Any]:
-        """Wait for this stream's work, and return the contents of a buffer or GPU array as a new array."""
+        """Copy into a new NumPy array (`cuMemcpyAsync`). Waits for the copy and this stream's earlier work.
+
+        Args:
+            buffer: A buffer or a GPU array, in any layout.
+            timeout: The most seconds to wait.
+
+        Raises:
+            TypeError: `buffer` is in pageable memory.
+            Timeout: The deadline passed.
+            CaptureError: The stream is capturing.
+        """
     def fill(self, dst: object, value: complex | np.generic) -> None:
-        """Set every element. A value that an integer dtype cannot hold exactly is refused."""
+        """Set every element (`cuMemsetD8Async` and its wider forms, or a kernel for a strided array).
+
+        It does not wait, except once to load that kernel.
+
+        Args:
+            dst: The array to write.
+            value: A number. A dtype that is not numeric takes only 0.
+
+        Raises:
+            ValueError: `dst` is read-only, or its integer dtype cannot hold `value` exactly.
+            TypeError: `value` is not a number.
+
+        Examples:
+            >>> buffer = device.zeros(4, "int32", stream)
+            >>> stream.fill(buffer[2:], 9)
+            >>> stream.download(buffer).tolist()
+            [0, 0, 9, 9]
+        """
     def launch(
         self,
         kernel: Kernel,
@@ -564,11 +756,28 @@ class Stream(Closeable):
         cluster: ShapeLike | None = None,
         cooperative: bool = False,
     ) -> None:
-        """Launch a kernel; on a host device, its twin. An empty grid does nothing.
+        """Launch a kernel (`cuLaunchKernel` or `cuLaunchKernelEx`), or on a host device its NumPy twin.
 
-        `shared_bytes` may go up to the device's limit. `cluster` has the blocks of a thread block cluster
-        along each axis. The blocks of a `cooperative` launch all run at once, and may wait for each other.
-        The first launch on a GPU compiles and loads the kernel, which waits: see `Kernel.load`.
+        Only a kernel's first launch on a GPU waits, to compile and load it: see `Kernel.load`.
+
+        Args:
+            kernel: The kernel. See `Kernel` for an example.
+            grid: The number of blocks along one to three axes. An empty grid does nothing.
+            block: The number of threads in a block along one to three axes.
+            *args: The kernel's arguments. A pointer takes a C-contiguous array or None.
+            shared_bytes: Dynamic shared memory, up to the GPU's limit less the kernel's static part.
+                Host devices allow 227 KiB.
+            cluster: The blocks of a thread block cluster along each axis, at most 16 in all. It must divide
+                the grid, and needs compute capability 9.0.
+            cooperative: Run all blocks at once, so that they can wait for each other.
+
+        Raises:
+            TypeError: The number of arguments, a type or a dtype does not match the kernel's parameters.
+            ValueError: A number does not fit its parameter, an array is not contiguous or is on another
+                device, or the launch is outside CUDA's limits.
+            CompileError: The kernel does not compile or load.
+            Unavailable: NVRTC is missing, or the kernel has no twin for a host device.
+            CudaError: The driver refuses the launch, as it does a cooperative grid that does not fit.
         """
     def submit(
         self,
@@ -577,40 +786,120 @@ class Stream(Closeable):
         reads: Iterable[object] = (),
         writes: Iterable[object] = (),
     ) -> None:
-        """Put another framework's work in this stream's order, and keep `fn` and `args` alive for it.
+        """Put another library's work in this stream's order, and keep its memory alive. Never waits.
 
-        On a GPU, `fn(*args)` is called at once and must enqueue on `handle`. On a host device it is
-        called later, on the stream's thread, and cannot use this stream. Buffers in `args`, or in tuples,
-        lists and dicts there, count as written unless in `reads`. Name others in `reads` or `writes`.
+        On a GPU, `fn(*args)` is called at once, and must enqueue its work on `handle`. On a host device it is
+        called later on the stream's thread, so it cannot use this stream. There it finds a buffer closed if
+        that was closed or its workspace cycle ended meanwhile, unless the buffer is an argument or is in a
+        plain tuple.
+
+        Args:
+            fn: The function.
+            *args: Its arguments. Buffers in them, also inside tuples, lists and dicts, count as written
+                unless they are in `reads`. Other frameworks' arrays are passed on unexamined, so list them
+                in `reads` or `writes` too.
+            reads: The buffers and arrays that `fn` only reads.
+            writes: Further buffers and arrays that it writes.
+
+        Raises:
+            TypeError: `fn` is not callable, or an operand is not an array.
+
+        Examples:
+            >>> calls = []
+            >>> stream.submit(calls.append, "enqueued")
+            >>> stream.synchronize()
+            >>> calls
+            ['enqueued']
         """
     def record(self, event: Event | None = None) -> Event:
-        """Mark the point after all work so far with `event`, or with a new one, and return it."""
-    def mark(self) -> Event:
-        """As `record()`, but in a capture the event stays outside the graph, and each replay records it.
+        """Record an event behind all work so far (`cuEventRecord`), and return it. Never waits.
 
-        So a stream that is no part of the graph can wait for the middle of the latest replay. Unlike any
-        other event's, its `future` may wait for later replays too.
+        Args:
+            event: The event to record. By default a new one.
+
+        Raises:
+            ValueError: The event is of another device.
+        """
+    def mark(self) -> Event:
+        """Record a new event that streams outside a graph can wait for. Never waits.
+
+        In a capture, each replay records the event anew (`cuEventRecordWithFlags`), so another stream can
+        wait for the middle of the latest replay. Its `future` may wait for later replays too. Outside a
+        capture, this is `record()`.
         """
     def wait(self, other: Event | Stream | SharedEvent) -> None:
-        """Hold back later work until an event's latest recording, or a stream's work so far, is done.
+        """Make this stream's later work wait on the device (`cuStreamWaitEvent`). The host does not wait.
 
-        The device waits, not the host. It also takes a `SharedEvent`.
+        Args:
+            other: An `Event` or a `SharedEvent`, for its latest recording, or a stream, for its work so far.
+
+        Raises:
+            ValueError: One side is of a GPU and the other of a host device.
+            CaptureError: The stream is capturing and the event was recorded outside that capture, or the
+                event's capture has ended.
+
+        Examples:
+            >>> uploads = device.stream()
+            >>> buffer = uploads.upload([1, 2])
+            >>> stream.wait(uploads)
+            >>> stream.download(buffer).tolist()
+            [1, 2]
         """
     def done(self) -> bool:
-        """Whether all work has finished. Never waits."""
+        """Whether all work has finished (`cuStreamQuery`). Never waits, and reports failures of the work."""
     def synchronize(self, timeout: float | None = None) -> None:
-        """Wait until `done`. Raises `Timeout` after `timeout` seconds; the work itself goes on."""
-    def capture(self, *, by: Recorder | None = None, strict: bool = False) -> AbstractContextManager[Graph]:
-        """Put the work that the block enqueues into a graph, rather than run it.
+        """Wait until all work has finished. It polls `cuStreamQuery`, so Ctrl-C ends the wait.
 
-        Another stream joins the capture by waiting for this one, which must wait for it before the end.
-        With `by`, another framework captures and replays, and the graph still keeps its operands alive.
-        With `strict`, this thread's operations on, and exports to, other streams raise `CaptureError`.
+        A failure of that work, such as a kernel's fault or an aborted collective, is raised here.
+
+        Args:
+            timeout: The most seconds to wait.
+
+        Raises:
+            Timeout: The deadline passed. The work goes on.
+            CaptureError: It is called in a capture or a prepared sequence.
+        """
+    def capture(self, *, by: Recorder | None = None, strict: bool = False) -> AbstractContextManager[Graph]:
+        """Capture the work of a `with` block into a `Graph`, without running it. Never waits.
+
+        It calls `cuStreamBeginCapture` in thread-local mode, so other threads are not disturbed, and
+        `cuGraphInstantiate` at the end. Another stream joins the capture by waiting for this one, which must
+        wait for it before the block ends.
+
+        Args:
+            by: A `Recorder`, for a framework that must capture and replay by itself. The graph still keeps
+                cudabind's operands alive.
+            strict: Refuse this thread's work on a stream that is not capturing, which no replay would
+                repeat. That covers operations, `device.zeros` without a stream, `wrap` of a GPU array,
+                DLPack exports of GPU memory, `cupy.asarray` and `cupy.array`. Allocations, events, waits
+                and other threads are allowed, but all threads pay for the check until the capture ends.
+
+        Raises:
+            CaptureError: The stream is capturing already, or a call in the block cannot be captured.
+
+        Examples:
+            >>> buffer = device.zeros(2, "int32")
+            >>> with stream.capture() as graph:
+            ...     stream.fill(buffer, 5)
+            >>> stream.download(buffer).tolist()
+            [0, 0]
+            >>> stream.replay(graph)
+            >>> stream.download(buffer).tolist()
+            [5, 5]
         """
     def replay(self, graph: Graph) -> None:
-        """Run a graph's work, on the addresses and with the scalars that it captured."""
+        """Run a graph on the addresses and scalars that it captured (`cuGraphLaunch`). Never waits.
+
+        Args:
+            graph: A graph of this stream's device.
+
+        Raises:
+            Closed: The graph is closed, or memory that it captured is no longer valid.
+            CaptureError: This stream is capturing, or the graph's capture has not finished.
+            ValueError: The graph is of another device.
+        """
     def close(self) -> None:
-        """Release the stream once its pending work is done. Never waits."""
+        """Release the stream once its pending work is done. Never waits, and never destroys a wrapped one."""
 
 def stream_state(stream: Stream) -> StreamState:
     """Raises for anything but an open stream."""
@@ -811,9 +1100,17 @@ def host_view(array: object) -> NDArray[Any]:
     """The very memory of a host array, in whatever layout it has."""
 
 def as_numpy(array: object) -> NDArray[Any]:
-    """As `np.asarray`, but also for CPU tensors of dtypes that NumPy cannot ask for, such as bfloat16.
+    """Do as `np.asarray`, but also for CPU tensors of dtypes that NumPy cannot ask for, such as bfloat16.
 
-    A tensor that torch has lazily negated or conjugated gives a copy, with its values.
+    Args:
+        array: A host array, or anything else that `np.asarray` takes.
+
+    Returns:
+        The same memory where possible. A tensor that torch has lazily negated or conjugated gives a copy.
+
+    Raises:
+        TypeError: The array is on a GPU.
+        ValueError: A tensor's storage was resized to 0 bytes.
     """
 
 def take_host_array(
@@ -856,29 +1153,63 @@ def wrap_pointer(
 preparing: Mapping[int, PreparedSequence]
 
 class PreparedSequence(Closeable):
-    """Operations that were checked once, and are enqueued again in one call that gives up the GIL once.
+    """Operations that are checked once, and then enqueued again by one call that releases the GIL once.
 
-    It calls `work(*args)`. The waits, records, copies, fills, launches, replays, collectives and submitted
-    functions of that call run as usual, on any streams, and the sequence keeps them. It keeps their streams,
-    events, graphs and operands alive. What it could not repeat raises `CaptureError`: a wait by the host,
-    a copy of a host array, a capture, and another sequence. Without `work`, it is empty.
+    The constructor calls `work(*args)`. The operations that this thread makes in it run as usual, on any
+    streams, and the sequence keeps them with their streams, events, graphs and operands. It goes on using a
+    tensor's old memory after `tensor.data` is assigned. `len(sequence)` counts the operations.
+
+    Args:
+        work: A plain function that enqueues work. Without one, the sequence is empty.
+        *args: Its arguments.
+
+    Raises:
+        CaptureError: `work` did what cannot be repeated: a host wait, a copy between a buffer and a host
+            array, an operation on a GPU array whose framework is on another stream, a capture, or a call of
+            another sequence, a `Transferer`, a prefetcher or a solver. The earlier operations have run.
+
+    Examples:
+        >>> source, target = device.pinned(1, "int32"), device.empty(1, "int32")
+        >>> sequence = cb.PreparedSequence(stream.copy, target, source)
+        >>> stream.synchronize()
+        >>> source.numpy()[0] = 7
+        >>> sequence.enqueue()
+        >>> stream.download(target).tolist()
+        [7]
     """
 
     def __init__(self, work: Callable[..., object] = ..., *args: object) -> None: ...
     def extend(self, other: PreparedSequence) -> None:
-        """Add another's operations to the end, and enqueue nothing."""
+        """Append another sequence's operations, without enqueuing them.
+
+        Args:
+            other: The sequence, which stays as it is.
+
+        Raises:
+            Closed: Either sequence is closed.
+        """
     def clear(self) -> None:
-        """Let go of all operations. Pending work keeps its memory. Never waits."""
+        """Drop all operations. Pending work keeps its memory. Never waits."""
     def close(self) -> None:
-        """As `clear`, and refuse any further use."""
+        """Drop all operations, and refuse any further use. Never waits."""
     def __len__(self) -> int: ...
     def enqueue(self, *others: PreparedSequence, poll: Event | Iterable[Event] = ()) -> None:
-        """Enqueue the operations again, with the same operands and scalars, and then other sequences'.
+        """Enqueue the operations again, with the same addresses and scalars.
 
-        Nothing is enqueued if a stream, event or graph is closed, or a stream is capturing. It waits only
-        where the single calls would. The events in `poll` are queried afterwards, so that `done` can answer
-        for a finished one without the driver. Library calls, submitted functions, collectives outside a
-        graph, and another framework's graphs run their Python, and so give up the GIL again.
+        It waits only where the single calls would. These operations run their Python again, and so release
+        the GIL again: `Blas`, `Random`, `submit`, collectives outside a graph, a `Recorder`'s replays, copies
+        between two devices or two pinned buffers, and strided or scattered copies that use the copy engines.
+        An error that is not listed below, such as a failed communicator's, leaves the earlier operations
+        enqueued. A sequence with collectives cannot be enqueued inside a group.
+
+        Args:
+            *others: Sequences to enqueue after this one, in the same call.
+            poll: Events to query afterwards, so that `done` needs no driver call for one that has finished.
+
+        Raises:
+            Closed: A sequence, stream, event, graph, `Blas` or `Random` is closed, or an operand's workspace
+                cycle has ended. Nothing is enqueued, unless that operand is a collective's.
+            CaptureError: One of the streams is capturing.
         """
 
 def refuse_in_sequence(what: str, remedy: str = "") -> int: ...
@@ -896,7 +1227,14 @@ def as_one_operation(
 # spans.pxi
 
 def span(name: str, stream: Stream | None = None) -> AbstractContextManager[None]:
-    """Name a block in the trace: on this thread's track, and on `stream`'s for what the block enqueues there.
+    """Name a `with` block in the timeline of `trace`. Never waits.
 
-    Outside `trace` it does nothing, and is false. Never waits.
+    A thread's spans must nest, so a span cannot hold an `await` while other tasks use spans.
+
+    Args:
+        name: The slice's name, on this thread's track.
+        stream: A stream whose track also gets a slice, for what the block enqueues there.
+
+    Returns:
+        A context manager. Outside a trace it does nothing, and is false.
     """

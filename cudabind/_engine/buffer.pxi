@@ -5,7 +5,17 @@ cdef Element BYTE = element_of(np.uint8)
 cdef class Buffer(Closeable):
     """An array in device or pinned memory. Get one from `Device`, `Stream` or `Workspace`.
 
-    The memory is freed once no buffer, view, exported array, graph or pending operation refers to it.
+    The memory is freed once no buffer, view, exported array, graph or pending operation refers to it. Other
+    frameworks take a buffer through DLPack or `__cuda_array_interface__`. Indexing gives a view, by NumPy's
+    rules for integers, slices, None and `...`. Making a view never waits.
+
+    Examples:
+        >>> buffer = stream.upload(np.arange(6, dtype="int32").reshape(2, 3))
+        >>> columns = buffer[:, ::2]
+        >>> columns.shape, columns.strides, columns.contiguous
+        ((2, 2), (12, 8), False)
+        >>> stream.download(columns).tolist()
+        [[0, 2], [3, 5]]
     """
 
     cdef readonly bint pinned
@@ -38,22 +48,27 @@ cdef class Buffer(Closeable):
 
     @property
     def device(self):
+        """The device that holds the memory, or for which it is pinned."""
         return self.home.device
 
     @property
     def shape(self):
+        """The number of elements along each axis."""
         return self.layout.shape
 
     @property
     def dtype(self):
+        """The type of the elements. It is NumPy's, even if a torch dtype was given."""
         return self.layout.element.dtype
 
     @property
     def size(self):
+        """The number of elements."""
         return self.layout.size
 
     @property
     def nbytes(self):
+        """The bytes of all elements, without the gaps of a strided view."""
         return self.layout.nbytes
 
     @property
@@ -110,7 +125,14 @@ cdef class Buffer(Closeable):
         return self.part(self.address + first, new_layout(shape, count * row_size, element))
 
     def transpose(self, *axes):
-        """A view with its axes in this order, or without any in reverse, as in NumPy."""
+        """Return a view with the axes in another order, as in NumPy.
+
+        Args:
+            *axes: The new order. By default the axes are reversed.
+
+        Raises:
+            ValueError: `axes` is not a permutation of the buffer's axes.
+        """
         return outlined(self, outline(self).transpose(*axes))
 
     @property
@@ -119,11 +141,21 @@ cdef class Buffer(Closeable):
         return self.transpose()
 
     def view(self, shape=None, dtype=None, *, keep=None):
-        """The same bytes under another shape or dtype. One extent may be -1.
+        """Return the same bytes under another shape or dtype.
 
-        A buffer that is not contiguous can only take another dtype of the same size.
-        The view keeps the object `keep` alive, as its own views and exports do. Pending work and graphs do
-        not, so whoever lends memory out can tell by that object when the borrower has let go.
+        Args:
+            shape: The new shape, in which one extent may be -1. By default the buffer's.
+            dtype: The new dtype. By default the buffer's.
+            keep: An object that the view keeps alive, as do its own views and exports. Pending work and
+                graphs do not, so code that lends out memory can tell by it when the borrower has let go.
+
+        Raises:
+            ValueError: The number of bytes differs, or the address is not aligned for `dtype`. A buffer that
+                is not contiguous takes only another dtype of the same size.
+
+        Examples:
+            >>> device.empty((2, 4), "float32").view(-1, "uint8").shape
+            (32,)
         """
         cdef Buffer view
         if keep is not None:
@@ -155,9 +187,21 @@ cdef class Buffer(Closeable):
         return view
 
     def numpy(self):
-        """Pinned or mapped memory as an array, which keeps it alive. Does not wait for copies in flight.
+        """Return a NumPy array over pinned or file-backed memory, which keeps it alive. Never waits.
 
-        Under the race checker, work that is not known to have finished with the memory raises `RaceError`.
+        Synchronize before you read what a stream writes, or use `np.asarray(buffer)`, which gives the same
+        memory after waiting for the buffer's pending work.
+
+        Raises:
+            TypeError: The buffer is in device memory. Use `Stream.download`.
+            RaceError: The race checker is on, and work on the memory is not known to have finished.
+
+        Examples:
+            >>> pinned = device.pinned(2, "int32")
+            >>> stream.fill(pinned, 3)
+            >>> stream.synchronize()
+            >>> pinned.numpy().tolist()
+            [3, 3]
         """
         cdef Storage storage = storage_in_place(self)
         if storage.addressable and not self.pinned:
@@ -188,9 +232,12 @@ cdef class Buffer(Closeable):
         return np.array(self.finished_array(), dtype, copy=copy)
 
     def used_on(self, stream):
-        """Declare a stream on which another framework uses this memory. Takes what `wrap_stream` takes.
+        """Declare that another framework uses this memory on a stream. Never waits.
 
         Once nothing else refers to the memory, it is kept until that stream has done its work so far.
+
+        Args:
+            stream: Anything that `Device.wrap_stream` takes. It raises as that does.
         """
         declare(self.open(), policy.as_stream(self.home, stream))
 

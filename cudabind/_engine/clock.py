@@ -10,9 +10,11 @@ _read_at, _seconds = time.monotonic(), 0.0
 
 
 def running_time() -> float:
-    """Seconds on the clock of cudabind's deadlines, for a wait that reads it at least ten times a second.
+    """Return the seconds on the clock of cudabind's deadlines. Never waits.
 
-    A longer gap between the process's readings, as after Ctrl-Z, counts as 0.25 s at most. Never waits.
+    The clock stands still while the process is suspended, as by Ctrl-Z, a debugger or `scontrol suspend`.
+    It takes any gap in which no thread has read it for a suspension, and counts at most 0.25 s of that. So a
+    wait of your own can use it only if it reads the clock at least ten times a second.
     """
     global _read_at, _seconds
     # No call follows this one, so the GIL makes the update atomic.

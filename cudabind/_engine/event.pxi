@@ -1,8 +1,9 @@
 @cython.final
 cdef class Event(Closeable):
-    """A point in a stream's work. Get one from `Device.event` or `Stream.record`.
+    """A point in a stream's work (a `CUevent`). Get one from `Device.event` or `Stream.record`.
 
     An event that was never recorded counts as done, so hand it to another thread only after recording it.
+    `await event` waits for its `future`.
     """
 
     cdef readonly bint timing, blocking
@@ -26,6 +27,7 @@ cdef class Event(Closeable):
 
     @property
     def device(self):
+        """The device whose streams can record it."""
         return self.home.device
 
     @property
@@ -74,7 +76,10 @@ cdef class Event(Closeable):
         return True
 
     def done(self):
-        """Whether the work before the latest recording has finished. Never waits."""
+        """Whether the work before the latest recording has finished (`cuEventQuery`). Never waits.
+
+        It reports failures of that work, as `synchronize` does.
+        """
         cdef dict work = self.work
         done = observers.telling(partial(poll_event, self), self.clock)(0) if observed else self.poll(0)
         if work:
@@ -82,7 +87,18 @@ cdef class Event(Closeable):
         return done and not raise_reported(self.reports)
 
     def synchronize(self, timeout=None):
-        """Wait until `done`. Raises `Timeout` after `timeout` seconds, and `Closed` if closed meanwhile."""
+        """Wait for the work before the latest recording. It polls `cuEventQuery`, so Ctrl-C ends the wait.
+
+        A failure of that work, such as a kernel's fault or an aborted collective, is raised here.
+
+        Args:
+            timeout: The most seconds to wait.
+
+        Raises:
+            Timeout: The deadline passed. The work goes on.
+            Closed: The event was closed, before or during the wait.
+            CaptureError: It was recorded in a capture, or a sequence is being prepared.
+        """
         cdef dict work = self.work
         refuse_in_sequence("a wait by the host")
         if not (may_skip_loop(work, timeout) and self.poll(SPIN_SECONDS)):
@@ -92,10 +108,21 @@ cdef class Event(Closeable):
         raise_reported(self.reports)
 
     def future(self):
-        """A future for the latest recording, whatever becomes of the event afterwards. Never waits.
+        """Return a future for the latest recording. Never waits.
 
-        It fails as `synchronize` would. Its callbacks run on the completion thread, and must not wait
-        for another such future.
+        Closing the event or recording it again does not affect the future, which fails as `synchronize`
+        would. One thread completes all futures and runs their callbacks. It polls the oldest event every
+        50 microseconds and the others about every millisecond, and sleeps while none is pending. A callback
+        that waits for another pending one without a timeout raises `Error`. Futures pending at exit fail.
+
+        Raises:
+            CaptureError: The event was recorded in a capture.
+
+        Examples:
+            >>> future = stream.record().future()
+            >>> future.result(timeout=10)
+            >>> future.done()
+            True
         """
         resource, work = self.open(), self.work
         if work is None or self.capture is not None:
@@ -109,7 +136,23 @@ cdef class Event(Closeable):
         return waits.awaiting(self.future())
 
     def seconds_since(self, start, *, timeout=None):
-        """Device time from `start` to this event. Waits for both."""
+        """Wait for both events, and return the device's seconds between them (`cuEventElapsedTime`).
+
+        Args:
+            start: The earlier event.
+            timeout: The most seconds to wait.
+
+        Raises:
+            ValueError: An event lacks `timing=True`, was never recorded, or is of another device.
+            Timeout: The deadline passed.
+
+        Examples:
+            >>> start, end = device.event(timing=True), device.event(timing=True)
+            >>> _ = stream.record(start)
+            >>> stream.fill(device.empty(1000, "int32"), 0)
+            >>> stream.record(end).seconds_since(start) >= 0
+            True
+        """
         if type(start) is not Event:
             raise TypeError(f"seconds_since takes an Event, not {type(start).__name__}")
         cdef Event earlier = <Event>start

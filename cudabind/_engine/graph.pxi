@@ -66,10 +66,7 @@ cdef class Executable:
 
 @cython.final
 cdef class Graph(Closeable):
-    """Work captured by `Stream.capture`, for `Stream.replay`. Keeps alive all that it captured.
-
-    `nodes` counts its nodes by CUDA's type, such as "kernel" and "memcpy". A host device's are all "kernel".
-    """
+    """Work that `Stream.capture` recorded, for `Stream.replay`. It keeps all that it captured alive."""
 
     cdef readonly object device
     cdef readonly dict nodes
@@ -102,7 +99,7 @@ cdef class Graph(Closeable):
         return None if it.body is None else it.owner.value
 
     def close(self):
-        """Release the graph. Replays in flight finish, and keep their memory. Never waits."""
+        """Release the graph (`cuGraphExecDestroy`). Replays in flight keep their memory. Never waits."""
         self.closed, self.executable = True, None
         device_state(self.device).resources.collect()
 

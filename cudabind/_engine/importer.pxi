@@ -269,9 +269,17 @@ cdef host_values(array):
 
 
 def as_numpy(array):
-    """As `np.asarray`, but also for CPU tensors of dtypes that NumPy cannot ask for, such as bfloat16.
+    """Do as `np.asarray`, but also for CPU tensors of dtypes that NumPy cannot ask for, such as bfloat16.
 
-    A tensor that torch has lazily negated or conjugated gives a copy, with its values.
+    Args:
+        array: A host array, or anything else that `np.asarray` takes.
+
+    Returns:
+        The same memory where possible. A tensor that torch has lazily negated or conjugated gives a copy.
+
+    Raises:
+        TypeError: The array is on a GPU.
+        ValueError: A tensor's storage was resized to 0 bytes.
     """
     if frameworks.is_tensor(array):
         frameworks.require_memory(array)

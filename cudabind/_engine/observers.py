@@ -104,7 +104,7 @@ os.register_at_fork(after_in_child=_after_fork)
 
 @contextmanager
 def unchecked() -> Iterator[None]:
-    """Hide from the race checker what this thread's calls in the block read and write. Waits still count.
+    """Hide from the race checker what this thread reads and writes in a `with` block. Waits still count.
 
     It is for memory that is shared on purpose, and for kernels that touch only a part of what they are given.
     """

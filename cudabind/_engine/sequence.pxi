@@ -74,12 +74,29 @@ cdef class Operation:
 
 @cython.final
 cdef class PreparedSequence(Closeable):
-    """Operations that were checked once, and are enqueued again in one call that gives up the GIL once.
+    """Operations that are checked once, and then enqueued again by one call that releases the GIL once.
 
-    It calls `work(*args)`. The waits, records, copies, fills, launches, replays, collectives and submitted
-    functions of that call run as usual, on any streams, and the sequence keeps them. It keeps their streams,
-    events, graphs and operands alive. What it could not repeat raises `CaptureError`: a wait by the host,
-    a copy of a host array, a capture, and another sequence. Without `work`, it is empty.
+    The constructor calls `work(*args)`. The operations that this thread makes in it run as usual, on any
+    streams, and the sequence keeps them with their streams, events, graphs and operands. It goes on using a
+    tensor's old memory after `tensor.data` is assigned. `len(sequence)` counts the operations.
+
+    Args:
+        work: A plain function that enqueues work. Without one, the sequence is empty.
+        *args: Its arguments.
+
+    Raises:
+        CaptureError: `work` did what cannot be repeated: a host wait, a copy between a buffer and a host
+            array, an operation on a GPU array whose framework is on another stream, a capture, or a call of
+            another sequence, a `Transferer`, a prefetcher or a solver. The earlier operations have run.
+
+    Examples:
+        >>> source, target = device.pinned(1, "int32"), device.empty(1, "int32")
+        >>> sequence = cb.PreparedSequence(stream.copy, target, source)
+        >>> stream.synchronize()
+        >>> source.numpy()[0] = 7
+        >>> sequence.enqueue()
+        >>> stream.download(target).tolist()
+        [7]
     """
 
     cdef list operations, streams
@@ -109,17 +126,24 @@ cdef class PreparedSequence(Closeable):
             self.streams.append(operation.stream)
 
     def extend(self, PreparedSequence other not None):
-        """Add another's operations to the end, and enqueue nothing."""
+        """Append another sequence's operations, without enqueuing them.
+
+        Args:
+            other: The sequence, which stays as it is.
+
+        Raises:
+            Closed: Either sequence is closed.
+        """
         self.open()
         for operation in other.open()[:]:
             self.add(operation)
 
     cpdef clear(self):
-        """Let go of all operations. Pending work keeps its memory. Never waits."""
+        """Drop all operations. Pending work keeps its memory. Never waits."""
         self.operations, self.streams = [], []
 
     def close(self):
-        """As `clear`, and refuse any further use."""
+        """Drop all operations, and refuse any further use. Never waits."""
         self.closed = True
         self.clear()
 
@@ -127,12 +151,22 @@ cdef class PreparedSequence(Closeable):
         return len(self.operations)
 
     def enqueue(self, *others, poll=()):
-        """Enqueue the operations again, with the same operands and scalars, and then other sequences'.
+        """Enqueue the operations again, with the same addresses and scalars.
 
-        Nothing is enqueued if a stream, event or graph is closed, or a stream is capturing. It waits only
-        where the single calls would. The events in `poll` are queried afterwards, so that `done` can answer
-        for a finished one without the driver. Library calls, submitted functions, collectives outside a
-        graph, and another framework's graphs run their Python, and so give up the GIL again.
+        It waits only where the single calls would. These operations run their Python again, and so release
+        the GIL again: `Blas`, `Random`, `submit`, collectives outside a graph, a `Recorder`'s replays, copies
+        between two devices or two pinned buffers, and strided or scattered copies that use the copy engines.
+        An error that is not listed below, such as a failed communicator's, leaves the earlier operations
+        enqueued. A sequence with collectives cannot be enqueued inside a group.
+
+        Args:
+            *others: Sequences to enqueue after this one, in the same call.
+            poll: Events to query afterwards, so that `done` needs no driver call for one that has finished.
+
+        Raises:
+            Closed: A sequence, stream, event, graph, `Blas` or `Random` is closed, or an operand's workspace
+                cycle has ended. Nothing is enqueued, unless that operand is a collective's.
+            CaptureError: One of the streams is capturing.
         """
         refuse_in_sequence(ANOTHER)
         cdef list operations = self.open()[:], streams = self.streams[:]

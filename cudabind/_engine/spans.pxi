@@ -16,9 +16,16 @@ cdef Untraced UNTRACED = Untraced()
 
 
 def span(name, stream=None):
-    """Name a block in the trace: on this thread's track, and on `stream`'s for what the block enqueues there.
+    """Name a `with` block in the timeline of `trace`. Never waits.
 
-    Outside `trace` it does nothing, and is false. Never waits.
+    A thread's spans must nest, so a span cannot hold an `await` while other tasks use spans.
+
+    Args:
+        name: The slice's name, on this thread's track.
+        stream: A stream whose track also gets a slice, for what the block enqueues there.
+
+    Returns:
+        A context manager. Outside a trace it does nothing, and is false.
     """
     if not observed:
         return UNTRACED

@@ -55,10 +55,24 @@ def wait(
 def wait_until(
     poll: Callable[[float], object], timeout: float | None = None, *, what: object = "the work"
 ) -> None:
-    """Wait as cudabind does: Ctrl-C gets through, and time in which the process is suspended does not count.
+    """Wait for a condition of your own, in the way that cudabind waits.
 
-    `poll(seconds)` waits at most that long, 20 ms or less, and returns whether the wait is over, as
-    `threading.Event.wait` does. It is called at least once. After `timeout` seconds, `Timeout` names `what`.
+    Ctrl-C ends the wait, and time in which the process is suspended does not count: see `running_time`.
+
+    Args:
+        poll: Called at least once as `poll(seconds)`, with 20 ms or less. It waits at most that long, and
+            returns whether the wait is over, as `threading.Event.wait` does.
+        timeout: The most seconds to wait.
+        what: What the error names as still busy.
+
+    Raises:
+        Timeout: The deadline passed.
+
+    Examples:
+        >>> import threading
+        >>> ready = threading.Event()
+        >>> threading.Timer(0.01, ready.set).start()
+        >>> cb.wait_until(ready.wait, timeout=10)
     """
     wait(poll, timeout, None, what)
 

@@ -10,10 +10,11 @@ from cudabind.errors import Error
 
 
 class Recorder(Protocol):
-    """One graph of a framework that must capture by itself, as torch must for its allocator and generator.
+    """One graph of a framework that must capture by itself, for `Stream.capture(by=recorder)`.
 
-    If launching a `CUgraphExec` is all that its `replay` does, it may set an attribute `executable` to that
-    handle. Later replays then launch it without any Python.
+    torch must, for the sake of its allocator and its generator. If all that `replay` does is to launch a
+    `CUgraphExec`, the recorder may set an attribute `executable` to that handle. Later replays then launch it
+    without any Python.
     """
 
     def begin(self) -> None:

@@ -32,16 +32,28 @@ _opening = threading.RLock()
 
 
 class Device:
-    """A GPU such as "cuda:0", or a host device such as "host:0". There is one object for each.
+    """A GPU such as `Device("cuda:0")`, or a host device such as `Device("host:0")`.
 
-    A GPU's primary context, which torch and CuPy share, is retained at first use. The calling thread's
-    current device is never changed. A GPU that is not there raises `Unavailable`.
+    There is one object for each device, and the index defaults to 0. A GPU's primary context, which torch
+    and CuPy share, is retained at first use (`cuDevicePrimaryCtxRetain`). Reading its properties creates no
+    context, except for `free_memory`, `pinned_limit` and `addresses_registered`. The calling thread's current
+    device is never changed.
+
+    Raises:
+        Unavailable: The driver or that GPU is missing.
+        ValueError: The name has another form.
+
+    Examples:
+        >>> cb.Device("host") is cb.Device("host:0")
+        True
     """
 
     _known: ClassVar[dict[tuple[str, int], Device]] = {}
 
     kind: str
+    """Either "cuda" or "host"."""
     index: int
+    """Its number among the devices of its kind."""
 
     def __new__(cls, name: str | Device) -> Device:
         if isinstance(name, Device):
@@ -68,7 +80,7 @@ class Device:
 
     @property
     def name(self) -> str:
-        """Such as "NVIDIA H100 80GB HBM3", or "host". Of a device's facts, only `free_memory` opens it."""
+        """Such as "NVIDIA H100 80GB HBM3" (`cuDeviceGetName`). A host device has "host"."""
         return self._facts.name()
 
     @property
@@ -78,54 +90,73 @@ class Device:
 
     @property
     def uuid(self) -> UUID | None:
-        """The same in every process, however that numbers its GPUs. A host device has None."""
+        """The GPU's identity in every process (`cuDeviceGetUuid`). A host device has None."""
         return self._facts.uuid()
 
     @property
     def pci_address(self) -> str | None:
-        """As in /sys/bus/pci/devices, such as "0000:3b:00.0". A host device has None."""
+        """Such as "0000:3b:00.0", as in sysfs (`cuDeviceGetPCIBusId`). A host device has None."""
         return self._facts.pci_address()
 
     @property
     def multiprocessor_count(self) -> int:
-        """A host device has the cores that this process may keep busy."""
+        """The GPU's multiprocessors. A host device has the cores that this process may use."""
         return self._facts.multiprocessor_count()
 
     @property
     def total_memory(self) -> int:
-        """In bytes. A host device has the machine's, or its container's limit."""
+        """In bytes (`cuDeviceTotalMem`). A host device has the machine's, or its container's limit."""
         return self._facts.total_memory()
 
     @property
     def free_memory(self) -> int:
-        """The bytes that no process holds. What cudabind has cached counts as held: see `memory`."""
+        """The bytes that no process holds (`cuMemGetInfo`). What cudabind has cached counts as held."""
         return self._state.backend.free_memory()
 
     def has_room(self, nbytes: int) -> bool:
-        """Whether so many more bytes would still leave a tenth of the device's memory to other allocators."""
+        """Whether an allocation would still leave a tenth of the device's memory free. Never waits.
+
+        Args:
+            nbytes: Its size. Memory that cudabind has cached counts as free here.
+        """
         free, allocator = self.free_memory, self._state.allocator
         allocator.reclaim(rings=False)
         return bool(nbytes <= free + allocator.statistics().cached_device_bytes - self.total_memory // 10)
 
     def attribute(self, name: str) -> int:
-        """One of the driver's `CU_DEVICE_ATTRIBUTE_` values, by a name such as "l2_cache_size".
+        """Return one of the driver's `CU_DEVICE_ATTRIBUTE_` values (`cuDeviceGetAttribute`). Never waits.
 
-        A host device raises `Unavailable`.
+        Args:
+            name: Such as "l2_cache_size", in any case, with or without that prefix.
+
+        Raises:
+            ValueError: There is no such attribute.
+            Unavailable: This is a host device.
         """
         if not isinstance(name := getattr(name, "name", name), str):  # or cuda.bindings' enum
             raise TypeError(f"an attribute's name must be a string, not {type(name).__name__}")
         return self._facts.attribute(name)
 
     def current(self) -> AbstractContextManager[None]:
-        """For a block on a thread of your own: other libraries' calls there go to this device, and cannot
-        break another thread's graph capture, not even one in global mode. cudabind's own never need it.
+        """Make this device current for other libraries' calls in a `with` block (`cuCtxPushCurrent`).
+
+        Those calls then cannot break another thread's graph capture, not even one in global mode. It is for
+        threads of your own, and cudabind's calls never need it. Never waits.
         """
         return self._state.backend.current()
 
     def stream(self, priority: int = 0, *, name: str | None = None) -> Stream:
-        """A new stream. On a GPU, lower numbers run first, and the driver clamps them to its range.
+        """Create a stream that never waits for the default stream (`cuStreamCreateWithPriority`).
 
-        Errors and traces show its `name`.
+        At times the driver makes this call wait for work that is running on the GPU.
+
+        Args:
+            priority: On a GPU, lower numbers run first. The driver clamps them to its range.
+            name: What errors and traces call the stream.
+
+        Examples:
+            >>> device.stream(name="uploads").name
+            'uploads'
         """
         if not isinstance(name, str | None):
             raise TypeError(f"a stream's name must be a string, not {type(name).__name__}")
@@ -136,10 +167,20 @@ class Device:
         )
 
     def wrap_stream(self, stream: object) -> Stream:
-        """Another framework's stream as a `Stream`, which keeps it alive and never destroys it.
+        """Return another framework's stream as a `Stream`, which never destroys it. Never waits.
 
-        Takes an object with `__cuda_stream__`, or a `CUstream` as an integer, which the caller must keep
-        alive. 0 and 1 are the legacy default stream. A `Stream` gives another handle on itself.
+        Every object that is given for a stream is kept alive until the stream's last wrapper and its work are
+        gone, so wrap once and not in a loop. If the owner closes the stream explicitly, synchronize first,
+        and do not use the wrapper again.
+
+        Args:
+            stream: An object with `__cuda_stream__`, a torch or CuPy stream, or a `CUstream` as an integer,
+                which keeps nothing alive. 0 and 1 are the legacy default stream. A `Stream` gives another
+                handle on itself.
+
+        Raises:
+            ValueError: It is another device's stream, or the per-thread default stream.
+            TypeError: It is not a stream.
         """
         own = foreign_streams.as_stream(self._state, stream)
         if own.device is not self:
@@ -147,9 +188,13 @@ class Device:
         return own
 
     def event(self, timing: bool = False, blocking: bool = False, *, shareable: bool = False) -> Event:
-        """A new event. `timing` allows `seconds_since`; with `blocking`, waits sleep and never spin.
+        """Return an event that has not been recorded yet (`cuEventCreate`, or one from a pool).
 
-        Other processes can wait for a `shareable` one: see `Event.share`. Making that may wait for a GPU.
+        Args:
+            timing: Allow `Event.seconds_since`.
+            blocking: Make host waits for it sleep between polls, and never spin.
+            shareable: Let other processes wait for it: see `Event.share`. Only then may this call wait for
+                the GPU.
         """
         event = engine.new_event(self._state, timing, blocking)
         if shareable:
@@ -159,11 +204,28 @@ class Device:
     def empty(
         self, shape: ShapeLike, dtype: DTypeLike, stream: Stream | None = None, *, shareable: bool = False
     ) -> Buffer:
-        """Uninitialised device memory, ready in `stream`'s order or, without one, for any stream.
+        """Allocate uninitialised device memory (`cuMemAllocFromPoolAsync`, or a cached block).
 
-        Waits only when memory has run out: at most five seconds, for pending work to let go of some.
-        Other processes can map a `shareable` buffer: see `Buffer.share`. That is an allocation of its own
-        (`cuMemCreate`), which is slower to make, and on a GPU is rounded up to 2 MiB.
+        It waits only when memory has run out: for a `save_tensors` that holds a copy, and at most five
+        seconds for pending work to release some.
+
+        Args:
+            shape: An integer, or a sequence of them.
+            dtype: A fixed-size NumPy dtype, or a torch dtype. "bfloat16", "float8_e4m3fn", "float8_e5m2",
+                "float8_e4m3fnuz", "float8_e5m2fnuz" and "float8_e8m0fnu" need the `bfloat16` extra.
+            stream: The memory is ready in this stream's order. Without one, it is ready for any stream.
+            shareable: Let other processes map it: see `Buffer.share`. That takes an allocation of its own
+                (`cuMemCreate`), which is slower, and on a GPU is rounded up to 2 MiB.
+
+        Raises:
+            OutOfMemory: There is no room, even after the caches were emptied.
+            TypeError: A buffer cannot hold the dtype, such as `object` or `torch.qint8`.
+            ValueError: An extent is negative, or the stream is of another device.
+
+        Examples:
+            >>> buffer = device.empty((2, 3), "float32")
+            >>> buffer.shape, buffer.nbytes
+            ((2, 3), 24)
         """
         if not shareable:
             return self._state.empty(shape, dtype, stream)
@@ -174,7 +236,10 @@ class Device:
     def zeros(
         self, shape: ShapeLike, dtype: DTypeLike, stream: Stream | None = None, *, shareable: bool = False
     ) -> Buffer:
-        """As `empty`, filled with zeros. Without a stream, this waits for the fill."""
+        """Do as `empty`, with its arguments and errors, and fill the memory with zeros.
+
+        With a stream, the fill is enqueued there. Without one, this waits for the fill.
+        """
         if stream is None:
             with self.stream() as own:
                 buffer = self.zeros(shape, dtype, own, shareable=shareable)
@@ -185,9 +250,24 @@ class Device:
         return buffer
 
     def pinned(self, shape: ShapeLike, dtype: DTypeLike) -> Buffer:
-        """Uninitialised page-locked host memory, for copies that need no staging.
+        """Allocate uninitialised page-locked host memory, which copies use without staging or waiting.
 
-        Waits only at `pinned_limit`: at most five seconds for pending work, and then to unlock cached memory.
+        It takes a cached block, or calls `cuMemHostAlloc`. From 4 MiB it maps the memory itself, clears it on
+        the helper threads, in huge pages from Linux 6.1 on, and calls `cuMemHostRegister`. It waits only at
+        `pinned_limit`: at most five seconds for pending work, and then to unlock cached memory.
+
+        Args:
+            shape: An integer, or a sequence of them.
+            dtype: As for `empty`.
+
+        Raises:
+            OutOfMemory: The block does not fit under `pinned_limit`.
+
+        Examples:
+            >>> pinned = device.pinned(3, "int32")
+            >>> pinned.numpy()[:] = [1, 2, 3]
+            >>> stream.download(stream.upload(pinned)).tolist()
+            [1, 2, 3]
         """
         return self._state.pinned(shape, dtype, waits.forever)
 
@@ -195,8 +275,9 @@ class Device:
     def pinned_limit(self) -> int:
         """The most bytes to page-lock for this device, cached and registered ones included. Can be set.
 
-        At first it is half of the machine's or the container's memory, divided among a launcher's ranks on
-        this machine, and all devices share it. Lowering it unlocks nothing until that is needed.
+        It starts at half of the machine's or the container's memory, divided among a launcher's ranks on this
+        machine. The devices of a process share it, except that a device whose limit you set has its own.
+        Lowering it unlocks nothing until room is needed.
         """
         return int(self._state.allocator.pinned.limit)
 
@@ -207,30 +288,68 @@ class Device:
         self._state.allocator.pinned.limit = operator.index(nbytes)
 
     def register(self, array: object) -> Buffer:
-        """Page-lock a C-contiguous host array in place, and return it as a pinned buffer.
+        """Page-lock a host array in place (`cuMemHostRegister`), and return it as a pinned buffer.
 
-        The array is kept alive until it is unlocked. That waits for the whole device, so it is left to
-        `unregister`, `trim`, reaching `pinned_limit`, or registering an array that overlaps this one in part.
+        The array stays locked and alive after the buffer is dropped, because unlocking waits for the whole
+        GPU. It is unlocked by `unregister` or `trim`, or when the room is needed: at `pinned_limit`, or for
+        an array that overlaps it in part. In those two cases this call may wait.
+
+        Args:
+            array: A C-contiguous NumPy array, CPU tensor or object with the buffer protocol, in this
+                machine's byte order. A read-only array gives a read-only buffer. A part of a registered
+                array shares that registration.
+
+        Raises:
+            ValueError: The array is not contiguous, or partly overlaps a registration in use. Linux also
+                refuses a mapping that writes to a file on disk, so map files with mode "r" or "c".
+            TypeError: It is a buffer or a GPU array.
+            OutOfMemory: It does not fit under `pinned_limit`.
         """
         return host_arrays.register(self._state, array)
 
     def unregister(self, array: object, *, timeout: float | None = None) -> bool:
-        """Unlock a registered array, unless a buffer still refers to it. Returns False if it stays locked.
+        """Unlock a registered array (`cuMemHostUnregister`), unless a buffer still refers to it.
 
-        First waits for the pending work of all devices of this kind, if the array is registered.
+        If the array is registered, this first waits for the pending work of all devices of this kind.
+
+        Args:
+            array: The array that was given to `register`.
+            timeout: The most seconds to wait.
+
+        Returns:
+            False if the array stays locked.
+
+        Raises:
+            Timeout: The deadline passed.
         """
         return host_arrays.unregister(self._state, array, timeout)
 
     @property
     def addresses_registered(self) -> bool:
-        """Whether kernels, fills and collectives take registered arrays. Under WSL2 only copies do."""
+        """Whether kernels, fills and collectives can use registered arrays. Under WSL2 only copies can."""
         return self._state.backend.addresses_registered
 
     def wrap(self, array: object, stream: Stream | None = None, *, timeout: float | None = None) -> Buffer:
-        """Another framework's array, in any layout, as a buffer, which shares its memory and keeps it alive.
+        """Return another framework's array as a buffer, which shares its memory and keeps it alive.
 
-        It is ready in `stream`'s order. Without a stream, this waits for the work that is producing it.
-        A GPU takes GPU arrays and page-locked host arrays, and a host device takes host arrays.
+        Args:
+            array: An array with DLPack, `__cuda_array_interface__` or the buffer protocol, with any strides.
+                A GPU takes its own, managed and page-locked memory. A host device takes any host array.
+            stream: The buffer is ready in this stream's order. Without one, the call waits for the work that
+                produces the array.
+            timeout: The most seconds to wait.
+
+        Raises:
+            ValueError: The device cannot address the array, or it is misaligned, or it is a tensor that is
+                lazily negated or conjugated or whose storage has 0 bytes.
+            TypeError: It offers none of those protocols, or a buffer cannot hold its dtype or byte order.
+            Timeout: The deadline passed.
+
+        Examples:
+            >>> array = np.zeros(2, "int32")
+            >>> buffer = cb.Device("host").wrap(array)
+            >>> buffer.ptr == array.ctypes.data
+            True
         """
         return engine.wrap(self._state, array, stream, timeout)
 
@@ -244,10 +363,20 @@ class Device:
         strides: ShapeLike | None = None,
         readonly: bool = False,
     ) -> Buffer:
-        """Raw device or page-locked memory as a buffer. `strides` are in bytes. Orders nothing, never waits.
+        """Return raw device or page-locked memory as a buffer. It orders nothing, and never waits.
 
-        `owner` is kept alive for as long as the memory is in use. Without one, the caller must keep the
-        memory until then. A GPU refuses memory that is not its own, and a shape that leaves the allocation.
+        Args:
+            address: The address of the first element.
+            shape: An integer, or a sequence of them.
+            dtype: As for `empty`.
+            owner: An object to keep alive while the memory is in use. Without one, the caller must keep the
+                memory until then.
+            strides: In bytes. By default the buffer is C-contiguous.
+            readonly: Refuse operations that would write it.
+
+        Raises:
+            ValueError: The memory is misaligned. Or a GPU cannot address it, or the shape reaches past the
+                driver's allocation (`cuPointerGetAttributes`), which a host device cannot check.
         """
         return engine.wrap_pointer(self._state, address, shape, dtype, owner, strides, readonly)
 
@@ -283,7 +412,16 @@ class Device:
         return opening.open_shared(self._state, handle, timeout)
 
     def synchronize(self, timeout: float | None = None) -> None:
-        """Wait for the work of this device's streams: cudabind's own, and those that it has wrapped."""
+        """Wait for the pending work of the streams that cudabind has made or wrapped on this device.
+
+        It polls an event behind each (`cuEventQuery`). Unlike `cuCtxSynchronize`, it ignores other streams.
+
+        Args:
+            timeout: The most seconds to wait.
+
+        Raises:
+            Timeout: The deadline passed. The work goes on.
+        """
         for stream in self._drain(timeout):
             engine.raise_reported(stream.reports)
         engine.raise_reported(self._state.reports)
@@ -301,7 +439,7 @@ class Device:
         return streams
 
     def memory(self) -> Memory:
-        """Live, cached and peak bytes. Never waits."""
+        """Return the live, cached and peak bytes that cudabind holds for this device. Never waits."""
         allocator: Allocator = self._state.allocator
         allocator.reclaim()
         return allocator.statistics()
@@ -309,7 +447,14 @@ class Device:
     def trim(self, *, timeout: float | None = None, wait: bool = True) -> None:
         """Wait as `synchronize` does, then give cached memory and library handles back to the system.
 
-        With `wait=False` it gives back only the cached device memory that can go without a wait.
+        It calls `cuMemPoolTrimTo`, and unlocks cached pinned blocks and dropped registrations.
+
+        Args:
+            timeout: The most seconds to wait for the streams.
+            wait: With False, give back only the cached device memory that can go without a wait.
+
+        Raises:
+            Timeout: The deadline passed.
         """
         if not wait:
             self._state.allocator.trim_at_once()
@@ -354,9 +499,18 @@ os.register_at_fork(after_in_child=_after_fork)
 
 
 def devices(kind: Literal["cuda", "host"] = "cuda", count: int | None = None) -> list[Device]:
-    """The first `count` devices of a kind. By default every GPU, which may be none, or one host device.
+    """List devices of one kind (`cuDeviceGetCount`). It creates no context, and never waits.
 
-    Creates no context. Asking for more GPUs than there are raises `Unavailable`.
+    Args:
+        kind: "cuda" for GPUs, or "host" for host devices.
+        count: How many. By default every GPU, which may be none, or one host device.
+
+    Raises:
+        Unavailable: There are fewer GPUs than `count`.
+
+    Examples:
+        >>> cb.devices("host", 2)
+        [Device('host:0'), Device('host:1')]
     """
     if kind not in ("cuda", "host"):
         raise ValueError(f'kind must be "cuda" or "host", not {kind!r}')

@@ -17,15 +17,30 @@ if TYPE_CHECKING:
 
 
 class Kernel(Launchable):
-    """A CUDA kernel, compiled at first use, with an optional NumPy twin that host devices run.
+    """A CUDA kernel for `Stream.launch`. NVRTC compiles it at first use, so creating one never waits.
 
-    Parameters are read from the source: scalars take their declared width, `T*` takes an array of that
-    dtype, and `const T*` declares one that is only read. The twin is called once a launch, with
-    the same arguments and NumPy arrays for pointers. `name` picks a kernel where the source has several,
-    and gives a template its arguments, as in "scale<float, 4>". `options` go to NVRTC.
+    The parameters are read from the source. A scalar takes a number that fits its declared type. `T*` takes
+    an array of that dtype, and `const T*` one that is only read. Any other type counts as a struct, and takes
+    a NumPy scalar or record, a ctypes structure, bytes, a tensor map, or a tuple of fields.
 
-    Any other type counts as a struct. It takes a NumPy scalar or record, a ctypes structure, bytes, a
-    tensor map, or a tuple of fields. Arrays in such a tuple become pointers, and are kept alive.
+    Args:
+        source: CUDA C++ with the definition of a `__global__` function.
+        name: Which kernel, if the source has several. It also gives a template its arguments, as in
+            "scale<float, 4>".
+        twin: A function that host devices call in the kernel's place, once a launch. It gets the same
+            arguments, with NumPy arrays for pointers and a plain tuple for a tuple.
+        options: NVRTC's options.
+
+    Raises:
+        ValueError: The source has no such kernel, or several and no `name`, or a variadic template.
+
+    Examples:
+        >>> source = "__global__ void add(int* x, int n) { x[threadIdx.x] += n; }"
+        >>> add = cb.Kernel(source, twin=lambda x, n: np.add(x, n, out=x))
+        >>> x = device.zeros(3, "int32", stream)
+        >>> stream.launch(add, 1, 3, x, 5)
+        >>> stream.download(x).tolist()
+        [5, 5, 5]
     """
 
     __slots__ = ("__weakref__",)
@@ -53,10 +68,16 @@ class Kernel(Launchable):
         *,
         twin: Callable[..., object] | None = None,
     ) -> Kernel:
-        """A kernel in a cubin, a fatbin or PTX, which is given as its contents or as a path. Needs no NVRTC.
+        """Make a kernel from compiled code. It needs no NVRTC, and loads nothing yet.
 
-        `name` is its symbol. `signature` lists its parameters as C does, such as "float* y, int n". With a
-        driver for CUDA 12.4 or later, `load` refuses one with other sizes than the binary's.
+        Args:
+            image: A cubin, a fatbin or PTX, as its contents or a path.
+            name: The kernel's symbol, which is mangled unless it is `extern "C"`.
+            signature: Its parameters as in C, with or without names, such as "float* y, int n".
+            twin: As for `Kernel`.
+
+        Raises:
+            ValueError: The image is truncated, or is none of those formats.
         """
         if isinstance(image, str) and ("\n" in image or "{" in image):
             image = image.encode()
@@ -70,10 +91,20 @@ class Kernel(Launchable):
 
     @classmethod
     def wrap(cls, kernel: object, signature: str, *, twin: Callable[..., object] | None = None) -> Kernel:
-        """A kernel of cuda.core's or CuPy's, a `CUkernel`, or a `CUfunction`, which may be an integer.
+        """Make a kernel from another library's. It loads nothing yet.
 
-        `signature` is as for `from_binary`. Pending work and graphs keep `kernel` alive. A bare handle's
-        module is the caller's to keep, and a `CUfunction` runs only on the GPU that it was loaded on.
+        A launch with more shared memory or a larger cluster than that kernel allows raises its limit
+        (`cuFuncSetAttribute`).
+
+        Args:
+            kernel: cuda.core's `Kernel`, CuPy's `RawKernel` or `Function`, a `CUkernel`, or a `CUfunction`,
+                which may be an integer. Pending work, graphs and sequences keep the object alive. The caller
+                must keep a bare handle's module, and a `CUfunction` runs only on the GPU it was loaded on.
+            signature: As for `from_binary`.
+            twin: As for `Kernel`.
+
+        Raises:
+            TypeError: `kernel` is none of those.
         """
         if not is_kernel(kernel):
             raise TypeError(f"Kernel.wrap takes another library's kernel or its handle, not {kernel!r}")
@@ -87,7 +118,7 @@ class Kernel(Launchable):
 
     @property
     def name(self) -> str:
-        """As it was given, or found in the source."""
+        """The kernel's name, as it was given or found in the source."""
         return self._program.name
 
     @property
@@ -96,13 +127,34 @@ class Kernel(Launchable):
         return self._program.twin
 
     def compile(self, arch: str) -> bytes:
-        """Return the cubin for an architecture such as "sm_90". Waits for NVRTC, and needs no GPU."""
+        """Return the cubin for an architecture (`nvrtcCompileProgram`). Waits for NVRTC, and needs no GPU.
+
+        Args:
+            arch: Such as "sm_90".
+
+        Raises:
+            CompileError: The source does not compile.
+            Unavailable: NVRTC is missing, or cannot compile for `arch`.
+            TypeError: The kernel was not made from source.
+        """
         if not isinstance(self._program.code, str):
             raise TypeError(f"kernel {self.name} has no source to compile")
         return compile_cubin(self._program, arch).image
 
     def load(self, device: Device) -> None:
-        """Do now what the first launch would. Loading waits for all work that is running on a GPU."""
+        """Compile and load the kernel now, ahead of its first launch (`cuModuleLoadDataEx`).
+
+        Loading waits for all work that is running on the GPU, and no deadline or Ctrl-C can end that wait.
+
+        Args:
+            device: The device that will run it.
+
+        Raises:
+            CompileError: The kernel does not compile, or its binary does not load.
+            Unavailable: NVRTC is missing, or the kernel has no twin for a host device.
+            ValueError: The image lacks the name. Or the signature's count or sizes differ from the binary's,
+                which a driver for CUDA 12.4 or later can tell.
+        """
         if device not in self._functions:
             function = device_state(device).backend.load(self._program)
             self._require_signature_of(function)

@@ -26,14 +26,23 @@ class TensorList:
     """What safetensors files hold. Get one from `list_tensors`."""
 
     shapes: dict[str, tuple[int, ...]]
-    """By name, in the order in which they are stored."""
+    """The shapes by name, in the order in which the tensors are stored."""
     dtypes: dict[str, np.dtype[Any]]
+    """The dtypes by name, in the same order."""
     metadata: dict[str, str]
-    """Of all the files together."""
+    """The metadata of all the files together."""
 
 
 def list_tensors(paths: Paths) -> TensorList:
-    """The names, shapes and dtypes of what `load_tensors` would load. It reads only the headers."""
+    """Return the names, shapes and dtypes that `load_tensors` would load. It reads only the headers.
+
+    Args:
+        paths: As for `load_tensors`.
+
+    Raises:
+        BadFile: A header or an index is corrupt, or a shard is missing.
+        FileNotFoundError: A path does not exist.
+    """
     with ExitStack() as stack:
         found = find_tensors(stack, paths, None)
         kinds = {name: file.kinds[name] for name, file in found.tensors.items()}

@@ -45,16 +45,46 @@ def load_tensors(
     progress: bool = False,
     inspect: Inspect | None = None,
 ) -> dict[str, Any]:
-    """Load safetensors files, and return buffers by name, which are ready in `stream`'s order.
+    """Load safetensors files to a device, through pinned memory and `cuMemcpyAsync`.
 
-    `paths` is a file, a list of them, or a Hugging Face folder or index. It loads `names`, or else the
-    keys of `into`, or else all. `into` has existing arrays to fill, as a `state_dict` does, and `slices`
-    has an index such as `np.s_[:, 512:1024]` for each tensor of which only a part is wanted. With None
-    for a stream, the results are NumPy arrays. `progress` shows tqdm's bar. `inspect(name, offset, data)`
-    is shown all bytes, piece by piece, in any order and on several threads.
+    It waits for the reads, but not for the last uploads. New tensors of up to 256 KiB share blocks of 2 MiB,
+    which are freed with the last of them. 4-bit and 6-bit floats come as uint8, with a shorter last axis, or
+    flat if a row is not a whole number of bytes.
 
-    It waits for the reads, for at most `timeout` seconds, but not for the last uploads. A bad file, name,
-    shape or dtype raises `BadFile` before anything is written.
+    Args:
+        paths: A file, an index, a folder, or a list of those. Of a folder it takes `model.safetensors`, or
+            else its index, or else its only safetensors file.
+        stream: The results are ready in this stream's order. With None they are NumPy arrays, and no device
+            is needed.
+        names: The tensors to load. By default the keys of `into`, or else all. Only the shards that hold
+            them are opened.
+        into: Existing arrays to fill, by name, of any framework and layout. Their shapes and dtypes must be
+            the file's. Keys that are the same array, as tied weights are, need only one name in the file.
+            If the file has several, the last key wins, as in `load_state_dict`.
+        slices: By name, the part to read: integers and slices without a step, as in `np.s_[:, 512:1024]`.
+        timeout: The most seconds for the whole call. It and Ctrl-C are checked after every 32 MiB.
+        progress: Show a progress bar, which needs the `progress` extra.
+        inspect: Called as `inspect(name, offset, data)` with every byte once, on several threads and in any
+            order. `data` is a read-only uint8 array of whole elements, and `offset` counts bytes, within the
+            slice if there is one. What it raises ends the call.
+
+    Returns:
+        The buffers by name.
+
+    Raises:
+        BadFile: A file is corrupt, or a name, shape or dtype does not match. Nothing has been written then,
+            unless the file shrank or was rewritten during the read.
+        FileNotFoundError: A path does not exist.
+        Timeout: The deadline passed. The arrays in `into` may hold part of the data.
+        CaptureError: It is called in a capture or a prepared sequence.
+
+    Examples:
+        >>> import tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     cb.save_tensors(f"{folder}/model.safetensors", {"w": np.arange(4)}, stream).result()
+        ...     tensors = cb.load_tensors(folder, stream, slices={"w": np.s_[2:]})
+        >>> stream.download(tensors["w"]).tolist()
+        [2, 3]
     """
     left, slices = waits.countdown(timeout), {} if slices is None else slices
     if isinstance(names, str):

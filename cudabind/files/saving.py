@@ -46,19 +46,32 @@ _Finish = Callable[[], Mapping[str, str] | None]
 
 
 class Saving(Future[None]):
-    """The future of a `save_tensors`. It is done once the file is on the disk, and cannot be cancelled."""
+    """The future of a `save_tensors`. It is done once the file is on the disk, and cannot be cancelled.
+
+    A failure that nobody asks for gives a `RuntimeWarning`.
+    """
 
     copied: Event | None = None
-    """Set if buffers in `unchanged` are being read beside the stream. They may change after this event."""
+    """The event to wait for before changing a buffer in `unchanged`, or None if there is no need.
+
+    It is set when the device had no room for a copy, so that those buffers are read on another stream.
+    """
     _is_seen = False
 
     def result(self, timeout: float | None = None) -> None:
-        """Wait for the file, and raise what went wrong."""
+        """Wait for the file, and raise what went wrong.
+
+        Args:
+            timeout: The most seconds to wait.
+
+        Raises:
+            TimeoutError: The deadline passed. The save goes on.
+        """
         self.exception(timeout)
         return super().result(0)
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        """Wait for the file, and return what went wrong."""
+        """Wait as `result` does, and return what went wrong, or None."""
         error, self._is_seen = super().exception(timeout), True
         return error
 
@@ -80,16 +93,41 @@ def save_tensors(
     inspect: Inspect | None = None,
     finish: _Finish | None = None,
 ) -> Saving:
-    """Write a safetensors file with the values that arrays have at this point of `stream`.
+    """Write a safetensors file in the background, with the values that arrays have at this point of a stream.
 
-    It copies them on the device if there is room, and else to pinned memory, and returns at once. It waits
-    only to copy host arrays, and where neither has room. `path` gets the whole file, or stays as it was.
-    The future raises what went wrong, also after `timeout` seconds. With None for a stream, the tensors
-    are host arrays, and the call waits for the file.
+    It enqueues a copy on the device if there is room, or else to pinned memory, and returns. It waits only
+    where neither has room, and to copy host arrays, after the queued work that writes them. `path` gets the
+    whole file or stays as it was. Tied tensors are each written whole.
 
-    `unchanged` names tensors that the stream need not wait for: host arrays that stay as they are until
-    the future is done, and buffers that do until its `copied`. `inspect` is as for `load_tensors`. Then
-    `finish()` may give further metadata, of up to 1 KiB, or raise to keep the old file.
+    Args:
+        path: The file. One that is replaced keeps its permissions, and a symbolic link is replaced itself.
+            Of several saves to one path, the last call's file stays.
+        tensors: Buffers or arrays, by name.
+        stream: The stream. With None, all tensors are host arrays, and the call waits for the file.
+        metadata: Strings for the file's header.
+        unchanged: Names of tensors that need no copy first. Such a host array must stay as it is until the
+            future is done. Such a buffer must stay as it is until `Saving.copied`, if that is set.
+        timeout: After so many seconds the future fails, and the old file stays.
+        inspect: As for `load_tensors`.
+        finish: Called after the last `inspect`. The mapping that it returns updates the metadata, which may
+            grow by 1 KiB. For more, put a placeholder of that length in `metadata`. If it raises, the old
+            file stays.
+
+    Returns:
+        A future, which raises any failure that is not listed below. The program's exit waits for it.
+
+    Raises:
+        TypeError: A name, a dtype or the metadata does not fit the format.
+        OSError: The folder is missing or cannot be written.
+        CaptureError: It is called in a capture or a prepared sequence.
+
+    Examples:
+        >>> import tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     weights = {"w": device.zeros((2, 3), "float32", stream)}
+        ...     cb.save_tensors(f"{folder}/model.safetensors", weights, stream).result()
+        ...     cb.list_tensors(folder).shapes
+        {'w': (2, 3)}
     """
     require_mapping("the second argument", tensors)
     if isinstance(unchanged, str) or not set(unchanged) <= tensors.keys():

@@ -49,7 +49,22 @@ def _plan(transpose_a: bool, transpose_b: bool, *layouts: Any) -> _Plan:
 class Blas(StreamBound):
     """Matrix products on one stream. On a GPU this is a cuBLAS handle with a 32 MiB workspace.
 
-    With `tf32`, a GPU rounds float32 inputs to 10 bits of mantissa and uses its tensor cores.
+    A graph that captured its products uses that workspace too, so replay the graph on the same stream, or
+    order it with that stream. On a host device NumPy does the work.
+
+    Args:
+        stream: The stream that runs the products.
+        tf32: Let a GPU round float32 inputs to 10 bits of mantissa, and use its tensor cores.
+
+    Raises:
+        Unavailable: cuBLAS is missing.
+
+    Examples:
+        >>> a, out = stream.upload(np.array([[1, 2], [3, 4]], "float32")), device.empty((2, 2), "float32")
+        >>> with cb.Blas(stream) as blas:
+        ...     blas.gemm(a, a, out)
+        >>> stream.download(out).tolist()
+        [[7.0, 10.0], [15.0, 22.0]]
     """
 
     def __init__(self, stream: Stream, *, tf32: bool = False) -> None:
@@ -67,11 +82,22 @@ class Blas(StreamBound):
         alpha: float = 1.0,
         beta: float = 0.0,
     ) -> None:
-        """Enqueue `out = alpha * a @ b + beta * out` on row-major matrices, summing in float32.
+        """Enqueue `out = alpha * a @ b + beta * out`, summing in float32 (`cublasGemmEx`).
 
-        `a` and `b` are both float32, float16 or bfloat16, and `out` is the same or float32. With
-        `beta=0`, `out` is not read. Each is a buffer or another framework's array, and the stream keeps
-        all three alive.
+        Only the first product of a kind may wait, while cuBLAS loads its kernel.
+
+        Args:
+            a: A C-contiguous matrix of float32, float16 or bfloat16.
+            b: Another, of the same dtype.
+            out: The result, of that dtype or float32.
+            transpose_a: Use the transpose of `a`.
+            transpose_b: Use the transpose of `b`.
+            alpha: The factor of the product.
+            beta: The factor of `out`. With 0, `out` is not read.
+
+        Raises:
+            ValueError: The shapes do not fit, an operand is not contiguous, or `out` overlaps an input.
+            TypeError: The dtypes do not fit.
         """
         self._open()
         stream, (role_a, role_b, role_out) = self.stream, _ROLES

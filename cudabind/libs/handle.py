@@ -57,7 +57,8 @@ class StreamBound(Closeable):
 
     def __init__(self, stream: Stream) -> None:
         stream_state(stream)
-        self.stream: Final = stream
+        self.stream: Final[Stream] = stream
+        """The stream that runs its work."""
         self._engine: Any = None
 
     def _open(self) -> Any:

@@ -64,11 +64,25 @@ def _range(dtype: np.dtype[Any], low: float, high: float) -> tuple[float, float]
 
 
 class Random(StreamBound):
-    """Seeded random fills on one stream, for float32 and float64 buffers.
+    """Seeded random fills on one stream.
 
-    The same seed and calls give the same numbers on one kind of device, but a GPU's (cuRAND's Philox)
-    differ from a host's (NumPy's). Creating one on a GPU may wait for work that is running there.
-    Fills cannot be captured, since every replay would repeat the same numbers.
+    The same seed and calls give the same numbers on one kind of device, but a GPU's (cuRAND's Philox) differ
+    from a host device's (NumPy's). Creating one on a GPU may wait for work that is running there.
+
+    Args:
+        stream: The stream that runs the fills.
+        seed: An integer from 0 to 2**64 - 1.
+
+    Raises:
+        Unavailable: cuRAND or NVRTC is missing.
+        CaptureError: The stream is capturing.
+
+    Examples:
+        >>> out = device.empty(1000, "float32")
+        >>> with cb.Random(stream, seed=1) as random:
+        ...     random.uniform(out, 2, 3)
+        >>> round(float(stream.download(out).mean()), 1)
+        2.5
     """
 
     def __init__(self, stream: Stream, seed: int) -> None:
@@ -84,9 +98,9 @@ class Random(StreamBound):
 
     @property
     def position(self) -> int:
-        """How far the generator has got. One with the same seed that is set to it gives the same numbers.
+        """How far the generator has got. Set it on one with the same seed to go on with the same numbers.
 
-        On a GPU, the first fill after setting it waits for the device.
+        On a GPU, the first fill after setting it (`curandSetGeneratorOffset`) waits for the device.
         """
         return self._position
 
@@ -127,14 +141,36 @@ class Random(StreamBound):
         return out
 
     def uniform(self, out: object, low: float = 0.0, high: float = 1.0) -> None:
-        """Enqueue a fill from [low, high). The stream keeps `out` alive."""
+        """Enqueue a fill from a uniform distribution (`curandGenerate`, and a kernel). It does not wait.
+
+        Args:
+            out: A C-contiguous array of float32 or float64.
+            low: The least value.
+            high: The bound, which is never drawn.
+
+        Raises:
+            TypeError: `out` has another dtype.
+            ValueError: The range is empty or not finite, or `out` is not contiguous.
+            CaptureError: The stream is capturing, and every replay would repeat the same numbers.
+        """
         out = self._checked(out)
         width, most = _range(out.dtype, float(low), float(high))
         if out.size:
             self._fill(out, False, float(low), width, most)
 
     def normal(self, out: object, mean: float = 0.0, std: float = 1.0) -> None:
-        """Enqueue a fill from a normal distribution. The stream keeps `out` alive."""
+        """Enqueue a fill from a normal distribution (`curandGenerate`, and a kernel). It does not wait.
+
+        Args:
+            out: A C-contiguous array of float32 or float64.
+            mean: The mean.
+            std: The standard deviation.
+
+        Raises:
+            TypeError: `out` has another dtype.
+            ValueError: `mean` or `std` is not finite, `std` is negative, or `out` is not contiguous.
+            CaptureError: The stream is capturing, and every replay would repeat the same numbers.
+        """
         out = self._checked(out)
         if not (math.isfinite(mean) and 0 <= std < math.inf):
             raise ValueError(f"mean must be finite and std finite and not negative, not {mean} and {std}")

@@ -23,19 +23,44 @@ _nesting: nesting.Nesting[Workspace] = nesting.Nesting()
 
 
 class Workspace:
-    """An arena whose buffers last for one cycle: one `with` block. It is entered again for each.
+    """An arena whose buffers last for one cycle, which is one `with` block. Enter it again for each cycle.
 
-    `nbytes` is the room for one cycle. If it is 0, it is learned from the first cycle; `learn_cycles`
-    learns from the peak of that many. A learned size is raised by the fraction `overallocate`, and held
-    between `min_bytes` and `max_bytes`. What does not fit is allocated apart ("spill"), likewise and
-    with more room from the next cycle on ("regrow"), or refused ("fail").
+    Entering waits for the work that last used the cycle's slot. Entering an open workspace again only nests,
+    and from another thread or task it raises `Error`.
 
-    `memory` is "device", "pinned", both ("mirrored"), or a mapped "file": a new one at `path`, a temporary
-    one, or with `existing` one that is there already and is left unchanged.
+    Args:
+        device: The device, or its name.
+        nbytes: The room for one cycle. Buffers start at multiples of 256 bytes. With 0 it is learned.
+        memory: "device", "pinned", "mirrored" for both at one size, or "file" for a mapped file.
+        path: The file to create. Without one, the file is temporary.
+        existing: Map the file at `path` copy-on-write, in place of creating it.
+        learn_cycles: Resize to the peak of this many cycles, not counting those that raised or took
+            nothing. By default 1 if `nbytes` is 0, and else 0.
+        overallocate: The fraction that is added to a learned or regrown size, if memory allows.
+        min_bytes: The least size.
+        max_bytes: The greatest size.
+        overflow: What happens to a buffer that does not fit. "spill" allocates it separately, "regrow" also
+            resizes after that cycle, and "fail" raises `OutOfMemory` once learning is over.
+        ring: The number of slots of `nbytes` that cycles take turns in.
+        keep: For how many more cycles a cycle's buffers stay usable. It must be less than `ring`.
+        stream: Device buffers are ready in this stream's order, and it waits for a slot's device memory in
+            place of the host.
+        timeout: The most seconds to wait on entering, before `Timeout`.
 
-    With `ring`, that many cycles take turns in slots of their own, and their buffers may `keep` for some
-    further cycles. Entering waits, at most `timeout`, for the work that used the slot last. With `stream`,
-    that stream waits for device memory in place of the host, and buffers are ready in its order.
+    Raises:
+        OutOfMemory: The arena does not fit. Leaving a cycle raises it too, if a new size does not fit even
+            without `overallocate`. Entering then tries again.
+        OSError: A new file exists already, or the disk is full.
+        ValueError: The settings contradict each other.
+
+    Examples:
+        >>> workspace = cb.Workspace(device, stream=stream)
+        >>> for step in range(3):
+        ...     with workspace:
+        ...         stream.fill(workspace.empty(1000, "float32"), step)
+        >>> workspace.stats().spills  # only while it learned its size
+        1
+        >>> workspace.close()
     """
 
     def __init__(
@@ -56,8 +81,10 @@ class Workspace:
         stream: Stream | None = None,
         timeout: float | None = None,
     ) -> None:
-        self.device: Final = Device(device)
-        self.stream: Final = stream
+        self.device: Final[Device] = Device(device)
+        """The device that its buffers are for."""
+        self.stream: Final[Stream | None] = stream
+        """The stream in whose order its device buffers are ready, if it was given one."""
         self._home = device_state(self.device)
         if memory not in kinds.SIDES:
             raise ValueError(f"memory must be one of {', '.join(kinds.SIDES)}, not {memory!r}")
@@ -188,17 +215,39 @@ class Workspace:
         return max(arena.offset + arena.spilled for arena in self._arenas)
 
     def empty(self, shape: ShapeLike, dtype: DTypeLike) -> Buffer:
-        """Uninitialised memory for this cycle; the device's, if it is mirrored. Only a spill can wait."""
+        """Take uninitialised memory for this cycle, on the device if it is mirrored. Only a spill can wait.
+
+        Args:
+            shape: An integer, or a sequence of them.
+            dtype: As for `Device.empty`.
+
+        Raises:
+            Closed: No cycle is open.
+            OutOfMemory: The buffer does not fit, and `overflow` is "fail" or the spill fails.
+        """
         return self._take(self._first, shape, dtype)
 
     def pinned(self, shape: ShapeLike, dtype: DTypeLike) -> Buffer:
-        """As `empty`, from the pinned memory of a pinned or a mirrored workspace."""
+        """As `empty`, from the pinned memory of a pinned or a mirrored workspace.
+
+        Raises:
+            TypeError: The workspace has no pinned memory.
+        """
         if not (arena := self._arenas[-1]).pinned:
             raise TypeError(f'{self} has no pinned memory: make it with memory="pinned" or "mirrored"')
         return self._take(arena, shape, dtype)
 
     def zeros(self, shape: ShapeLike, dtype: DTypeLike, stream: Stream | None = None) -> Buffer:
-        """As `empty`, zeroed. Device memory is zeroed on `stream`, or else on the workspace's."""
+        """As `empty`, filled with zeros. Host memory is filled at once.
+
+        Args:
+            shape: An integer, or a sequence of them.
+            dtype: As for `Device.empty`.
+            stream: The stream that fills device memory, as for `copy_in`.
+
+        Raises:
+            TypeError: Device memory needs a stream, and there is none.
+        """
         if self._first.kind != "device":
             buffer = self.empty(shape, dtype)
             byte_view(buffer, 0, buffer.nbytes).numpy().fill(0)
@@ -253,9 +302,18 @@ class Workspace:
             self.stream.wait(stream)
 
     def copy_in(self, buffer: Buffer, stream: Stream | None = None) -> Buffer:
-        """Copy any buffer into this workspace's open cycle, on `stream` or else on the workspace's.
+        """Copy a buffer into this workspace's open cycle, and return the copy.
 
-        A pinned buffer stays pinned if it can. To or from a file, this waits as `Stream.copy` does.
+        To or from a file, this waits as `Stream.copy` does.
+
+        Args:
+            buffer: Any buffer. A pinned one stays pinned if the workspace has pinned memory.
+            stream: The stream that copies. By default the workspace's. Another one first waits for the
+                workspace's stream, which then waits for the copy.
+
+        Raises:
+            TypeError: There is no stream.
+            Closed: No cycle is open, or the buffer's own cycle has ended.
         """
         arena = self._arenas[-1] if kinds.kind_of(buffer) == "pinned" else self._first
         copy = self._fill(self._take(arena, buffer.shape, buffer.dtype), buffer, stream)
@@ -263,13 +321,16 @@ class Workspace:
         return copy
 
     def detach(self, buffer: Buffer, stream: Stream | None = None) -> Buffer:
-        """As `copy_in`, into ordinary memory of the same kind, which outlasts every cycle."""
+        """As `copy_in`, but into ordinary memory of the same kind, which outlasts every cycle.
+
+        The copy is ready in the order of the stream that makes it.
+        """
         kind = kinds.kind_of(buffer)
         memory = kinds.ordinary(buffer.device, kind, buffer.nbytes)
         return self._fill(memory.view(buffer.shape, buffer.dtype), buffer, stream)
 
     def to_parent(self, buffer: Buffer, stream: Stream | None = None) -> Buffer:
-        """The parent's `copy_in`, or `detach` if there is no parent."""
+        """Call the parent's `copy_in`, or `detach` if there is no parent."""
         if (parent := self._parent) is None:
             return self.detach(buffer, stream)
         return parent.copy_in(buffer, self._stream_for(stream) if stream or self.stream else None)
@@ -282,7 +343,7 @@ class Workspace:
         return dst
 
     def stats(self) -> WorkspaceStats:
-        """Never waits, and still works after `close`."""
+        """Return the sizes and counts so far. Never waits, and still works after `close`."""
         arenas, demand = self._arenas, self._demand()
         return WorkspaceStats(
             nbytes=self._first.slot_bytes,
@@ -301,9 +362,10 @@ class Workspace:
         )
 
     def close(self) -> None:
-        """Destroy the arena and the spills, and revoke their buffers. Pending work keeps its memory.
+        """Release the arena and the spills, and invalidate their buffers. Never waits.
 
-        Never waits. A file at a `path` stays.
+        Pending work keeps its memory. A file at a `path` stays, with a `RuntimeWarning` if it lacks buffers
+        that the last cycle spilled.
         """
         self._closed = True
         if not self._home.forked:

@@ -11,12 +11,19 @@ from cudabind._engine import observers, waits
 
 @contextmanager
 def trace(path: str | os.PathLike[str] | None = None, *, timeout: float | None = None) -> Iterator[None]:
-    """Record what all threads and streams do during the block, into a file that Perfetto opens.
+    """Record what all threads and streams do in a `with` block, into a file that Perfetto opens.
 
-    The same calls are marked as NVTX ranges, for Nsight. Without a path, there are only those.
+    The same calls are marked as NVTX ranges, for Nsight. The block's end waits for the traced work, except
+    after an exception. The file is written either way, and slices that had not ended are marked `unfinished`.
 
-    The block's end waits for the traced work, at most `timeout` seconds. After an exception it does not
-    wait. Either way the file is written, with what had not finished marked so.
+    Args:
+        path: The JSON file to write. Without one, only the NVTX ranges are made, and no events are recorded.
+        timeout: The most seconds to wait at the block's end.
+
+    Raises:
+        ValueError: A trace is running already.
+        OSError: The file cannot be written. That is found before the block runs.
+        Timeout: The deadline passed.
     """
     from cudabind._debug.timeline import file, recording  # NVTX is loaded only for those who trace
 

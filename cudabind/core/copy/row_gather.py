@@ -72,10 +72,23 @@ def _described(part: NDArray[Any], first_row: int) -> tuple[object, ...]:
 class RowGather:
     """Copies chosen rows out of host arrays, on several threads and without the GIL. Keeps the arrays alive.
 
-    Each field is an array, or a list of arrays that count as joined end to end. All fields have the same
-    number of rows. Any layout and byte order will do, but only contiguous or one-dimensional rows in this
-    machine's byte order take the threaded path, where a mapped file that has shrunk raises OSError and not
-    SIGBUS. `mapped` says whether a read may have to wait for a file.
+    Any layout and byte order is taken. Only contiguous or one-dimensional rows in this machine's byte order
+    take the threaded path, on which a mapped file that has shrunk raises `OSError` in place of SIGBUS.
+
+    Args:
+        fields: Arrays with the same number of rows. A field may also be a list of arrays, which count as
+            joined end to end.
+
+    Raises:
+        ValueError: The fields differ in length, or a field's parts in the shape of their rows.
+        TypeError: A field is not an array, holds Python objects, or has parts of different dtypes.
+
+    Examples:
+        >>> out = np.empty(2, "int64")
+        >>> read = cb.RowGather([np.arange(10, 20)]).into([out])
+        >>> read([7, 0])
+        >>> out.tolist()
+        [17, 10]
     """
 
     def __init__(self, fields: Sequence[NDArray[Any] | Sequence[NDArray[Any]]]) -> None:
@@ -89,14 +102,22 @@ class RowGather:
         plain = [column for column in self._columns if column.plain]
         self._table = ffi.new("cb_field[]", [(it.table, len(it.parts), it.row_bytes) for it in plain])
         self._row_bytes = sum(column.row_bytes for column in plain)
-        self.mapped: Final = any(column.mapped for column in self._columns)
+        self.mapped: Final[bool] = any(column.mapped for column in self._columns)
+        """Whether a field maps a file, so that a read may have to wait for the disk."""
         self._disk_reads, self._cold_reads = -1, 0
 
     def into(self, outs: Sequence[NDArray[Any]]) -> Callable[[ArrayLike], None]:
-        """A function of `rows`, which sets `out[i] = field[rows[i]]` for each field and returns when done.
+        """Return a function `read(rows)`, which sets `out[i] = field[rows[i]]` for each field.
 
-        An `out` is C-contiguous and in this machine's byte order, and may have rows to spare. They are
-        checked here, once, and the function keeps them alive. Rows count from 0.
+        `read` waits for the copy, and raises `IndexError` for a row outside the arrays. Rows count from 0.
+
+        Args:
+            outs: A C-contiguous array in this machine's byte order for each field, which may have rows to
+                spare. They are checked here, once, and `read` keeps them alive.
+
+        Raises:
+            ValueError: An out is read-only or not contiguous, or its rows have another shape.
+            TypeError: An out has another dtype, or there is not one for each field.
         """
         if isinstance(outs, np.ndarray) or len(outs) != len(self._columns):
             raise TypeError("outs must be a list or tuple, with one array for each field")

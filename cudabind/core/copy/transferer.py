@@ -40,11 +40,27 @@ class _Direction:
 
 
 class Transferer(Closeable):
-    """An upload stream and a download stream beside a compute stream, and the events between the three.
+    """An upload stream and a download stream beside a compute stream, with the events between the three.
 
-    It makes its own copy streams, unless it is given the caller's, which may be the compute stream.
-    With `blocking`, host waits for its copies sleep and never spin. Only `wait_for_upload`,
-    `wait_for_download` and copies of pageable memory make the host wait. Streams keep their operands alive.
+    Only `wait_for_upload`, `wait_for_download` and copies of host arrays make the host wait. Copies and
+    compute are ordered only by the methods with `after` in their names, which call `cuStreamWaitEvent`.
+
+    Args:
+        compute_stream: The stream that runs the kernels.
+        upload_stream: A stream of the caller's, which may be the compute stream. By default a new one.
+        download_stream: The same for downloads.
+        blocking: Make host waits for copies sleep, and never spin.
+
+    Raises:
+        ValueError: The streams are of different devices.
+
+    Examples:
+        >>> batch = device.empty(2, "int32")
+        >>> with cb.Transferer(stream) as transferer:
+        ...     transferer.enqueue_upload(batch, np.array([1, 2], "int32"))
+        ...     transferer.compute_after_upload()
+        >>> stream.download(batch).tolist()
+        [1, 2]
     """
 
     def __init__(
@@ -60,9 +76,12 @@ class Transferer(Closeable):
         for stream in given:
             if stream is not None:
                 home.require_own(stream, "copy for")
-        self.compute_stream: Final = compute_stream
-        self.upload_stream: Final = upload_stream or device.stream(name="uploads")
-        self.download_stream: Final = download_stream or device.stream(name="downloads")
+        self.compute_stream: Final[Stream] = compute_stream
+        """The stream that runs the kernels."""
+        self.upload_stream: Final[Stream] = upload_stream or device.stream(name="uploads")
+        """The stream that runs the uploads."""
+        self.download_stream: Final[Stream] = download_stream or device.stream(name="downloads")
+        """The stream that runs the downloads."""
         streams = (self.upload_stream, self.download_stream)
         self._own = [stream for stream in streams if stream not in given]
         self._directions: list[_Direction] = [_Direction(stream, blocking) for stream in streams]
@@ -75,12 +94,20 @@ class Transferer(Closeable):
         return directions
 
     def upload(self, dst: object, src: object, *, timeout: float | None = None) -> Event:
-        """`Stream.copy` on the upload stream. Returns an event for this upload and all earlier ones."""
+        """Do `Stream.copy` on the upload stream, with its arguments, waits and errors.
+
+        Returns:
+            A new event behind this upload and all earlier ones.
+        """
         self.enqueue_upload(dst, src, timeout=timeout)
         return self.record_upload()
 
     def download(self, dst: object, src: object, *, timeout: float | None = None) -> Event:
-        """As `upload`, on the download stream."""
+        """Do `Stream.copy` on the download stream, with its arguments, waits and errors.
+
+        Returns:
+            A new event behind this download and all earlier ones.
+        """
         self.enqueue_download(dst, src, timeout=timeout)
         return self.record_download()
 
@@ -93,41 +120,55 @@ class Transferer(Closeable):
         self._open()[1].copy(dst, src, timeout)
 
     def record_upload(self) -> Event:
-        """A new event behind all uploads so far."""
+        """Return a new event behind all uploads so far (`cuEventRecord`). Never waits."""
         return self._open()[0].record()
 
     def record_download(self) -> Event:
-        """A new event behind all downloads so far."""
+        """Return a new event behind all downloads so far (`cuEventRecord`). Never waits."""
         return self._open()[1].record()
 
     def wait_for_upload(self, timeout: float | None = None) -> None:
-        """The host waits for all uploads so far, whether or not they were recorded."""
+        """Wait on the host for all uploads so far, whether or not they were recorded.
+
+        Args:
+            timeout: The most seconds to wait.
+
+        Raises:
+            Timeout: The deadline passed.
+        """
         self._open()[0].behind_copies().synchronize(timeout)
 
     def wait_for_download(self, timeout: float | None = None) -> None:
-        """The host waits for all downloads so far, whether or not they were recorded."""
+        """As `wait_for_upload`, for all downloads so far."""
         self._open()[1].behind_copies().synchronize(timeout)
 
     def compute_after_upload(self) -> None:
-        """Hold back later compute until all uploads so far are done."""
+        """Make later compute wait on the device for all uploads so far."""
         self.compute_stream.wait(self._open()[0].behind_copies())
 
     def compute_after_download(self) -> None:
-        """Hold back later compute until all downloads so far are done, and their sources are free."""
+        """Make later compute wait on the device for all downloads so far, so it may write their sources."""
         self.compute_stream.wait(self._open()[1].behind_copies())
 
     def record_compute(self) -> Event:
-        """Set the compute point behind all compute so far, and return it."""
+        """Set the compute point, an event behind all compute so far, and return it. Never waits."""
         self._open()
         self._compute_point = self.compute_stream.record()
         return self.compute_stream.record()  # the caller's own, to close or record again
 
     def upload_after_compute(self, point: Event | None = None) -> None:
-        """Hold back later uploads until a compute point: the one given, or else the latest."""
+        """Make later uploads wait on the device for a compute point.
+
+        Args:
+            point: An event from `record_compute`. By default the latest.
+
+        Raises:
+            ValueError: No compute point has been recorded.
+        """
         self._open()[0].stream.wait(point or self._latest_point())
 
     def download_after_compute(self, point: Event | None = None) -> None:
-        """Hold back later downloads until a compute point: the one given, or else the latest."""
+        """As `upload_after_compute`, for later downloads."""
         self._open()[1].stream.wait(point or self._latest_point())
 
     def _latest_point(self) -> Event:

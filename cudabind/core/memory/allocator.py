@@ -24,17 +24,24 @@ _LOOK_SECONDS = 0.05
 
 @dataclass(frozen=True, kw_only=True)
 class Memory:
-    """Bytes that cudabind holds. Live bytes include dropped buffers that a stream still keeps."""
+    """The bytes that cudabind holds for a device. Get it from `Device.memory`."""
 
     device_bytes: int
+    """Device memory as it was asked for: of live buffers, and of dropped ones that a stream still keeps."""
     pinned_bytes: int
+    """The same for pinned memory."""
     registered_bytes: int
+    """Registered arrays that are in use."""
     cached_device_bytes: int
+    """Free device memory in the cache and the pool."""
     cached_pinned_bytes: int
+    """Free pinned blocks, and dropped registrations that are still locked."""
     locked_bytes: int
     """All page-locked memory, which `Device.pinned_limit` caps: pinned, registered, cached and rounding."""
     peak_device_bytes: int
+    """The highest that `device_bytes` has been."""
     peak_pinned_bytes: int
+    """The highest that `pinned_bytes` has been."""
 
 
 class Loan:
