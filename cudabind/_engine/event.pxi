@@ -187,7 +187,7 @@ cdef class Event(Closeable):
         self.home.resources.collect()
 
     def __reduce__(self):
-        raise TypeError(f"{self} cannot be pickled or copied")
+        raise TypeError(f"{self} cannot be pickled or copied: a shareable one has a share method")
 
     def __repr__(self):
         return f"Event(on {self.home.device})"

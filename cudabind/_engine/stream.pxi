@@ -276,7 +276,7 @@ cdef class Stream(Closeable):
         if event is None:
             event = new_event(state.owner, False, False)
         elif type(event) is not Event:
-            raise TypeError(f"record takes an Event, not {type(event).__name__}")
+            raise TypeError(f"record takes an Event of this process, not {type(event).__name__}")
         cdef Event point = <Event>event
         if point.home is not state.owner:
             raise ValueError(f"device mismatch: {self} cannot record {event}")
