@@ -14,9 +14,11 @@ from cudabind.train.data.prefetch.feeds import Feed, ThreadFeed
 from cudabind.train.data.prefetch.lending import Wrap
 from cudabind.train.data.prefetch.slots import Slot, Slots
 from cudabind.train.data.prefetch.statistics import PrefetchStats
+from cudabind.train.data.sources.arrays import ArraySource
 from cudabind.train.data.sources.items import has_columns
 from cudabind.train.data.sources.iterables import IterableSource
 from cudabind.train.data.sources.protocol import Source, changes_shape, internals_of, length_of
+from cudabind.train.data.sources.sharding import Shard
 from cudabind.train.data.transform import Transforms, fitted
 
 _STOP_SECONDS = 0.25  # after which a thread that is stuck in its source is abandoned
@@ -75,12 +77,23 @@ class Prefetcher:
         self._length = length
         # A framework on the CPU computes at once, and not in the stream's order.
         self._waits_on_host = wrap is not None and stream.device.kind == "host"
+        self._wait_for_writes()
         slots = Slots(source, stream, depth, fitted(transform, source), in_place, wrap)
         self._meter, self._queue = slots.meter, slots.queue
         self._last_position = position
         self._feeds: list[Feed] = []  # the one in use, until `close`. A list, for the finalizer to share.
         weakref.finalize(self, _stop_each, self._feeds)
         self._start(slots, position, None)
+
+    def _wait_for_writes(self) -> None:
+        """The gathers read arrays at once, though a download into them may still be queued."""
+        source, stream = self._source, self.stream
+        source = source._sharder.source if isinstance(source, Shard) else source
+        if isinstance(source, ArraySource) and not stream.capturing:
+            for array in source._arrays:
+                # A copy out of a host array waits for such writes, even if it takes no rows.
+                with stream.device.empty((0, *array.shape[1:]), array.dtype.newbyteorder("=")) as nothing:
+                    stream.copy_rows(nothing, array, src_rows=[], timeout=self._timeout)
 
     def _start(self, slots: Slots, position: int, previous: Feed | None) -> None:
         feed = Feed(slots, position) if slots.quick else ThreadFeed(slots, position, previous)
@@ -245,6 +258,7 @@ class Prefetcher:
         It ends the current batch, as asking for the next does. Loading starts once a read under way is over.
         """
         position, feed = at_least(0, "position", position), self._open_outside_capture()
+        self._wait_for_writes()
         feed.returned = feed.slots.take_back(feed.returned, feed.taken)
         self._flush()
         self._start(feed.slots, position, feed)
