@@ -157,7 +157,7 @@ class Feeding:
     def close(self) -> None:
         """A DataLoader's workers end with the last reference to its pass, which a traceback must not hold."""
         self._tests.clear()
-        if self._sharder is not None and self._sharder.source is not self._data:
+        if self._sharder is not None and not isinstance(self._data, Source):
             cast(IterableSource, self._sharder.source).close()
 
 

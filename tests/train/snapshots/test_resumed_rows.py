@@ -116,3 +116,27 @@ def test_ready_batches_take_another_size_only_between_epochs(team, tmp_path):
         run(4, 28, epochs=2)
     assert run(4, epochs=2, steps=3) == list(range(12, 24))
     assert run(8, epochs=2) == list(range(24))
+
+
+@pytest.mark.parametrize("kind", ["arrays", "dataset"])
+@pytest.mark.parametrize("size", [1, 2])
+def test_other_readers_of_a_resumed_source_get_every_row(team, tmp_path, kind, size):
+    def source(rows):
+        if kind == "arrays":
+            return train.ArraySource(np.arange(20), rows, epochs=1)
+        return train.DatasetSource(np.arange(20), rows, epochs=1, threads=1)
+
+    rows_seen(team(1), tmp_path, source(3), steps=1)
+    shared, seen, beside = source(4), [], []
+
+    class Reading(train.Callback):
+        def on_step_end(self, solver):
+            beside.append([row for (rows,) in shared for row in rows.tolist()])
+            with train.Prefetcher(shared, solver.stream) as batches:
+                beside.append([row for (rows,) in batches for row in solver.stream.download(rows).tolist()])
+
+    callbacks = [train.Snapshots(tmp_path, resume=True), Reading()]
+    options = {"graphs": False, "callbacks": callbacks}
+    train.fit(lambda it: Seeing(it, seen), shared, train.SGD(1), team(size), **options).close()
+    assert sorted(seen) == [*range(3, 20)]
+    assert {tuple(rows) for rows in beside} == {tuple(range(20))}

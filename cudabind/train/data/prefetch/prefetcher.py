@@ -18,6 +18,7 @@ from cudabind.train.data.sources.arrays import ArraySource
 from cudabind.train.data.sources.items import has_columns
 from cudabind.train.data.sources.iterables import IterableSource
 from cudabind.train.data.sources.protocol import Source, changes_shape, internals_of, length_of
+from cudabind.train.data.sources.rows import for_one_reader
 from cudabind.train.data.sources.sharding import Shard
 from cudabind.train.data.transform import Transforms, fitted
 
@@ -62,7 +63,7 @@ class Prefetcher:
         depth, position = at_least(1, "depth", depth), at_least(0, "position", position)
         # Such as a DataLoader, which a second loop would go through again.
         self._was_repeatable = not isinstance(source, Source | Iterator)
-        source = _as_source(source)
+        source = for_one_reader(_as_source(source))
         self._source: Source | None = source
         self.stream: Final = stream
         self._timeout = timeout

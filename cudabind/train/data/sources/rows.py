@@ -1,7 +1,9 @@
 """Which rows make up which batch: the part that all sources with numbered rows share."""
 
+import copy
 import itertools
 import math
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, Final, NamedTuple, Self, TypedDict
 
@@ -10,7 +12,7 @@ from numpy.typing import NDArray
 
 from cudabind.errors import Closed
 from cudabind.train.checks import at_least
-from cudabind.train.data.sources.protocol import Field, Internals, fill_of, new_arrays
+from cudabind.train.data.sources.protocol import Field, Internals, Source, fill_of, is_built_in, new_arrays
 from cudabind.train.data.sources.shuffling import Shuffle
 
 _BLOCK_ROWS = 4096  # looked up at a time: enough to hide NumPy's overhead, and too few to stall a step
@@ -143,6 +145,7 @@ class RowSource(Internals):
         self._order = order
         self._total_batches = total_batches(order.batches_per_epoch, order.epochs)
         self._closed = False
+        self._copies = weakref.WeakSet[RowSource]()
 
     def _load(self, rows: NDArray[np.int64], out: Sequence[NDArray[Any]]) -> None:
         raise NotImplementedError
@@ -179,11 +182,23 @@ class RowSource(Internals):
 
     def close(self) -> None:
         """Let go of files and threads, as dropping the source does. Never waits."""
-        self._closed = True
-        self._release()
+        for source in (self, *self._copies):
+            source._closed = True
+            source._release()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def for_one_reader(source: Source) -> Source:
+    """A copy with its own order, since a resumed run's `Order.start` must not move other readers' rows."""
+    is_ours = type(source).__module__.startswith(__package__)  # a subclass may have state of its own
+    if not (isinstance(source, RowSource) and is_ours and is_built_in(source)):
+        return source
+    own = copy.copy(source)
+    own._order = copy.copy(source._order)
+    source._copies.add(own)
+    return own

@@ -20,6 +20,7 @@ from cudabind.train.data.sources.protocol import (
     new_arrays,
     read_through,
 )
+from cudabind.train.data.sources.rows import for_one_reader
 
 _ROUNDS_KEPT = 4  # behind a rank's latest, so that it can seek back to a batch that it had fetched ahead
 _ROUNDS_APART = 16  # that the ranks' positions may be, after a stop while the source was stalled
@@ -35,10 +36,10 @@ class Sharder:
     """
 
     def __init__(self, source: Source, ranks: Iterable[int], size: int) -> None:
-        self.source: Final = source
+        self.source: Final = for_one_reader(source)
         self.size: Final = size
         self._held: dict[int, dict[int, _Batch | Exception | None]] = {rank: {} for rank in ranks}
-        self._fill = fill_of(source)
+        self._fill = fill_of(self.source)
         self._next = 0
         self._failure: Exception | None = None  # which stands for all later batches too
         self._lock = threading.Lock()
