@@ -1,4 +1,8 @@
-"""Trains a torch module with `train.Solver`. This is the only part of cudabind that imports torch."""
+"""Trains a torch module with `train.Solver`. This is the only part of cudabind that imports torch.
+
+The examples assume `import torch`, `import cudabind as cb`, `from cudabind import train` and
+`from cudabind.torch import TorchModel, TorchOptimizer, state_dict`.
+"""
 
 from cudabind.errors import Unavailable
 

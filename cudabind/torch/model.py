@@ -23,6 +23,7 @@ from cudabind.torch.weights.gradients import Gradients
 from cudabind.torch.weights.layouts import Named, as_buffers, as_bytes
 from cudabind.torch.weights.masters import HALVES
 from cudabind.torch.weights.scaling import LossScale
+from cudabind.train import Parameters
 from cudabind.train.batches import Batch, Flat, flatten, unflatten
 from cudabind.train.model import FrameworkModel
 from cudabind.train.worker_group import this_thread, unhurried
@@ -35,21 +36,45 @@ _SEVERAL_TERMS = (
 
 
 class TorchModel(FrameworkModel):
-    """Moves a module to `stream`'s device, and makes its trained parameters views of `parameters`. Waits.
+    """A torch module and its loss, as a model for `train.Solver` and `train.fit`.
 
-    The loss is `loss(module(*inputs), target)`. The target is a tuple's last field, or a mapping's entry
-    `target`, by default "labels" or the like; a mapping's other entries are passed by keyword. With
-    `loss=None` the module gets the whole batch, and returns the loss or a mapping with "loss". That is a
-    mean, which counts the targets of its `cross_entropy` or `nll_loss`, the divisor of a masked sum, or the
-    rows that a mask selects; or else the batch's rows, unless it is a `train.Mean`. In a sum, each term has
-    its own count. `metrics` are called and counted as `loss` is, in evaluations. They may also give a
-    `train.Sum`, or be torchmetrics' objects.
+    Making one moves the module to `stream`'s device, turns its trained parameters into views of `parameters`,
+    and waits for that. What a callback does with the module, or code between two calls of a solver, is in
+    order with the steps.
 
-    bfloat16 and float16 parameters have float32 masters in `parameters`. `autocast` may be either dtype.
-    With float16 anywhere, the loss is scaled dynamically, and steps that overflow are skipped.
+    Args:
+        module: It is kept alive. Its trained parameters are all float64, or any of float32, bfloat16 and
+            float16. The last two get float32 masters in `parameters`.
+        loss: Is called as `loss(module(*inputs), target)`, and returns a mean. With None, the module gets the
+            whole batch, and returns the loss or a mapping with "loss". If this is a module, its parameters
+            are trained too, as `loss.<name>`.
+        stream: The solver's.
+        metrics: Functions by name, which evaluations call as they do `loss`, or torchmetrics' objects.
+        autocast: `torch.bfloat16` or `torch.float16`. With float16 here or in the module, the loss is scaled
+            dynamically, and steps that overflow are skipped.
+        lr_mult: Factors of the rate, by parameter name or pattern, as for `train.Parameters`.
+        decay_mult: Factors of the weight decay, likewise.
+        seed: For the generator of the module's own draws, such as dropout's. By default it is drawn from
+            torch's generator, and the worker's rank is added.
+        target: The key of the target in a batch that is a mapping. By default it is the first of "labels",
+            "label", "targets", "target" and "y".
 
-    The module draws from a generator of its own, whose `seed` is by default drawn from torch's. It is kept
-    alive. What a callback does with it, or code between two calls of a solver, is in order with the steps.
+    Attributes:
+        parameters: The trained weights and their gradients, in flat buffers.
+
+    Raises:
+        TypeError: An argument is of the wrong kind, or the parameters have other dtypes.
+        ValueError: The module has nothing to train, is lazy or on the meta device, or has two Parameters over
+            one memory. Or a metric is called "loss".
+
+    Examples:
+        >>> stream, module = cb.Device("host").stream(), torch.nn.Linear(1, 1, bias=False)
+        >>> batches = [(stream.upload(torch.ones(4, 1)), stream.upload(torch.full((4, 1), 3.0)))] * 50
+        >>> with TorchModel(module, torch.nn.functional.mse_loss, stream) as model:
+        ...     with train.Solver(model, batches, train.SGD(0.1), stream=stream) as solver:
+        ...         solver.solve()
+        >>> round(module.weight.item(), 2)
+        3.0
     """
 
     def __init__(
@@ -68,7 +93,7 @@ class TorchModel(FrameworkModel):
         metrics = dict(metrics or {})
         _check(module, loss, stream, metrics, autocast)
         device = stream.device
-        self.module: Final = module
+        self.module: Final[torch.nn.Module] = module
         self._stream = device.wrap_stream(stream)  # which stays open, whatever becomes of the caller's
         self._on_gpu = device.kind == "cuda"
         self._place = torch.device("cuda", device.index) if self._on_gpu else torch.device("cpu")
@@ -78,16 +103,16 @@ class TorchModel(FrameworkModel):
             seed = int(torch.randint(2**62, ())) + (this_thread.comm.rank if this_thread.comm else 0)
         self._generator = OwnGenerator(self._place, seed)
         self._forward = Forward(module, loss, metrics, self._place, autocast, target)
-        self.loss_prefix: Final = "loss." if "loss" in self._forward.modules else ""
+        self.loss_prefix: Final[str] = "loss." if "loss" in self._forward.modules else ""
         """What the names of a loss module's own tensors start with, if there is such a module."""
         self._binding = Binding(self._forward.modules, device, self._place, lr_mult, decay_mult)
-        self.parameters: Final = self._binding.parameters
+        self.parameters: Final[Parameters] = self._binding.parameters
         self._scales_loss = torch.float16 in (autocast, *self._binding.dtypes.values())
         self._scales_loss &= self.parameters.dtype.name == "float32"  # autocast leaves float64 alone
         self._scale = LossScale(self._stream) if self._scales_loss else None
         self._has_own_metrics = bool(self._forward.stateful)
         self._gradients = Gradients(self._binding, self._stream, self._scale.tensor if self._scale else None)
-        self.loss_count: Final = self._gradients.count
+        self.loss_count: Final[Buffer] = self._gradients.count
         """What the latest training pass's loss counted."""
         self._terms = StepTerms(self.parameters, self._stream)
         self._evaluated_terms = EvaluatedTerms(("loss", *self._forward.metrics), self._place)
@@ -129,9 +154,12 @@ class TorchModel(FrameworkModel):
 
     @contextmanager
     def ordered(self) -> Iterator[Any]:
-        """Yields the module, for work on it from another thread or torch stream than the solver's caller has.
+        """A block for work on the module from another thread or torch stream than the solver's caller has.
 
         On a GPU it makes the solver's stream torch's current one. On a host device it waits for the stream.
+
+        Yields:
+            The module.
         """
         self._require()
         self._give_control(None)
@@ -142,9 +170,13 @@ class TorchModel(FrameworkModel):
             self._touched = True
 
     def refresh(self, *, thorough: bool, between_steps: bool, timeout: float | None) -> bool:
-        """Take in assignments to the module, refuse what cannot be, and say whether graphs are outdated.
+        """For a solver, as `train.Model` describes it. On a host device it may wait, at most `timeout`.
 
-        A solver calls it. On a host device it may wait for the stream, at most `timeout`.
+        Returns:
+            Whether a change to the module has outdated the graphs.
+
+        Raises:
+            ValueError: A parameter was replaced or added, or one that began frozen is now trained.
         """
         self._require()
         if not (thorough or self._touched):
@@ -229,7 +261,14 @@ class TorchModel(FrameworkModel):
         return settings_of_modules(self._binding.submodules, self._forward.loss)
 
     def forward_backward(self, stream: Stream, batch: Batch) -> Buffer:
-        """Enqueue both passes, for a solver. The stream keeps the batch alive. The loss buffer is reused."""
+        """Enqueue both passes, for a solver. The stream keeps the batch alive.
+
+        Returns:
+            The loss, in a buffer that every pass reuses.
+
+        Raises:
+            ValueError: `stream` is not the one that the model was made with.
+        """
         self._require(stream)
         writes = self.parameters.grads, self._gradients.loss, self.loss_count, self._terms.tallies
         self._submit(stream, self._train, batch, writes, self._splits_loss)
@@ -358,7 +397,7 @@ class TorchModel(FrameworkModel):
 
     @property
     def frozen(self) -> dict[str, Buffer]:
-        """Likewise, the parameters that required no gradient. They stay outside the flat buffers."""
+        """The parameters that required no gradient, as `buffers` has them. They are not in `parameters`."""
         return self._as_buffers(self._binding.frozen)
 
     @property
@@ -373,7 +412,7 @@ class TorchModel(FrameworkModel):
 
     @property
     def dtypes(self) -> dict[str, str]:
-        """Of the parameters that have float32 masters."""
+        """The module's dtype for each parameter that has a float32 master."""
         return {name: HALVES[each] for name, each in self._binding.dtypes.items() if each in HALVES}
 
     @property
@@ -395,7 +434,7 @@ class TorchModel(FrameworkModel):
 
     @property
     def random_state(self) -> Mapping[str, str]:
-        """Can be set. On a host device, read or set it only while the stream is idle."""
+        """The state of the model's generator. Can be set. On a host device, the stream must be idle."""
         return self._generator.save()
 
     @random_state.setter
@@ -403,7 +442,11 @@ class TorchModel(FrameworkModel):
         self._generator.load(state)
 
     def close(self, timeout: float | None = None) -> None:
-        """Wait for the stream, and leave an ordinary module, whose parameters have memory of their own."""
+        """Wait for the stream, and leave an ordinary module, whose parameters have memory of their own.
+
+        Raises:
+            Timeout: The stream took more than `timeout` seconds. The model is still open.
+        """
         if self._closed:
             return
         self._stream.synchronize(timeout)

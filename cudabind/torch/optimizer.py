@@ -20,12 +20,32 @@ _CLIP_EPS = 1e-6  # as `clip_grad_norm_` adds it
 
 
 class TorchOptimizer(Optimizer):
-    """Has a `TorchModel` updated by the `torch.optim` optimizer, or the list of them, that `make` returns.
+    """Has a `TorchModel` updated by `torch.optim`'s optimizers and schedulers, whose state is in snapshots.
 
-    Each solver calls `make(module)`, and `scheduler(optimizer)` for each optimizer. Schedulers are stepped
-    after every step. `clip_norm` clips the gradient of all parameters first. All state is in snapshots.
+    Every step waits for its gradient, and runs the optimizer eagerly. The passes may still be replayed.
 
-    Every step waits for its gradient, and runs the optimizer eagerly; the passes may still be replayed.
+    Building a solver refuses `LBFGS`, which runs the model again, and `ReduceLROnPlateau`, which needs a
+    metric. It also refuses the model's `lr_mult` and `decay_mult`, for which torch has parameter groups, and
+    any built-in exchange but `AverageGradients`.
+
+    Args:
+        make: Each solver calls this with its own module. It returns an optimizer, or a list of them.
+        scheduler: Is called with each optimizer, and returns its scheduler, which steps after every step.
+        clip_norm: The gradient of all parameters is first clipped to this L2 norm.
+
+    Raises:
+        TypeError: `make` is an optimizer or its class, and not a function of the module.
+
+    Examples:
+        >>> optimizer = TorchOptimizer(
+        ...     lambda module: torch.optim.NAdam(module.parameters(), lr=0.5),
+        ...     scheduler=lambda nadam: torch.optim.lr_scheduler.ExponentialLR(nadam, 0.5),
+        ... )
+        >>> def build(worker):
+        ...     return TorchModel(torch.nn.Linear(1, 1), torch.nn.functional.mse_loss, worker.stream)
+        >>> with train.fit(build, (torch.ones(3, 1),) * 2, optimizer, "host", batch_size=1) as fitted:
+        ...     [step.rate for step in fitted.history.steps]
+        [0.5, 0.25, 0.125]
     """
 
     _rule, _slots = "SGD", ()  # for the norm's kernel, which is all that it uses of a rule
@@ -54,12 +74,16 @@ class TorchOptimizer(Optimizer):
     __eq__, __hash__ = object.__eq__, object.__hash__
 
     def rate(self, iteration: int) -> float:
-        """Raises, since only a solver's own optimizers know it: see `StepResult.rate`."""
+        """Raises `TypeError`, since only a solver's own optimizers know the rate. See `StepResult.rate`."""
         raise TypeError("a TorchOptimizer's rate is in its parameter groups: see `optimizers_of`")
 
     @staticmethod
     def optimizers_of(solver: Solver) -> list[Any]:
-        """The torch optimizers that a solver has made, for a callback that changes their groups."""
+        """The torch optimizers that a solver has made, for a callback that changes their groups. Never waits.
+
+        Raises:
+            TypeError: The solver has no `TorchOptimizer`.
+        """
         if not isinstance(update := solver._update, _TorchUpdate):
             raise TypeError("this solver has no TorchOptimizer")
         return list(update.optimizers)

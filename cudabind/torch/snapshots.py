@@ -12,10 +12,27 @@ from cudabind.train.snapshots.packing import tensor_from, unpack
 
 
 def state_dict(snapshot: Snapshot | str | os.PathLike[str]) -> dict[str, Any]:
-    """What the trained module's own `state_dict` gave, as new CPU tensors, for a strict `load_state_dict`.
+    """A snapshot's weights, as the trained module's own `state_dict` gave them.
 
-    It has the weights in the module's dtypes, rank 0's buffers, tied names and extra state. It leaves out a
-    loss module's entries, and the "_orig_mod." of `torch.compile`. Given a path, it blocks to read the file.
+    They include rank 0's buffers, tied names and extra state. A loss module's entries are left out, and so is
+    the "_orig_mod." of `torch.compile`.
+
+    Args:
+        snapshot: A `train.Snapshot`, or a path, in which case the call waits to read the file.
+
+    Returns:
+        New CPU tensors in the module's dtypes, which a strict `load_state_dict` accepts.
+
+    Raises:
+        SnapshotError: As for `Snapshot.read`.
+
+    Examples:
+        >>> stream = cb.Device("host").stream()
+        >>> with TorchModel(torch.nn.Linear(2, 1), torch.nn.functional.mse_loss, stream) as model:
+        ...     with train.Solver(model, [], train.SGD(0.1), stream=stream) as solver:
+        ...         snapshot = solver.snapshot()
+        >>> torch.nn.Linear(2, 1).load_state_dict(state_dict(snapshot))
+        <All keys matched successfully>
     """
     if not isinstance(snapshot, Snapshot):
         snapshot = Snapshot.read(snapshot)

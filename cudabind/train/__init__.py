@@ -1,4 +1,7 @@
-"""The prefetch thread, the solver loop and the worker threads, built on cudabind's public names alone."""
+"""Sources, the prefetcher, the solver and data-parallel workers, built on cudabind's public names alone.
+
+The examples assume `import numpy as np`, `import cudabind as cb` and `from cudabind import train`.
+"""
 
 from cudabind.train import schedules
 from cudabind.train.data.prefetch.prefetcher import Prefetcher

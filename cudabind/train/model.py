@@ -14,14 +14,15 @@ DEFAULT_STREAM = 1  # the handle of CUDA's legacy default stream
 
 @dataclass(frozen=True)
 class Mean:
-    """A mean, with how much it counts: the tokens that are not padding, say, or the sum of class weights.
+    """A mean with its count, such as the tokens that are not padding, or the sum of class weights.
 
-    A model's `evaluate` may give one in place of a buffer. So may a `TorchModel`'s loss and metrics, of
-    tensors. `count` has one element, or is a number. With a count of 0, `value` is ignored and may be NaN.
-    A metric's `value` may be an array.
+    A model's `evaluate` may give one in place of a buffer, and a `TorchModel`'s loss and metrics in place of
+    a tensor. A `Mean` of a torch tensor may be a term of a loss, as in `ce + 0.1 * Mean(value, count)`. The
+    result is a tensor, in which a `TorchModel` gives the term this count.
 
-    One of a torch tensor may be a term of a loss, as in `ce + 0.1 * Mean(value, count)`. The result is a
-    tensor, in which a `TorchModel` gives the term this count.
+    Args:
+        value: A buffer or a tensor. A metric's may have any shape.
+        count: A number, or one element on the device. With 0, `value` is ignored and may be NaN.
     """
 
     value: Any
@@ -67,33 +68,46 @@ class Mean:
 class Sum:
     """A batch's part of a metric that is added up and not averaged, such as a confusion matrix.
 
-    `value` is a buffer or, from a `TorchModel`'s metric, a tensor. Its shape is the same for every batch.
+    Args:
+        value: A buffer or, from a `TorchModel`'s metric, a tensor. Its shape is the same for every batch.
     """
 
     value: Any
 
 
 class Model(Protocol):
-    """What a solver trains.
+    """What a solver trains. It needs `parameters` and `forward_backward`, and may have the members below.
 
-    It may also have these, which snapshots hold and which start as rank 0's:
+    For training:
 
-    - `buffers`: a mapping of names to Buffers that steps change, such as batch norm's statistics.
-    - `frozen`: the same, for weights that are not trained.
-
-    And these:
-
-    - `replayable`: if True, the model's promise that every pass on a batch enqueues the same work, and that
-      its Python has no other effect. Only then is it replayed under `graphs="auto"`.
-    - `loss_count`: a one-element Buffer of floats or integers, into which `forward_backward` writes what its
-      mean counts, before any call of `parameters.ready`. Passes and ranks are weighted by it, not by rows.
-    - `random_state`: a value that JSON can hold. Restoring a snapshot assigns to it.
-    - `axes`: for a weight or buffer that lies in another order in memory, by name, the transposition that
-      gives its usual one. Snapshots store the usual one.
     - `evaluate(stream, batch)`: enqueues a forward pass, and returns the batch's means by name, as
       one-element buffers, or as `Mean`s or `Sum`s of any shape.
-    - `capture`, `needs_room` and `refresh`, all three: for a framework that must capture by itself, as
-      `cudabind.torch.TorchModel` has them.
+    - `replayable`: if True, the model's promise that every pass on a batch enqueues the same work, and that
+      its Python has no other effect. Only then is it replayed under `graphs="auto"`.
+    - `loss_count`: a one-element buffer of floats, int32 or int64, into which `forward_backward` writes what
+      its mean counts, before any call of `parameters.ready`. Passes and ranks are then weighted by it.
+
+    For snapshots:
+
+    - `buffers`: a mapping of names to buffers that steps change, such as batch norm's statistics.
+    - `frozen`: the same, for weights that are not trained. They are stored once, with the weights. All ranks
+      start with rank 0's `buffers` and `frozen`.
+    - `random_state`: any value that JSON can hold, such as a `Random`'s `position`. Restoring assigns to it.
+    - `extra_state`: any value that a callback's state may be. Restoring assigns to it, and a setter that
+      raises refuses the snapshot.
+    - `axes`: for a weight or buffer that lies in another order in memory, by name, the transposition that
+      gives its usual order, in which it is stored.
+    - `aliases`, `dtypes` and `loss_prefix`: as a `Snapshot` has them. They are only stored, for
+      `cudabind.torch.state_dict`.
+
+    A framework that must capture graphs by itself has all three of these, as `TorchModel` does:
+
+    - `capture(stream)`: stands in for `stream.capture()`.
+    - `needs_room()`: whether the graphs must be dropped before an eager pass, which would not fit beside
+      them.
+    - `refresh(thorough=, between_steps=, timeout=)`: takes in what the model's user has changed, and returns
+      whether that outdates the graphs. It comes before every pass and snapshot, and is `thorough` once after
+      the solver's caller has had control. With `between_steps`, the gradient is meant to be clear.
     """
 
     @property
@@ -101,7 +115,15 @@ class Model(Protocol):
         """The trained weights and their gradients, on the solver's device."""
 
     def forward_backward(self, stream: Stream, batch: Batch) -> Buffer:
-        """Enqueue: add the batch's mean gradient into `parameters.grads`. Return a one-element loss."""
+        """Enqueue the work that adds the batch's mean gradient into `parameters.grads`.
+
+        Args:
+            stream: The solver's. A model that waits for it cannot be captured in a graph.
+            batch: A tuple or a mapping of buffers.
+
+        Returns:
+            The loss, as a one-element float32 or float64 buffer.
+        """
 
 
 class Evaluating(Protocol):

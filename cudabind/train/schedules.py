@@ -1,4 +1,12 @@
-"""Learning-rate schedules. Each is called with `i`, the number of completed steps, as any function may be."""
+"""Learning-rate schedules, which are functions of `i`, the number of completed steps.
+
+Each raises `ValueError` when it is made with a setting that is out of range.
+
+Examples:
+    >>> rate = train.schedules.Warmup(train.schedules.Step(1.0, 0.5, stepsize=4), steps=2)
+    >>> [rate(i) for i in range(6)]
+    [0.0, 0.5, 1.0, 1.0, 0.5, 0.5]
+"""
 
 import bisect
 import itertools
@@ -15,7 +23,11 @@ Schedule = Callable[[int], float]
 
 @dataclass(frozen=True)
 class Fixed:
-    """`lr`."""
+    """A constant rate.
+
+    Args:
+        lr: The rate.
+    """
 
     lr: float
 
@@ -38,7 +50,13 @@ class _Geometric:
 
 @dataclass(frozen=True)
 class Step(_Geometric):
-    """`lr * gamma ** (i // stepsize)`."""
+    """`lr * gamma ** (i // stepsize)`.
+
+    Args:
+        lr: The first rate.
+        gamma: The factor of each change.
+        stepsize: The steps between two changes.
+    """
 
     stepsize: int
 
@@ -52,7 +70,12 @@ class Step(_Geometric):
 
 @dataclass(frozen=True)
 class Exp(_Geometric):
-    """`lr * gamma ** i`."""
+    """`lr * gamma ** i`.
+
+    Args:
+        lr: The first rate.
+        gamma: The factor of each step.
+    """
 
     def __call__(self, i: int, /) -> float:
         return self.lr * self.gamma**i
@@ -60,7 +83,13 @@ class Exp(_Geometric):
 
 @dataclass(frozen=True)
 class Inv(_Geometric):
-    """`lr * (1 + gamma * i) ** -power`."""
+    """`lr * (1 + gamma * i) ** -power`.
+
+    Args:
+        lr: The first rate.
+        gamma: How much the base grows in each step.
+        power: The exponent of the decay.
+    """
 
     power: float
 
@@ -74,7 +103,13 @@ class Inv(_Geometric):
 
 @dataclass(frozen=True)
 class MultiStep(_Geometric):
-    """`lr * gamma ** k`, where `k` counts the milestones that `i` has reached."""
+    """`lr * gamma ** k`, where `k` counts the milestones that `i` has reached.
+
+    Args:
+        lr: The first rate.
+        gamma: The factor of each change.
+        milestones: The iterations at which the rate changes, in rising order.
+    """
 
     milestones: Sequence[int]
 
@@ -91,7 +126,13 @@ class MultiStep(_Geometric):
 
 @dataclass(frozen=True)
 class Poly:
-    """`lr * (1 - i / max_iter) ** power`. It stays at its last value after `max_iter`."""
+    """`lr * (1 - i / max_iter) ** power`.
+
+    Args:
+        lr: The first rate.
+        power: The exponent of the decay. With 1 it is linear.
+        max_iter: The iteration from which the rate stays at its last value.
+    """
 
     lr: float
     power: float
@@ -108,7 +149,13 @@ class Poly:
 
 @dataclass(frozen=True)
 class Sigmoid:
-    """`lr / (1 + exp(-gamma * (i - stepsize)))`. It rises, or with a negative `gamma` falls."""
+    """`lr / (1 + exp(-gamma * (i - stepsize)))`.
+
+    Args:
+        lr: The highest rate.
+        gamma: The steepness. The rate rises if this is positive, and falls if it is negative.
+        stepsize: The iteration at which the rate is half of `lr`.
+    """
 
     lr: float
     gamma: float
@@ -126,7 +173,13 @@ class Sigmoid:
 
 @dataclass(frozen=True)
 class Cosine:
-    """Half a cosine, from `lr` down to `final_lr` at `max_iter`, where it stays."""
+    """Half a cosine, from `lr` down to `final_lr`.
+
+    Args:
+        lr: The first rate.
+        max_iter: The iteration from which the rate stays at `final_lr`.
+        final_lr: The last rate.
+    """
 
     lr: float
     max_iter: int
@@ -145,7 +198,13 @@ class Cosine:
 
 @dataclass(frozen=True)
 class Warmup:
-    """A rate or a schedule, times a factor that rises evenly from `start` to 1 over the first `steps`."""
+    """A rate or a schedule, times a factor that rises linearly to 1.
+
+    Args:
+        lr: A number, or a schedule, which is called with the same `i`.
+        steps: The iteration at which the factor reaches 1.
+        start: The factor in the first step.
+    """
 
     lr: float | Schedule
     steps: int

@@ -21,16 +21,36 @@ _MOST_USUAL_CHANNELS = 4
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Transform:
-    """`(pixel - mean) * scale`, or `(pixel - mean) / std`, after a crop and a mirror, in one kernel.
+    """Settings of the kernel with which a `Prefetcher` crops, mirrors, normalises and transposes images.
 
-    `crop` is a side, or a height and a width. In training its place is random, and `mirror` flips half of
-    the images left to right. Otherwise the crop is centred, and nothing is flipped.
+    Pixels may be uint8, uint16, int16, float16 or float32, and the arithmetic is in float32. The images' size
+    may change from batch to batch, unless `mean` or `std` is a whole image. Flat rows stay flat, and cannot
+    be cropped or mirrored. A list with an array for each row cannot be transformed.
 
-    `mean` and `std` are in the pixels' own units, as one value or one a channel. Either may also be an
-    image like the source's, which is cropped and flipped with them.
+    Args:
+        crop: A side, or a height and a width. The place is uniformly random.
+        mirror: Whether to flip half of the images left to right.
+        mean: Is subtracted, in the pixels' own units. One value, one a channel, or an image like the
+            source's, which is cropped and flipped with them.
+        scale: Gives `(pixel - mean) * scale`.
+        std: Gives `(pixel - mean) / std`, and may have any of the mean's forms.
+        dtype: Of the result. It is float32, float16, or `"bfloat16"` with that extra.
+        training: If False, the crop is centred and nothing is flipped.
+        layout: Of the source's images. None means HWC, but refuses images that look like CHW. Images without
+            a channel axis get one.
+        out_layout: Of the result.
 
-    Images come as `layout`, or without a channel axis, and leave as `out_layout` in `dtype`. No layout
-    means HWC, but refuses images that look like CHW. Flat rows stay flat, and cannot be cropped or mirrored.
+    Raises:
+        ValueError: Both `scale` and `std` are given, or a setting is out of range.
+        TypeError: `dtype` is none of the three.
+
+    Examples:
+        >>> stream, images = cb.Device("host").stream(), np.full((2, 8, 8, 3), 30, "uint8")
+        >>> transform = train.Transform(crop=4, mean=10, std=5)
+        >>> with train.Prefetcher(train.ArraySource(images, 2), stream, transform=transform) as batches:
+        ...     x = stream.download(next(batches)[0])
+        >>> x.shape, x.max().item()
+        ((2, 3, 4, 4), 4.0)
     """
 
     crop: int | tuple[int, int] | None = None

@@ -4,7 +4,7 @@ import fnmatch
 import math
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
-from typing import Final, Self
+from typing import Any, Final, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -28,14 +28,32 @@ def for_each_real(source: str, twin: Callable[..., None]) -> dict[str, Kernel]:
 
 
 class Parameters:
-    """Named weights and gradients, as views of two flat buffers that start as zeros. Waits for that.
+    """Named weights and gradients, as views of two flat buffers. Waits until those are zeroed.
 
     Each parameter is padded to a multiple of 256 bytes. The padding stays zero, so that an update or a
-    collective can treat `weights` or `grads` as one array. `dtype` is float32 or float64.
+    collective can treat `weights` or `grads` as one array. Each flat buffer is followed by 256 KiB of room
+    for `in_parts`.
 
-    `lr_mult` and `decay_mult` scale the optimizer's rate and decay. Their keys are names, or patterns such
-    as "*.bias", of which the last that matches counts. A parameter to whose gradient nothing was added in
-    a step is left alone in that step.
+    Args:
+        device: Where they are allocated.
+        shapes: Each parameter's shape, by name.
+        dtype: float32 or float64.
+        lr_mult: Factors of the optimizer's rate. A key is a name, or a pattern such as "*.bias". The last key
+            that matches counts.
+        decay_mult: Factors of the optimizer's weight decay, with the same kind of keys.
+
+    Attributes:
+        weights: All weights, flat.
+        grads: All gradients, laid out as `weights`. They are cleared to -0.0, which marks them as unused.
+
+    Raises:
+        TypeError: `dtype` is another.
+        ValueError: A key matches no parameter.
+
+    Examples:
+        >>> parameters = train.Parameters("host", {"w": (3, 2), "b": 2}, decay_mult={"b": 0})
+        >>> parameters.weight("w").shape, parameters.span("b")
+        ((3, 2), slice(64, 66, None))
     """
 
     def __init__(
@@ -47,15 +65,15 @@ class Parameters:
         lr_mult: Mapping[str, float] | None = None,
         decay_mult: Mapping[str, float] | None = None,
     ) -> None:
-        self.device: Final = Device(device)
-        self.dtype: Final = np.dtype(dtype)
+        self.device: Final[Device] = Device(device)
+        self.dtype: Final[np.dtype[Any]] = np.dtype(dtype)
         if self.dtype.name not in REALS:
             raise TypeError(f"parameters must be {' or '.join(REALS)}, not {self.dtype}")
-        self.shapes: Final = MappingProxyType(
+        self.shapes: Final[Mapping[str, tuple[int, ...]]] = MappingProxyType(
             {name: tuple(np.atleast_1d(shape).tolist()) for name, shape in shapes.items()}
         )
-        self.lr_mult: Final = self._by_name("lr_mult", lr_mult or {})
-        self.decay_mult: Final = self._by_name("decay_mult", decay_mult or {})
+        self.lr_mult: Final[Mapping[str, float]] = self._by_name("lr_mult", lr_mult or {})
+        self.decay_mult: Final[Mapping[str, float]] = self._by_name("decay_mult", decay_mult or {})
         step = ALIGNMENT // self.dtype.itemsize
         self._spans: dict[str, slice] = {}
         end = 0
@@ -66,8 +84,8 @@ class Parameters:
             end += -(-math.prod(shape) // step) * step
         room = end + (MOST_PARTS - 1) * step
         self._padded = self.device.zeros(room, self.dtype), self.device.empty(room, self.dtype)
-        self.weights: Final = self._padded[0][:end]
-        self.grads: Final = self._padded[1][:end]
+        self.weights: Final[Buffer] = self._padded[0][:end]
+        self.grads: Final[Buffer] = self._padded[1][:end]
         self._listener: Callable[[Sequence[str]], object] | None = None  # a solver's, for `ready`
         with self.device.stream() as stream:
             stream.fill(self._padded[1], UNTOUCHED)
@@ -82,7 +100,11 @@ class Parameters:
         return MappingProxyType(factors)
 
     def span(self, name: str) -> slice:
-        """Where a parameter lies in the flat buffers, without its padding."""
+        """Where a parameter lies in the flat buffers, without its padding.
+
+        Raises:
+            KeyError: There is no parameter of this name.
+        """
         if name not in self._spans:
             raise KeyError(f"no parameter {name!r}; there are: {', '.join(self._spans)}")
         return self._spans[name]
@@ -99,9 +121,13 @@ class Parameters:
         return self._view(self.grads, name)
 
     def ready(self, *names: str) -> None:
-        """For `forward_backward` to say that it has enqueued its last addition to these gradients.
+        """Say in `forward_backward` that its last addition to these gradients is enqueued. Never waits.
 
-        Ranks may then share them during the rest of the pass, which must not use them. A model need not tell.
+        Ranks may then exchange them during the rest of the pass, which must not use them. The call is
+        optional.
+
+        Raises:
+            KeyError: There is no parameter of such a name.
         """
         for name in names:
             self.span(name)
@@ -109,7 +135,11 @@ class Parameters:
             self._listener(names)
 
     def in_parts(self, count: int) -> tuple[Buffer, Buffer]:
-        """Views of `weights` and `grads` as `count` equal, aligned rows, with more padding at the end."""
+        """Views of `weights` and `grads` as `count` equal, aligned rows, padded at the end. Never waits.
+
+        Raises:
+            ValueError: `count` is not from 1 to 1,024.
+        """
         if not 1 <= count <= MOST_PARTS:
             raise ValueError(f"the weights can be split into 1 to {MOST_PARTS} parts, not {count}")
         step = ALIGNMENT // self.dtype.itemsize

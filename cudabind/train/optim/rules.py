@@ -17,11 +17,19 @@ _LEAST_EPS = float(np.finfo(np.float32).tiny)  # less would round to 0, and 0 / 
 
 @dataclass(frozen=True)
 class Optimizer:
-    """The settings that all rules share.
+    """The base of the update rules, with the settings that they share. Its state belongs to the solver.
 
-    `lr` is a number, or a function of the number of completed steps. A gradient whose L2 norm over all
-    parameters exceeds `clip_norm` is scaled down to it. Then `weight_decay` times the parameter's
-    `decay_mult` times `w`, or for "L1" `sign(w)`, is added.
+    In the rules' formulas, `w` is a weight, `g` its clipped gradient with the decay added, and `a` the rate
+    times the parameter's `lr_mult`. All state starts at zero.
+
+    Args:
+        lr: The rate, or a function of the number of completed steps that gives it.
+        weight_decay: This, times the parameter's `decay_mult`, times `w`, is added to the clipped gradient.
+        regularization: With "L1", the decay uses `sign(w)` in place of `w`.
+        clip_norm: A gradient whose L2 norm over all parameters exceeds this is scaled down to it.
+
+    Raises:
+        ValueError: A setting is out of range.
     """
 
     lr: float | Schedule
@@ -50,7 +58,11 @@ class Optimizer:
         within(_LEAST_EPS, math.inf, "eps", self._constants()[2])
 
     def rate(self, iteration: int) -> float:
-        """The learning rate after `iteration` completed steps."""
+        """The learning rate after `iteration` completed steps.
+
+        Raises:
+            ValueError: The schedule gave a rate that is negative or not finite.
+        """
         rate = self.lr(iteration) if callable(self.lr) else self.lr
         if not 0 <= rate < math.inf:
             raise ValueError(f"lr must be finite and not negative, but is {rate} at iteration {iteration}")
@@ -70,7 +82,11 @@ class Optimizer:
 
 @dataclass(frozen=True)
 class SGD(Optimizer):
-    """`h = momentum * h + a * g`, then `w -= h`. Without momentum it has no state."""
+    """`h = momentum * h + a * g`, then `w -= h`. The shared settings are `Optimizer`'s.
+
+    Args:
+        momentum: How much of `h` a step keeps. With 0, the rule has no state.
+    """
 
     momentum: float = 0.0
 
@@ -82,7 +98,11 @@ class SGD(Optimizer):
 
 @dataclass(frozen=True)
 class Nesterov(SGD):
-    """`h = momentum * h + a * g`, then `w -= momentum * h + a * g`."""
+    """`h = momentum * h + a * g`, then `w -= momentum * h + a * g`. The shared settings are `Optimizer`'s.
+
+    Args:
+        momentum: How much of `h` a step keeps.
+    """
 
     momentum: float = 0.9
 
@@ -91,7 +111,11 @@ class Nesterov(SGD):
 
 @dataclass(frozen=True)
 class AdaGrad(Optimizer):
-    """`h += g * g`, then `w -= a * g / (sqrt(h) + eps)`."""
+    """`h += g * g`, then `w -= a * g / (sqrt(h) + eps)`. The shared settings are `Optimizer`'s.
+
+    Args:
+        eps: Keeps the divisor above 0.
+    """
 
     _: KW_ONLY
     eps: float = 1e-8
@@ -101,7 +125,14 @@ class AdaGrad(Optimizer):
 
 @dataclass(frozen=True)
 class RMSProp(Optimizer):
-    """`h = rho * h + (1 - rho) * g * g`, then `w -= a * g / (sqrt(h) + eps)`."""
+    """`h = rho * h + (1 - rho) * g * g`, then `w -= a * g / (sqrt(h) + eps)`.
+
+    The shared settings are `Optimizer`'s.
+
+    Args:
+        rho: How much of `h` a step keeps.
+        eps: Keeps the divisor above 0.
+    """
 
     rho: float = 0.99
     _: KW_ONLY
@@ -112,9 +143,13 @@ class RMSProp(Optimizer):
 
 @dataclass(frozen=True)
 class AdaDelta(Optimizer):
-    """`d = g * sqrt((s + eps) / (h + eps))`, then `w -= a * d`.
+    """`d = g * sqrt((s + eps) / (h + eps))`, then `w -= a * d`. The shared settings are `Optimizer`'s.
 
     `h` is a running mean of `g * g` that includes this step, and `s` one of `d * d` that does not.
+
+    Args:
+        rho: How much of `h` and `s` a step keeps.
+        eps: Keeps both sides of the quotient above 0.
     """
 
     lr: float | Schedule = 1.0
@@ -129,7 +164,13 @@ class AdaDelta(Optimizer):
 class Adam(Optimizer):
     """`w -= a * sqrt(1 - beta2**t) / (1 - beta1**t) * m / (sqrt(v) + eps)`, as in Caffe.
 
-    `m` and `v` are running means of `g` and `g * g`, and `t` counts the updates from 1.
+    `m` and `v` are running means of `g` and `g * g`, and `t` counts the updates from 1. The shared settings
+    are `Optimizer`'s.
+
+    Args:
+        beta1: How much of `m` a step keeps.
+        beta2: How much of `v` a step keeps.
+        eps: Keeps the divisor above 0.
     """
 
     beta1: float = 0.9
@@ -142,9 +183,16 @@ class Adam(Optimizer):
 
 @dataclass(frozen=True)
 class AdamW(Adam):
-    """Adam as in torch's AdamW. The decay, times `a`, is taken from the weights and never enters `g`.
+    """torch's AdamW. The other settings are `Adam`'s.
 
-    `eps` is added after the correction of `v`, not before, and `t` counts each parameter's own updates.
+    Unlike in `Adam`, `eps` is added after the correction of `v`, and `t` counts each parameter's own updates.
+
+    Args:
+        weight_decay: The decay, times `a`, is taken from the weights, and never enters `g`.
+
+    Examples:
+        >>> train.AdamW(train.schedules.Cosine(0.5, max_iter=100), clip_norm=1.0).rate(50)
+        0.25
     """
 
     _: KW_ONLY

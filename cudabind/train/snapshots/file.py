@@ -40,11 +40,15 @@ class RankState:
     losses: list[float]
     """Those over which its loss is smoothed."""
     random_state: Any
+    """Its model's `random_state`."""
     buffers: Arrays
+    """Its model's buffers, by name."""
     exchange: Arrays = field(default_factory=dict)
     """What the exchange keeps, if anything."""
     batch_size: int | None = None
+    """The rows of its full batches, if they came from a prefetcher."""
     batches_per_epoch: int | None = None
+    """Of its source, if that is known."""
     data: dict[str, Any] | None = None
     """The length and the order of its data, and its first unseen row, as far as the source tells them."""
     states: dict[str, Arrays] = field(default_factory=dict)
@@ -56,6 +60,7 @@ class Snapshot:
     """All that resuming needs. Get one from `Solver.snapshot` or `Snapshot.read`."""
 
     iteration: int
+    """The steps that had been taken."""
     updates: int
     """The steps that were not skipped."""
     rule: str
@@ -65,6 +70,7 @@ class Snapshot:
     optimizer: Arrays
     """By "slot/name"."""
     ranks: list[RankState]
+    """Each rank's own state, by rank."""
     frozen: list[str] = field(default_factory=list)
     """The names of the weights that are not trained."""
     aliases: dict[str, str] = field(default_factory=dict)
@@ -75,14 +81,28 @@ class Snapshot:
     """How the names of a loss module's entries start. Empty without one, and None if that is not known."""
 
     def callback_state(self, name: str) -> Any:
-        """What `state_dict` gave on rank 0, for the callback whose class has this name. A new copy."""
+        """A new copy of what a callback's `state_dict` gave on rank 0.
+
+        Args:
+            name: The name of the callback's class.
+
+        Raises:
+            KeyError: The snapshot has no such state.
+        """
         states = _within(CALLBACK, self.ranks[0].states)
         if (packed := states.get(name, states.get(f"cudabind.{name}"))) is None:
             raise KeyError(f"the snapshot has no state for a callback {name!r}, only for {list(states)}")
         return unpack(packed)
 
     def write(self, path: str | os.PathLike[str]) -> None:
-        """Blocks until the file is on the disk. Whatever goes wrong, `path` holds the old file or the new."""
+        """Write a file, and wait until it is on the disk.
+
+        Args:
+            path: Whatever goes wrong, this holds the old file or the new one.
+
+        Raises:
+            SnapshotError: The file cannot be written.
+        """
         with writing(path):
             self._save(path, None).result()
 
@@ -133,7 +153,11 @@ class Snapshot:
 
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> Self:
-        """Read and check a whole file, and block until that is done. Needs no device."""
+        """Read and check a whole file, and wait until that is done. Needs no device.
+
+        Raises:
+            SnapshotError: The file is unreadable or corrupt, is no snapshot, or has a newer format.
+        """
         return cls._load(path, None)
 
     @classmethod

@@ -22,14 +22,22 @@ if TYPE_CHECKING:
 
 
 class Evaluate(Callback):
-    """Evaluates `every` so many steps and at the end, and reports the metrics.
+    """Evaluates the model during training and at its end, and reports the metrics to the other callbacks.
 
-    `batches` is a `Prefetcher`, of which the first epoch is taken each time, or a list of batches.
-    `count` limits them. `at_start` also evaluates the untrained model. A stop abandons an evaluation.
-    Each one waits for the stream.
+    Each evaluation waits for the stream. A stop abandons it.
 
-    With `sharded`, each rank scores its own batches with rank 0's model, and gets the metrics over all of
-    them. That is the default if the prefetcher's source has a `size` above 1. Otherwise only rank 0 does.
+    Args:
+        batches: A `Prefetcher` other than the solver's, whose first epoch is taken each time, or a list of
+            batches of buffers.
+        every: The steps between two evaluations. With None there are none in between.
+        count: The most batches to take.
+        at_start: Whether to evaluate the untrained model too.
+        sharded: Whether each rank scores its own batches, with rank 0's weights and buffers, and gets the
+            metrics over all of them. That is the default if the prefetcher's source has a `size` above 1.
+            Otherwise rank 0 evaluates alone, and only its callbacks get `on_metrics`.
+
+    Raises:
+        TypeError: `batches` is an iterator, which could be read only once.
     """
 
     def __init__(
@@ -119,9 +127,11 @@ def _brief(value: Any) -> str:
 
 
 class Log(Callback):
-    """On rank 0, writes a line `every` so many steps, and one for each evaluation. It never waits.
+    """On rank 0, writes the smoothed loss and the rate, and each evaluation's metrics. Never waits.
 
-    `write` takes a line, as `print`, `logger.info` and `tqdm.write` do.
+    Args:
+        every: The steps between two lines.
+        write: Takes a line, as `print`, `logger.info` and `tqdm.write` do.
     """
 
     def __init__(self, every: int = 100, *, write: Callable[[str], object] = print) -> None:
@@ -140,7 +150,14 @@ class Log(Callback):
 
 
 class Progress(Callback):
-    """On rank 0, a progress bar with the smoothed loss and the latest metrics. `settings` go to tqdm."""
+    """On rank 0, shows a progress bar with the smoothed loss and the latest metrics. Never waits.
+
+    Args:
+        **settings: They are passed to tqdm.
+
+    Raises:
+        Unavailable: tqdm is missing. Install the `progress` extra.
+    """
 
     def __init__(self, **settings: Any) -> None:
         try:
@@ -181,7 +198,15 @@ class Progress(Callback):
 
 
 class History(Callback):
-    """Keeps `steps`, the result of `every` so many steps, and `metrics`, what was reported by iteration."""
+    """Keeps the steps' results and the metrics. Never waits.
+
+    Args:
+        every: The steps between two results that are kept.
+
+    Attributes:
+        steps: The results, oldest first.
+        metrics: What was reported, by iteration and then by name.
+    """
 
     def __init__(self, every: int = 1) -> None:
         self._every = at_least(1, "every", every)

@@ -18,13 +18,14 @@ EACH_ITS_OWN = "give each worker its own, with callbacks=lambda worker: [...]"
 
 
 class Callback:
-    """Override what you need. A solver calls its callbacks in their order, on its thread, outside any graph.
+    """The base of a solver's callbacks. Override the methods that you need.
 
-    The three `on_step_start`, `on_gradients_ready` and `on_step_end` are called as a step is enqueued: work
-    that they put on `solver.stream`, or do on a `TorchModel`'s module, runs at that point of the step.
+    A solver calls its callbacks in their order, on its own thread, and outside any graph. `on_step_start`,
+    `on_gradients_ready` and `on_step_end` are called as a step is enqueued. Work that they put on
+    `solver.stream`, or do on a `TorchModel`'s module, runs at that point of the step.
 
-    Give it `state_dict()` and `load_state_dict(state)` to have its state in snapshots. A resumed solver loads
-    the state after every `on_attach`.
+    A callback with `state_dict()` and `load_state_dict(state)` has its state in snapshots. A resumed solver
+    loads the state after every `on_attach`.
     """
 
     def on_attach(self, solver: Solver) -> None:

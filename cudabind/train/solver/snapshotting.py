@@ -24,13 +24,27 @@ if TYPE_CHECKING:
 
 
 class Snapshots(Callback):
-    """Snapshots `every` so many steps, at the end of `solve` and on a stop. Every rank needs one.
+    """A callback that writes snapshots during training, at the end of `solve`, and on a stop.
 
-    The state is copied as by `save_tensors`. Another thread writes `<prefix>_<iteration>.safetensors`, and
-    then deletes all but the last `keep`; None keeps all. A failure is raised at the end of a later step.
-    A snapshot with non-finite weights displaces no sound one. With `resume`, the solver starts from the
-    folder's latest sound snapshot, if it has one. `seek` is as for `Solver.restore`. A solver is refused
-    while another run is using the same folder and prefix.
+    Every rank needs one. A step waits only while the state is copied, as by `save_tensors`, and for an
+    earlier snapshot's write. Another thread writes `<prefix>_<iteration>.safetensors`.
+
+    Building the solver raises `SnapshotError` if the folder cannot be written, if another live run uses the
+    same folder and prefix, or if the state cannot be stored or resumed. The first step raises it if the
+    folder has a sound snapshot that is ahead of the run, and would be lost. A failed write is raised at the
+    end of a later step.
+
+    Args:
+        folder: It is created if it is missing. Other files in it are left alone.
+        every: The steps between two snapshots. With None there are none in between.
+        keep: How many of the latest stay after each write. None keeps all. A snapshot with non-finite weights
+            displaces no sound one.
+        resume: Whether building the solver restores the folder's latest sound snapshot, if it has one.
+        seek: As for `Solver.restore`.
+        prefix: The start of the files' names.
+
+    Raises:
+        ValueError: `prefix` is empty or has a slash.
     """
 
     def __init__(
@@ -45,7 +59,7 @@ class Snapshots(Callback):
     ) -> None:
         if not prefix or os.sep in prefix:
             raise ValueError(f"prefix must be the start of a file's name, not {prefix!r}")
-        self.folder: Final = expanded(folder).absolute()
+        self.folder: Final[Path] = expanded(folder).absolute()
         self._every = None if every is None else at_least(1, "every", every)
         self._files = Folder(self.folder, prefix, None if keep is None else at_least(1, "keep", keep))
         self._resume, self._seek = resume, seek
@@ -62,11 +76,19 @@ class Snapshots(Callback):
         return list(self._files.by_iteration().values())
 
     def request(self) -> None:
-        """Ask for a snapshot after the current step. Safe from any thread, and from a signal handler."""
+        """Ask for a snapshot after the current step, or with several ranks at most nine steps later.
+
+        It never waits, and is safe from any thread and from a signal handler, as for Caffe's SIGHUP.
+        """
         self._requested = True
 
     def wait(self, timeout: float | None = None) -> None:
-        """Wait for the write that is under way, and raise its failure."""
+        """Wait for the write that is under way, as the end of `solve` and `close` do.
+
+        Raises:
+            SnapshotError: The write failed.
+            Timeout: It took more than `timeout` seconds.
+        """
         if (writing := self._writing) is not None:
             wait_until(
                 lambda seconds: wait([writing], seconds).done, timeout, what=f"the writer of {self.folder}"

@@ -43,23 +43,59 @@ _STEPS_BETWEEN_COMPARISONS = 500  # of the ranks' weights
 
 
 class Solver:
-    """Trains a model on batches of buffers, such as a `Prefetcher` yields.
+    """Trains a model. Each step takes batches, runs the model's passes, and updates the weights.
 
-    A step averages `iter_size` batches, and updates the weights. With `graphs="auto"` it is replayed as a
-    graph where that is known to give the same: for a `TorchModel` while guards show it, and for a model that
-    declares itself `replayable`. `True` is your promise of that for any model, and `False` keeps every step
-    eager. A step waits for the device only if `run_ahead` earlier steps are still pending. `timeout` bounds
-    those waits; a `Prefetcher` has its own for batches.
+    The solver keeps alive all that it was given, and its graphs keep their batches until `close`. Leaving a
+    `with` block first settles and waits for the pending steps, unless something has raised.
 
-    A step whose gradient is not finite changes no weight. That raises `NonFiniteGradient` a few steps later,
-    or with `nonfinite="warn"` warns. `cancel`, `stop`, and with `signals` Ctrl-C and SIGTERM, end a call
-    between two steps. The loss is smoothed over `average_loss` steps. The solver keeps alive all that it was
-    given, and its graphs keep their batches until `close`.
+    Building a solver loads kernels, which may wait for the device. With `comm`, every rank must build one,
+    and waits for the others while they compare their settings and receive rank 0's weights and buffers.
 
-    With `comm`, every rank must build a solver. That checks that their settings agree, broadcasts rank 0's
-    weights, and waits for them. Steps then share through `exchange`, by default `AverageGradients`.
-    A rank whose batches have ended takes part without rows, until those of all have. Under NCCL, worker
-    threads may also wait for each other, and for their stream, with the communicator's timeout.
+    Args:
+        model: What is trained.
+        batches: Batches of buffers, such as a `Prefetcher` for `stream` yields.
+        optimizer: An update rule, or a `cudabind.torch.TorchOptimizer`.
+        stream: Where the steps are enqueued.
+        comm: This rank's communicator, for data-parallel training.
+        exchange: How the ranks share what they learn. With several, the default is `AverageGradients()`.
+        max_iter: The iteration at which `solve` ends.
+        iter_size: The batches of a step. Their gradients are averaged by their counts, and then clipped. At
+            the end of the data, a step takes what is left.
+        average_loss: The steps over which the loss is smoothed.
+        callbacks: They are called in this order.
+        cancel: Setting this event stops the solver, as `stop` does.
+        signals: Whether Ctrl-C and SIGTERM are held until a step's end, and stop the solver there.
+        nonfinite: Whether a step with a non-finite gradient raises `NonFiniteGradient` or gives a
+            `RuntimeWarning`. Either way it changes no weight.
+        graphs: With "auto", steps are replayed as graphs where that is known to give the same result. True is
+            your promise of that for any model, and False keeps every step eager.
+        run_ahead: A step waits for the device only if this many are pending, or on a worker if steps are
+            slow.
+        timeout: The most seconds for each of those waits. A `Prefetcher` has its own for batches.
+
+    Attributes:
+        rank: The communicator's rank, or 0 without one.
+
+    Raises:
+        TypeError: The model, the optimizer, the exchange or a callback is of the wrong kind.
+        ValueError: The model or the prefetcher does not belong to `stream`, or the ranks would train on the
+            same rows. Or the ranks differ in their optimizer, exchange, `max_iter`, `iter_size`, `nonfinite`,
+            `graphs`, `run_ahead` or `Snapshots`, or in the names, shapes, dtypes or factors of their
+            parameters and buffers. The message shows both values. Functions are compared by name only.
+
+    Examples:
+        >>> stream = cb.Device("host").stream()
+        >>> class Slope:
+        ...     parameters, loss = train.Parameters("host", {"w": 1}), stream.device.zeros(1, "float32")
+        ...
+        ...     def forward_backward(self, stream, batch):
+        ...         stream.copy(self.parameters.grad("w"), batch[0])
+        ...         return self.loss
+        >>> batches = [(stream.upload(np.float32([2])),)] * 3
+        >>> with train.Solver(Slope(), batches, train.SGD(0.5), stream=stream) as solver:
+        ...     solver.solve()
+        >>> solver.iteration, stream.download(Slope.parameters.weight("w")).item()
+        (3, -3.0)
     """
 
     def __init__(
@@ -87,15 +123,15 @@ class Solver:
         self._skips, graphs = Skips(nonfinite, getattr(model, "_scales_loss", False)), _checked(graphs)
         if comm is not None:
             self._framework._join(comm.size)
-        self.model: Final = model
-        self.batches: Final = batches
-        self.optimizer: Final = optimizer
-        self.stream: Final = stream
-        self.comm: Final = comm
-        self.rank: Final = 0 if comm is None else comm.rank
-        self.iter_size: Final = at_least(1, "iter_size", iter_size)
-        self.timeout: Final = timeout
-        self.max_iter = None if max_iter is None else at_least(0, "max_iter", max_iter)
+        self.model: Final[Model] = model
+        self.batches: Final[Iterable[Batch]] = batches
+        self.optimizer: Final[Optimizer] = optimizer
+        self.stream: Final[Stream] = stream
+        self.comm: Final[Comm | None] = comm
+        self.rank: Final[int] = 0 if comm is None else comm.rank
+        self.iter_size: Final[int] = at_least(1, "iter_size", iter_size)
+        self.timeout: Final[float | None] = timeout
+        self.max_iter: int | None = None if max_iter is None else at_least(0, "max_iter", max_iter)
         """The iteration at which `solve` ends. Can be set, alike on all ranks."""
         self._hooks = Hooks(callbacks := list(callbacks))
         self._stepping = self._broken_off = self._closed = self._alone = self._had_rows = False
@@ -287,7 +323,7 @@ class Solver:
 
     @property
     def graphs(self) -> bool | Literal["auto"]:
-        """As it was given. Setting it drops the model's graphs, so that its Python runs again."""
+        """As it was given. Setting it, even to its value, drops the model's graphs, but not an exchange's."""
         return self._graphs
 
     @graphs.setter
@@ -328,22 +364,41 @@ class Solver:
 
     @property
     def bytes_sent(self) -> int:
-        """What this rank's steps have sent to the others, counted as a ring moves it."""
+        """What this rank's steps have sent to the others, counted as a ring of N ranks moves it.
+
+        That is 2(N - 1)/N of an all-reduce's buffer, and (N - 1)/N of any other collective's whole buffer.
+        Padding and each step's control all-reduce count. The start-up, snapshots, comparisons of the replicas
+        and NCCL's own framing do not.
+        """
         return 0 if self._traffic is None else self._traffic.bytes_sent
 
     def stop(self) -> None:
-        """End the `step` or `solve` that is under way, or else the next. Safe from any thread."""
+        """End the `step` or `solve` that is under way, or else the next. Never waits, and is thread-safe."""
         self._stop_requests.asked = True
 
     def step(self, n: int = 1) -> int:
-        """Enqueue `n` steps, or fewer if the batches end or it is stopped. Return how many that was.
+        """Enqueue steps. Waits for batches, for the device as `run_ahead` requires, and after a stop.
 
-        Waits for batches, and for the device as `run_ahead` requires. After a stop it waits for the stream.
+        After an exception from a source, a schedule or a callback, the next call goes on without losing a
+        batch. One from an eager pass of the model, or from `on_gradients_ready`, discards that step's batches
+        and gradient. Under NCCL, worker threads may also wait for each other and for their stream, with the
+        communicator's timeout.
+
+        Args:
+            n: How many. `max_iter` does not limit them.
+
+        Returns:
+            The number of steps, which is less than `n` if the batches ended or the solver was stopped.
+
+        Raises:
+            NonFiniteGradient: An earlier step was skipped for its gradient. The solver can go on.
+            CaptureError: `graphs` is True, and the step cannot be captured.
+            Timeout: The device, the prefetcher or another rank took too long.
         """
         return self._run(at_least(0, "n", n), solving=False)
 
     def solve(self) -> None:
-        """Step until `max_iter`, the end of the batches or a stop, and wait for the stream."""
+        """Step until `max_iter`, the end of the batches or a stop, and wait. Raises as `step` does."""
         self._run(math.inf, solving=True)
 
     def settle(self) -> None:
@@ -351,6 +406,9 @@ class Solver:
 
         The weights have all that each rank has learned, and the buffers are those of the first that has had
         rows. The end of `solve`, of the batches and of a `with` block do that, and so does a stop.
+
+        Raises:
+            ValueError: The ranks' weights have drifted apart, or a step is under way.
         """
         self._settle(asked=True)
 
@@ -381,7 +439,15 @@ class Solver:
             self._replicas.take_rank_0s()
 
     def synchronize(self, timeout: float | None = None) -> None:
-        """Wait for the stream, and pass on the results of all steps."""
+        """Wait for the stream, and pass the results of all steps to the callbacks.
+
+        Args:
+            timeout: The most seconds to wait. By default the solver's.
+
+        Raises:
+            NonFiniteGradient: A step was skipped for its gradient.
+            Timeout: The stream took too long.
+        """
         self._require_open()
         self._steady.leave_core()
         with self._framework._solver_call():
@@ -390,16 +456,28 @@ class Solver:
             self._collect(0)
 
     def read_loss(self, timeout: float | None = None) -> float:
-        """Wait for the stream, and return this rank's smoothed loss."""
+        """Wait as `synchronize` does, and return this rank's smoothed loss.
+
+        Raises:
+            ValueError: No step has given a loss yet.
+        """
         self.synchronize(timeout)
         if (loss := self.loss) is None:
             raise ValueError("there is no loss before the first step")
         return loss
 
     def evaluate(self, batches: Iterable[Batch]) -> dict[str, Any]:
-        """Return the means of the model's `evaluate` over all that these batches count, on this rank. Waits.
+        """Run the model's `evaluate` on this rank's batches, and wait for the result.
 
-        Of a `Prefetcher`, the first epoch is taken. A metric is a float, or a NumPy array.
+        Args:
+            batches: Batches of buffers. Of a `Prefetcher`, the first epoch is taken.
+
+        Returns:
+            Each metric by name, over all that the batches count, as a float or a NumPy array.
+
+        Raises:
+            TypeError: The model has no `evaluate`.
+            ValueError: `batches` is the prefetcher that the solver trains on.
         """
         self._require_open()
         with self._holding_signals(), self._framework._solver_call():
@@ -438,13 +516,21 @@ class Solver:
                 self._run(0, solving=False)
 
     def report(self, metrics: Mapping[str, Any]) -> None:
-        """Pass metrics of this iteration to the callbacks, for the log, the bar and the history."""
+        """Pass metrics of this iteration to the callbacks' `on_metrics`, for the log, bar and history."""
         if not self._closed:
             with self._framework._solver_call():
                 self._hooks.call("on_metrics", self, metrics)
 
     def snapshot(self) -> Snapshot | None:
-        """Wait, and copy all that resuming needs to the host. Every rank calls it; rank 0 gets it."""
+        """Wait, and copy all that resuming needs to the host. Every rank calls it.
+
+        Returns:
+            The snapshot on rank 0, and None on the others.
+
+        Raises:
+            SnapshotError: Some state cannot be stored.
+            ValueError: A step is under way, or the call comes from a callback that only one rank has.
+        """
         with self._between_steps() as outline:
             return self._state.take(outline)
 
@@ -470,7 +556,15 @@ class Solver:
                 yield outline
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Take a snapshot, and wait until it is written, atomically. Every rank calls it; rank 0 writes."""
+        """Take a snapshot, and wait until it is written. Every rank calls it, and rank 0 writes.
+
+        Args:
+            path: Whatever goes wrong, this holds the old file or the new one.
+
+        Raises:
+            SnapshotError: Some state cannot be stored, or the file cannot be written.
+            ValueError: As for `snapshot`.
+        """
         self._require_open()
         with self._holding_signals():
             if (saving := self._start_saving(path)) is not None:
@@ -480,10 +574,21 @@ class Solver:
     def restore(
         self, source: str | os.PathLike[str] | Snapshot, *, weights_only: bool = False, seek: bool = True
     ) -> None:
-        """Go on from a snapshot, or with `weights_only` take just its weights and buffers. Waits.
+        """Go on from a snapshot. Every rank calls it, and waits until it is loaded.
 
-        Every rank calls it. A corrupt, newer or mismatched one raises `SnapshotError`, and changes nothing.
-        `seek=False` leaves the batches where they are, for a source that cannot get to the saved position.
+        All of the snapshot is read and checked before anything changes, in device memory if there is room.
+        The rate, the decay and other settings stay this solver's own.
+
+        Args:
+            source: A file or a `Snapshot`.
+            weights_only: Whether to take just the weights, and rank 0's buffers and `extra_state`. That works
+                with any rule and any number of ranks.
+            seek: With False, the batches stay where they are. That is for other data, and for a source that
+                cannot reach the saved position, such as a shuffling DataLoader without a seed.
+
+        Raises:
+            SnapshotError: The file is unreadable or corrupt, or has a newer format. Or the snapshot differs
+                from this run in a name, a shape, a dtype, the rule or the data.
         """
         self._require_all_ranks("restoring")
         if self._stepping and (self._passes.count or self._peekable.held is not None):
@@ -580,7 +685,10 @@ class Solver:
     def close(self) -> None:
         """Release the graphs and the optimizer's state, but nothing that was passed in.
 
-        It waits only for a snapshot that is being written, and raises if that fails.
+        It waits only for a snapshot that is being written.
+
+        Raises:
+            SnapshotError: That write failed.
         """
         if self._closed:
             return

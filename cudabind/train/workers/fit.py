@@ -45,10 +45,15 @@ class Fitted(Generic[_Model]):
     """What `fit` leaves: rank 0's model or, under a launcher, this process's. Its stream is open and idle."""
 
     model: _Model
+    """What `build` made, trained and still open."""
     history: History
+    """The steps' results, and the test data's metrics."""
     stream: Stream
+    """The model's."""
     rank: int
+    """Of the worker whose model this is."""
     iteration: int
+    """The steps that were taken, with those of a resumed snapshot."""
     stopped: bool
     """Whether a stop ended it early."""
     bytes_sent: int
@@ -56,7 +61,7 @@ class Fitted(Generic[_Model]):
     _owned: ExitStack = field(repr=False)
 
     def close(self) -> None:
-        """Close the model, its stream and its worker's handles. Dropping it does as well."""
+        """Close the model, its stream and its worker's handles, as dropping this does. The model may wait."""
         self._owned.close()
 
     def __enter__(self) -> Self:
@@ -89,21 +94,62 @@ def fit(
     timeout: float = DEFAULT_TIMEOUT,
     **settings: Unpack[_SolverSettings],
 ) -> Fitted[_Model]:
-    """Train the model that `build(worker)` makes, on `workers` threads that take `devices` in turn. Waits.
+    """Train a model on one or several devices, and wait until that is done.
 
-    By default there is a worker for each GPU. Under torchrun, mpirun or srun there is one for each process.
+    It starts a thread for each worker. Under torchrun, mpirun or srun, each process is one worker. Training
+    goes to the data's end unless `epochs`, `max_iter` or `steps` ends it. Failures and stops are as in
+    `run_workers`.
 
-    `data` is a tuple of arrays or a mapping of columns, of which all workers together take `batch_size` rows
-    a step; a source or an iterable, whose batches go to them in turn; or a function that gives a
-    worker's own. Under a launcher, data that is sharded already, as by a `DistributedSampler`, stays so.
-    Training ends after `epochs`, at iteration `max_iter`, or `steps` after the snapshot that it resumes from.
-    With none of these, it goes to the data's end. `test` is evaluated `test_every` so many steps and at the
-    end: by rank 0, or if it is sharded or a function of the worker, by each on its own part.
+    Args:
+        build: Makes a worker's own model. The workers call it one after the other, so that a framework's seed
+            gives the same start each time.
+        data: A tuple of arrays or a mapping of columns, whose rows the workers share. Or a source or an
+            iterable, whose batches go to the workers in turn. Or a function of the worker that gives its own
+            source or iterable. Under a launcher, data that is sharded already is used as it is.
+        optimizer: An update rule, or a `cudabind.torch.TorchOptimizer`.
+        devices: By default every GPU. Without a GPU, give `cb.devices("host")`.
+        workers: By default one for each device. More take the devices in turn. A launcher overrides it.
+        exchange: With several workers, the default is `AverageGradients()`.
+        batch_size: For arrays and columns, the rows of all workers together, and a multiple of their number.
+        shuffle: For arrays and columns, which are shuffled unless this is False.
+        drop_last: For arrays and columns, whether to leave out an epoch's last batch if it is short.
+        epochs: How often to go through the data. A source has its own `epochs` instead, and may be endless.
+        max_iter: The iteration at which training ends.
+        steps: Overrides `max_iter`, and counts from the snapshot that is resumed.
+        transform: As for a `Prefetcher`. The test data gets it with `training=False`.
+        test: Data to evaluate at the end, whose metrics go into the history. Rank 0 evaluates it, or each
+            worker its own part if it is sharded or a function of the worker.
+        test_every: The steps between further evaluations. `test` must then be no iterator.
+        callbacks: A list, which runs on rank 0, or a function that gives each worker's own. A `History` among
+            them replaces the one that keeps every step's result, as a long run may want.
+        seed: For the workers' generators, and the shuffle of arrays, columns or a DataLoader.
+        cancel: Setting this event stops all workers.
+        timeout: The communicator's, in seconds.
+        **settings: `iter_size`, `average_loss`, `nonfinite`, `graphs` and `run_ahead`, as for a `Solver`.
 
-    A list of callbacks runs on rank 0, where with several workers a change to the model raises. A function
-    gives each worker's own. A `History` among them takes the place of the one that keeps every step. The
-    keywords from `iter_size` on are `Solver`'s.
-    Failures and stops are as in `run_workers`.
+    Returns:
+        Rank 0's model and history, or under a launcher this process's. The model is open until this is
+            closed.
+
+    Raises:
+        Unavailable: There is no GPU, and `devices` is not given.
+        TypeError: `build` is a model and not a function, or the data has none of the forms above.
+        ValueError: A setting does not fit the data, the data is sharded for other ranks, or a callback on
+            rank 0 alone has changed the model.
+
+    Examples:
+        >>> class Slope:
+        ...     def __init__(self, worker):
+        ...         self.parameters = train.Parameters(worker.device, {"w": 1})
+        ...         self.loss = worker.device.zeros(1, "float32")
+        ...
+        ...     def forward_backward(self, stream, batch):
+        ...         stream.copy(self.parameters.grad("w"), batch[0])
+        ...         return self.loss
+        >>> data = (np.float32([1, 3]),)  # a row for each worker
+        >>> with train.fit(Slope, data, train.SGD(1), cb.devices("host", 2), batch_size=2) as fitted:
+        ...     fitted.stream.download(fitted.model.parameters.weight("w")).item()
+        -2.0
     """
     if not callable(build) or (hasattr(build, "parameters") and not isinstance(build, type)):
         raise TypeError(

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Final, Generic, TypeVar
 
 from cudabind.comm import DEFAULT_TIMEOUT, Comm
-from cudabind.core import Device, running_time
+from cudabind.core import Device, Stream, running_time
 from cudabind.errors import Aborted, Closed, Error, NcclError, Timeout
 from cudabind.libs import Blas, Random
 from cudabind.train.checks import at_least
@@ -29,18 +29,25 @@ _SECONDS_TO_TIDY, _SECONDS_TO_TIDY_AN_ABORT = 5.0, 0.1
 class Worker:
     """What one worker thread owns. All of it is closed when its function returns.
 
-    `seed` is the run's seed plus the rank. Setting `cancel` stops all workers.
+    Attributes:
+        rank: Its number, from 0.
+        size: The number of workers, in all processes.
+        device: Its device, which may serve other workers too.
+        stream: Its own stream.
+        comm: Its own copy of the communicator.
+        seed: The run's seed plus the rank.
+        cancel: Setting this event stops all workers.
     """
 
     def __init__(self, comm: Comm, seed: int, cancel: threading.Event) -> None:
-        self.rank: Final = comm.rank
-        self.size: Final = comm.size
-        self.device: Final = comm.device
-        self.comm: Final = comm
-        self.seed: Final = seed + comm.rank
-        self.cancel: Final = cancel
+        self.rank: Final[int] = comm.rank
+        self.size: Final[int] = comm.size
+        self.device: Final[Device] = comm.device
+        self.comm: Final[Comm] = comm
+        self.seed: Final[int] = seed + comm.rank
+        self.cancel: Final[threading.Event] = cancel
         self._owned = ExitStack()
-        self.stream: Final = self._owned.enter_context(comm.device.stream(name=f"worker {comm.rank}"))
+        self.stream: Final[Stream] = self._owned.enter_context(comm.device.stream(name=f"worker {comm.rank}"))
 
     @cached_property
     def blas(self) -> Blas:
@@ -61,12 +68,37 @@ def run_workers(
     cancel: threading.Event | None = None,
     timeout: float = DEFAULT_TIMEOUT,
 ) -> list[_Result]:
-    """Call `fn(worker)` on one thread a device, wait for them and their streams, and return the results.
+    """Call a function on one thread for each device, and wait for the threads and their streams.
 
-    A device may be listed more than once. `timeout` is the communicator's. An exception in a worker ends all
-    of them, and the first real cause is raised, with its rank. `cancel`, Ctrl-C and SIGTERM stop the workers'
-    solvers at one iteration. The workers are aborted if that takes more than a few steps and `timeout` or,
-    for `cancel`, a second.
+    An exception in a worker ends all of them, and the first real cause is raised here, with its rank in a
+    note. `cancel`, Ctrl-C and SIGTERM stop the workers' solvers at one iteration.
+
+    The workers are aborted if a stop takes longer than four steps plus `timeout` or, for `cancel`, plus a
+    second. That second also bounds their set-up, and what they do after their solver has stopped, so do
+    longer work once this call has returned. A step's time runs from one step to the next, with what the
+    caller does in between. It is known from the third step on. Up to the sixth, a single slow step counts
+    too, as a second at most.
+
+    Args:
+        devices: A device for each worker. One may be listed more than once.
+        fn: Is called with each `Worker`.
+        seed: Rank 0's seed.
+        cancel: Setting this event stops all workers.
+        timeout: The communicator's, in seconds.
+
+    Returns:
+        What `fn` returned, by rank.
+
+    Raises:
+        Aborted: The workers were told to stop, and did not in time.
+
+    Examples:
+        >>> def work(worker):
+        ...     total = worker.stream.upload([worker.rank + 1])
+        ...     worker.comm.all_reduce(total, stream=worker.stream)
+        ...     return worker.stream.download(total).item()
+        >>> train.run_workers(cb.devices("host", 2), work)
+        [3, 3]
     """
     run = Run(fn, seed, cancel)
     return run.on(join_threads(devices, timeout))

@@ -26,20 +26,49 @@ _STOP_SECONDS = 0.25  # after which a thread that is stuck in its source is aban
 
 
 class Prefetcher:
-    """Loads batches from a source, or from any iterable of ready ones, and uploads them ahead of `stream`.
+    """Loads batches and uploads them, ahead of the stream that uses them.
 
-    Iterating yields batches of device buffers: tuples, or dicts where the source has mappings. Each is ready
-    in `stream`'s order, and is valid for work enqueued there for as long as anything refers to it.
-    The slots are allocated here, and kernels loaded. Only a larger batch, or one that is kept, needs more.
+    Iterating yields batches of device buffers, through all the source's epochs. Each is ready in `stream`'s
+    order, and stays valid for as long as anything refers to it. `len` gives the batches of one epoch, or
+    raises `TypeError` if the source does not say.
 
-    Taking a batch waits until one is loaded, at most `timeout` seconds. An exception from the source is
-    raised in its batch's place, and ends the iteration.
+    Making a prefetcher allocates its slots and loads its kernels, which may wait for the device. It also
+    waits for queued work that writes an `ArraySource`'s arrays, such as a download into pinned memory.
 
-    `transform` is for the first field, or a sequence with one, or None, for each, or a mapping by the batch's
-    keys. `wrap`, such as `torch.from_dlpack`, is called once for each slot's buffers of each shape, and
-    batches are then views of its results.
-    `position` is the batch to start at. `in_place` says whether the GPU gathers an `ArraySource`'s rows
-    itself, which page-locks the arrays; by default it does if that is faster and fits `pinned_limit`.
+    Over a bare DataLoader or list, a second loop raises `ValueError` in place of being empty, or a third if
+    the first began midway. `islice` counts as a loop. Over a source, further loops are just empty.
+
+    Args:
+        source: A source, or any iterable of ready batches.
+        stream: The stream that will use the batches.
+        depth: The number of slots of pinned and device memory, beside one spare.
+        transform: A `Transform` for the first field, a sequence with one or None for each field, or a mapping
+            by the batch's keys.
+        wrap: Makes another framework's array of a buffer, and must share the memory, as `torch.from_dlpack`
+            does. It is called once for each slot and set of shapes if it gives buffers or torch's, CuPy's or
+            NumPy's arrays, and otherwise for every batch. On a host device it makes each batch wait for its
+            data, since a CPU framework computes at once.
+        position: The batch to start at.
+        in_place: Whether the GPU gathers an `ArraySource`'s rows itself, which page-locks the arrays. By
+            default it does where that is faster and fits `pinned_limit`. False locks nothing. True locks
+            every field or raises, and also takes an unpinned tensor or `np.load(path, mmap_mode="r")`.
+        timeout: The most seconds to wait for a batch, or for writes to the arrays.
+
+    Attributes:
+        batch_size: The rows of a full batch.
+        batches_per_epoch: The source's, or None if it has none.
+
+    Raises:
+        TypeError: `source` is a path, an array or a mapping, which each need a source around them.
+        ValueError: A transform does not fit its field, `wrap` copies, or `in_place=True` is not possible.
+        OutOfMemory: The slots do not fit.
+        Timeout: Writes to the arrays did not finish in time.
+
+    Examples:
+        >>> stream = cb.Device("host").stream()
+        >>> with train.Prefetcher(train.ArraySource(np.arange(5), 2), stream) as batches:
+        ...     [stream.download(x).tolist() for (x,) in batches.epoch()]
+        [[0, 1], [2, 3], [4]]
     """
 
     def __init__(
@@ -65,14 +94,14 @@ class Prefetcher:
         self._was_repeatable = not isinstance(source, Source | Iterator)
         source = for_one_reader(_as_source(source))
         self._source: Source | None = source
-        self.stream: Final = stream
+        self.stream: Final[Stream] = stream
         self._timeout = timeout
         self.batches_per_epoch: Final[int | None] = getattr(source, "batches_per_epoch", None)
         self._total_batches = internals_of(source)._total_batches
         self._ranks: int = getattr(source, "size", 1)  # among which the data is split
         if (rows := internals_of(source)._batch_size) is None:
             rows = int(source.fields[0][0][0]) if source.fields else 0
-        self.batch_size: Final = rows  # of a full batch
+        self.batch_size: Final[int] = rows  # of a full batch
         if (length := self.batches_per_epoch) is None:
             length = length_of(source._batches if isinstance(source, IterableSource) else source)
         self._length = length
@@ -158,7 +187,21 @@ class Prefetcher:
         return self
 
     def take(self, *, check: Callable[[], object] | None = None) -> Any:
-        """As `next`. While the source is late, `check` is called every 20 ms, and may raise to give up."""
+        """Return the next batch, as `next` does. Waits until it is loaded, and on a GPU not for its upload.
+
+        An exception from the source is raised in its batch's place, and ends the iteration. A failed
+        collective on `stream` may be raised here too. After that, go on with a new prefetcher at the old
+        position.
+
+        Args:
+            check: Is called every 20 ms while the source is late, and may raise to give up.
+
+        Raises:
+            StopIteration: The source has ended.
+            Timeout: No batch came in time. After this or Ctrl-C, asking again gives the same batch.
+            CaptureError: `stream` is capturing.
+            Closed: The prefetcher is closed.
+        """
         self._open_outside_capture()
         return self._take(check, False)[0]
 
@@ -221,10 +264,13 @@ class Prefetcher:
             ) from None
 
     def epoch(self, *, check: Callable[[], object] | None = None) -> Iterator[Any]:
-        """The batches that are left of the current epoch. For a source without epochs, all that are left.
+        """Iterate over the rest of the current epoch, or of a source without epochs. Waits as `take` does.
 
-        Past the source's last epoch it raises ValueError, since a loop would otherwise idle through the rest.
-        `check` is as for `take`.
+        Args:
+            check: As for `take`.
+
+        Raises:
+            ValueError: No epoch is left, so that a loop over epochs would otherwise do nothing.
         """
         length, first = self.batches_per_epoch, self.position
         end = first + length - first % length if length else math.inf
@@ -254,9 +300,22 @@ class Prefetcher:
         return feed.slots.quick or feed.filled > feed.taken or (feed.ended and not feed.failed)
 
     def seek(self, position: int) -> None:
-        """Go on from a saved `position`, even after the end or an exception. Never waits.
+        """Go on from another batch, even after the end or an exception.
 
-        It ends the current batch, as asking for the next does. Loading starts once a read under way is over.
+        It ends the current batch, as asking for the next does. It waits only for queued work that writes an
+        `ArraySource`'s arrays. Loading starts once a read that is under way is over.
+
+        An iterable gets to the position by reading and discarding batches. An exception among those is raised
+        in place of the next batch, since it may have cost the iterable its place. Only a DataLoader over an
+        indexable dataset is known to lose just that batch, and goes on. A generator cannot go back, even to a
+        batch that was only fetched ahead.
+
+        Args:
+            position: An earlier value of `position`, or any other batch's number.
+
+        Raises:
+            Timeout: Writes to the arrays did not finish in time.
+            CaptureError: `stream` is capturing.
         """
         position, feed = at_least(0, "position", position), self._open_outside_capture()
         self._wait_for_writes()
@@ -265,13 +324,15 @@ class Prefetcher:
         self._start(feed.slots, position, feed)
 
     def stats(self) -> PrefetchStats:
-        """Never waits, and still works after `close`."""
+        """Where the time has gone so far. Never waits, and still works after `close`."""
         return self._meter.read()
 
     def close(self) -> None:
-        """Stop loading, and wait for the source at most 0.25 s. Pending work keeps its batches.
+        """Stop loading, and unlock the arrays that were read in place.
 
-        An array that was read in place is unlocked, which waits up to 5 s for the GPUs' pending work.
+        It waits at most 0.25 s for a stuck source, and then abandons its thread. Unlocking waits up to 5 s
+        for the GPUs' pending work. Pending work on `stream` keeps its batches, another framework's too.
+        Dropping a prefetcher does not wait, and the process's exit waits at most a second.
         """
         for feed in self._feeds.copy():
             feed.last, self._source = True, None

@@ -18,9 +18,14 @@ _SECONDS_BETWEEN_LAPS = 25e-3  # on average, so that timing takes under a hundre
 
 @dataclass(frozen=True, kw_only=True)
 class PrefetchStats:
-    """Totals over the batches that were taken. Times on the device are estimated from a sample of them."""
+    """Totals over the batches that were taken, from `Prefetcher.stats`.
+
+    Times on the device are estimated from a random sample of batches, which are on average 25 ms apart, times
+    the number of worker threads. A wait for a batch that has not been loaded yet is always timed.
+    """
 
     batches: int
+    """How many have been taken."""
     seconds: float
     """From asking for the first batch to getting the latest."""
     waited_seconds: float

@@ -13,15 +13,38 @@ from cudabind.train.data.sources.rows import Order, RowSource
 
 
 class ArraySource(RowSource):
-    """Batches of rows from arrays in memory, in any layout or byte order. They are kept alive, not copied.
+    """Batches of rows from arrays in memory, which are kept alive and not copied.
 
-    Each of `size` ranks gets `batch_size` rows a step. Together they get exactly the rows that one rank
-    would with `size * batch_size`, so all must give the same `seed`. Every rank has the same number of
-    batches; an epoch's last may be short, or have no rows, unless `drop_last` is set. With `shuffle`,
-    each epoch has an order of its own. `epochs=None` is endless. Iterating yields batches of new arrays.
+    A tuple of arrays gives tuples. A mapping of columns, such as a dict, an `.npz`, an Arrow table or a
+    DataFrame, gives dicts. Iterating yields the batches as new NumPy arrays.
 
-    A tuple of arrays gives tuples. A mapping of columns, such as a dict, an .npz, an Arrow table or a
-    DataFrame, gives dicts. A column of text or other objects gives a list for each batch.
+    Each column keeps its dtype, and a column of equally long vectors is a matrix. Text, other objects and
+    vectors of several lengths come as lists on the host. Nullable columns, such as pandas' `Int64`, `Float64`
+    and `boolean` or Arrow's, get the matching NumPy dtype, and a missing float is NaN.
+
+    A table inside a tuple, as in `(frame[features], frame["label"])`, is one matrix. A table inside a dict
+    stays a mapping, so give `frame[features].to_numpy("float32")` for a matrix there.
+
+    Args:
+        arrays: Arrays or CPU tensors with one number of rows, or a mapping of columns. Any layout works, but
+            Fortran order and the other byte order are read on one thread.
+        batch_size: The rows of one rank's batch.
+        shuffle: Whether each epoch has a random order of its own.
+        seed: Fixes those orders, and a `Transform`'s draws. All ranks must give the same.
+        rank: Which share of each step's rows this source gives.
+        size: The number of ranks. Together they get the rows that one would with `size * batch_size`.
+        epochs: How often to go through the rows. None is endless, unless an epoch has no batch.
+        drop_last: Whether to leave out an epoch's last batch if it is short. Otherwise that batch may even
+            have no rows on some ranks.
+
+    Raises:
+        ValueError: The fields differ in length, or none is an array. Or a column of integers or booleans,
+            categorical ones too, has a missing value: fill it, drop its row, or cast the column to floats.
+
+    Examples:
+        >>> source = train.ArraySource((np.arange(5), np.arange(5) % 2), 3, epochs=1)
+        >>> [(x.tolist(), y.tolist()) for x, y in source]
+        [([0, 1, 2], [0, 1, 0]), ([3, 4], [1, 0])]
     """
 
     def __init__(

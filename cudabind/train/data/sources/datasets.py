@@ -38,10 +38,13 @@ _loading: ContextVar[_Loading] = ContextVar("loading")
 
 
 def sample_random() -> np.random.Generator:
-    """Inside a dataset's `__getitem__`: this sample's own random stream.
+    """The random generator of the sample that is being loaded, for a dataset's `__getitem__`. Never waits.
 
     It follows from the source's seed, the epoch and the row. So no two ranks, threads or epochs share one,
-    and a run repeats whatever the number of threads.
+    and a run repeats with any number of threads.
+
+    Raises:
+        Error: No `DatasetSource` is loading a sample on this thread.
     """
     if (it := _loading.get(None)) is None:
         raise Error("sample_random() is for a dataset's __getitem__, while a DatasetSource calls it")
@@ -50,19 +53,34 @@ def sample_random() -> np.random.Generator:
 
 
 class DatasetSource(RowSource):
-    """Batches from anything with `len` and `[row]`, such as a torch Dataset. Keeps it alive.
+    """Batches from anything with `len` and `[row]`, such as a torch Dataset, loaded on several threads.
 
-    A sample is an array or number, or tuples, lists and mappings of them. Mappings keep their keys, and a
+    A sample is an array or a number, or tuples, lists and mappings of them. Mappings keep their keys, and a
     sample without any is flattened into a tuple. Text and other objects give a list for each batch.
-    Sample 0 is loaded here, for its shapes and dtypes. Then `threads` threads call the dataset at once, and
-    write each sample straight to its place in the batch. By default their number, from 1 to 16, is tuned.
 
-    For samples of several shapes, `collate` makes a ready batch of a list of them, as torch's `collate_fn`
-    does. It is first called here, with the first rows.
+    Making the source waits for sample 0, or with `collate` for the first batch, which fixes the fields and
+    their dtypes. When a later batch is read, a sample whose fields change raises `ValueError`, as does one
+    whose shape changes without `collate`. A change of dtype raises `TypeError`.
 
-    A dataset that is not safe on several threads, such as one that seeks in a shared file, needs `threads=1`.
-    So does one whose draws from a global generator are to repeat; `sample_random` repeats on any number.
-    The other keywords are as for `ArraySource`.
+    Args:
+        dataset: It is kept alive.
+        batch_size: The rows of one rank's batch.
+        threads: How many call the dataset at once. By default the number is tuned as batches load, from 1 to
+            16. Give 1 if the dataset is not thread-safe, as when it seeks in a shared file, or if its draws
+            from a global generator must repeat.
+        collate: Makes a ready batch of a list of samples, as torch's `collate_fn` does. Without it, samples
+            are stacked.
+        **order: `shuffle`, `seed`, `rank`, `size`, `epochs` and `drop_last`, as for `ArraySource`.
+
+    Raises:
+        TypeError: The dataset lacks `__len__` or `__getitem__`.
+        ValueError: The first sample has no array or number.
+
+    Examples:
+        >>> source = train.DatasetSource([{"x": [1, 2], "name": "a"}, {"x": [3, 4], "name": "b"}], 2)
+        >>> batch = next(iter(source))
+        >>> batch["x"].tolist(), batch["name"]
+        ([[1, 2], [3, 4]], ['a', 'b'])
     """
 
     _changes_shape = True
@@ -163,10 +181,7 @@ class DatasetSource(RowSource):
         return batch if numbers else form.without_rows(batch)
 
     def read(self, index: int, out: Sequence[NDArray[Any]]) -> int | None:
-        """Write batch `index` into the first rows of `out`, and return how many. Past the end, None.
-
-        Blocks until they are there.
-        """
+        """As `ArraySource.read`. With `collate`, a batch that does not fit `out` raises `ValueError`."""
         if self._collate is not None:
             return read_through(self._fill, index, out)
         if (filled := self._fill(index, lambda fields: out)) is None:

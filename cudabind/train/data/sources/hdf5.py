@@ -42,13 +42,36 @@ _MOST_SELECTED = 256  # HDF5's time for a selection grows with the square of its
 
 
 class HDF5Source(FileSource):
-    """Batches from one HDF5 file, or from several that count as joined end to end. Needs h5py.
+    """Batches from one HDF5 file, or from several that count as joined end to end.
 
-    A text file among `files` stands for those that it lists, as in Caffe.
-    `names` has a name for each field: of a dataset, or of a group with one dataset a sample. Contiguous
-    datasets are mapped. `threads` threads inflate gzip's chunks; by default their number is tuned.
-    The other keywords are as for `ArraySource`. The files stay open until `close`, and reading one that has
-    been written to raises OSError.
+    Making the source waits while the files are opened and small chunked datasets are decoded. They stay open
+    until `close`, and reading a file that has been written to raises `OSError`. The errors below also cover a
+    virtual dataset's sources and external raw files, but not those of a group's samples.
+
+    Groups must hold the same samples. Names are compared without the words and numbers that all of a group's
+    start or end with, and by their numbers alone if those tell them apart. So `t1_007` goes with `seg_7`, and
+    `ant_image` with `ant_mask`. Groups of one sample are refused only if their numbers differ.
+
+    A file is taken for a list of files, as Caffe has them, if it is not HDF5 and does not end in `.h5`,
+    `.hdf5`, `.hdf`, `.he5`, `.nc` or `.mat`. A list is UTF-8, or UTF-16 with a byte order mark, with any line
+    endings. Blank lines and `#` comments are skipped. A line may hold several names with white space between
+    them, so quote those that have spaces. Backslashes may separate folders.
+
+    Args:
+        files: A path, or a list of paths.
+        names: For each field, the name of a dataset, or of a group with one dataset a sample.
+        batch_size: The rows of one rank's batch.
+        threads: How many inflate gzip's chunks. By default the number is tuned.
+        **order: `shuffle`, `seed`, `rank`, `size`, `epochs` and `drop_last`, as for `ArraySource`.
+
+    Raises:
+        Unavailable: h5py is missing. Install the `hdf5` extra.
+        FileNotFoundError: A file is missing, or is a broken link. The message lists the files that are there
+            or gives the link's target, and names the line of a list.
+        KeyError: A dataset is missing, or is behind a broken external or soft link.
+        OSError: A file is truncated, is not HDF5, or is open for writing.
+        ValueError: The fields differ in length, or the files' rows differ in shape.
+        TypeError: The files differ in dtype, or hold Python objects.
     """
 
     def __init__(

@@ -15,6 +15,7 @@ from cudabind.train.data.sources import data_loaders
 from cudabind.train.data.sources.forms import BatchForm
 from cudabind.train.data.sources.loaders import raise_if_abandoned
 from cudabind.train.data.sources.protocol import (
+    Field,
     Filled,
     Internals,
     Room,
@@ -101,13 +102,50 @@ class Pass:
 class IterableSource(Internals):
     """Ready batches from an iterable, such as a torch DataLoader. For one prefetcher at a time.
 
-    A batch is an array, or tuples, lists and mappings of arrays and other objects. The first is taken here,
-    for its fields and dtypes. Shapes may change; with `batch_size`, slots have room for so many rows from the
-    start. To reach a position, the batches before it in its epoch are read and thrown away.
+    A batch is an array, or tuples, lists and mappings of arrays and other objects. Making the source waits
+    for the first batch, which fixes the form and the dtypes. With `persistent_workers`, it also waits for a
+    read that an earlier source has under way. When a later batch is read, a change of dtype raises
+    `TypeError`. A batch without arrays, or a flattened one with other fields, raises `ValueError`.
 
-    Other than one epoch needs an iterable with `len`, and calls its samplers' `set_epoch`.
-    `seed`, `rank` and `size` are what a `Transform` draws by. Without a seed, it draws anew each time.
-    A seed also replaces a DataLoader's generators each epoch, so that its shuffle can be resumed.
+    A field may be an array in some batches and None or another object in others, and a dict's keys may come
+    and go, in any order. Only a field that a transform takes must be an array in the first batch.
+
+    The first batch also decides which inner tuples and lists hold rows, and so keep their form, and which
+    only group fields, and so are flattened. A batch with a mapping is never flattened.
+
+    - From torch's `default_collate`, none of them holds rows.
+    - From another collate function, a list or a tuple with an item for each sample holds rows, as
+      `zip(*samples)` gives them.
+    - From anything else, a list with an item for each row holds rows, and a tuple groups fields.
+
+    Items that differ in dtype or number of axes, while all arrays have one length, are fields. Any other list
+    stays a list if the arrays differ in length. So `([a, b], [c, d])` is flattened if all four have one
+    length, other than two. Two fields in a list are taken for rows if the batch has two rows, so group fields
+    in a tuple.
+
+    Args:
+        batches: They must be shuffled and sharded already.
+        batch_size: Only makes room for so many rows from the start. Shapes may change in any axis.
+        epochs: How often to go through the iterable. None is endless. With any number but 1, each epoch calls
+            its samplers' `set_epoch`.
+        seed: Fixes a `Transform`'s draws, which are otherwise new each time. A seed also replaces a
+            DataLoader's and its sampler's `generator` each epoch, with ones that follow from the seed, the
+            rank and the epoch, so that its shuffle can be resumed.
+        rank: Which rank's draws a `Transform` makes.
+        size: The number of ranks, for those draws.
+
+    Attributes:
+        batches_per_epoch: The iterable's length, or None with `epochs=1`.
+        fields: The arrays of the first batch.
+
+    Raises:
+        TypeError: `epochs` is not 1, and the iterable has no `len`.
+
+    Examples:
+        >>> source = train.IterableSource([np.zeros(2), np.zeros(3)], epochs=2)
+        >>> with train.Prefetcher(source, cb.Device("host").stream()) as batches:
+        ...     [len(x) for (x,) in batches]
+        [2, 3, 2, 3]
     """
 
     _changes_shape = True
@@ -122,14 +160,14 @@ class IterableSource(Internals):
         rank: int = 0,
         size: int = 1,
     ) -> None:
-        self.seed: Final = secrets.randbits(64) if seed is None else at_least(0, "seed", seed)
+        self.seed: Final[int] = secrets.randbits(64) if seed is None else at_least(0, "seed", seed)
         self._seeded = seed is not None
         rank, size = checked_rank(rank, size)
-        self.rank: Final = rank
-        self.size: Final = size
+        self.rank: Final[int] = rank
+        self.size: Final[int] = size
         most = None if batch_size is None else at_least(1, "batch_size", batch_size)
         self._epochs = None if epochs is None else at_least(0, "epochs", epochs)
-        self.batches_per_epoch: Final = None if epochs == 1 else _epoch_length(batches)
+        self.batches_per_epoch: Final[int | None] = None if epochs == 1 else _epoch_length(batches)
         length = self.batches_per_epoch or length_of(batches, operator.length_hint) or None
         self._total_batches = total_batches(length, self._epochs)
         self._batches: Iterable[object] | None = batches
@@ -143,7 +181,7 @@ class IterableSource(Internals):
         fields = form.fields if form else []
         if form and form.is_even:
             fields = [it._replace(shape=(self._batch_size, *it.shape[1:])) for it in fields]
-        self.fields: Final = tuple(fields)
+        self.fields: Final[tuple[Field, ...]] = tuple(fields)
 
     def _begin(self, batches: Iterable[object], epoch: int, place: int = 0) -> Pass:
         if self.batches_per_epoch:
@@ -241,9 +279,10 @@ class IterableSource(Internals):
         )
 
     def read(self, index: int, out: Sequence[NDArray[Any]]) -> int | None:
-        """Write batch `index` into the first rows of `out`, and return how many. Past the end, None.
+        """As `ArraySource.read`. To reach a batch, it reads and discards those before it in its epoch.
 
-        Blocks while the iterable does.
+        Raises:
+            ValueError: The batch does not fit `out`, or the iterable cannot get to it.
         """
         return read_through(self._fill, index, out)
 
@@ -256,7 +295,7 @@ class IterableSource(Internals):
         return bool(self.batches_per_epoch) and begins_epoch(index, self._locate)
 
     def close(self) -> None:
-        """Let go of the iterable, as dropping the source does."""
+        """Let go of the iterable, as dropping the source does. A DataLoader may then wait for its workers."""
         self._batches, self._pass, self._first = None, None, END
 
     def __enter__(self) -> Self:

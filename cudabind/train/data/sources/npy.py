@@ -14,11 +14,23 @@ from cudabind.train.data.sources.rows import OrderSettings
 
 
 class NpySource(FileSource):
-    """Batches from .npy files, which are mapped and so may be larger than memory.
+    """Batches from `.npy` files, which are mapped and so may be larger than memory.
 
-    `fields` is a tuple with one entry for each field, or one such entry: a path, or a list of paths whose
-    files count as joined end to end. The keywords are as for `ArraySource`. Files stay mapped until `close`,
-    and reading one that has been written to raises OSError.
+    Making the source waits for the files' headers. They stay mapped until `close`, and reading a file that
+    has been written to raises `OSError`.
+
+    Args:
+        fields: A tuple with one entry for each field, or one such entry. An entry is a path, or a list of
+            paths whose files count as joined end to end.
+        batch_size: The rows of one rank's batch.
+        **order: `shuffle`, `seed`, `rank`, `size`, `epochs` and `drop_last`, as for `ArraySource`.
+
+    Raises:
+        FileNotFoundError: A file is missing, or is a broken link. The message lists the files that are there,
+            or gives the link's target.
+        ValueError: A file is truncated or is no `.npy` file, the fields differ in length, or the rows of one
+            field's files differ in shape.
+        TypeError: One field's files differ in dtype, or a file holds Python objects.
     """
 
     def __init__(

@@ -11,7 +11,12 @@ from numpy.typing import NDArray
 
 
 class Field(NamedTuple):
-    """One array of a full batch. Rows are on the first axis."""
+    """One array of a full batch.
+
+    Attributes:
+        shape: Its shape, with the rows on the first axis.
+        dtype: Its dtype.
+    """
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
@@ -40,7 +45,15 @@ class Source(Protocol):
         """The shape and dtype of each array of a full batch."""
 
     def read(self, index: int, out: Sequence[NDArray[Any]]) -> int | None:
-        """Write a batch into the first rows of `out`, and return how many. Past the end, return None."""
+        """Load one batch, and return once it is there. An exception is raised in the batch's place.
+
+        Args:
+            index: The batch's number, counted through all epochs.
+            out: A pinned array for each of `fields`, whose first rows are to be written.
+
+        Returns:
+            The number of rows, or None past the end.
+        """
 
 
 class Internals:

@@ -137,11 +137,18 @@ class RowSource(Internals):
     """A source whose rows can be read in any order."""
 
     def __init__(self, order: Order, rows: Sequence[Field]) -> None:
-        self.fields: Final = tuple(Field((order.batch_size, *shape), dtype) for shape, dtype in rows)
-        self.batches_per_epoch: Final = order.batches_per_epoch
-        self.seed: Final = order.seed
-        self.rank: Final = order.rank
-        self.size: Final = order.size
+        self.fields: Final[tuple[Field, ...]] = tuple(
+            Field((order.batch_size, *shape), dtype) for shape, dtype in rows
+        )
+        """The shape and dtype of each array of a full batch."""
+        self.batches_per_epoch: Final[int] = order.batches_per_epoch
+        """The same on every rank."""
+        self.seed: Final[int] = order.seed
+        """Fixes the shuffle, and a `Transform`'s draws."""
+        self.rank: Final[int] = order.rank
+        """Which share of each step's rows this source gives."""
+        self.size: Final[int] = order.size
+        """The number of ranks that share the rows."""
         self._order = order
         self._total_batches = total_batches(order.batches_per_epoch, order.epochs)
         self._closed = False
@@ -162,9 +169,17 @@ class RowSource(Internals):
             raise Closed(f"the {type(self).__name__} is closed")
 
     def read(self, index: int, out: Sequence[NDArray[Any]]) -> int | None:
-        """Write batch `index` into the first rows of `out`, and return how many. Past the end, None.
+        """Load one batch, and wait until it is there.
 
-        Blocks until they are there.
+        Args:
+            index: The batch's number, counted through all epochs.
+            out: An array for each of `fields`, whose first rows are written.
+
+        Returns:
+            The number of rows, or None past the end.
+
+        Raises:
+            Closed: The source is closed.
         """
         if (rows := self._rows_of(index)) is None:
             return None

@@ -50,8 +50,17 @@ SHIFT = for_each_real(_SHIFT, _shift)
 
 @dataclass(frozen=True)
 class AverageParameters:
-    """Each rank steps on its own. `every` so many steps and at the end, all take the mean of their weights,
-    and with `optimizer_state` of that too. Each weighs what its loss has counted since the last mean."""
+    """An exchange under which each rank steps on its own, and all average their weights at intervals.
+
+    Each rank is weighted by what its loss has counted since the last mean.
+
+    Args:
+        every: The steps between two means. A last one is taken when the ranks settle.
+        optimizer_state: Whether the optimizer's state is averaged too.
+
+    Raises:
+        ValueError: `every` is less than 1.
+    """
 
     every: int = 1
     _: KW_ONLY

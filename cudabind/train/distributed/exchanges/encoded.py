@@ -220,11 +220,23 @@ ADAPT = Kernel((_PRELUDE + _ADAPT).replace("REAL", "float"), twin=_adapt)
 
 @dataclass(frozen=True)
 class EncodedUpdates:
-    """Each rank works out an update of its own, and adds it to a residual, weighted by its count. Where that
-    has reached the threshold, it sends plus or minus the threshold, which all ranks add to their weights.
+    """An exchange that sends only the large parts of each rank's update, as signs.
 
-    The threshold grows after a step in which a larger part of the weights than `density[1]` reached it, and
-    shrinks by `decay` while recent steps had less than `density[0]`. With `density=None` it is fixed.
+    Each rank adds its own update, weighted by its count, to a residual. Where that has reached the threshold,
+    the rank sends plus or minus the threshold, which all ranks add to their weights. Every 16 steps the host
+    waits for the device, to size the messages.
+
+    Args:
+        threshold: Its first value. It is rounded to 8 significant bits.
+        density: The least and the most of the weights, as fractions, that should reach the threshold in the
+            fullest message. None keeps the threshold fixed.
+        decay: The threshold is divided by this after a step above `density[1]`, or doubled if over a quarter
+            of the weights reached it. It is multiplied by this while recent steps were below `density[0]`,
+            down to 1/65,536 of its first value.
+
+    Raises:
+        ValueError: A setting is out of range.
+        TypeError: `density` is neither a pair nor None.
     """
 
     threshold: float = 1e-4

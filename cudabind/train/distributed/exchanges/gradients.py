@@ -55,11 +55,16 @@ CONVERT = for_each_real(_CONVERT, _convert)
 
 @dataclass(frozen=True, kw_only=True)
 class AverageGradients:
-    """Gives every rank the gradient of the combined batch: the ranks' gradients, weighted by their counts.
+    """An exchange that gives every rank the mean of all ranks' gradients, weighted by their counts.
 
-    Parameters go in buckets of at least `bucket_bytes`, from the last to the first. Each but the final one
-    is reduced on a second stream, once the model has reported it ready. `dtype="bfloat16"` sends and sums in
-    that type.
+    Args:
+        bucket_bytes: Parameters go into buckets of at least this size, from the last to the first. Each
+            bucket but the final one is reduced on a second stream, once the model has reported it ready.
+        dtype: With "bfloat16", gradients are sent and summed in that type, which halves float32's bytes. That
+            needs the `bfloat16` extra, and a buffer of that size.
+
+    Raises:
+        ValueError: A setting is out of range.
     """
 
     bucket_bytes: int = 16 << 20

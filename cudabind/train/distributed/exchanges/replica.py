@@ -5,9 +5,11 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Final, Protocol
 
+from cudabind.comm import Comm
 from cudabind.core import Buffer, Event, Stream
 from cudabind.train.distributed.control import ControlAllReduce
 from cudabind.train.distributed.traffic import Traffic
+from cudabind.train.optim.parameters import Parameters
 from cudabind.train.optim.update import Update
 from cudabind.train.segments import STEPS_TO_CAPTURE, Segment
 
@@ -47,26 +49,34 @@ class Readiness:
 
 
 class Replica:
-    """One rank's copy of the model, and its optimizer. Only a solver makes one.
+    """What an exchange gets of one rank's solver. Only a solver makes one.
 
-    One-element buffers describe the current step. `rows` are this rank's, and `all_rows` those of all ranks.
-    `counted` and `all_counted` are what the loss counts, in float64: the rows, unless the model has a
-    `loss_count`. `share` is their quotient, in the parameters' dtype.
+    Its collectives wait, raise and keep their operands alive as `Comm`'s do. Under NCCL, worker threads also
+    wait for each other around each of them.
 
-    Its collectives wait, and keep their operands alive, as `Comm`'s do. Under NCCL, worker threads also
-    wait for each other around each.
+    Attributes:
+        parameters: The model's.
+        comm: The solver's.
+        stream: The solver's.
+        timeout: The solver's.
+        rows: One int64, with this rank's rows in the current step.
+        all_rows: One int64, with the rows of all ranks.
+        counted: One float64, with what this rank's loss counts. That is its rows, unless the model has a
+            `loss_count`.
+        all_counted: One float64, with what all ranks' losses count.
+        share: `counted / all_counted`, in the parameters' dtype.
     """
 
     def __init__(self, update: Update, control: ControlAllReduce, traffic: Traffic) -> None:
-        self.parameters: Final = update.parameters
-        self.comm: Final = traffic.comm
-        self.stream: Final = update.stream
-        self.timeout: Final = update.timeout
-        self.rows: Final = control.rows
-        self.all_rows: Final = control.all_rows
-        self.counted: Final = control.counted
-        self.all_counted: Final = control.all_counted
-        self.share: Final = control.share
+        self.parameters: Final[Parameters] = update.parameters
+        self.comm: Final[Comm] = traffic.comm
+        self.stream: Final[Stream] = update.stream
+        self.timeout: Final[float | None] = update.timeout
+        self.rows: Final[Buffer] = control.rows
+        self.all_rows: Final[Buffer] = control.all_rows
+        self.counted: Final[Buffer] = control.counted
+        self.all_counted: Final[Buffer] = control.all_counted
+        self.share: Final[Buffer] = control.share
         self.optimizer_state: Final[Mapping[str, Buffer]] = update.state
         """Flat buffers, by slot."""
         self._update, self._traffic, self._readiness = update, traffic, Readiness(update.stream)
@@ -89,9 +99,13 @@ class Replica:
         self._updates += 1
 
     def run(self, key: Hashable, enqueue: Callable[[], object], *, stream: Stream | None = None) -> None:
-        """Call `enqueue`, or replay it. If the transport allows, it is captured when `key` comes again.
+        """Call `enqueue`, or replay its work as a graph. All ranks must make the same calls.
 
-        It must enqueue on `stream`, by default the solver's. All ranks must give the same keys.
+        Args:
+            key: Stands for the work. If the transport allows, it is captured the second time that a key
+                comes.
+            enqueue: Enqueues the same work whenever it has this key.
+            stream: The one that `enqueue` uses. By default the solver's.
         """
         if not self._graphs:
             enqueue()
@@ -131,7 +145,7 @@ class Replica:
         self._traffic.count(out)
 
     def together(self, stream: Stream | None = None) -> AbstractContextManager[None]:
-        """For around a group, or a call on `comm` itself, so that worker threads enqueue it at one time."""
+        """A block for a group or a call on `comm` itself, at which worker threads wait for each other."""
         return self._traffic.around(stream or self.stream)
 
     def count_sent(self, nbytes: int) -> None:
@@ -149,7 +163,14 @@ class Replica:
     def keep(self, name: str, buffer: Buffer, *, by_parameter: bool = False) -> None:
         """In `start`: have snapshots hold each rank's own contents of a buffer.
 
-        One that is laid out as `parameters.weights` is stored `by_parameter`, whatever the model's layout.
+        Args:
+            name: Its name in the snapshot.
+            buffer: It is filled when a snapshot is restored.
+            by_parameter: Whether it is laid out as `parameters.weights`. It is then stored by parameter,
+                whatever the model's layout.
+
+        Raises:
+            ValueError: With `by_parameter`, the buffer has another shape than the weights.
         """
         if by_parameter and buffer.shape != self.parameters.weights.shape:
             raise ValueError(f"{name} has shape {buffer.shape}, and so is not laid out as the weights are")
@@ -166,18 +187,29 @@ class Replica:
 
 
 class Sharing(ABC):
-    """An exchange at work on one rank. Every rank's methods are called in the same steps, with or without
-    a batch, and must make the same collectives."""
+    """An exchange at work on one rank.
+
+    Every rank's methods are called in the same steps, with or without a batch, and must make the same
+    collectives.
+    """
 
     _is_uniform = False  # whether `step` always enqueues the same, and has no other effect
 
     @abstractmethod
     def step(self) -> None:
-        """The step's passes are enqueued. Enqueue the sharing, and call `replica.update()` once."""
+        """Enqueue the exchange behind the step's passes, and call `replica.update()` once.
+
+        An exception aborts the communicator, since the ranks would be out of step.
+        """
 
     def settle(self) -> bool:
-        """Training ends or stops. Enqueue what gives all ranks the same weights, with all that each has
-        learned. Return whether there was anything to do."""
+        """When training ends or stops, enqueue what gives all ranks the same weights, with all they learned.
+
+        Without this method, the ranks' weights must be equal after every step.
+
+        Returns:
+            Whether there was anything to do.
+        """
         return False
 
     def reset(self) -> None:
@@ -190,8 +222,11 @@ class Sharing(ABC):
 
 
 class Exchange(Protocol):
-    """Settings, which all ranks may share. With an attribute `sharded = True`, each rank's optimizer has
-    only its own part of the weights."""
+    """The settings of an exchange, which all ranks may share.
+
+    With an attribute `sharded = True`, each rank's optimizer updates only its own row of
+    `parameters.in_parts(size)`.
+    """
 
     def start(self, replica: Replica) -> Sharing:
         """Allocate and load kernels, but make no collective: the other ranks may not be ready."""

@@ -9,9 +9,13 @@ from cudabind.train.optim.parameters import UNTOUCHED
 
 @dataclass(frozen=True)
 class ShardedUpdate:
-    """Gives the weights that `AverageGradients` does, with 1/N of the optimizer's state on each of N ranks.
+    """An exchange like `AverageGradients`, with 1/N of the optimizer's state on each of N ranks.
 
-    Each gets its part of the combined gradient, updates that part of the weights, and sends it to all.
+    Each rank gets its part of the combined gradient, updates that part of the weights, and sends it to all.
+    There may be at most 1,024 ranks.
+
+    Attributes:
+        sharded (bool): Tells the solver to keep only this rank's part of the optimizer's state.
     """
 
     sharded: ClassVar = True
