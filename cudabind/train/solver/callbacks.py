@@ -194,7 +194,8 @@ class Progress(Callback):
             self._bar.close()
             self._bar = None
 
-    on_close = on_finish
+    def on_close(self, solver: Solver) -> None:
+        Progress.on_finish(self, solver)
 
 
 class History(Callback):
