@@ -16,6 +16,8 @@ theme:
   font: false
   features: [content.code.copy, navigation.footer, navigation.sections]
 
+extra_css: [site.css]
+
 markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences
@@ -35,14 +37,14 @@ plugins:
             inherited_members: true
             merge_init_into_class: true
             separate_signature: true
-            show_bases: false
+            show_attribute_values: false
             show_root_toc_entry: false
             show_signature_annotations: true
             show_source: false
             show_symbol_type_heading: true
 
 nav:
-  - index.md
+  - Overview: index.md
   - Start here:
       - installing.md
       - build-a-framework.md
