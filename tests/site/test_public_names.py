@@ -10,6 +10,8 @@ from support.running import ROOT
 RELEASED = "22f7cbe"
 # Each break that is meant, with words of its step under "Upgrading" in the changelog.
 DELIBERATE = {"Solver.__init__: Parameter default was changed": "Test `solver.graphs` with `is True`"}
+# What griffe takes for a break. This was an alias of a method, and is a method.
+HARMLESS = {"Progress.on_close: Public object points to a different kind of object"}
 # Users receive these, and do not construct them.
 RECEIVED = {
     *("Buffer", "Event", "Graph", "Memory", "Stream", "WorkspaceStats"),
@@ -44,7 +46,7 @@ def breaks(old, new):
             )
         if matters:
             found.add(f"{owner.name}." * owner.is_class + f"{name}: {each.kind.value}")
-    return found
+    return found - HARMLESS
 
 
 @pytest.fixture

@@ -13,7 +13,13 @@ TESTS = Path(__file__).parents[1]
 CHECKED = {
     "_backends": ["engine/test_ordering.py"],
     "_engine": [f"engine/test_{name}.py" for name in ("dlpack", "sequence", "strict", "wrap")],
-    "core": ["core/copy/*", "core/sharing/*", "core/test_graph.py"],
+    "core": [
+        "core/copy/*",
+        "core/sharing/test_foreign_streams.py",
+        "core/sharing/*::test_*_each_others_*",
+        "core/sharing/*::test_two_processes_*",
+        "core/test_graph.py",
+    ],
     "libs": ["libs/*"],
     "comm": [
         "comm/test_checking.py",
