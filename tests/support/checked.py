@@ -16,8 +16,8 @@ CHECKED = {
     "core": [
         "core/copy/*",
         "core/sharing/test_foreign_streams.py",
-        "core/sharing/*::test_*_each_others_*",
-        "core/sharing/*::test_two_processes_*",
+        "core/sharing/test_shared_buffers.py::test_both_*",
+        "core/sharing/test_shared_events.py::test_two_*",
         "core/test_graph.py",
     ],
     "libs": ["libs/*"],
