@@ -40,6 +40,7 @@ from cudabind.errors import (
     SnapshotError,
     Timeout,
     Unavailable,
+    WorkFailed,
 )
 from cudabind.files import Saving, TensorList, list_tensors, load_tensors, save_tensors
 from cudabind.libs import Blas, Random
@@ -84,6 +85,7 @@ __all__ = [
     "Timeout",
     "Transferer",
     "Unavailable",
+    "WorkFailed",
     "Workspace",
     "WorkspaceStats",
     "as_numpy",

@@ -66,6 +66,10 @@ class Aborted(Error):
     """The communicator was aborted, a peer left it, or the owner of a shared event died."""
 
 
+class WorkFailed(Error):
+    """A twin or a submitted function raised on a host stream. That exception is this one's `__cause__`."""
+
+
 class NonFiniteGradient(Error, FloatingPointError):
     """A gradient was infinite or NaN, and its step changed no weight."""
 

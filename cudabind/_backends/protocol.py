@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, NoReturn, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from cudabind.errors import Error, Forked
+from cudabind.errors import Forked
 
 # A poll of at most this long spins, if it may. A longer one naps, which by then no longer shows.
 SPIN_SECONDS = 0.01
@@ -21,10 +21,6 @@ def refuse_forked(*args: object) -> NoReturn:
         "this process was forked after its parent had used the device, so the device stays the parent's. "
         'Start child processes with multiprocessing\'s "spawn" or "forkserver" method.'
     )
-
-
-class WorkFailed(Error):
-    """A poll reached its point on the stream, but work before that point had failed."""
 
 
 class Parameter(NamedTuple):

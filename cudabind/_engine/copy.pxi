@@ -53,7 +53,7 @@ cdef await_items(Stream stream, items, timeout):
 
 cdef in_device_memory(Stream stream, array, side):
     """On a host device, another framework's CPU array stands for the GPU array that it would otherwise be."""
-    if stream.state.owner.is_gpu or isinstance(array, (Buffer, ndarray)) or not hasattr(array, "__dlpack__"):
+    if stream.state.owner.is_gpu or isinstance(array, (Buffer, ndarray)) or not has_dlpack(array):
         return side
     return take_host_array(stream.state.owner, side if frameworks.laziness(array) else array)
 

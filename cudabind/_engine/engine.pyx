@@ -33,6 +33,7 @@ from types import CoroutineType, GeneratorType
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from cudabind import errors
 from cudabind._backends import protocol
 from cudabind._backends.cuda import driver
 from cudabind._backends.host.memory import array_at, bounds
@@ -53,7 +54,7 @@ cdef extern from "Python.h":
 cdef object policy = None
 cdef list observed = observers.active  # empty while there is no observer
 cdef object ndarray = np.ndarray
-cdef object WorkFailed = protocol.WorkFailed
+cdef object WorkFailed = errors.WorkFailed
 cdef double SPIN_SECONDS = protocol.SPIN_SECONDS
 cdef uintptr_t LEGACY_STREAM = protocol.LEGACY_STREAM
 cdef uintptr_t PER_THREAD_STREAM = protocol.PER_THREAD_STREAM

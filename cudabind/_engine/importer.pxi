@@ -241,12 +241,17 @@ cdef Described export_on(
 
 # Arrays on the host
 
+cdef inline bint has_dlpack(array) except -1:
+    """From NumPy 2.6 on its scalars have it too, but not for every dtype."""
+    return hasattr(array, "__dlpack__") and not isinstance(array, np.generic)
+
+
 cpdef host_view(array):
     """The very memory of a host array, in whatever layout it has."""
     if isinstance(array, ndarray):
         return np.asarray(array)
     cdef Described described
-    if hasattr(array, "__dlpack__"):
+    if has_dlpack(array):
         producer = producer_of(array)
         described = read_table(producer, array) or read_capsule(producer, array, None)
         layout = described.layout
@@ -264,7 +269,7 @@ cpdef host_view(array):
 
 cdef host_values(array):
     # NumPy would take bytes for one string, and cannot read torch's bfloat16.
-    shared = hasattr(array, "__dlpack__") or (isinstance(array, bytes) and not isinstance(array, np.generic))
+    shared = has_dlpack(array) or (isinstance(array, bytes) and not isinstance(array, np.generic))
     return host_view(frameworks.resolved(array)) if shared else as_numpy(array)
 
 
@@ -292,7 +297,7 @@ def as_numpy(array):
     except TypeError:
         if is_on_gpu(array):
             raise TypeError(f"expected host memory, but this {type(array).__name__} is on a GPU") from None
-        if not hasattr(array, "__dlpack__"):
+        if not has_dlpack(array):
             raise
     return host_view(array)
 

@@ -26,7 +26,7 @@ class Kernel(Launchable):
     Args:
         source: CUDA C++ with the definition of a `__global__` function.
         name: Which kernel, if the source has several. It also gives a template its arguments, as in
-            "scale<float, 4>".
+            `"scale<float, 4>"`.
         twin: A function that host devices call in the kernel's place, once a launch. It gets the same
             arguments, with NumPy arrays for pointers and a plain tuple for a tuple.
         options: NVRTC's options.

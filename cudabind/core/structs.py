@@ -58,6 +58,8 @@ class Struct:
 def _is_array(value: object) -> bool:
     if isinstance(value, np.ndarray):  # CuPy's users give a struct as an array of one record
         return not (value.dtype.names and value.size == 1)
+    if isinstance(value, np.generic):  # which has __dlpack__ from NumPy 2.6 on
+        return False
     return hasattr(value, "__dlpack__") or hasattr(value, "__cuda_array_interface__")
 
 

@@ -287,3 +287,14 @@ def test_signatures_are_read_as_cpp_means_them(device, stream):
         cb.Kernel(twice, "a::k")
     with pytest.raises(ValueError, match="3 template parameters, not 4"):
         cb.Kernel(TEMPLATE, "ops::scale<float, 1, float, 2>")
+
+
+def test_a_numpy_scalar_is_a_value_although_it_has_dlpack(stream):
+    class Scalar(np.float32):  # as all are from NumPy 2.6 on
+        def __dlpack__(self, **options):
+            raise BufferError
+
+    source = "struct One { float value; }; __global__ void put(float* out, One it) { *out = it.value; }"
+    kernel, out = cb.Kernel(source, twin=lambda out, it: out.fill(it[0])), stream.upload(Scalar(1))
+    stream.launch(kernel, 1, 1, out, (Scalar(2),))
+    assert stream.download(out) == 2

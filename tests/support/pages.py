@@ -1,6 +1,8 @@
 """The examples of README.md, CHANGELOG.md and docs/."""
 
+import contextlib
 import re
+import tempfile
 
 from cudabind._backends.cuda import driver
 from support.running import ROOT
@@ -33,6 +35,7 @@ def check_example(blocks, device, capsys, monkeypatch):
     if device.kind == "host":
         monkeypatch.setattr(driver, "device_count", lambda: 0)
     names = {"__name__": "example"}
-    for code in blocks:
-        exec(code, names)
-        assert capsys.readouterr().out == (code.rpartition("# ")[2] if "print(" in code else "")
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):  # for the files that it writes
+        for code in blocks:
+            exec(code, names)
+            assert capsys.readouterr().out == (code.rpartition("# ")[2] if "print(" in code else "")

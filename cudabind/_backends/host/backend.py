@@ -26,9 +26,8 @@ from cudabind._backends.protocol import (
     Parameter,
     Program,
     Sharing,
-    WorkFailed,
 )
-from cudabind.errors import Unavailable
+from cudabind.errors import Unavailable, WorkFailed
 
 _EXIT_SECONDS = 5.0
 _MOST_SHARED_BYTES, _MOST_CLUSTER = 227 << 10, 16  # the most that any GPU gives

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from queue import SimpleQueue
 
-from cudabind._backends.protocol import WorkFailed
-from cudabind.errors import CaptureError, Error
+from cudabind.errors import CaptureError, Error, WorkFailed
 
 Work = Callable[[], object]
 

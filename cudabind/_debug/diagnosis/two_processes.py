@@ -4,8 +4,9 @@ import os
 import pickle
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -22,17 +23,18 @@ def _second_process(
     work: Callable[..., object], *args: object, **variables: str
 ) -> Iterator[Callable[[float], Any]]:
     """Gives a function that waits for `work(*args)` there."""
-    pipe = subprocess.PIPE
-    with subprocess.Popen(
-        [sys.executable, "-m", _MODULE], stdin=pipe, stdout=pipe, stderr=pipe, env=os.environ | variables
-    ) as process:
+    pipe, command = subprocess.PIPE, [sys.executable, "-m", _MODULE]
+    with (
+        tempfile.TemporaryFile() as log,  # a pipe could fill up while this process is busy
+        subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=log, env=os.environ | variables) as process,
+    ):
 
         def result(timeout: float) -> Any:
-            out, err = process.communicate(timeout=timeout)
+            out = process.communicate(timeout=timeout)[0]
             if process.returncode:
-                raise cb.Error(
-                    f"the second process failed: {''.join(err.decode(errors='replace').splitlines()[-1:])}"
-                )
+                log.seek(0)
+                last = "".join(log.read().decode(errors="replace").splitlines()[-1:])
+                raise cb.Error(f"the second process failed: {last}")
             return pickle.loads(out)
 
         try:
@@ -40,9 +42,9 @@ def _second_process(
             process.stdin.write(pickle.dumps((work, args)))
             process.stdin.flush()
             yield result
-        except cb.Timeout:
-            if process.poll():  # which is the cause
-                result(1)
+        except (cb.Timeout, cb.Aborted, cb.NcclError):
+            with suppress(subprocess.TimeoutExpired):
+                result(1)  # which raises if its failure is the cause
             raise
         finally:
             process.kill()
@@ -68,7 +70,7 @@ def shared_memory(device: cb.Device, timeout: float) -> str:
         with _second_process(_read_and_answer, device, handles, timeout) as result:
             require_equal(result(timeout), values, "what the second process read")
         require_equal(stream.download(buffer, timeout), -values, "what the second process wrote")
-    return "a second process waited for an event, and read and wrote the memory"
+    return "a second process opened an event, and read and wrote the memory"
 
 
 def _reduce(

@@ -15,12 +15,12 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from cudabind._backends.protocol import WorkFailed
 from cudabind._debug.races import report, sites
 from cudabind._debug.races.history import Clock, History, Track, Use, see
 from cudabind._debug.races.patterns import Pattern
 from cudabind._engine import Buffer, DeviceState, StreamState, span_of, storage_of
 from cudabind._engine.observers import Operands
+from cudabind.errors import WorkFailed
 
 Side: TypeAlias = "Buffer | NDArray[Any]"
 

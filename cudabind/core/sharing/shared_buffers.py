@@ -60,7 +60,8 @@ def share_buffer(buffer: Buffer, timeout: float | None) -> SharedHandle[Buffer]:
     device, allocation = buffer.device, _allocation_of(buffer)
     left = waits.countdown(timeout)
     for state in storage_of(buffer).users(True):  # other frameworks' streams too
-        state.drain(left())
+        if not state.owner.backend.inside_stream():  # where it has its place in the order already
+            state.drain(left())
     offers.publish(allocation)
     offset = buffer.ptr - allocation.mapped.address if buffer.nbytes else 0
     view = View(offset, buffer.shape, buffer.dtype, buffer.strides, buffer.readonly)

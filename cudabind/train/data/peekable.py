@@ -55,7 +55,8 @@ class PeekableBatches:
         source = source._sharder.source if isinstance(source, Shard) else source
         self.order = source._order if isinstance(source, RowSource | IterableSource) else None
         plain = isinstance(source, RowSource) and source._order.rows and has_fixed_rows(source)
-        self.arrays = weakref.ref(source) if plain else lambda: None  # a source of arrays or files
+        users = source._original if plain and source._original is not None else source  # which may outlive it
+        self.arrays = weakref.ref(users) if plain else lambda: None  # a source of arrays or files
         # Weakly, so that closing the prefetcher still ends a DataLoader's workers.
         self.iterable = weakref.ref(source) if isinstance(source, IterableSource) else lambda: None
         self.has_processes = _has_processes(source)  # which a signal to the process group ends

@@ -119,7 +119,7 @@ def fit(
         transform: As for a `Prefetcher`. The test data gets it with `training=False`.
         test: Data to evaluate at the end, whose metrics go into the history. Rank 0 evaluates it, or each
             worker its own part if it is sharded or a function of the worker.
-        test_every: The steps between further evaluations. `test` must then be no iterator.
+        test_every: The steps between further evaluations. `test` then cannot be an iterator.
         callbacks: A list, which runs on rank 0, or a function that gives each worker's own. A `History` among
             them replaces the one that keeps every step's result, as a long run may want.
         seed: For the workers' generators, and the shuffle of arrays, columns or a DataLoader.

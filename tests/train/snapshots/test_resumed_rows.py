@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import cudabind as cb
 from cudabind import train
+from support.rules import Regression, samples
 
 
 class Seeing:
@@ -140,3 +141,21 @@ def test_other_readers_of_a_resumed_source_get_every_row(team, tmp_path, kind, s
     train.fit(lambda it: Seeing(it, seen), shared, train.SGD(1), team(size), **options).close()
     assert sorted(seen) == [*range(3, 20)]
     assert {tuple(rows) for rows in beside} == {tuple(range(20))}
+
+
+def test_a_snapshot_taken_after_its_prefetcher_has_closed_still_refuses_other_data(stream):
+    def solver_over(batches):
+        return train.Solver(Regression(stream), batches, train.SGD(0.01), stream=stream)
+
+    x, y = samples(40)
+    source = train.ArraySource((x, y), 4)
+    with train.Prefetcher(source, stream) as batches:
+        (solver := solver_over(batches)).step(3)
+    with solver:
+        snapshot = solver.snapshot()
+    with (
+        train.Prefetcher(train.ArraySource((-x, y), 4), stream) as batches,
+        solver_over(batches) as solver,
+        pytest.raises(cb.SnapshotError, match="other rows"),
+    ):
+        solver.restore(snapshot)

@@ -153,6 +153,7 @@ class RowSource(Internals):
         self._total_batches = total_batches(order.batches_per_epoch, order.epochs)
         self._closed = False
         self._copies = weakref.WeakSet[RowSource]()
+        self._original: RowSource | None = None  # if this is a copy
 
     def _load(self, rows: NDArray[np.int64], out: Sequence[NDArray[Any]]) -> None:
         raise NotImplementedError
@@ -214,6 +215,9 @@ def for_one_reader(source: Source) -> Source:
     if not (isinstance(source, RowSource) and is_ours and is_built_in(source)):
         return source
     own = copy.copy(source)
-    own._order = copy.copy(source._order)
+    own._order, own._original = (
+        copy.copy(source._order),
+        source if source._original is None else source._original,
+    )
     source._copies.add(own)
     return own
