@@ -52,9 +52,7 @@ class SharedMemoryTransport(LinkedTransport):
         self._slots = {0: Slot.create(device, size, 0)}  # one for each call of a group
         self._opened: dict[tuple[int, int], tuple[Any, Slot]] = {}  # by rank and place
         self._uses = 0
-        self._links: dict[
-            int, offers.Link
-        ] = {}  # to the processes that have not exited before the join ended
+        self._links: dict[int, offers.Link] = {}  # without those that exited during the join
         self._left: set[int] = set()
 
     def meet(self, name: str, seconds: float) -> None:
@@ -101,9 +99,10 @@ class SharedMemoryTransport(LinkedTransport):
             "place": place,
             "slot": use.slot.describe(),
             "number": use.number,
+            "gives": call.src is not None,
         }
         for rank in use.others:
-            self.post(rank, call.topic, {**said, "gives": call.src is not None})
+            self.post(rank, call.topic, said)
         return use
 
     def answer(self, sender: int, topic: str, body: Any) -> str | None:
@@ -118,10 +117,8 @@ class SharedMemoryTransport(LinkedTransport):
         """The sender keeps a slot until this rank has taken part in its call, unless that is not run."""
         try:
             if self._opened.get((sender, place), (None,))[0] != described:
-                self._opened[sender, place] = (
-                    described,
-                    Slot.open(self.device, self.size, described, self.timeout),
-                )
+                slot = Slot.open(self.device, self.size, described, self.timeout)
+                self._opened[sender, place] = described, slot
             return self._opened[sender, place][1]
         except Exception as error:
             if not isinstance(error, Closed):
