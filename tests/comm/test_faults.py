@@ -416,3 +416,18 @@ def test_a_host_process_that_cannot_do_its_part_is_noticed_at_once(crew, fate):
         me.part(comm)
 
     crew(2, work)
+
+
+@pytest.mark.crews("shared-memory")
+def test_a_host_process_that_dies_inside_a_call_is_noticed_although_another_is_late(crew):
+    def work(me):
+        comm, stream, buffer = warmed_up(me)
+        comm.timeout = PATIENCE / 2
+        if me.rank == 2:
+            comm._transport._hear = lambda use: comm._transport.flush(PATIENCE) and me.die(comm)
+        if me.rank:
+            with pytest.raises(cb.Aborted, match="rank 2 has exited"):
+                reduce_and_wait(comm, stream, buffer)
+        me.part(comm)
+
+    assert crew(3, work) == [None, None, DIED]

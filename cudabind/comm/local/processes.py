@@ -130,8 +130,9 @@ class SharedMemoryTransport(LinkedTransport):
         call = use.call
 
         def check(waited: float, missing: Sequence[int]) -> None:
-            for rank in missing:
-                if self.has_gone(rank) and not self.has_message(rank, call.topic):
+            for rank in filter(self.has_gone, use.others):
+                has_died = rank not in self._left and moves.moves_data(call)  # and its stream with it
+                if has_died or not self.has_message(rank, call.topic):
                     self.lose(rank, call.label)
             self.check(call.label, waited, call.timeout)
 
