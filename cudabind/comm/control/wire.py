@@ -15,6 +15,7 @@ import os
 import socket
 import struct
 import threading
+import weakref
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent import futures
 from contextlib import suppress
@@ -114,6 +115,25 @@ async def dial(address: Address, secret: bytes) -> Link:
     return link
 
 
+class _Listener(socket.socket):
+    """Hangs up on its clients when it closes. asyncio leaves one open that it has only just accepted."""
+
+    def __init__(self, listener: socket.socket) -> None:
+        super().__init__(fileno=listener.detach())
+        self._accepted = weakref.WeakSet[socket.socket]()
+
+    def accept(self) -> tuple[socket.socket, Any]:
+        connection, address = super().accept()
+        self._accepted.add(connection)
+        return connection, address
+
+    def close(self) -> None:
+        for connection in list(self._accepted):
+            with suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+        super().close()
+
+
 async def serve(
     listener: socket.socket, secret: bytes, answer: Callable[[Link, Any], Awaitable[Any]]
 ) -> None:
@@ -135,7 +155,7 @@ async def serve(
             link.close()
             clients.discard(asyncio.current_task())
 
-    server = await asyncio.start_server(serve_client, sock=listener, backlog=socket.SOMAXCONN)
+    server = await asyncio.start_server(serve_client, sock=_Listener(listener), backlog=socket.SOMAXCONN)
     try:
         await asyncio.Future()
     finally:

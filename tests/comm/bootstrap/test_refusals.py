@@ -1,16 +1,22 @@
 """Who may join, and what the others hear of a rank that cannot."""
 
+import asyncio
 import os
+import select
 import shutil
+import socket
 import subprocess
 import sys
 import time
+from contextlib import suppress
 
 import pytest
 
 import cudabind as cb
 from cudabind.comm.bootstrap import rendezvous
+from cudabind.comm.control import wire
 from cudabind.comm.local import in_process
+from cudabind.core.sharing import sockets
 from support.crews import free_address
 from support.running import GLANCE, PATIENCE, ROOT, all_succeed, in_threads, output_of, start_python
 
@@ -144,3 +150,23 @@ def test_two_nodes_meet_although_rank_0s_name_is_loopback_at_home(tmp_path):
         unique_id, refusal = (tmp_path / f"out{rank}").read_text().splitlines()
         assert unique_id == "b'id'"
         assert refusal.endswith("All ranks need GPUs, or else host devices on one machine.")
+
+
+def test_a_rank_that_comes_just_as_rank_0_stops_is_hung_up_on():
+    async def main(turns):
+        serving = asyncio.create_task(wire.serve(sockets.listen(name := free_address()), b"", None))
+        await asyncio.sleep(GLANCE)
+        client.connect(f"\0{name}")
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        serving.cancel()
+        await asyncio.wait([serving])
+        while select.select([client], [], [], PATIENCE)[0]:  # with the loop held up, as when it has stopped
+            with suppress(ConnectionResetError):
+                if client.recv(100):
+                    continue
+            return True
+
+    for turns in range(6):
+        with socket.socket(socket.AF_UNIX) as client:
+            assert asyncio.run(main(turns))
