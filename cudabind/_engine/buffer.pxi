@@ -257,8 +257,8 @@ cdef class Buffer(Closeable):
         """
         storage_in_place(self)
         self.home.refuse_forked()
-        handle = policy.share_buffer(self, timeout)
-        order_host(self, timeout)
+        handle = policy.share_buffer(self)
+        order_host(self, timeout, True)  # other frameworks' streams too
         return handle
 
     def __reduce__(self):

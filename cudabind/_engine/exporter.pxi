@@ -48,9 +48,9 @@ cdef export(Buffer buffer, stream, max_version, dl_device, copy):
     return capsule
 
 
-cdef order_host(Buffer buffer, timeout=None):
+cdef order_host(Buffer buffer, timeout=None, bint declared=False):
     left = waits.countdown(timeout)
-    order(buffer, 0, timeout)
+    order(buffer, 0, timeout, declared)
     if buffer.pinned:  # another `register` or `wrap` of the same memory has a storage of its own
         wait_for_writes(None, buffer.address + buffer.layout.low, buffer.address + buffer.layout.high, left())
     if observed:
@@ -71,13 +71,14 @@ cdef declare(Storage storage, Stream stream):
     storage.declared_streams().setdefault(stream.state, stream)
 
 
-cdef order(Buffer buffer, uintptr_t consumer, timeout):
+cdef order(Buffer buffer, uintptr_t consumer, timeout, bint declared=False):
     """Put the consumer's stream, or with 0 the host, behind every stream that is using the buffer."""
     cdef DeviceState home = buffer.home
     cdef StreamState state
     cdef Fence fence
     # Every device has a stream 1.
-    users = [state for state in buffer.open().users() if state.handle != consumer or state.owner is not home]
+    users = buffer.open().users(declared)
+    users = [state for state in users if state.handle != consumer or state.owner is not home]
     # Submitted work has its place in the order already, and a graph cannot wait for outside work.
     if not users or home.backend.inside_stream() or (consumer and home.is_capturing(consumer)):
         return

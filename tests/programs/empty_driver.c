@@ -15,6 +15,7 @@ static int name(char *out, int size, int gpu) { return snprintf(out, size, "Card
 static int memory(size_t *out, int gpu) { return *out = (size_t)(gpu + 1) << 34, 0; }
 static int peers(int *out, int gpu, int peer) { return *out = gpu + peer == 1, 0; }
 static int error_text(int code, const char **out) { return *out = "refused", 0; }
+static int granularity(size_t *out) { return *out = 2 << 20, 0; }
 static int one(int *out) { return *out = 1, 0; }
 static int zero(int *out) { return *out = 0, 0; }
 static int no_parameter(void) { return 1; }
@@ -34,7 +35,7 @@ int cuGetProcAddress_v2(const char *symbol, void **out, int since, unsigned long
         {"cuDeviceCanAccessPeer", peers}, {"cuGetErrorName", error_text}, {"cuGetErrorString", error_text},
         {"cuModuleGetFunctionCount", one}, {"cuModuleEnumerateFunctions", functions}, {"cuFuncGetAttribute", zero},
         {"cuFuncGetName", function_name}, {"cuFuncGetParamInfo", no_parameter},
-        {"cuGetProcAddress", cuGetProcAddress_v2},
+        {"cuMemGetAllocationGranularity", granularity}, {"cuGetProcAddress", cuGetProcAddress_v2},
     };
     *out = other;
     for (size_t i = 0; i < sizeof known / sizeof *known; i++)

@@ -31,7 +31,7 @@ class CudaSharing:
 
     def allocate(self, nbytes: int) -> Mapped:
         least = self._cu.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
-        nbytes += -nbytes % (self._call("cuMemGetAllocationGranularity", self._properties, least) or 1)
+        nbytes += -nbytes % self._call("cuMemGetAllocationGranularity", self._properties, least)
         return self._map(self._call("cuMemCreate", nbytes, self._properties, 0), nbytes)
 
     def export(self, mapped: Mapped) -> int:

@@ -24,7 +24,6 @@ from cudabind.comm.control.linked import FLUSH_SECONDS, GRACE_SECONDS, LinkedTra
 from cudabind.comm.control.peers import Peers
 from cudabind.comm.local import in_process, moves
 from cudabind.comm.local.slots import Slot, Step, run_steps
-from cudabind.comm.ranks import name_ranks
 from cudabind.comm.transport import GONE, LEFT, Settings, Transport
 from cudabind.core.device import Device
 from cudabind.core.sharing import offers, sockets
@@ -58,7 +57,7 @@ class SharedMemoryTransport(LinkedTransport):
     def meet(self, name: str, seconds: float) -> None:
         listener = sockets.listen(address := f"cudabind rank {os.urandom(16).hex()}")
         try:
-            own = address, self._slots[0].describe()[0]
+            own = address, self._slots[0].description[0]
             everyone = rendezvous.gather(name, self.rank, self.size, own, seconds, self.timeout)
             for rank, (_, owner) in enumerate(everyone):
                 with suppress(Closed):
@@ -97,7 +96,7 @@ class SharedMemoryTransport(LinkedTransport):
         said = {
             "signature": call.signature(),
             "place": place,
-            "slot": use.slot.describe(),
+            "slot": use.slot.description,
             "number": use.number,
             "gives": call.src is not None,
         }
@@ -147,7 +146,7 @@ class SharedMemoryTransport(LinkedTransport):
 
     def has_gone(self, rank: int) -> bool:
         link = self._links.get(rank)
-        return link is None or link.ending.has_come or rank in self._left
+        return link is None or link.ended.is_set() or rank in self._left
 
     def known_status(self, rank: int) -> str:
         # A dead rank's forked child may hold its socket open, so that asking would take the whole timeout.
@@ -155,7 +154,7 @@ class SharedMemoryTransport(LinkedTransport):
 
     def lose(self, rank: int, operation: str) -> None:
         cause = "closed the communicator" if rank in self._left else "has exited"
-        self.abort(Aborted(f"{operation} on rank {self.rank} cannot finish: {name_ranks([rank])} {cause}"))
+        self.abort(Aborted(f"{operation} on rank {self.rank} cannot finish: rank {rank} {cause}"))
 
     def prepare_float8(self, call: Call, src: Buffer) -> None:
         pass

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,7 +35,8 @@ class Slot:
         slot.counters[:] = 0
         return slot
 
-    def describe(self) -> list[Any]:
+    @cached_property
+    def description(self) -> list[Any]:
         """For JSON."""
         return [*contents_of(self._buffer.share())[:2], self._buffer.nbytes]
 

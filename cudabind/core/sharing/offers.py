@@ -13,6 +13,7 @@ import os
 import select
 import socket
 import threading
+import time
 import weakref
 from array import array
 from collections.abc import Callable, Iterator, Sequence
@@ -82,10 +83,6 @@ def publish(offer: Offer) -> None:
             _this.offers[offer.token] = offer
 
 
-def withdraw(offer: Offer) -> None:
-    _this.offers.pop(offer.token, None)
-
-
 def own_offer(owner: str, token: str) -> Offer | None:
     """None if it is another process's."""
     if owner != _this.name:
@@ -100,7 +97,7 @@ def _accept(listener: socket.socket) -> None:
         try:
             connection = listener.accept()[0]
         except OSError:  # out of descriptors, for now
-            threading.Event().wait(_RETRY_SECONDS)
+            time.sleep(_RETRY_SECONDS)
             continue
         connection.settimeout(None)  # whatever default the program has set
         if sockets.is_same_user(connection):
@@ -168,37 +165,11 @@ def _gone(owner: str) -> Closed:
     )
 
 
-class Ending:
-    """Whether an owner has gone. Each of `watchers` then has its `owner_has_gone` called."""
-
-    def __init__(self) -> None:
-        self.has_come = False
-        self.watchers = weakref.WeakSet[Any]()
-        self.lock = threading.RLock()
-
-    def tell(self, watcher: Any) -> None:
-        with self.lock:
-            self.watchers.add(watcher)
-        if self.has_come:
-            watcher.owner_has_gone()
-
-
-def _watch(connection: socket.socket, owner: str, ending: Ending) -> None:
-    with suppress(OSError):
-        connection.recv(1)  # nothing comes but the end
-    with ending.lock:
-        ending.has_come, watchers = True, list(ending.watchers)
-    with _this.lock:
-        _this.links.pop(owner, None)
-    for watcher in watchers:
-        watcher.owner_has_gone()
-
-
 class Link:
-    """To one owner."""
+    """To one owner. `ended` is set once that has gone."""
 
     def __init__(self, owner: str) -> None:
-        self.owner, self.ending = owner, Ending()
+        self.owner, self.ended, self._watchers = owner, threading.Event(), weakref.WeakSet[Any]()
         self.numbers = itertools.count()
         self._connection = connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         weakref.finalize(self, connection.close).atexit = False
@@ -209,7 +180,24 @@ class Link:
             raise _gone(owner) from None
         if not sockets.is_same_user(connection):
             raise PermissionError(f"{process_of(owner)} is another user's, and so is what it shares")
-        _start(_watch, connection, owner, self.ending)
+        _start(self._watch, connection)
+
+    def _watch(self, connection: socket.socket) -> None:
+        with suppress(OSError):
+            connection.recv(1)  # nothing comes but the end
+        with _this.lock:
+            self.ended.set()
+            _this.links.pop(self.owner, None)
+            watchers = list(self._watchers)
+        for watcher in watchers:
+            watcher.owner_has_gone()
+
+    def tell(self, watcher: Any) -> None:
+        """Have its `owner_has_gone` called, if it lives until then."""
+        with _this.lock:
+            self._watchers.add(watcher)
+        if self.ended.is_set():
+            watcher.owner_has_gone()
 
     def _sent(self, message: object, files: Sequence[int] = ()) -> bool:
         try:
@@ -229,9 +217,12 @@ class Link:
         what = f"{process_of(self.owner)}, which has what is to be opened,"
         near, far = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         with near, far, ExitStack() as stack:
-            request, nap, poller = {"open": wanted}, threading.Event().wait, select.poll()
+            request, poller = {"open": wanted}, select.poll()
             waits.wait(
-                lambda seconds: self._sent(request, [far.fileno()]) or nap(seconds), left(), None, what
+                lambda seconds: self._sent(request, [far.fileno()]) or self.ended.wait(seconds),
+                left(),
+                None,
+                what,
             )
             far.close()
             poller.register(near, select.POLLIN)
@@ -239,16 +230,13 @@ class Link:
             message, files, flags, _ = socket.recv_fds(near, _LARGEST_MESSAGE, len(wanted))
             for file in files:
                 stack.callback(os.close, file)
-            if not message and waits.ends_in_time(self._has_ended, 10 * _RETRY_SECONDS):
+            if not message and waits.ends_in_time(self.ended.wait, 10 * _RETRY_SECONDS):
                 raise _gone(self.owner)
             if not message or flags & socket.MSG_CTRUNC:
                 raise Error(
                     f"this process or {process_of(self.owner)} has too many open files: see ulimit -n"
                 )
             yield [self._checked(each, files) for each in json.loads(message)]
-
-    def _has_ended(self, seconds: float) -> bool:
-        return self.ending.has_come or threading.Event().wait(seconds)
 
     def _checked(self, told: dict[str, Any] | None, files: list[int]) -> dict[str, Any]:
         if told is None:

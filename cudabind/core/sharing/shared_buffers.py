@@ -7,7 +7,7 @@ import weakref
 from typing import Any
 
 from cudabind._backends.protocol import Mapped
-from cudabind._engine import Buffer, DeviceState, Resource, buffer_at, device_state, storage_of, waits
+from cudabind._engine import Buffer, DeviceState, Resource, buffer_at, device_state, storage_of
 from cudabind._engine.values import DTypeLike, ShapeLike
 from cudabind.core.sharing import offers
 from cudabind.core.sharing.handles import Contents, SharedHandle, View
@@ -56,12 +56,8 @@ def empty(home: DeviceState, shape: ShapeLike, dtype: DTypeLike) -> Buffer:
     return buffer_at(home, allocation.mapped.address, shape, dtype, allocation, None, False)
 
 
-def share_buffer(buffer: Buffer, timeout: float | None) -> SharedHandle[Buffer]:
+def share_buffer(buffer: Buffer) -> SharedHandle[Buffer]:
     device, allocation = buffer.device, _allocation_of(buffer)
-    left = waits.countdown(timeout)
-    for state in storage_of(buffer).users(True):  # other frameworks' streams too
-        if not state.owner.backend.inside_stream():  # where it has its place in the order already
-            state.drain(left())
     offers.publish(allocation)
     offset = buffer.ptr - allocation.mapped.address if buffer.nbytes else 0
     view = View(offset, buffer.shape, buffer.dtype, buffer.strides, buffer.readonly)

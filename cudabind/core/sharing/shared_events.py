@@ -142,10 +142,10 @@ class _Opened:
     """A reader's side of a shareable event."""
 
     def __init__(self, page: _Page, link: offers.Link) -> None:
-        self.page, self._ending, self._lock = page, link.ending, threading.RLock()
+        self.page, self._ended, self._lock = page, link.ended, threading.RLock()
         self._waits = weakref.WeakValueDictionary[int, _Waits]()  # by stream
         self.label = f"the wait for an event of {offers.process_of(link.owner)}"
-        link.ending.tell(self)
+        link.tell(self)
 
     def owner_has_gone(self) -> None:
         self.page.give_up()
@@ -153,7 +153,7 @@ class _Opened:
     def require(self, number: int) -> None:
         if 0 < self.page.counts.lost_from <= number:
             self.page.give_up()  # again, since a dying process's GPU may have written once more
-            cause = "that process has exited" if self._ending.has_come else "its work has failed"
+            cause = "that process has exited" if self._ended.is_set() else "its work has failed"
             raise Aborted(f"{self.label} cannot finish: {cause}")
 
     def poll(self, number: int, seconds: float) -> bool:
