@@ -136,6 +136,7 @@ def _answer(reply: socket.socket, wanted: list[tuple[str, int]], held: dict[int,
             if offer.held_for_readers:
                 held[number] = offer
             answers.append(told)
+        offer = None  # before the reply, after which the owner's `close` must free the memory
         _send(reply, answers, files)
 
 

@@ -1,5 +1,6 @@
 """Memory between processes."""
 
+import gc
 import os
 import pickle
 import signal
@@ -123,7 +124,10 @@ def test_nothing_is_left_once_all_have_let_go(device, stream, peer):
     def once():
         with shareable(stream, VALUES) as buffer:
             assert device.memory().device_bytes == VALUES.nbytes
-            peer(read, buffer.share())
+            peer(read, handle := buffer.share())
+        with pytest.raises(cb.Closed):  # answered once the owner's thread has closed the descriptor it sent
+            peer(read, handle)
+        gc.collect()
         device.trim()
         peer(lambda it: it.device.trim())
         return held_by("self"), held_by(peer.process.pid), device.memory().device_bytes
