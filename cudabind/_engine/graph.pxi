@@ -59,6 +59,7 @@ cdef class Executable:
     cdef object body, launch, history
     cdef uintptr_t handle  # of the body
     cdef tuple operands, reports
+    cdef tuple storages  # of the operands, as the last sequence kept them
     cdef Py_ssize_t read
     cdef list kept, marks
     cdef str summary  # for traces
@@ -154,6 +155,6 @@ cdef int note_marks(Executable it, StreamState state) except -1:
     for report in it.reports:
         note_use(state, <RowReport>report)
     for mark in it.marks:  # the graph's own collectives may come before it
-        mark.reports = state.reports
+        mark.reports, mark.recorder = state.reports, None
         mark.passed, mark.recordings, mark.work = False, mark.recordings + 1, state.work
     return 0

@@ -32,6 +32,7 @@ cdef class Operation:
     cdef object pointed_to  # by the arguments
     cdef object keep
     cdef tuple operands  # views of its own, since the user may close the buffers
+    cdef tuple storages  # of those, as the last enqueue kept them
     cdef Py_ssize_t read
     cdef object label
     cdef object require_open  # raises if the object that its Python function belongs to is closed
@@ -122,8 +123,7 @@ cdef class PreparedSequence(Closeable):
 
     cdef add(self, Operation operation):
         self.operations.append(operation)
-        if operation.stream not in self.streams:
-            self.streams.append(operation.stream)
+        add_streams(self.streams, [operation.stream])
 
     def extend(self, PreparedSequence other not None):
         """Append another sequence's operations, without enqueuing them.
@@ -134,9 +134,8 @@ cdef class PreparedSequence(Closeable):
         Raises:
             Closed: Either sequence is closed.
         """
-        self.open()
-        for operation in other.open()[:]:
-            self.add(operation)
+        self.open().extend(other.open())
+        add_streams(self.streams, other.streams)
 
     cpdef clear(self):
         """Drop all operations. Pending work keeps its memory. Never waits."""
@@ -174,8 +173,8 @@ cdef class PreparedSequence(Closeable):
         for other in others:
             if type(other) is not PreparedSequence:
                 raise TypeError(f"enqueue takes PreparedSequences, not {type(other).__name__}")
-            operations += (<PreparedSequence>other).open()
-            streams += [each for each in (<PreparedSequence>other).streams if each not in streams]
+            operations.extend((<PreparedSequence>other).open())
+            add_streams(streams, (<PreparedSequence>other).streams)
         for event in events:
             if type(event) is not Event:
                 raise TypeError(f"poll takes Events, not {type(event).__name__}")
@@ -186,6 +185,16 @@ cdef class PreparedSequence(Closeable):
 
     def __repr__(self):
         return f"PreparedSequence({len(self.operations)} operations)"
+
+
+cdef inline int add_streams(list streams, list more) except -1:
+    for stream in more:
+        for known in streams:
+            if known is stream:
+                break
+        else:
+            streams.append(stream)
+    return 0
 
 
 # Keeping calls
@@ -365,6 +374,18 @@ cdef Planned plan(list planned, Kind kind, DeviceState home, Stream stream, subj
     return it
 
 
+cdef inline bint are_unchanged(tuple kept) except -1:
+    """Whether what `storages_of` gave is sure to pass it again."""
+    cdef Storage each
+    if kept is None:
+        return False
+    for at in range(len(kept) - 1):
+        each = <Storage>kept[at]
+        if each is not None and (each.fault is not None or each.resizable is not None):
+            return False
+    return True
+
+
 cdef int plan_operation(list planned, Operation operation) except -1:
     cdef Stream stream = operation.stream
     cdef StreamState state = stream.state
@@ -380,13 +401,18 @@ cdef int plan_operation(list planned, Operation operation) except -1:
     it = plan(planned, operation.kind, state.owner, stream, operation, None)
     if operation.kind != REPLAY:
         it.call.arguments, it.operands, it.read = &operation.arguments, operation.operands, operation.read
-        it.kept = storages_of(state, it.operands, it.read, operation.keep, operation.kind != KEEP)
+        if not are_unchanged(operation.storages):
+            is_work = operation.kind != KEEP
+            operation.storages = storages_of(state, it.operands, it.read, operation.keep, is_work)
+        it.kept = operation.storages
         return 0
     cdef Graph graph = <Graph>operation.subject
     cdef Executable executable = graph.open()
     it.handle_owner, it.call.handle = executable, executable.handle
     it.operands, it.read = executable.operands, executable.read
-    it.kept = storages_of(state, it.operands, it.read, executable.kept, True)
+    if not are_unchanged(executable.storages):
+        executable.storages = storages_of(state, it.operands, it.read, executable.kept, True)
+    it.kept = executable.storages
     for collective in state.events_for(graph.issuers) if graph.issuers else ():
         it = plan(planned, RECORD, state.owner, stream, collective, (<tuple>collective)[3])
         it.number = (<PendingCollectives>(<tuple>collective)[2]).issued
@@ -394,14 +420,8 @@ cdef int plan_operation(list planned, Operation operation) except -1:
 
 
 cdef int plan_poll(list planned, Event event) except -1:
-    """And the collectives that it stands behind, which `done` would ask about."""
-    cdef WorkHandle handle
-    if event.resource is None or event.work is None or event.capture is not None or event.passed:
-        return 0
-    plan(planned, POLL, event.home, None, event, event.open()).number = event.recordings
-    for handle in event.work.values():
-        if (entry := handle.pending.entries.get(handle.number)) is not None:
-            plan(planned, POLL, handle.pending.home, None, handle, entry[0])
+    if not (event.resource is None or event.work is None or event.capture is not None or event.passed):
+        plan(planned, POLL, event.home, None, event, event.open()).number = event.recordings
     return 0
 
 
@@ -485,8 +505,12 @@ cdef int note_made(list planned, Py_ssize_t made) except -1:
 
 
 cdef int note_passed(Planned it) except -1:
-    if type(it.subject) is not Event:
-        (<WorkHandle>it.subject).pending.note_finished((<WorkHandle>it.subject).number)
-    elif (<Event>it.subject).recordings == it.number:
-        (<Event>it.subject).passed = True
+    """And so have the collectives that it stands behind, which `done` would ask about."""
+    cdef Event event = <Event>it.subject
+    cdef WorkHandle handle
+    if event.recordings == it.number:
+        event.passed = True
+        if event.work and event.recorder is not None:  # or a replay or another library may have recorded it
+            for handle in event.work.values():
+                handle.pending.note_finished(handle.number)
     return 0

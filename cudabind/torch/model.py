@@ -234,9 +234,11 @@ class TorchModel(FrameworkModel):
         return nullcontext() if self._promised else self._forward.evaluation_mode()
 
     def _judge(self, training: bool, batch: Flat, passes_ahead: Callable[[], float]) -> Hashable:
+        if torch.is_grad_enabled() != training:
+            with torch.set_grad_enabled(training):
+                return self._judge(training, batch, passes_ahead)
         users = self._forward.users_training if training else self._forward.users_evaluation
-        with torch.set_grad_enabled(training):
-            return self._guards.judge(users, training, batch, passes_ahead, self._tracing)
+        return self._guards.judge(users, training, batch, passes_ahead, self._tracing)
 
     @contextmanager
     def _tracing(self) -> Iterator[None]:

@@ -1,7 +1,6 @@
 """What the worker threads of one process share: a barrier, a core, and what their solvers need to stop."""
 
 import ctypes
-import math
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -22,6 +21,52 @@ class Late(Timeout):
     """Another worker's doing, and so never the first cause."""
 
 
+class Levels(dict[int, float]):
+    """A number for each worker, by rank. A worker can wait until all are so high."""
+
+    def __init__(self, ranks: list[int]) -> None:
+        super().__init__(dict.fromkeys(ranks, 0.0))
+        self._wakeups = {rank: WakeupEvent() for rank in ranks}
+        self._waiting: dict[int, float] = {}
+
+    def set(self, rank: int, level: float) -> None:
+        self[rank] = level
+        if self._waiting and (least := min(self.values())) >= min(self._waiting.values(), default=0):
+            for other, wanted in self._waiting.copy().items():
+                if least >= wanted:
+                    self._waiting.pop(other, None)
+                    self._wakeups[other].set()
+
+    def wait(self, comm: Comm, wanted: float) -> None:
+        if min(self.values()) < wanted:
+            try:
+                self._wait(comm, wanted)
+            finally:
+                self._waiting.pop(comm.rank, None)
+
+    def _wait(self, comm: Comm, wanted: float) -> None:
+        def all_came(seconds: float) -> bool:
+            if not (came := self._sleep(comm.rank, wanted, seconds)):
+                comm.raise_if_failed()
+            return came
+
+        try:
+            if not self._sleep(comm.rank, wanted, _USUAL_SECONDS):
+                wait_until(all_came, comm.timeout)
+        except Timeout:
+            late = ", ".join(str(rank) for rank, level in self.items() if level < wanted)
+            comm.raise_if_failed()  # which may have been what timed out
+            cause = f"worker {late} was not ready in {comm.timeout:g} s"
+            comm.abort(timeout=0, reason=cause)  # the counts are out of step from here on
+            raise Late(cause) from None
+
+    def _sleep(self, rank: int, wanted: float, seconds: float) -> bool:
+        self._waiting[rank] = wanted
+        if min(self.values()) < wanted:  # or the last came before this one was known to be waiting
+            self._wakeups[rank].wait(seconds)
+        return min(self.values()) >= wanted
+
+
 class Barrier:
     """Lets the workers wait for each other on the host.
 
@@ -30,60 +75,19 @@ class Barrier:
     """
 
     def __init__(self, ranks: list[int]) -> None:
-        self.counts, self.promises = dict.fromkeys(ranks, 0.0), dict.fromkeys(ranks, 0.0)
+        self.counts, self.promises = Levels(ranks), Levels(ranks)
         self.claims = dict.fromkeys(ranks, 0.0)  # how far each has gone, or is about to, on promises
-        self._wakeups = {rank: WakeupEvent() for rank in ranks}
-        self._waiting: dict[int, tuple[bool, float]] = {}  # by rank: whether for promises, and how high
 
-    def advance(self, rank: int, count: float, promise: float) -> None:
-        self.counts[rank], self.promises[rank] = count, promise
-        if self._waiting:
-            least = min(self.counts.values()), min(self.promises.values())
-            for other, (promised, wanted) in self._waiting.copy().items():
-                if least[promised] >= wanted:
-                    self._waiting.pop(other, None)
-                    self._wakeups[other].set()
-
-    def leave(self, rank: int) -> None:
-        """A worker that has ended counts as there."""
-        self.advance(rank, math.inf, math.inf)
+    def arrive(self, rank: int, count: float) -> None:
+        """With no promise beyond. A worker that has ended is there for good, with an infinite count."""
+        self.promises.set(rank, count)
+        self.counts.set(rank, count)
 
     def wait(self, comm: Comm) -> int:
         """Returns how often the workers have passed it."""
-        number = int(self.counts[comm.rank]) + 1
-        self.advance(comm.rank, number, number)
-        self.wait_for_all(comm, self.counts, number)
+        self.arrive(comm.rank, number := int(self.counts[comm.rank]) + 1)
+        self.counts.wait(comm, number)
         return number
-
-    def wait_for_all(self, comm: Comm, numbers: dict[int, float], wanted: float) -> None:
-        """Until all their counts, or all their promises, are so high."""
-        if min(numbers.values()) >= wanted:
-            return
-        rank, late = comm.rank, list[int]()
-
-        def sleep(seconds: float) -> bool:
-            self._waiting[rank] = numbers is self.promises, wanted
-            if min(numbers.values()) < wanted:  # or the last came before this one was known to be waiting
-                self._wakeups[rank].wait(seconds)
-            return min(numbers.values()) >= wanted
-
-        def all_came(seconds: float) -> bool:
-            sleep(seconds)
-            late[:] = [other for other, theirs in numbers.items() if theirs < wanted]
-            if late:
-                comm.raise_if_failed()
-            return not late
-
-        try:
-            if not sleep(_USUAL_SECONDS):
-                wait_until(all_came, comm.timeout)
-        except Timeout:
-            comm.raise_if_failed()  # which may have been what timed out
-            cause = f"worker {', '.join(map(str, late))} was not ready in {comm.timeout:g} s"
-            comm.abort(timeout=0, reason=cause)  # the counts are out of step from here on
-            raise Late(cause) from None
-        finally:
-            self._waiting.pop(rank, None)
 
 
 class CollectiveGuard:
@@ -114,37 +118,40 @@ class CollectiveGuard:
         barrier = self._barrier
         return max(barrier.promises[self._rank], *barrier.claims.values()) > barrier.counts[self._rank]
 
-    def promise(self, barriers: int, further: int) -> bool:
-        """For blocks that would pass so many barriers, and `further` after them. Waits for all to answer.
+    def promise(self, barriers: int, further: Callable[[], int]) -> bool:
+        """For blocks that would pass so many barriers, and `further()` after them. Waits for all to answer.
 
         If all have promised these blocks, enqueue their collectives and call `keep_promise`. If not, enter
         the blocks one by one.
         """
-        barrier, promises = self._barrier, self._barrier.promises
-        start = barrier.counts[self._rank]
-        barrier.advance(self._rank, start, max(start + barriers + further, promises[self._rank]))
-        barrier.wait_for_all(self.comm, promises, start + 1)
-        barrier.claims[self._rank] = start + barriers  # first, so that one who withdraws now sees it
-        if min(promises.values()) < start + barriers:
-            barrier.claims[self._rank] = start
-        return barrier.claims[self._rank] > start
+        rank, promises, claims = self._rank, self._barrier.promises, self._barrier.claims
+        start = self._barrier.counts[rank]
+        if promises[rank] <= (
+            end := start + barriers
+        ):  # only now, so that a waiting worker wakes for several
+            promises.set(rank, end + further())
+        promises.wait(self.comm, start + 1)
+        claims[rank] = end  # first, so that one who withdraws now sees it
+        if min(promises.values()) >= end:
+            return True
+        claims[rank] = start
+        return False
 
-    def keep_promise(self, barriers: int) -> None:
+    def keep_promise(self) -> None:
         """Unless it has promised further, waits until the others have enqueued theirs too."""
-        barrier = self._barrier
-        count, promise = barrier.counts[self._rank] + barriers, barrier.promises[self._rank]
-        barrier.advance(self._rank, count, promise)
-        if promise == count:
-            barrier.wait_for_all(self.comm, barrier.counts, count)
+        barrier, rank = self._barrier, self._rank
+        barrier.counts.set(rank, count := barrier.claims[rank])
+        if barrier.promises[rank] == count:
+            barrier.counts.wait(self.comm, count)
 
     def withdraw_promise(self) -> bool:
         """Return False if another worker has relied on it. If not, wait until all have got this far."""
         barrier, count = self._barrier, self._barrier.counts[self._rank]
         if self.has_promised:
-            barrier.advance(self._rank, count, count)
+            barrier.arrive(self._rank, count)
             if max(barrier.claims.values()) > count:
                 return False
-            barrier.wait_for_all(self.comm, barrier.counts, count)
+            barrier.counts.wait(self.comm, count)
         return True
 
 
@@ -247,11 +254,6 @@ def unhurried(*, together: bool = False) -> Iterator[None]:
 _libc = ctypes.PyDLL(None)
 
 
-def _confine(cores: set[int]) -> None:
-    with suppress(OSError):  # a sandbox may forbid it, which only costs speed
-        os.sched_setaffinity(0, cores)
-
-
 class SharedCore:
     """Keeps worker threads on one core while they take short, steady steps.
 
@@ -261,16 +263,16 @@ class SharedCore:
 
     def __init__(self) -> None:
         self._core = 0
-        self.threads: dict[int, set[int]] = {}  # by identity, with the cores that each had before
+        self._threads: dict[int, set[int]] = {}  # by identity, with the cores that each had before
 
-    def join(self) -> None:
-        """Move the calling thread, unless it is kept off that core."""
-        if not self.threads:
+    def share(self, wanted: bool) -> None:
+        """Move the calling thread there or back. The user's threads and processes would inherit the core."""
+        if wanted == (get_ident() in self._threads):
+            return
+        if not self._threads:
             self._core = _libc.sched_getcpu()
-        self.threads[get_ident()] = allowed = os.sched_getaffinity(0)
-        _confine(allowed & {self._core} or allowed)
-
-    def leave(self) -> None:
-        """Before the user's code runs, whose threads and processes would inherit the one core."""
-        if (allowed := self.threads.pop(get_ident(), None)) is not None:
-            _confine(allowed)
+        if wanted:
+            self._threads[get_ident()] = allowed = os.sched_getaffinity(0)
+        cores = (allowed & {self._core} or allowed) if wanted else self._threads.pop(get_ident())
+        with suppress(OSError):  # a sandbox may forbid it, which only costs speed
+            os.sched_setaffinity(0, cores)

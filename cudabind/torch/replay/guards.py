@@ -1,9 +1,11 @@
 """Decides when a pass is traced, and tells before each pass whether its traces still hold."""
 
+import operator
 import sys
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -29,7 +31,7 @@ _MOST_TRACES, _MOST_LAYOUTS = 4, 4096
 _TOO_FEW = "too few are known to be coming to repay tracing them, by `max_iter` or the length of the data"
 _ADVICE = "; tracing is put off while settings change this often, which a value in a buffer would not cause"
 
-_address = torch.Tensor.data_ptr
+_address, _layout_of = torch.Tensor.data_ptr, attrgetter("shape", "dtype")
 _hooks = attrgetter("_backward_hooks"), attrgetter("_post_accumulate_grad_hooks")
 _GLOBAL_HOOKS = [
     getattr(torch.nn.modules.module, f"_global_{name}_hooks")
@@ -42,7 +44,7 @@ _SWITCHES = [
         *("cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic"),
         *("flash_sdp_enabled", "mem_efficient_sdp_enabled", "math_sdp_enabled", "cudnn_sdp_enabled"),
     )
-]
+] + [partial(torch._C._get_fp32_precision_getter, "cuda", name) for name in ("conv", "rnn")]
 
 
 def nodes_of(*losses: torch.Tensor) -> set[torch.autograd.graph.Node]:
@@ -111,8 +113,13 @@ class Guards:
         if case.passes == 1:  # shapes that never come again must cost nothing
             return case.why
         case.inputs = case.inputs or Inputs(batch)
-        call = Call(forward, case.inputs, batch.objects, self._place)
-        for each in (*case.traces, *[it for it in family.traces if it not in case.traces]):
+        call: Call = {
+            "forward": forward,
+            "inputs": case.inputs,
+            "objects": batch.objects,
+            "place": self._place,
+        }
+        for each in dict.fromkeys(case.traces + family.traces):
             if (inputs := each.inputs(call)) is not None:
                 _put_first(case.traces, each)
                 case.served, case.resume_at = case.served + 1, None
@@ -134,7 +141,7 @@ class Guards:
         return case.why
 
     def _count(self, training: bool, batch: Flat) -> _Case:
-        key = training, batch.structure, tuple([(each.shape, each.dtype) for each in batch.buffers])
+        key = training, batch.structure, tuple(map(_layout_of, batch.buffers))
         if (case := self._cases.get(key)) is None:
             if len(self._cases) >= _MOST_LAYOUTS:
                 self._cases = {key: each for key, each in self._cases.items() if each.served > _STEADY}
@@ -176,7 +183,7 @@ class Guards:
         """Tracing marks the `unshared` inputs, which must not reach a later trace."""
         case.served = 0
         try:
-            made = Trace(call._replace(inputs=unshared), case.family.varying if general else ())
+            made = Trace(call | {"inputs": unshared}, case.family.varying if general else ())
             if (inputs := made.inputs(call)) is None:
                 raise Unsafe(f"a guard failed at once: {made.what_changed(call)}")
         except Unsafe as unsafe:
@@ -210,9 +217,7 @@ class Guards:
         addresses: list[object] = list(map(_address, inputs))
         for at in trace.on_host:
             addresses[at] = inputs[at].item()
-        precision = torch._C._get_fp32_precision_getter
-        tf32 = precision("cuda", "conv"), precision("cuda", "rnn")
-        return trace, tuple(addresses), tuple([each() for each in _SWITCHES]), tf32
+        return trace, *addresses, *map(operator.call, _SWITCHES)
 
 
 def _put_first(traces: list[Trace], trace: Trace) -> None:
@@ -232,11 +237,11 @@ class Accumulators:
 
     def have_hooks(self, parameters: Sequence[torch.Tensor]) -> bool:
         users = list(map(torch.Tensor._use_count, parameters))
-        if users != self._users or any(hooks() is None for hooks in self._hooks):
+        if users != self._users or None in map(operator.call, self._hooks):
             held = [it for it, count in zip(parameters, users, strict=True) if count > 1 and it.requires_grad]
             self._users = users
             self._hooks = [hooks for each in held for hooks in _hooks_of(each) if hooks() is not None]
-        return any(hooks() for hooks in self._hooks)
+        return any(map(operator.call, self._hooks))
 
 
 def _hooks_of(parameter: torch.Tensor) -> list[Callable[[], Any]]:

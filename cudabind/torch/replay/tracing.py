@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn, TypedDict
 
 import torch
 
@@ -44,7 +44,7 @@ def _traced(
     return forward(unflatten(inputs.structure, fields, objects))
 
 
-class Call(NamedTuple):
+class Call(TypedDict):
     """A pass, as `_traced` takes it. Of the batch's Python objects, only those that it reads are guarded."""
 
     forward: Callable[..., object]
@@ -69,17 +69,19 @@ class Trace:
         found: list[Unsafe] = []
 
         # torch keeps every back end for good, so this one must hold neither the trace nor the pass.
-        backend = partial(_backend, weakref.ref(self), call.place, found)
+        backend = partial(_backend, weakref.ref(self), call["place"], found)
         with tracer.judging(found):
             self._entries = torch._C._dynamo.eval_frame._debug_get_cache_entry_list
             function = types.FunctionType(self._code, scope)
             try:
                 for field, axis in varying:
-                    torch._dynamo.maybe_mark_dynamic(call.inputs.outlines[field], axis)
-                torch.compile(function, backend=backend, fullgraph=True)(*call)
+                    torch._dynamo.maybe_mark_dynamic(call["inputs"].outlines[field], axis)
+                torch.compile(function, backend=backend, fullgraph=True)(**call)
                 why = "torch.compile is turned off, so there are no guards"
             except _Reached:
                 self._load_inputs = types.FunctionType(self._entries(self._code)[0].code, scope)
+                # Without the wrapper that hides it from the tracer, and takes as long as the guards.
+                scope |= {name: _stop for name in scope if name.startswith("__compiled_fn")}
                 why = ""
             except Exception as error:
                 why = _untraceable(error)
@@ -95,14 +97,13 @@ class Trace:
 
     def inputs(self, call: Call) -> Sequence[torch.Tensor] | None:
         """The tensors that the pass reads now, or None if anything else that it reads has changed."""
-        arguments = call._asdict()
         for kind, method in self._forwards.items():
             if kind.forward is not method:
                 return None
         for entry in self._entries(self._code):  # none after `torch.compiler.reset()`
-            if getattr(entry.guard_manager, "root", None) and entry.guard_manager.check(arguments):
+            if (root := getattr(entry.guard_manager, "root", None)) and root.check(call):
                 try:
-                    self._load_inputs(*call)
+                    self._load_inputs(**call)
                 except _Reached as reached:
                     return list(map(reached.args.__getitem__, self._read))
         return None
@@ -110,7 +111,7 @@ class Trace:
     def what_changed(self, call: Call) -> str:
         with suppress(AttributeError, IndexError):  # what was guarded is gone, and the guards with it
             guards = self._entries(self._code)[0].guard_manager
-            failed = guards.check_verbose(call._asdict()).verbose_code_parts[0]
+            failed = guards.check_verbose(call).verbose_code_parts[0]
             line = re.search(r"# (\S+:\d+) in ", failed)
             return f"`{_readable(failed.partition('  #')[0])}`" + (f", at {line[1]}" if line else "")
         return "something that its Python reads has changed"

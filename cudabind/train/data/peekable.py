@@ -46,7 +46,7 @@ class PeekableBatches:
         # A prefetcher leaves the held batch's operations to `flush`, which takes other sequences along.
         self._unflushed = batches._queue if isinstance(batches, Prefetcher) else PreparedSequence()
         self.flush = batches._flush if isinstance(batches, Prefetcher) else self._unflushed.enqueue
-        self.notes_ahead = batches._notes_ahead if isinstance(batches, Prefetcher) else list[Any]
+        self.prefetcher = batches if isinstance(batches, Prefetcher) else None
         # The held batch's, as `Slot.keep_untouched` takes them, until any code but the solver's has run.
         self.slot: Slot | None = None
         self.note: Any = None

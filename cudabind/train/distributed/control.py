@@ -175,6 +175,12 @@ class ControlAllReduce:
         self._requested, self._heard[_STOPS] = False, 0
         return False, lost or stops > 0
 
+    def repeats(self) -> bool:
+        """After a call that was owed: whether the next, for a batch like the last, would be just the same."""
+        if self.next_is_safe is not None or self._requested or self._heard[_STOPS]:
+            return False
+        return not self._requests or list(map(operator.call, self._requests)) == self._told[_REQUESTS:]
+
     def agree_on(self, passes: int, missing: bool) -> bool:
         """Whether the step may go on to so many passes. A wait that was cut short is taken up again."""
         while self.next_is_safe is not None and not self.called_off and self._passes < passes:

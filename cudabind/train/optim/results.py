@@ -1,12 +1,15 @@
 """What crosses between host and device in every step, through rings in pinned memory and without a copy."""
 
 import math
+import struct
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from cudabind.core import PreparedSequence, Stream
+
+_OUTCOME = struct.Struct("3d8x")  # the loss, the gradient's norm, and what the loss counted
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,10 +34,7 @@ class StepResult:
 
 
 class Results:
-    """Step `i` has slot `i % depth`, from when its rate is posted until its result is collected.
-
-    An outcome is the loss, the gradient's norm, what the loss counted, and padding.
-    """
+    """Step `i` has slot `i % depth`, from when its rate is posted until its result is collected."""
 
     def __init__(self, stream: Stream, depth: int, average_loss: int) -> None:
         device = stream.device
@@ -43,7 +43,10 @@ class Results:
         self._rates: Any = self.rates.numpy().data  # quicker than an array, for single numbers
         self._outcomes: Any = self.outcomes.numpy().data
         self._finished = [device.event() for _ in range(depth)]
-        self._records = [PreparedSequence(stream.record, event) for event in self._finished]
+        self._endings = [
+            (PreparedSequence(stream.record, event), (self._finished[(slot + 1) % depth],))
+            for slot, event in enumerate(self._finished)
+        ]
         self.window: deque[float] = deque(maxlen=average_loss)
         self.enqueued = self.collected = 0
 
@@ -56,16 +59,16 @@ class Results:
 
     def add_after(self, enqueue: Callable[..., None], step: PreparedSequence) -> None:
         """As `add`, in one call with the step, which also asks after the one that is collected next."""
-        slot = self.enqueued % self.depth
-        enqueue(step, self._records[slot], poll=(self._finished[(slot + 1) % self.depth],))
+        record, following = self._endings[self.enqueued % self.depth]
+        enqueue(step, record, poll=following)
         self.enqueued += 1
 
     def _read(self, slot: int, window: deque[float]) -> tuple[float | None, float]:
         """The step's loss and norm. The loss also goes into `window`, unless the step was skipped."""
-        loss, norm = self._outcomes[slot, 0] if self._outcomes[slot, 2] else None, self._outcomes[slot, 1]
-        if loss is not None and math.isfinite(norm):
+        loss, norm, counted = _OUTCOME.unpack_from(self._outcomes, slot * _OUTCOME.size)
+        if counted and math.isfinite(norm):
             window.append(loss)
-        return loss, norm
+        return loss if counted else None, norm
 
     def norm_under_way(self) -> float:
         """Of the step that has yet to be added. The stream must be idle."""
@@ -103,7 +106,7 @@ class Results:
         self.window.extend(losses)
 
     def close(self) -> None:
-        self.collected, self._records = self.enqueued, []
+        self.collected, self._endings = self.enqueued, []
         for each in (self.rates, self.outcomes, *self._finished):
             each.close()
         self._rates.release()

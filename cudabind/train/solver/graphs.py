@@ -80,8 +80,8 @@ class ModelSegment(Segment):
         super().__init__(stream, guard=guard)
         self._model, self._timeout = model, timeout
         self._capturing = cast(Capturing, model) if hasattr(model, "needs_room") else None
-        self.framework, self._has_framework = framework_of(model), isinstance(model, FrameworkModel)
-        self.is_quiet = self._capturing is None or self._has_framework  # no `refresh` of the user's
+        self.framework, self.has_framework = framework_of(model), isinstance(model, FrameworkModel)
+        self.is_quiet = self._capturing is None or self.has_framework  # no `refresh` of the user's
         self._escapes = Checksums(stream) if stream.device.kind == "cuda" else None
         self._graphs_wanted: Graphs = False
         self._can_capture = can_capture(stream)
@@ -106,20 +106,23 @@ class ModelSegment(Segment):
     def give_control(self) -> None:
         """The user's code is about to run, and may use the model."""
         self.caller_had_control = True
-        if self._has_framework:
+        if self.has_framework:
             self.framework._give_control(self._timeout)
 
     def refresh(self, between_steps: bool) -> None:
-        if (model := self._capturing) is not None:
-            thorough = self.caller_had_control
-            if model.refresh(thorough=thorough, between_steps=between_steps, timeout=self._timeout):
-                self.clear()
-        self.caller_had_control, self.judged = False, None
+        model, thorough = self._capturing, self.caller_had_control
+        if model is not None and model.refresh(
+            thorough=thorough, between_steps=between_steps, timeout=self._timeout
+        ):
+            self.clear()
+        if thorough:
+            self.caller_had_control, self.judged = False, None
 
     def judge_ahead(self, batch: Batch, flat: Flat) -> Hashable:
         """The state of the training pass that is to come."""
-        self.state = self._judge(True, flat)
-        self.judged = batch, flat
+        if self.judged is None or self.judged[0] is not batch:  # guards count each time they are asked
+            self.state = self._judge(True, flat)
+            self.judged = batch, flat
         return self.state
 
     def graph_in_place(self) -> Graph | None:
@@ -133,7 +136,7 @@ class ModelSegment(Segment):
 
     def run_pass(self, training: bool, batch: Batch, enqueue: Callable[[Batch], _Result]) -> _Result:
         self.began, self._training, judged, self.judged = False, training, self.judged, None
-        if training and judged is not None and judged[0] is batch:  # guards count each time they are asked
+        if training and judged is not None and judged[0] is batch:
             flat, state = judged[1], self.state
         else:
             state = self._judge(training, flat := flatten(batch))
@@ -165,7 +168,7 @@ class ModelSegment(Segment):
         if self._graphs_wanted == "auto":
             if not self._can_capture:
                 return "CUDA cannot capture the default stream"
-            if self._has_framework:
+            if self.has_framework:
                 self.framework._give_control(self._timeout)  # an earlier pass may change what guards read
                 return self.framework._judge(training, flat, self.passes_ahead)
             if not getattr(self._model, "replayable", False):
@@ -202,7 +205,7 @@ class ModelSegment(Segment):
         return f"there are {MOST_GRAPHS} graphs already, for batches of other shapes"
 
     def _capture(self, enqueue: Callable[..., object], args: tuple[Any, ...]) -> tuple[Graph, Any]:
-        promised = self._graphs_wanted is True or not self._has_framework
+        promised = self._graphs_wanted is True or not self.has_framework
         grads = {"": self._model.parameters.grads}
         if not (promised and self._training) or self._escapes is None or self._counts[True]:
             return self._try_capture(enqueue, args)
@@ -233,7 +236,7 @@ class ModelSegment(Segment):
             # Frameworks have no common type for a refused capture, but most of them say the word.
             refused = isinstance(error, CaptureError) or "captur" in str(error).lower()
             # A guarded pass has no state, so a fault that is not the capture's comes again at once.
-            if self._graphs_wanted == "auto" and (refused or self._has_framework):
+            if self._graphs_wanted == "auto" and (refused or self.has_framework):
                 raise _Refused(f"it cannot be captured: {_cause(error, ', ')}") from None
             if refused:
                 cause = _cause(error, "\n  ")

@@ -80,6 +80,10 @@ class Intake:
         self._has_batch, self._passes.counted = self.control.has_batch, rows is not None
         return True
 
+    def repeats(self) -> bool:
+        """After a steady step: whether `begin` would do just the same, for a batch like that step's."""
+        return not self._stop_requests.any and (self.control is None or self.control.repeats())
+
     def next_batch(self) -> Batch | None:
         """For the step's next pass, if it has one. The batch stays the next until a pass has begun on it."""
         passes = self._passes

@@ -7,7 +7,8 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
+from functools import partial
 from typing import Any, Final, Literal, Self, cast
 
 from cudabind.comm import Comm
@@ -137,7 +138,7 @@ class Solver:
         self._stepping = self._broken_off = self._closed = self._alone = self._had_rows = False
         self._unfinished = False  # whether there have been steps since the last `on_finish`
         self._watches: list[Watch] = []
-        self._call_ends_at = 0
+        self._call_ends_at: int | None = None  # for `step`
         self._peekable = PeekableBatches(batches)
         self._results = Results(
             stream, at_least(1, "run_ahead", run_ahead), at_least(1, "average_loss", average_loss)
@@ -159,7 +160,7 @@ class Solver:
         self._segment = self._passes.of_model
         this = weakref.proxy(self)  # a cycle would keep a dropped solver's memory
         self._segment.passes_ahead = lambda: this._intake.passes_ahead(
-            this.iteration, this.max_iter, this._call_ends_at
+            this.iteration, this.max_iter, this._call_ends_at or 0
         )
         if comm is not None:
             self._replicas = Replicas(model, stream, comm, timeout)
@@ -169,7 +170,8 @@ class Solver:
         self._in_lockstep = runner is not None and self._shared and runner.in_lockstep
         control = runner.control if runner is not None and self._shared else None
         self._intake = Intake(self._peekable, self._passes, self._stop_requests, control, self._peers)
-        self._steady = SteadySteps(self._passes, self._peekable, update, runner)
+        quietly = partial(Solver._goes_on_quietly, this)
+        self._steady = SteadySteps(self._passes, self._peekable, update, runner, quietly)
         self.graphs = graphs
         settings = {
             "the optimizer": optimizer,
@@ -201,7 +203,7 @@ class Solver:
             self.close()
             raise
 
-    def _step(self, solving: bool) -> bool:
+    def _step(self, solving: bool, has_rate: bool) -> bool:
         """Return whether there was one. One that an exception broke off goes on, if its gradient is sound."""
         intake, passes, results, hooks = self._intake, self._passes, self._results, self._hooks
         at_end = solving and self.max_iter is not None and results.enqueued >= self.max_iter
@@ -214,17 +216,14 @@ class Solver:
         if not passes.count:
             if not self._begin_step(at_end):
                 return False
-            if hooks.methods["on_step_start"]:
-                if not hooks.are_quiet(self, results.enqueued, at_start=True):
-                    intake.flush()
-                hooks.call("on_step_start", self)
-            results.post(self._update.rate(results.enqueued))
+            if not has_rate:
+                self._start_step()
         self._segment.refresh(not passes.count)  # a rank without a batch also takes in a callback's change
 
         # Run the passes, exchange and update. If an earlier step did just the same, that is one call.
         if self._state.copying is not None:
             self._steady.pause()
-        if self._steady.repeat(self._goes_on_quietly):
+        if self._steady.repeat():
             self._had_rows = True
         elif self._steady.take_as_usual(self._passes_and_update):
             results.add()
@@ -240,6 +239,39 @@ class Solver:
         if hooks.methods["on_step_end"]:
             hooks.call_all("on_step_end", self)
         return True
+
+    def _repeat_step(self, most: float) -> tuple[int, bool]:
+        """After a steady step, take more without deciding anew, while only the batch and the rate change.
+
+        Returns how many, and whether one more has its rate already.
+        """
+        batches, steady, intake, hooks = self._peekable, self._steady, self._intake, self._hooks
+        taken, most_pending = 0, self._results.depth - 1
+        if not (most and batches.prefetcher and steady.has_repeated and self._goes_on_quietly(0)):
+            return 0, False
+        with closing(batches.prefetcher._take_untouched(most)) as untouched:
+            while True:
+                self._collect(most_pending)
+                if not (intake.repeats() and self._goes_on_quietly(1)):
+                    break
+                batches.held, note = next(untouched, (None, None))
+                if note is None:
+                    break
+                self._start_step()
+                if not steady.repeat_again(note):
+                    return taken, True
+                taken += 1
+                if hooks.methods["on_step_end"]:
+                    hooks.call_all("on_step_end", self)
+        return taken, False
+
+    def _start_step(self) -> None:
+        hooks, results = self._hooks, self._results
+        if hooks.methods["on_step_start"]:
+            if not hooks.are_quiet(self, results.enqueued, at_start=True):
+                self._intake.flush()
+            hooks.call("on_step_start", self)
+        results.post(self._update.rate(results.enqueued))
 
     def _passes_and_update(self) -> bool:
         """Return False if the step was given up for want of a batch."""
@@ -287,8 +319,8 @@ class Solver:
 
     def _goes_on_quietly(self, steps: int) -> bool:
         """Whether this call takes another step after so many, with only quiet callbacks before it."""
-        iteration = self._results.enqueued + steps
-        if iteration == self._call_ends_at or not iteration % _STEPS_BETWEEN_COMPARISONS:
+        iteration, end = self._results.enqueued + steps, self._call_ends_at or self.max_iter
+        if (end is not None and iteration >= end) or not iteration % _STEPS_BETWEEN_COMPARISONS:
             return False
         return self._segment.is_quiet and self._hooks.are_quiet(self, iteration)
 
@@ -633,7 +665,7 @@ class Solver:
             raise CaptureError("a solver cannot step during a capture: it captures its steps by itself")
         self._peekable.flush()  # which refuses to be in a sequence
         intake = self._intake
-        self._call_ends_at = self.iteration + (0 if solving else int(most))
+        self._call_ends_at = None if solving else self.iteration + int(most)
         with self._stop_requests.listening(), self._framework._solver_call():
             self._stepping = self._broken_off = self._segment.caller_had_control = True
             intake.stopped = False
@@ -665,10 +697,12 @@ class Solver:
         return taken
 
     def _take_steps(self, most: float, solving: bool) -> int:
-        taken, intake, steady, batches = 0, self._intake, self._steady, self._peekable
+        intake, steady, batches = self._intake, self._steady, self._peekable
+        taken, has_rate = 0, False
         try:
-            while taken < most and self._step(solving):
-                taken += 1
+            while taken < most and self._step(solving, has_rate):
+                repeated, has_rate = self._repeat_step(most - taken - 1)
+                taken += 1 + repeated
         except BaseException as error:
             with suppress(Error):  # it would only hide the cause
                 if not self._closed:
@@ -692,12 +726,12 @@ class Solver:
         """
         if self._closed:
             return
-        with ExitStack() as closing:
-            closing.callback(lambda: self._stop_requests.close(sys.exception()))
-            closing.callback(self._release)
-            closing.enter_context(self._framework._solver_call())
+        with ExitStack() as ending:
+            ending.callback(lambda: self._stop_requests.close(sys.exception()))
+            ending.callback(self._release)
+            ending.enter_context(self._framework._solver_call())
             for method in reversed(self._hooks.methods["on_close"]):
-                closing.callback(method, self)
+                ending.callback(method, self)
 
     def _release(self) -> None:
         self._closed = True

@@ -6,7 +6,7 @@ steps ahead. Threads that have all done so do not meet around its collectives.
 
 import operator
 from collections.abc import Callable, Hashable
-from threading import get_ident
+from functools import partial
 from typing import NamedTuple, Self
 
 from cudabind.core import Graph, PreparedSequence
@@ -15,7 +15,7 @@ from cudabind.train.data.peekable import PeekableBatches
 from cudabind.train.distributed.exchanges.replica import ExchangeRunner
 from cudabind.train.optim.update import Update
 from cudabind.train.solver.passes import Passes
-from cudabind.train.worker_group import SharedCore, this_thread
+from cudabind.train.worker_group import this_thread
 
 # A worker's queue must not fill up behind a collective that another has yet to enqueue: a graph with a host
 # node then waits in the driver and holds up all other threads. On an H100 that took 28 such graphs, about a
@@ -68,46 +68,72 @@ class SteadySteps:
     """
 
     def __init__(
-        self, passes: Passes, batches: PeekableBatches, update: Update, runner: ExchangeRunner | None
+        self,
+        passes: Passes,
+        batches: PeekableBatches,
+        update: Update,
+        runner: ExchangeRunner | None,
+        goes_on_quietly: Callable[[int], bool],
     ) -> None:
         self._passes, self._batches, self._results, self._runner = passes, batches, update.results, runner
+        self._segment, self._goes_on_quietly = passes.of_model, goes_on_quietly
         self._guard = None if runner is None else runner.traffic.guard  # for workers that exchange by NCCL
         self._core = group.core if (group := this_thread.group) is not None and group.size > 1 else None
         # A timeout would break a promise. Further ahead than `depth`, snapshots are not known yet.
         self._most_ahead = update.results.depth if update.timeout is None else 0
         self._preparable: tuple[Hashable, Graph] | None = None  # of the step under way
         self._paused = False
+        self._has_control = runner is not None and runner.control.shared
+        self.has_repeated = False  # the latest step, with its control all-reduce if there is one
 
-    def repeat(self, goes_on_quietly: Callable[[int], bool]) -> bool:
+    def repeat(self) -> bool:
         """Whether it has enqueued the step, with what its batch and its control all-reduce still needed."""
-        runner, batches, segment = self._runner, self._batches, self._passes.of_model
+        batches, self.has_repeated = self._batches, False
         batch, is_familiar = batches.held, batches.note is not None
-        if (found := self._find(batch)) is None:
+        if (found := self._find(batch)) is None or not self._promise(found[1]):
             return False
         note, step = found
-        if self._core is not None and not self._promise(self._core, step.size, goes_on_quietly, is_familiar):
+        if self._core is not None:
+            self._core.share(is_familiar and step.size.is_short and self._goes_on_quietly(1))
+        is_whole = self._runner is None or self._runner.control.owed == self._has_control
+        self._enqueue(step)
+        if batches.slot is not None:
+            batches.slot.keep_untouched(batch, note)
+        self.has_repeated, batches.slot, batches.note = is_whole, None, None
+        return True
+
+    def repeat_again(self, note: _Note) -> bool:
+        """As `repeat`, straight after it, for a held batch that came back untouched."""
+        segment = self._segment
+        if self._paused or segment.caller_had_control:
             return False
-        batches.held = batches.note = segment.judged = None
-        segment.misses_in_a_row = 0
+        if segment.has_framework:
+            segment.refresh(between_steps=True)
+            segment.judge_ahead(self._batches.held, note.flat)
+        step = segment.steps.get((segment.state, note.key, self._has_control))
+        if step is None or (self._guard is not None and not self._promise(step)):
+            return False
+        self._enqueue(step)
+        return True
+
+    def _enqueue(self, step: _Step) -> None:
+        runner, self._batches.held, self._segment.judged = self._runner, None, None
         try:
             if runner is not None:
                 runner.control.owed, runner.unsettled = False, True
                 runner.traffic.bytes_sent += step.bytes_sent
-            self._results.add_after(batches.flush, step.sequence)
+            self._results.add_after(self._batches.flush, step.sequence)
         except BaseException as error:
             if runner is not None:
                 runner.abort_if_shared(error)
             self._passes.discard()
             raise
-        if batches.slot is not None:
-            batches.slot.keep_untouched(batch, note)
         if self._guard is not None:
-            self._guard.keep_promise(step.size.barriers)
-        return True
+            self._guard.keep_promise()
 
     def _find(self, batch: Batch | None) -> tuple[_Note, _Step] | None:
         """If there is none yet, it notes whether this step can be prepared."""
-        passes, runner, segment = self._passes, self._runner, self._passes.of_model
+        passes, runner, segment = self._passes, self._runner, self._segment
         self._preparable, paused, self._paused = None, self._paused, False
         # After an eager pass, tracing may follow, and a peer's failure should be heard of before that.
         if paused or not passes.repeats or passes.count or batch is None or segment.why_eager is not None:
@@ -119,30 +145,29 @@ class SteadySteps:
             return None
         key = segment.judge_ahead(batch, note.flat), note.key, runner is not None and runner.control.owed
         if (step := segment.steps.get(key)) is not None:
+            segment.misses_in_a_row = 0
             return note, step
         if (graph := segment.graph_in_place()) is not None:
             self._preparable = key, graph
         return None
 
-    def _promise(
-        self, core: SharedCore, size: StepSize, goes_on_quietly: Callable[[int], bool], may_share_core: bool
-    ) -> bool:
-        """Whether the step may be enqueued whole. The guard must then be told that its promise is kept."""
-        quiet, segment = goes_on_quietly(1), self._passes.of_model
-        if self._guard is not None:
-            further, fitting = 0, size.fitting
-            for ahead, note in enumerate(self._batches.notes_ahead() if quiet else (), 1):
-                if (later := segment.steps.get((segment.state, note.key, True))) is None:
-                    break  # it may be no repeat
-                fitting = min(fitting, later.size.fitting, self._most_ahead + 1)
-                if ahead >= fitting or (ahead > 1 and not goes_on_quietly(ahead)):
-                    break
-                further += later.size.barriers
-            if not (size.fitting and self._guard.promise(size.barriers, further)):
-                return False
-        if (sharing := quiet and may_share_core and size.is_short) != (get_ident() in core.threads):
-            core.join() if sharing else core.leave()
-        return True
+    def _promise(self, step: _Step) -> bool:
+        """Whether the step may be enqueued whole."""
+        if self._guard is None:
+            return True
+        return step.size.fitting > 0 and self._guard.promise(step.size.barriers, partial(self._further, step))
+
+    def _further(self, step: _Step) -> int:
+        """The barriers of the steps after this one that are sure to be repeats."""
+        prefetcher, segment = self._batches.prefetcher, self._segment
+        further, fitting = 0, min(step.size.fitting, self._most_ahead + 1)
+        for ahead, note in enumerate(prefetcher._notes_ahead(fitting - 1) if prefetcher else (), 1):
+            if (later := segment.steps.get((segment.state, note.key, True))) is None:
+                break
+            if ahead >= (fitting := min(fitting, later.size.fitting)) or not self._goes_on_quietly(ahead):
+                break
+            further += later.size.barriers
+        return further
 
     def take_as_usual(self, step: Callable[[], bool]) -> bool:
         """For one that `repeat` has not enqueued. Returns what `step` does, which is True if it is kept."""
@@ -153,7 +178,7 @@ class SteadySteps:
         (key, graph), before, self._preparable = self._preparable, self._counts(), None
         sequence = PreparedSequence(step)
         sent, barriers = map(operator.sub, self._counts(), before)
-        self._passes.of_model.steps[key] = _Step(sequence, sent, StepSize.of(graph, barriers))
+        self._segment.steps[key] = _Step(sequence, sent, StepSize.of(graph, barriers))
         return True
 
     def _counts(self) -> tuple[int, int]:
@@ -178,4 +203,4 @@ class SteadySteps:
 
     def leave_core(self) -> None:
         if self._core is not None:
-            self._core.leave()
+            self._core.share(False)

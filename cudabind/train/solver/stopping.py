@@ -24,7 +24,7 @@ class Pace:
     def __init__(self, results: Results) -> None:
         self._results = results
         self._gaps = deque([0.0] * 3, 3)
-        self._last, self._steps = time.monotonic(), 0
+        self._last, self._iteration, self._steps = time.monotonic(), 0, 0
         # It falls slowly, since the steps that fill a longer queue seem to take no time.
         self._cautious = _MOST_SECONDS_QUEUED
 
@@ -40,7 +40,7 @@ class Pace:
         return max(middle, min(longest, _LONGEST_GUESS))
 
     def hold_back(self, timeout: float | None) -> None:
-        """Before each step. It leaves one queued at least, so that the device has work."""
+        """Before a step and its repeats. It leaves one queued at least, so that the device has work."""
         results = self._results
         self._cautious = max(sorted(self._gaps)[1], 0.9 * self._cautious)
         if self._cautious * (results.depth - 1) > _MOST_SECONDS_QUEUED:
@@ -49,8 +49,8 @@ class Pace:
             )
         now = time.monotonic()
         if self._steps >= _STEPS_TO_WARM_UP:
-            self._gaps.append(now - self._last)
-        self._last, self._steps = now, self._steps + 1
+            self._gaps.append((now - self._last) / max(results.enqueued - self._iteration, 1))
+        self._last, self._iteration, self._steps = now, results.enqueued, self._steps + 1
 
 
 _SLICE_SECONDS = 0.01

@@ -1,5 +1,6 @@
 """Starts worker threads, and sees them to their end."""
 
+import math
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -222,7 +223,7 @@ class Run(Generic[_Result]):
                 except BaseException as error:
                     self.report(error, given)
                 finally:
-                    self._group.barrier.leave(given.rank)
+                    self._group.barrier.arrive(given.rank, math.inf)
         except BaseException as error:
             self.report(error, given)
         finally:

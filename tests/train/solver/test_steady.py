@@ -112,7 +112,9 @@ def test_a_worker_runs_ahead_of_another_as_far_as_that_has_promised(threaded):
         if iteration < 40:  # so that the next batches are loaded, without which nothing is promised
             streams[rank].synchronize()
         elif rank and iteration == 40:
-            cb.wait_until(lambda s: time.sleep(s) or (iterations[0] > 41 and 0 in barrier._waiting), PATIENCE)
+            cb.wait_until(
+                lambda s: time.sleep(s) or (iterations[0] > 41 and 0 in barrier.promises._waiting), PATIENCE
+            )
             assert iterations[0] == 42
             assert barrier.counts[0] == barrier.promises[1] > barrier.counts[1]
         return 0.01

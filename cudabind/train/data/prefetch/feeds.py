@@ -5,10 +5,12 @@ it lands, loses no batch and no slot.
 """
 
 import atexit
+import itertools
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from functools import partial
+from typing import Any
 
 from cudabind.core import span, wait_until
 from cudabind.train.data.prefetch.slots import Slots
@@ -57,6 +59,44 @@ class Feed:
                 self.filled += not self.ended
             except Exception as error:
                 self._fail(error)
+
+    def take_untouched(self, most: float) -> Generator[tuple[Any, Any], None, None]:
+        """Take full batches of arrays with their notes, for a consumer that flushes and touches none.
+
+        This is what taking comes to while the stream keeps up, and so the host sets the pace. It ends before
+        any batch that needs more, such as a wait or timing.
+        """
+        slots, depth, first = self.slots, self.depth, self.taken
+        meter, queue = slots.meter, slots.queue
+        most = min(most, meter.stalls.due - meter.stalls.count, meter.link.due - meter.link.count - 1)
+        if not (
+            slots.arrays and slots.quick and self.filled + 1 == first + depth == self.returned + 1 + depth
+        ):
+            return
+        turns = []
+        for number in range(first, first + depth):
+            slot, last = self.ring[number % depth], self.ring[(number - 1) % depth]
+            untouched, refill = slot.untouched_and_full(), slots.refill(last, slot)
+            if not (untouched and refill and last.load and untouched.filled is slot.filled):
+                return
+            turns.append((last.arrived, last.load, refill, untouched[2:]))
+        seconds = 0.0
+        try:
+            for rows, (arrived, load, refill, taken) in zip(
+                slots.arrays.full_batches(self.start + self.filled, int(most)), itertools.cycle(turns)
+            ):
+                if self.stopped or not arrived.done():
+                    return
+                began = time.perf_counter()
+                load(rows)
+                queue.extend(refill)
+                seconds += time.perf_counter() - began
+                self.returned, self.filled, self.taken = self.taken, self.filled + 1, self.taken + 1
+                yield taken
+        finally:
+            meter.add_untimed(self.taken - first, seconds)
+            if queue and self.taken > first:  # the consumer has it still
+                self.ring[(self.taken - 1) % depth].batch()
 
     def stop(self) -> None:
         """Never waits."""

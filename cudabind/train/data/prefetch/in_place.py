@@ -1,7 +1,7 @@
 """Lets the GPU gather an ArraySource's rows itself, where that is faster and safe."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -21,6 +21,8 @@ _LEAST_BATCH_BYTES = 16 << 10  # the CPU gathers less than this sooner than the 
 _TRIM_SECONDS = 1.0
 _UNLOCK_SECONDS = 5.0  # that closing waits for pending work
 _SHARE_OF_CAP = 0.9  # the rest is for the program's own pinned buffers and copies
+
+Load = Callable[[NDArray[np.int64]], object]  # puts these rows into a slot's pinned memory
 
 
 class Detour(NamedTuple):
@@ -43,26 +45,34 @@ class ArrayReader:
         self.mapped = self._gather is not None and self._gather.mapped
         numbers = [Field(source.fields[0].shape[:1], np.dtype(np.int64))] * bool(placed)
         self.fields = (*numbers, *(source.fields[number] for number in staged))
+        self.order, self.most_rows = source._order, source.fields[0].shape[0]
+        self.full = None if source._objects else Filled(source._build)  # as every full batch is
 
-    def into(self, out: Sequence[NDArray[Any]]) -> Callable[[int], Filled | None]:
-        """Gives a function that loads a batch into these arrays, or past the end returns None."""
-        numbers, source = out[0] if self.placed else None, self._source
-        gather = None if self._gather is None else self._gather.into(out[bool(self.placed) :])
-        most = source.fields[0].shape[0]
-        usual = None if source._objects else Filled(source._build)
+    def into(self, out: Sequence[NDArray[Any]]) -> Load:
+        gather = self._gather and self._gather.into(out[bool(self.placed) :])
+        if gather and not self.placed:
+            return gather
 
-        def read(index: int) -> Filled | None:
-            if source._closed:
-                source._require_open()
-            if (rows := source._order.rows_of(index)) is None:
-                return None
-            if numbers is not None:
-                numbers[: len(rows)] = rows
-            if gather is not None:
+        def load(rows: NDArray[np.int64]) -> None:
+            out[0][: len(rows)] = rows
+            if gather:
                 gather(rows)
-            return usual if usual and len(rows) == most else filled_by(source, index, len(rows), most)
 
-        return read
+        return load
+
+    def read(self, index: int, load: Load) -> Filled | None:
+        """Past the end, None."""
+        if (rows := self._source._rows_of(index)) is None:
+            return None
+        load(rows)
+        full = self.full if len(rows) == self.most_rows else None
+        return full or filled_by(self._source, index, len(rows), self.most_rows)
+
+    def full_batches(self, index: int, most: int) -> Iterable[NDArray[np.int64]]:
+        """The rows of each, for some that follow in a row."""
+        count = 0 if self._source._closed else min(most, self.order.full_batches_from(index))
+        rows = self.order.rows_of(index, count) if count > 0 else None
+        return () if rows is None else rows.reshape(-1, self.most_rows)
 
     def close(self) -> None:
         """Unlock the arrays, once no more gathers are launched. Waits for pending work, for a few seconds."""

@@ -4,7 +4,7 @@ import math
 import os
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, Final, Self
 
 from cudabind.core import Event, PreparedSequence, Stream, running_time, span
@@ -131,6 +131,8 @@ class Prefetcher:
         self._began_midway, self._end_was_told = True, False
         self._feeds[:] = [feed]  # first, so that after Ctrl-C a seek has happened or has not
         feed.begin()
+        if previous is not None:
+            previous.stop()
 
     def _open(self) -> Feed:
         try:
@@ -156,19 +158,18 @@ class Prefetcher:
         if feed is not None and not feed.slots.quick:
             feed.release()
 
-    def _notes_ahead(self) -> list[Any]:
-        """Those on the next batches, as far as they are loaded and have one.
-
-        There are none unless loading more is sure not to allocate, or to run the user's code.
-        """
-        notes = []
+    def _notes_ahead(self, most: int) -> Iterator[Any]:
+        """Of the next batches, as far as loading is sure not to allocate or to run the user's code."""
         for feed in self._feeds:
-            for number in range(feed.taken, feed.filled if feed.slots.arrays else 0):
-                slot = feed.ring[number % feed.depth]
-                if slot.untouched is None or slot.untouched[:2] != (slot.layout, slot.filled):
-                    break
-                notes.append(slot.untouched[3])
-        return notes
+            full = feed.slots.arrays.order.full_batches_from(self.position) if feed.slots.arrays else 0
+            for number in range(feed.taken, feed.taken + min(most, full)):
+                if (untouched := feed.ring[number % feed.depth].untouched_and_full()) is None:
+                    return
+                yield untouched.note
+
+    def _take_untouched(self, most: float) -> Generator[tuple[Any, Any], None, None]:
+        """A trace shows each batch, and so gets none of these."""
+        return self._open().take_untouched(0 if span("prefetch wait") else most)
 
     def __len__(self) -> int:
         """The batches of one epoch, as for a DataLoader. Raises TypeError if the source does not say."""

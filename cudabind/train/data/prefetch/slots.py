@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -86,6 +86,15 @@ class Layout:
         self.lender: Lender | None = None  # made on the consumer's thread, where its framework is at home
 
 
+class Untouched(NamedTuple):
+    """A batch that came back as it was, with what it was made for and its consumer's note on it."""
+
+    layout: Layout
+    filled: Filled
+    batch: Any
+    note: Any
+
+
 class Slot:
     """It has a stream of its own. A transform then overlaps the next upload, and an export of the batch,
     which is ordered behind the streams that use its memory, does not wait for later batches.
@@ -114,11 +123,10 @@ class Slot:
         self.detour: in_place.Detour | None = None
         self.filled = Filled(None)
         self._lent: Lender | None = None
-        # A batch that came back untouched, with what it was made for and its consumer's note on it.
-        self.untouched: tuple[Layout, Filled, Any, Any] | None = None
+        self.untouched: Untouched | None = None
         self._is_kept = False  # whether the consumer has been seen to keep a batch
         self.renew()
-        self.read = reader.into(self.layout.arrays) if reader else None
+        self.load = reader.into(self.layout.arrays) if reader else None
         self.layout.lender = Lender(self.layout.buffers, wrap)
 
     def _pin(self, nbytes: int) -> None:
@@ -188,7 +196,7 @@ class Slot:
         """And the consumer's note, if it has had this very batch of views before."""
         layout, untouched, self.untouched = self.layout, self.untouched, None
         self._lent = layout.lender = lender = layout.lender or Lender(layout.buffers, self._wrap)
-        if untouched is not None and untouched[0] is layout and untouched[1] is self.filled:
+        if untouched is not None and untouched.layout is layout and untouched.filled is self.filled:
             return untouched[2:]
         build, rows = self.filled
         views = tuple(map(operator.call, lender.viewers))
@@ -198,7 +206,12 @@ class Slot:
 
     def keep_untouched(self, batch: Any, note: Any) -> None:
         """The latest batch, to which nothing else refers. Its views will serve the next that is like it."""
-        self.untouched, self._lent = (self.layout, self.filled, batch, note), None
+        self.untouched, self._lent = Untouched(self.layout, self.filled, batch, note), None
+
+    def untouched_and_full(self) -> Untouched | None:
+        """The latest batch, if it serves every full one of arrays."""
+        untouched = self.untouched
+        return untouched if untouched and self.reader and untouched.filled is self.reader.full else None
 
     def is_held(self) -> bool:
         """Whether anything of the consumer's refers to the latest batch. Pending work and graphs do not."""
@@ -238,7 +251,6 @@ class Slots:
             self.queue = PreparedSequence()
             self.begins_epoch: Callable[[int], bool] = internals_of(source)._begins_epoch
             self.arrays = arrays
-            self._most_rows = source.fields[0][0][0] if arrays else 0
             fields = fields_of(arrays or source)
             sizes: dict[object, int] = {}
             self._all = [Slot(consumer, fields, arrays, transforms, wrap, sizes) for _ in range(depth + 1)]
@@ -307,11 +319,14 @@ class Slots:
     def fill(self, slot: Slot, index: int, time_to_spare: bool) -> bool:
         """Load and upload, and say whether there is such a batch. The slot's last upload must be over."""
         meter, began = self.meter, perf_counter()
-        filled = self._fill(index, partial(self._room, slot)) if slot.read is None else slot.read(index)
+        if slot.reader is None or slot.load is None:
+            filled, rows = self._fill(index, partial(self._room, slot)), 0
+        else:
+            filled, rows = slot.reader.read(index, slot.load), slot.reader.most_rows
         if filled is None:
             return False
         slot.filled, layout = filled, slot.layout
-        rows = self._most_rows if filled.rows is None else filled.rows
+        rows = rows if filled.rows is None else filled.rows
         if detour := slot.detour if time_to_spare else None:
             detour.gather(rows)
         meter.loading += perf_counter() - began
@@ -339,6 +354,17 @@ class Slots:
             slot.stream.record(slot.ready)
         return True
 
+    def refill(self, slot: Slot, following: Slot) -> PreparedSequence | None:
+        """All that is enqueued as a full batch replaces another, and the following one is taken."""
+        upload = slot.layout.uploads.get((slot.reader and slot.reader.most_rows, True, None))
+        parts = slot.sequences.get("give"), upload, following.sequences.get("take")
+        if self._ordered or slot.ready is not slot.arrived or None in parts:
+            return None
+        whole = PreparedSequence()
+        for part in filter(None, parts):
+            whole.extend(part)
+        return whole
+
     def _upload(
         self, slot: Slot, rows: int, detour: in_place.Detour | None, stopwatch: Stopwatch | None
     ) -> None:
@@ -361,7 +387,7 @@ class Slots:
         self._source, self._fill = None, lambda index, room: None
         self.begins_epoch = internals_of(None)._begins_epoch
         for slot in self._all:
-            slot.read = slot.reader = slot.detour = None
+            slot.load = slot.reader = slot.detour = None
 
     def close(self) -> None:
         """Ends a wait for a slot, and any further upload. Pending work keeps its memory."""

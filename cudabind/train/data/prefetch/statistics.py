@@ -126,6 +126,16 @@ class Meter:
         self.late_stalls = Stopwatch(device, pending, every=True)
         self._in_place = in_place
 
+    def add_untimed(self, batches: int, seconds: float) -> None:
+        """The consumer has loaded and taken so many, in so long."""
+        self.stalls.count += batches
+        self.link.count += batches
+        self.loading, self.waited, self.latest = (
+            self.loading + seconds,
+            self.waited + seconds,
+            time.perf_counter(),
+        )
+
     def read(self) -> PrefetchStats:
         batches = self.stalls.count + self.late_stalls.count
         seconds = max(self.latest - self.began, 0)

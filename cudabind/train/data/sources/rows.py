@@ -15,7 +15,7 @@ from cudabind.train.checks import at_least
 from cudabind.train.data.sources.protocol import Field, Internals, Source, fill_of, is_built_in, new_arrays
 from cudabind.train.data.sources.shuffling import Shuffle
 
-_BLOCK_ROWS = 4096  # looked up at a time: enough to hide NumPy's overhead, and too few to stall a step
+_BLOCK_ROWS = 16384  # looked up at a time: enough to hide NumPy's overhead, and too few to stall a step
 
 
 class OrderSettings(TypedDict, total=False):
@@ -98,12 +98,15 @@ class Order:
         epoch, first, step = self.locate(index)
         return epoch, first + step * self.stride
 
-    def rows_of(self, index: int) -> NDArray[np.int64] | None:
-        if not self.batches_per_epoch:
-            return None
-        epoch, step = divmod(index, self.batches_per_epoch)
-        epoch, first, step = (epoch, 0, step) if self.start is None else self.locate(index)
-        if self.epochs is not None and epoch >= self.epochs:
+    def full_batches_from(self, index: int) -> int:
+        """How many in a row, as far as the end of that epoch, have all their rows on every rank."""
+        epoch, place = self.place_of(index)
+        return 0 if self.epochs is not None and epoch >= self.epochs else (self.rows - place) // self.stride
+
+    def rows_of(self, index: int, batches: int = 1) -> NDArray[np.int64] | None:
+        """With those of further `batches`, as far as they have been looked up together."""
+        epoch, first, step = self.locate(index)
+        if not self.batches_per_epoch or (self.epochs is not None and epoch >= self.epochs):
             return None
         within = step % self._block_batches
         key, block = (epoch, first + (step - within) * self.stride), self._block
@@ -112,7 +115,7 @@ class Order:
         # Now, while steps are queued: after an epoch, many loops let the device run dry.
         if step + 1 == self.batches_per_epoch > self._block_batches:
             self._block = (epoch + 1, 0), self._look_up(epoch + 1, 0)
-        return block[1][within * self.batch_size : (within + 1) * self.batch_size]
+        return block[1][within * self.batch_size : (within + batches) * self.batch_size]
 
     def _look_up(self, epoch: int, place: int) -> NDArray[np.int64]:
         # Ranks take turns row by row, so that a short batch is shared evenly.
