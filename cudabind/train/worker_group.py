@@ -30,8 +30,8 @@ class Levels(dict[int, float]):
         self._waiting: dict[int, float] = {}
 
     def set(self, rank: int, level: float) -> None:
-        self[rank] = level
-        if self._waiting and (least := min(self.values())) >= min(self._waiting.values(), default=0):
+        before, self[rank] = self[rank], level
+        if self._waiting and (least := min(self.values())) > before:  # so this worker was the last
             for other, wanted in self._waiting.copy().items():
                 if least >= wanted:
                     self._waiting.pop(other, None)
@@ -100,6 +100,7 @@ class CollectiveGuard:
 
     def __init__(self, barrier: Barrier, comm: Comm) -> None:
         self._barrier, self.comm, self._rank = barrier, comm, comm.rank
+        self._slowest = 0.0  # a count that all have reached
 
     def __enter__(self) -> None:
         self._barrier.wait(self.comm)
@@ -118,23 +119,26 @@ class CollectiveGuard:
         barrier = self._barrier
         return max(barrier.promises[self._rank], *barrier.claims.values()) > barrier.counts[self._rank]
 
-    def promise(self, barriers: int, further: Callable[[], int]) -> bool:
+    def promise(self, barriers: int, lead: int, further: Callable[[], int]) -> bool:
         """For blocks that would pass so many barriers, and `further()` after them. Waits for all to answer.
 
         If all have promised these blocks, enqueue their collectives and call `keep_promise`. If not, enter
-        the blocks one by one.
+        the blocks one by one. A worker that would be over `lead` barriers ahead lets all catch up first.
         """
-        rank, promises, claims = self._rank, self._barrier.promises, self._barrier.claims
-        start = self._barrier.counts[rank]
-        if promises[rank] <= (
-            end := start + barriers
-        ):  # only now, so that a waiting worker wakes for several
+        barrier, rank = self._barrier, self._rank
+        promises, start = barrier.promises, barrier.counts[rank]
+        if promises[rank] <= (end := start + barriers):
             promises.set(rank, end + further())
-        promises.wait(self.comm, start + 1)
-        claims[rank] = end  # first, so that one who withdraws now sees it
+        if end - lead > self._slowest:
+            if end - lead > min(barrier.counts.values()):
+                barrier.counts.wait(self.comm, start)
+            self._slowest = min(barrier.counts.values())
+        if min(promises.values()) <= start:
+            promises.wait(self.comm, start + 1)
+        barrier.claims[rank] = end  # first, so that one who withdraws now sees it
         if min(promises.values()) >= end:
             return True
-        claims[rank] = start
+        barrier.claims[rank] = start
         return False
 
     def keep_promise(self) -> None:
@@ -259,11 +263,12 @@ class SharedCore:
 
     The GIL lets one thread at a time run such a step's Python anyway. On cores of their own, each would
     first fetch the interpreter's memory from the last one's cache, which takes longer than the step.
+    Under `SCHED_BATCH`, one that wakes does not displace the one that runs, so each takes many steps in turn.
     """
 
     def __init__(self) -> None:
         self._core = 0
-        self._threads: dict[int, set[int]] = {}  # by identity, with the cores that each had before
+        self._threads: dict[int, tuple[set[int], int]] = {}  # by identity, the cores and the policy of before
 
     def share(self, wanted: bool) -> None:
         """Move the calling thread there or back. The user's threads and processes would inherit the core."""
@@ -272,7 +277,11 @@ class SharedCore:
         if not self._threads:
             self._core = _libc.sched_getcpu()
         if wanted:
-            self._threads[get_ident()] = allowed = os.sched_getaffinity(0)
-        cores = (allowed & {self._core} or allowed) if wanted else self._threads.pop(get_ident())
+            cores, policy = self._threads[get_ident()] = os.sched_getaffinity(0), os.sched_getscheduler(0)
+            cores = cores & {self._core} or cores
+        else:
+            cores, policy = self._threads.pop(get_ident())
         with suppress(OSError):  # a sandbox may forbid it, which only costs speed
             os.sched_setaffinity(0, cores)
+            if policy == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH if wanted else policy, os.sched_param(0))

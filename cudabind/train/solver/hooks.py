@@ -80,6 +80,7 @@ class Watch(Protocol):
 
 _NAMES = [name for name in vars(Callback) if name.startswith("on_")]
 _OF_EVERY_STEP = ("on_step_start", "on_step_end", "on_result")
+_MOST_ASKED = 3  # iterations ahead. To know of a snapshot further off, a rank would wait for its device.
 _IsQuiet = Callable[["Solver", int], bool]
 
 
@@ -103,6 +104,7 @@ class Hooks:
                     askers.append(own._is_quiet)
         self.methods["on_attach"].append(lambda solver: solver._state.extras.attached())
         self.watch_gradients = bool(self.methods["on_gradients_ready"])
+        self.want_results = bool(self.methods["on_result"])
 
     def users_have(self, hook: str) -> bool:
         return any(getattr(method, "func", None) is _call_users for method in self.methods[hook])
@@ -111,6 +113,13 @@ class Hooks:
         """As `Callback._is_quiet`, of all."""
         askers = self._askers[at_start]
         return not askers or all(is_quiet(solver, iteration) for is_quiet in askers)
+
+    def quiet_steps(self, solver: Solver, iteration: int, most: int, most_asked: int) -> int:
+        """For how many iterations from this one all are quiet."""
+        if not self._askers[0]:
+            return most
+        most = min(most, most_asked, _MOST_ASKED)
+        return next((at for at in range(most) if not self.are_quiet(solver, iteration + at)), most)
 
     def call(self, hook: str, solver: Solver, *args: object) -> None:
         for method in self.methods[hook]:

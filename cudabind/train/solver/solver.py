@@ -170,7 +170,7 @@ class Solver:
         self._in_lockstep = runner is not None and self._shared and runner.in_lockstep
         control = runner.control if runner is not None and self._shared else None
         self._intake = Intake(self._peekable, self._passes, self._stop_requests, control, self._peers)
-        quietly = partial(Solver._goes_on_quietly, this)
+        quietly = partial(Solver._quiet_steps, this)
         self._steady = SteadySteps(self._passes, self._peekable, update, runner, quietly)
         self.graphs = graphs
         settings = {
@@ -246,13 +246,13 @@ class Solver:
         Returns how many, and whether one more has its rate already.
         """
         batches, steady, intake, hooks = self._peekable, self._steady, self._intake, self._hooks
-        taken, most_pending = 0, self._results.depth - 1
-        if not (most and batches.prefetcher and steady.has_repeated and self._goes_on_quietly(0)):
+        taken, quiet, most_pending, max_iter = 0, 0, self._results.depth - 1, self.max_iter
+        if not (most and batches.prefetcher and steady.has_repeated and self._quiet_steps(0, 1)):
             return 0, False
         with closing(batches.prefetcher._take_untouched(most)) as untouched:
-            while True:
+            while self.max_iter is max_iter:
                 self._collect(most_pending)
-                if not (intake.repeats() and self._goes_on_quietly(1)):
+                if not (intake.repeats() and (quiet := quiet or self._quiet_steps(1, most))):
                     break
                 batches.held, note = next(untouched, (None, None))
                 if note is None:
@@ -260,7 +260,7 @@ class Solver:
                 self._start_step()
                 if not steady.repeat_again(note):
                     return taken, True
-                taken += 1
+                taken, quiet = taken + 1, quiet - 1
                 if hooks.methods["on_step_end"]:
                     hooks.call_all("on_step_end", self)
         return taken, False
@@ -317,12 +317,16 @@ class Solver:
             raise
         self._peekable.held = None
 
-    def _goes_on_quietly(self, steps: int) -> bool:
-        """Whether this call takes another step after so many, with only quiet callbacks before it."""
-        iteration, end = self._results.enqueued + steps, self._call_ends_at or self.max_iter
-        if (end is not None and iteration >= end) or not iteration % _STEPS_BETWEEN_COMPARISONS:
-            return False
-        return self._segment.is_quiet and self._hooks.are_quiet(self, iteration)
+    def _quiet_steps(self, after: int, most: float) -> int:
+        """How many steps this call is sure to take `after` so many, with only quiet callbacks before each."""
+        iteration, end = self._results.enqueued + after, self._call_ends_at or self.max_iter
+        most = min(
+            most, -iteration % _STEPS_BETWEEN_COMPARISONS, math.inf if end is None else end - iteration
+        )
+        if most <= 0 or not self._segment.is_quiet:
+            return 0
+        # Snapshots are known only as far ahead as steps may be pending.
+        return self._hooks.quiet_steps(self, iteration, int(most), self._results.depth)
 
     def _gradients_ready(self) -> None:
         try:
@@ -337,7 +341,7 @@ class Solver:
         results, skips = self._results, self._skips
         # Ahead of a raise all are collected, so that one exception tells of them all.
         while results.enqueued - results.collected > (0 if skips.pending else most_pending):
-            result = results.collect(self.timeout, bool(self._hooks.methods["on_result"]))
+            result = results.collect(self.timeout, self._hooks.want_results)
             if result is not None and result.skipped:
                 skips.unnoted.append(result)
             while skips.unnoted and self._steady.pause():

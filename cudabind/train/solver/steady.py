@@ -15,7 +15,7 @@ from cudabind.train.data.peekable import PeekableBatches
 from cudabind.train.distributed.exchanges.replica import ExchangeRunner
 from cudabind.train.optim.update import Update
 from cudabind.train.solver.passes import Passes
-from cudabind.train.worker_group import this_thread
+from cudabind.train.worker_group import CollectiveGuard, this_thread
 
 # A worker's queue must not fill up behind a collective that another has yet to enqueue: a graph with a host
 # node then waits in the driver and holds up all other threads. On an H100 that took 28 such graphs, about a
@@ -27,7 +27,7 @@ _MOST_NODES_ON_ONE_CORE = 500  # a larger graph may take so long to launch that 
 
 class StepSize(NamedTuple):
     barriers: int  # that it would pass without a promise
-    fitting: int  # how many of it a worker may be ahead of another
+    lead: int  # the barriers by which a worker may be ahead of another in such steps
     is_short: bool
 
     @classmethod
@@ -35,7 +35,7 @@ class StepSize(NamedTuple):
         nodes, kernels = sum(graph.nodes.values()), graph.nodes.get("kernel", 0)
         entries = 1 + nodes - kernels + kernels // _KERNELS_AN_ENTRY
         fitting = min(_MOST_BARRIERS_AHEAD // max(barriers, 1), _MOST_ENTRIES_AHEAD // entries)
-        return cls(barriers, fitting, nodes <= _MOST_NODES_ON_ONE_CORE)
+        return cls(barriers, fitting * barriers, nodes <= _MOST_NODES_ON_ONE_CORE)
 
 
 _place_of = operator.attrgetter("shape", "dtype", "ptr", "strides")
@@ -73,14 +73,13 @@ class SteadySteps:
         batches: PeekableBatches,
         update: Update,
         runner: ExchangeRunner | None,
-        goes_on_quietly: Callable[[int], bool],
+        quiet_steps: Callable[[int, float], int],
     ) -> None:
         self._passes, self._batches, self._results, self._runner = passes, batches, update.results, runner
-        self._segment, self._goes_on_quietly = passes.of_model, goes_on_quietly
+        self._segment, self._quiet_steps = passes.of_model, quiet_steps
         self._guard = None if runner is None else runner.traffic.guard  # for workers that exchange by NCCL
         self._core = group.core if (group := this_thread.group) is not None and group.size > 1 else None
-        # A timeout would break a promise. Further ahead than `depth`, snapshots are not known yet.
-        self._most_ahead = update.results.depth if update.timeout is None else 0
+        self._has_timeout = update.timeout is not None
         self._preparable: tuple[Hashable, Graph] | None = None  # of the step under way
         self._paused = False
         self._has_control = runner is not None and runner.control.shared
@@ -90,11 +89,13 @@ class SteadySteps:
         """Whether it has enqueued the step, with what its batch and its control all-reduce still needed."""
         batches, self.has_repeated = self._batches, False
         batch, is_familiar = batches.held, batches.note is not None
-        if (found := self._find(batch)) is None or not self._promise(found[1]):
+        if (found := self._find(batch)) is None:
             return False
         note, step = found
+        if self._guard is not None and not self._promise(self._guard, step.size):
+            return False
         if self._core is not None:
-            self._core.share(is_familiar and step.size.is_short and self._goes_on_quietly(1))
+            self._core.share(is_familiar and step.size.is_short and self._quiet_steps(1, 1) > 0)
         is_whole = self._runner is None or self._runner.control.owed == self._has_control
         self._enqueue(step)
         if batches.slot is not None:
@@ -111,7 +112,7 @@ class SteadySteps:
             segment.refresh(between_steps=True)
             segment.judge_ahead(self._batches.held, note.flat)
         step = segment.steps.get((segment.state, note.key, self._has_control))
-        if step is None or (self._guard is not None and not self._promise(step)):
+        if step is None or (self._guard is not None and not self._promise(self._guard, step.size)):
             return False
         self._enqueue(step)
         return True
@@ -151,23 +152,20 @@ class SteadySteps:
             self._preparable = key, graph
         return None
 
-    def _promise(self, step: _Step) -> bool:
+    def _promise(self, guard: CollectiveGuard, size: StepSize) -> bool:
         """Whether the step may be enqueued whole."""
-        if self._guard is None:
-            return True
-        return step.size.fitting > 0 and self._guard.promise(step.size.barriers, partial(self._further, step))
+        return size.lead > 0 and guard.promise(size.barriers, size.lead, partial(self._further, size))
 
-    def _further(self, step: _Step) -> int:
-        """The barriers of the steps after this one that are sure to be repeats."""
+    def _further(self, size: StepSize) -> int:
+        """The barriers of the steps after this one that are sure to repeat others of its size."""
         prefetcher, segment = self._batches.prefetcher, self._segment
-        further, fitting = 0, min(step.size.fitting, self._most_ahead + 1)
-        for ahead, note in enumerate(prefetcher._notes_ahead(fitting - 1) if prefetcher else (), 1):
-            if (later := segment.steps.get((segment.state, note.key, True))) is None:
-                break
-            if ahead >= (fitting := min(fitting, later.size.fitting)) or not self._goes_on_quietly(ahead):
-                break
-            further += later.size.barriers
-        return further
+        if prefetcher is None or self._has_timeout:  # which would break a promise
+            return 0
+        notes, count = prefetcher._notes_ahead()
+        steps = [segment.steps.get((segment.state, note.key, True)) for note in notes]
+        return (
+            size.barriers * self._quiet_steps(1, count) if all(it and it.size == size for it in steps) else 0
+        )
 
     def take_as_usual(self, step: Callable[[], bool]) -> bool:
         """For one that `repeat` has not enqueued. Returns what `step` does, which is True if it is kept."""

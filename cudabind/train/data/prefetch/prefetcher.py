@@ -5,6 +5,7 @@ import os
 import time
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator
+from itertools import takewhile
 from typing import Any, Final, Self
 
 from cudabind.core import Event, PreparedSequence, Stream, running_time, span
@@ -158,14 +159,13 @@ class Prefetcher:
         if feed is not None and not feed.slots.quick:
             feed.release()
 
-    def _notes_ahead(self, most: int) -> Iterator[Any]:
-        """Of the next batches, as far as loading is sure not to allocate or to run the user's code."""
-        for feed in self._feeds:
-            full = feed.slots.arrays.order.full_batches_from(self.position) if feed.slots.arrays else 0
-            for number in range(feed.taken, feed.taken + min(most, full)):
-                if (untouched := feed.ring[number % feed.depth].untouched_and_full()) is None:
-                    return
-                yield untouched.note
+    def _notes_ahead(self) -> tuple[list[Any], int]:
+        """So many of the next batches come with these notes, and without allocating or the user's code."""
+        feed = self._open()
+        slots = (feed.ring[(feed.taken + ahead) % feed.depth] for ahead in range(feed.depth))
+        notes = [it.note for it in takewhile(bool, map(Slot.untouched_and_full, slots)) if it]
+        full = feed.slots.arrays.order.full_batches_from(self.position) if feed.slots.arrays else 0
+        return notes, full if len(notes) == feed.depth else min(full, len(notes))
 
     def _take_untouched(self, most: float) -> Generator[tuple[Any, Any], None, None]:
         """A trace shows each batch, and so gets none of these."""
