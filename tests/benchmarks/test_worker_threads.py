@@ -2,14 +2,15 @@
 
 import statistics
 import sys
+import threading
 import time
 from collections import Counter
-from contextlib import ExitStack, contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from unittest import mock
 
 import numpy as np
-import pytest
 import torch
 
 import c_threads
@@ -21,7 +22,7 @@ from support.timing import race
 from test_exchanges_speed import as_among_several
 from train_digits import MLP
 
-SIZES, STEPS, ROUNDS = (1, 2, 4, 8), 1000, 3
+SIZES, STEPS, ROUNDS = (1, 2, 4, 8), 1000, 11
 ROWS, WIDTHS = 16, [16, 16, 10]  # whose step is 12 launches and products, for the C threads' 12 kernels
 
 
@@ -52,25 +53,36 @@ def tiny_torch(stream, **settings):
         yield solver
 
 
-def microseconds(device, size, build, comms=None, steps=STEPS):
-    """From when all workers start until the last one's stream is idle."""
+@contextmanager
+def workers(device, size, build, comms=None, steps=STEPS):
+    """Gives a function that times a round, from when all workers start until the last stream is idle."""
+    together, spans = threading.Barrier(size + 1, timeout=120), [None] * size
 
     def work(worker):
         sharing = {"comm": comms[worker.rank], "exchange": train.AverageGradients()} if comms else {}
-        with build(worker.stream, **sharing) as solver:
+        with build(worker.stream, **sharing) as solver, suppress(threading.BrokenBarrierError):
             solver.step(100)
             assert solver.replaying, solver.replay_status
-            spans = []
-            for _ in range(ROUNDS):
-                this_thread.group.barrier.wait(worker.comm)
-                began = time.perf_counter()
-                solver.step(steps)
+            while True:
                 solver.synchronize()
-                spans.append((began, time.perf_counter()))
-            return spans
+                spans[worker.rank] = spans[worker.rank], time.perf_counter()
+                together.wait(), together.wait()  # for the end of this round, and the start of the next
+                spans[worker.rank] = time.perf_counter()
+                solver.step(steps)
 
-    rounds = np.array(train.run_workers([device] * size, work, timeout=60))
-    return statistics.median(rounds[..., 1].max(0) - rounds[..., 0].min(0)) / steps * 1e6
+    def microseconds():
+        together.wait(), together.wait()
+        return (max(end for _, end in spans) - min(start for start, _ in spans)) / steps * 1e6
+
+    with ThreadPoolExecutor(1) as root:
+        run = root.submit(train.run_workers, [device] * size, work, timeout=60)
+        run.add_done_callback(lambda _: together.abort())
+        try:
+            together.wait()
+            yield microseconds
+        finally:
+            together.abort()
+            run.result()
 
 
 @contextmanager
@@ -92,27 +104,33 @@ class Idle(train.Callback):
         pass
 
 
-@pytest.fixture
-def by_size(score):
-    def measure(name, of_size):
-        times = {size: of_size(size) for size in SIZES}
-        score.show(f"a step of so many threads, {name}", times, "us")
-        return times
+def by_size(score, contenders):
+    """Medians, by name and size. All take turns, since a shared host's speed drifts from second to second."""
+    with ExitStack() as stack:
+        loops = {(name, n): stack.enter_context(it(n)) for n in SIZES for name, it in contenders.items()}
+        rounds = [{key: loop() for key, loop in loops.items()} for _ in range(ROUNDS)]
+    medians = []
+    for name in contenders:
+        times = {size: [each[name, size] for each in rounds] for size in SIZES}
+        medians.append({size: statistics.median(each) for size, each in times.items()})
+        score.show(f"a step of so many threads, {name}", medians[-1], "us")
+        score.show("  in the quickest round", {size: min(each) for size, each in times.items()}, "us")
+    return medians
 
-    return measure
 
-
-def test_beside_c_threads(score, by_size, device, tmp_path):
+def test_beside_c_threads(score, device, tmp_path):
     in_c, promised = c_threads.build(tmp_path), partial(tiny, graphs=True)
-    floor = by_size("in C", lambda size: statistics.median(in_c(device.index, size, 4000) for _ in range(3)))
-    assert min(floor.values()) > 0
-    alone = by_size("graphs=True", lambda size: microseconds(device, size, promised))
     with lone_ranks(device) as comms:
-        sharing = by_size("with an exchange", lambda size: microseconds(device, size, promised, comms))
-        watched = partial(promised, callbacks=[Idle()])
-        by_size(
-            "with an exchange and a callback", lambda size: microseconds(device, size, watched, comms, 100)
-        )
+        contenders = {
+            "in C": lambda size: nullcontext(partial(in_c, device.index, size, 2000)),
+            "graphs=True": lambda size: workers(device, size, promised),
+            "with an exchange": lambda size: workers(device, size, promised, comms, 500),
+            "with an exchange and a callback": lambda size: workers(
+                device, size, partial(promised, callbacks=[Idle()]), comms, 50
+            ),
+        }
+        floor, alone, sharing, _ = by_size(score, contenders)
+    assert min(floor.values()) > 0
     score.hold("one thread's step, against C", alone[1] / floor[1], at_most=3)
     score.hold("eight threads' step, against C", alone[8] / floor[8], at_most=8)
     score.hold("eight threads' step with an exchange, against without", sharing[8] / alone[8], at_most=2)
@@ -129,12 +147,13 @@ def test_the_steps_graph_alone(score, stream):
     score.show("a step's graph", {"replayed alone": seconds / STEPS * 1e6}, "us")
 
 
-def test_under_guards(score, by_size, device):
-    alone = by_size("TorchModel", lambda size: microseconds(device, size, tiny_torch, steps=300))
+def test_under_guards(score, device):
     with lone_ranks(device) as comms:
-        by_size(
-            "TorchModel with an exchange", lambda size: microseconds(device, size, tiny_torch, comms, 300)
-        )
+        contenders = {
+            "TorchModel": lambda size: workers(device, size, tiny_torch, steps=200),
+            "TorchModel with an exchange": lambda size: workers(device, size, tiny_torch, comms, 100),
+        }
+        alone, _ = by_size(score, contenders)
     score.hold("eight threads' step under graphs=\"auto\", against one's", alone[8] / alone[1], at_most=10)
     score.require_all_met()
 
