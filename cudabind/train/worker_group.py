@@ -255,7 +255,8 @@ def unhurried(*, together: bool = False) -> Iterator[None]:
         threads.discard(threading.get_ident())
 
 
-_libc = ctypes.PyDLL(None)
+_current_core = ctypes.PyDLL(None).sched_getcpu
+yield_core = ctypes.CDLL(None).sched_yield  # `os.sched_yield` keeps the GIL, in many versions
 
 
 class SharedCore:
@@ -263,25 +264,20 @@ class SharedCore:
 
     The GIL lets one thread at a time run such a step's Python anyway. On cores of their own, each would
     first fetch the interpreter's memory from the last one's cache, which takes longer than the step.
-    Under `SCHED_BATCH`, one that wakes does not displace the one that runs, so each takes many steps in turn.
     """
 
     def __init__(self) -> None:
         self._core = 0
-        self._threads: dict[int, tuple[set[int], int]] = {}  # by identity, the cores and the policy of before
+        self._threads: dict[int, set[int]] = {}  # by identity, with the cores that each had before
 
     def share(self, wanted: bool) -> None:
         """Move the calling thread there or back. The user's threads and processes would inherit the core."""
         if wanted == (get_ident() in self._threads):
             return
         if not self._threads:
-            self._core = _libc.sched_getcpu()
-        if wanted:
-            cores, policy = self._threads[get_ident()] = os.sched_getaffinity(0), os.sched_getscheduler(0)
-            cores = cores & {self._core} or cores
-        else:
-            cores, policy = self._threads.pop(get_ident())
+            self._core = _current_core()
+        cores = self._threads.setdefault(get_ident(), os.sched_getaffinity(0))
         with suppress(OSError):  # a sandbox may forbid it, which only costs speed
-            os.sched_setaffinity(0, cores)
-            if policy == os.SCHED_OTHER:
-                os.sched_setscheduler(0, os.SCHED_BATCH if wanted else policy, os.sched_param(0))
+            os.sched_setaffinity(
+                0, (cores & {self._core} or cores) if wanted else self._threads.pop(get_ident())
+            )

@@ -16,6 +16,7 @@ from cudabind.core import span, wait_until
 from cudabind.train.data.prefetch.slots import Slots
 from cudabind.train.data.sources.loaders import this_reader
 from cudabind.train.wakeup import WakeupEvent
+from cudabind.train.worker_group import yield_core
 
 _EXIT_SECONDS = 1.0
 
@@ -85,6 +86,8 @@ class Feed:
             for rows, (arrived, load, refill, taken) in zip(
                 slots.arrays.full_batches(self.start + self.filled, int(most)), itertools.cycle(turns)
             ):
+                if not arrived.done():
+                    yield_core()  # to the worker threads that share it, if any has work
                 if self.stopped or not arrived.done():
                     return
                 began = time.perf_counter()
