@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -12,6 +13,7 @@ import torch
 
 from cudabind.torch.model import TorchModel
 from cudabind.train import Optimizer, Parameters, Solver
+from cudabind.train.optim.kernels import STAMP
 from cudabind.train.optim.parameters import UNTOUCHED
 from cudabind.train.optim.update import Update
 from cudabind.train.settings import settings_of
@@ -105,6 +107,7 @@ class _TorchUpdate(Update):
         if set(factors) != {1}:
             raise ValueError("a TorchOptimizer has parameter groups in place of lr_mult and decay_mult")
         self._model, self._clip_norm = model, optimizer.clip_norm
+        self._read = parameters.device.pinned(len(parameters.shapes) + 1, "int64")
         with self._on_masters():
             made = optimizer.make(model.module)
             self.optimizers = list(made) if isinstance(made, list | tuple) else [made]
@@ -140,6 +143,14 @@ class _TorchUpdate(Update):
 
     def settings(self) -> dict[str, object]:
         return settings_of({f"group {at}": SimpleNamespace(**it) for at, it in enumerate(self._groups())})
+
+    def _read_measures(self) -> tuple[float, list[bool]]:
+        """Wait. Return the gradient's norm, and for each parameter whether it is to be updated."""
+        self.stream.copy(self._read[:-1], self._stamps)
+        self.stream.copy(self._read[-1], self._counters[STAMP])
+        self.stream.synchronize(self.timeout)
+        (*stamps, stamp), norm = self._read.numpy().tolist(), self.results.norm_under_way()
+        return norm, [each == stamp and math.isfinite(norm) for each in stamps]
 
     def _apply(self) -> None:
         binding, (norm, used) = self._model._binding, self._read_measures()

@@ -11,6 +11,7 @@ from cudabind.train.batches import Batch, require_batch
 from cudabind.train.data.prefetch.prefetcher import Prefetcher
 from cudabind.train.data.prefetch.slots import Slot
 from cudabind.train.data.sources.iterables import IterableSource
+from cudabind.train.data.sources.protocol import Source
 from cudabind.train.data.sources.rows import Order, RowSource, Start
 from cudabind.train.data.sources.same_rows import has_fixed_rows
 from cudabind.train.data.sources.sharding import Shard
@@ -40,17 +41,16 @@ class PeekableBatches:
     def __init__(self, batches: Iterable[Batch]) -> None:
         self._batches: Any = batches
         self._iterator = iter(batches)
-        self.prefetched = isinstance(batches, Prefetcher)
+        self.prefetcher = prefetcher = batches if isinstance(batches, Prefetcher) else None
         self._seekable = hasattr(batches, "seek") and hasattr(batches, "position")
         self.held: Batch | None = None
         # A prefetcher leaves the held batch's operations to `flush`, which takes other sequences along.
-        self._unflushed = batches._queue if isinstance(batches, Prefetcher) else PreparedSequence()
-        self.flush = batches._flush if isinstance(batches, Prefetcher) else self._unflushed.enqueue
-        self.prefetcher = batches if isinstance(batches, Prefetcher) else None
+        self._unflushed = prefetcher._queue if prefetcher else PreparedSequence()
+        self.flush = prefetcher._flush if prefetcher else self._unflushed.enqueue
         # The held batch's, as `Slot.keep_untouched` takes them, until any code but the solver's has run.
         self.slot: Slot | None = None
         self.note: Any = None
-        source: Any = batches._source if isinstance(batches, Prefetcher) else None
+        source: Any = self.source
         self.sharded_to = source.size if isinstance(source, Shard) else 1
         source = source._sharder.source if isinstance(source, Shard) else source
         self.order = source._order if isinstance(source, RowSource | IterableSource) else None
@@ -64,12 +64,16 @@ class PeekableBatches:
         if start is not None and (self.position or 0) * self.sharded_to < max(start.batch, 1):
             self.seek(self.position)  # the source is used again, after an earlier solver resumed it
 
+    @property
+    def source(self) -> Source | None:
+        return self.prefetcher._source if self.prefetcher else None
+
     def peek(self, check: Callable[[], object]) -> Batch | None:
         """The next batch, or None at the end. `check` may raise while a prefetcher's source is late."""
         if self.held is None:
             try:
-                if self.prefetched:
-                    batch, self.note, self.slot = self._batches._take(check, True)
+                if self.prefetcher is not None:
+                    batch, self.note, self.slot = self.prefetcher._take(check, True)
                 else:
                     batch = next(self._iterator)
             except StopIteration:
@@ -87,7 +91,7 @@ class PeekableBatches:
 
     def next_is_safe(self) -> bool:
         """Whether no source's death or stall can come between this rank and the batch after the held one."""
-        return not self.prefetched or bool(self._batches._next_is_known)
+        return self.prefetcher is None or self.prefetcher._next_is_known
 
     @property
     def position(self) -> int | None:
@@ -96,13 +100,12 @@ class PeekableBatches:
     @property
     def left(self) -> float | None:
         """How many batches are to come, if that is known. They may be infinitely many."""
-        if self.prefetched:
-            total: float | None = self._batches._total_batches
-            if total is None:
+        if self.prefetcher is not None:
+            if (total := self.prefetcher._total_batches) is None:
                 return None
             if (order := self.order) is not None and order.start is not None:
                 total += (order.start.batch - order.index_at(*order.start[1:])) / self.sharded_to
-            return total - int(self._batches.position)
+            return total - self.prefetcher.position
         return None if (left := operator.length_hint(self._iterator, -1)) < 0 else left
 
     def seek(self, position: int | None, start: Start | None = None) -> None:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from cudabind.comm import Comm
 from cudabind.core import Buffer, Stream
-from cudabind.errors import Aborted, OutOfMemory, Timeout
+from cudabind.errors import Aborted, OutOfMemory, SnapshotError, Timeout
 from cudabind.train.worker_group import guarding
 
 Arrays = dict[str, NDArray[Any]]
@@ -58,6 +58,22 @@ class Peers:
         longest = int(self._on_every_host(np.array([len(text)])).max())
         rows = self._on_every_host(np.frombuffer(text.ljust(longest), np.uint8))
         return [json.loads(row.tobytes()) for row in rows]
+
+    @contextmanager
+    def telling_of(self, *kinds: type[Exception]) -> Iterator[None]:
+        """For the block before `unless_refused`, in which the others would otherwise wait for this rank."""
+        try:
+            yield
+        except kinds as error:
+            self.from_every_rank({"refused": str(error)})
+            raise
+
+    def unless_refused(self, fields: dict[str, Any], message: str) -> list[dict[str, Any]]:
+        """As `from_every_rank`. The message of a refusal takes its `rank` and its `cause`."""
+        for rank, theirs in enumerate(ranks := self.from_every_rank(fields)):
+            if "refused" in theirs:
+                raise SnapshotError(message.format(rank=rank, cause=theirs["refused"]))
+        return ranks
 
     def gather(self, parts: Sequence[Any], on_device: bool = False) -> Any:
         """Of several ranks, the first gets a row from each, with its parts end to end. The others get none.

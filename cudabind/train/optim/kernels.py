@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cudabind.core import Kernel
-from cudabind.train.optim.parameters import ALIGNMENT, REALS, UNTOUCHED, for_each_real
+from cudabind.train.optim.parameters import ALIGNMENT, UNTOUCHED, for_each_real
 from cudabind.train.optim.tally import READ_SCALAR
 
 THREADS, UNROLL, MOST_BLOCKS = 256, 4, 1024
@@ -291,9 +290,4 @@ def _apply_rule(
     grads[...] = UNTOUCHED
 
 
-APPLY_RULE = {
-    dtype: Kernel(
-        f"enum {{ {', '.join(RULES)} }};{PRELUDE}{_APPLY_RULE}".replace("REAL", real), twin=_apply_rule
-    )
-    for dtype, real in REALS.items()
-}
+APPLY_RULE = for_each_real(f"enum {{ {', '.join(RULES)} }};{PRELUDE}{_APPLY_RULE}", _apply_rule)

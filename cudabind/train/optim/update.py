@@ -16,7 +16,6 @@ from cudabind.train.optim.kernels import (
     MEASURE,
     MOST_BLOCKS,
     RULES,
-    STAMP,
     THREADS,
     UNROLL,
     UPDATES,
@@ -122,7 +121,6 @@ class Update:
             *(keep1, 1 - keep1, keep2, 1 - keep2, eps),
         )
         self.finite, self._stamps = factors[FINITE : FINITE + 1], stamps
-        self._read = device.pinned(0 if self.capturable else len(names) + 1, "int64")
         self.common_settings: list[object] = []  # what all ranks must have alike, beside the optimizer
 
     def require_flat_state(self) -> None:
@@ -144,14 +142,6 @@ class Update:
 
     def _apply(self) -> None:
         self.stream.launch(self._kernels[1], *self._applying)
-
-    def _read_measures(self) -> tuple[float, list[bool]]:
-        """Wait. Return the gradient's norm, and for each parameter whether it is to be updated."""
-        self.stream.copy(self._read[: len(self._stamps)], self._stamps)
-        self.stream.copy(self._read[-1], self._counters[STAMP])
-        self.stream.synchronize(self.timeout)
-        (*stamps, stamp), norm = self._read.numpy().tolist(), self.results.norm_under_way()
-        return norm, [each == stamp and math.isfinite(norm) for each in stamps]
 
     def rescale(self, factor: float) -> None:
         grads = self.parameters.grads

@@ -208,15 +208,10 @@ class State:
             "losses": list(self._results.window),
             "random_state": getattr(self._model, "random_state", None),
         }
-        try:
+        with peers.telling_of(Exception):
             extra = self.extras.take(self._stream if in_place else None)
-        except Exception as error:
-            peers.from_every_rank({"refused": str(error)})  # or the others would wait for this rank
-            raise
-        fields = peers.from_every_rank(own | progress_of(self._batches, peers.rank))
-        for rank, theirs in enumerate(fields):
-            if "refused" in theirs:
-                raise SnapshotError(f"rank {rank} could not give its state: {theirs['refused']}")
+        own |= progress_of(self._batches, peers.rank)
+        fields = peers.unless_refused(own, "rank {rank} could not give its state: {cause}")
         on_device = in_place and self._has_room(outline, extra)
         extras = self.extras.gather(extra, on_device)
         buffers, kept = (self._of_each_rank(sections[it], on_device) for it in ("buffer", "exchange state"))
@@ -291,7 +286,7 @@ class State:
         self._stream.synchronize(self._timeout)
         sections, rank = self._sections(), self._peers.rank
         with ExitStack() as undo:
-            try:
+            with self._peers.telling_of(SnapshotError, Warning):
                 snapshot = source if isinstance(source, Snapshot) else Snapshot._load(source, self._stream)
                 own = snapshot.ranks[0 if weights_only else rank % len(snapshot.ranks)]
                 try:
@@ -302,9 +297,6 @@ class State:
                 if not weights_only and rank < len(snapshot.ranks):  # a new rank keeps its own seed
                     self._set_random_state(source, own.random_state, undo)
                 self.extras.restore(source, [each.states for each in snapshot.ranks], weights_only, undo)
-            except (SnapshotError, Warning) as error:
-                self._peers.from_every_rank({"refused": str(error)})  # or the others would wait for this rank
-                raise
             self._require_agreement(source, snapshot)
             self._batches.seek(*position)
             undo.pop_all()
@@ -372,9 +364,8 @@ class State:
         """Each rank reads for itself, and two machines may have different files under one name."""
         losses = json.dumps([own.losses for own in snapshot.ranks])
         mine = {"iteration": snapshot.iteration, "mark": zlib.crc32(losses.encode())}
-        for rank, theirs in enumerate(self._peers.from_every_rank(mine)):
-            if "refused" in theirs:
-                raise SnapshotError(f"rank {rank} refused its snapshot: {theirs['refused']}")
+        ranks = self._peers.unless_refused(mine, "rank {rank} refused its snapshot: {cause}")
+        for rank, theirs in enumerate(ranks):
             if theirs != mine:
                 raise SnapshotError(f"{source} is not the snapshot that rank {rank} has read")
 

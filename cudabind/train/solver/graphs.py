@@ -10,7 +10,7 @@ from cudabind.core import Buffer, Graph, Stream
 from cudabind.errors import CaptureError
 from cudabind.train.batches import Batch, Flat, flatten, unflatten
 from cudabind.train.checksums import Checksums
-from cudabind.train.model import DEFAULT_STREAM, Capturing, FrameworkModel, Model, framework_of
+from cudabind.train.model import DEFAULT_STREAM, FrameworkModel, Model, framework_of
 from cudabind.train.segments import MOST_GRAPHS, Segment
 from cudabind.train.user_code import user_line
 from cudabind.train.worker_group import CollectiveGuard
@@ -79,7 +79,7 @@ class ModelSegment(Segment):
     ) -> None:
         super().__init__(stream, guard=guard)
         self._model, self._timeout = model, timeout
-        self._capturing = cast(Capturing, model) if hasattr(model, "needs_room") else None
+        self._capturing: Any = model if hasattr(model, "needs_room") else None
         self.framework, self.has_framework = framework_of(model), isinstance(model, FrameworkModel)
         self.is_quiet = self._capturing is None or self.has_framework  # no `refresh` of the user's
         self._escapes = Checksums(stream) if stream.device.kind == "cuda" else None

@@ -84,6 +84,12 @@ class Intake:
         """After a steady step: whether `begin` would do just the same, for a batch like that step's."""
         return not self._stop_requests.any and (self.control is None or self.control.repeats())
 
+    def begin_as_before(self) -> None:
+        """What `begin` would have done, where that `repeats`."""
+        self._has_batch = True
+        if self.control is not None:
+            self.control.owed = self._passes.counted = True
+
     def next_batch(self) -> Batch | None:
         """For the step's next pass, if it has one. The batch stays the next until a pass has begun on it."""
         passes = self._passes
@@ -123,7 +129,7 @@ class Intake:
 
     def _peek(self) -> Batch | None:
         batches = self._batches
-        if not batches.prefetched and batches.held is None:  # a generator is the user's code too
+        if batches.prefetcher is None and batches.held is None:  # a generator is the user's code too
             self._passes.of_model.give_control()
         try:
             batch = batches.peek(self._check_wait)

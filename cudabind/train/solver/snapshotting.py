@@ -124,16 +124,11 @@ class Snapshots(Callback):
         self._release()
         self._solver, self._own = weakref.ref(solver), set()
         peers = solver._peers
-        try:
+        with peers.telling_of(SnapshotError):
             self._claim(solver)
             # Rank 0's, so that a rank which cannot see the folder fails, rather than start afresh.
             latest = self._files.to_resume() if self._resume and not solver.rank else None
-        except SnapshotError as error:
-            peers.from_every_rank({"refused": str(error)})  # or the others would wait for this rank
-            raise
-        ranks = peers.from_every_rank({"latest": latest, "stateful": extras.has_users_callbacks})
-        if "refused" in ranks[0]:
-            raise SnapshotError(ranks[0]["refused"])
+        ranks = peers.unless_refused({"latest": latest, "stateful": extras.has_users_callbacks}, "{cause}")
         if any(each["stateful"] for each in ranks):  # or a later callback's state would be a step behind
             solver._hooks.call_last("on_step_end", self)
         if (latest := ranks[0]["latest"]) is not None:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from functools import partial
-from typing import Any, Final, Literal, Self, cast
+from typing import Any, Final, Literal, Self
 
 from cudabind.comm import Comm
 from cudabind.core import Stream
@@ -17,14 +17,13 @@ from cudabind.errors import CaptureError, Closed, Error
 from cudabind.train.batches import Batch
 from cudabind.train.checks import at_least
 from cudabind.train.data.peekable import PeekableBatches, require_delivery
-from cudabind.train.data.prefetch.prefetcher import Prefetcher
 from cudabind.train.data.sources.same_rows import require_own_rows
 from cudabind.train.distributed.exchanges.gradients import AverageGradients
 from cudabind.train.distributed.exchanges.replica import Exchange, ExchangeRunner
 from cudabind.train.distributed.peers import Peers, aborting_at_timeout
 from cudabind.train.distributed.replicas import Replicas
 from cudabind.train.distributed.traffic import Traffic
-from cudabind.train.model import Evaluating, Model, framework_of
+from cudabind.train.model import Model, framework_of
 from cudabind.train.optim.results import Results
 from cudabind.train.optim.rules import Optimizer
 from cudabind.train.optim.update import Update
@@ -164,7 +163,7 @@ class Solver:
         )
         if comm is not None:
             self._replicas = Replicas(model, stream, comm, timeout)
-        self._evaluation = Evaluation(cast(Evaluating, model), stream, self._segment)
+        self._evaluation = Evaluation(model, stream, self._segment)
         self._state = State(model, update, runner, self._peekable, self._peers)
         self._state.extras.callbacks = callbacks
         self._in_lockstep = runner is not None and self._shared and runner.in_lockstep
@@ -193,8 +192,7 @@ class Solver:
                 if comm is not None:
                     self._stop_requests.built_at = wait_for_workers(comm)
                     self._replicas.start(settings)
-                    source = batches._source if isinstance(batches, Prefetcher) else None
-                    require_own_rows(source, comm.rank, self._peers.from_every_rank)
+                    require_own_rows(self._peekable.source, comm.rank, self._peers.from_every_rank)
                     self._intake.join_ranks()
                 for each in callbacks:
                     each._prepare(self)
@@ -203,21 +201,20 @@ class Solver:
             self.close()
             raise
 
-    def _step(self, solving: bool, has_rate: bool) -> bool:
+    def _step(self, solving: bool, begun: bool) -> bool:
         """Return whether there was one. One that an exception broke off goes on, if its gradient is sound."""
         intake, passes, results, hooks = self._intake, self._passes, self._results, self._hooks
-        at_end = solving and self.max_iter is not None and results.enqueued >= self.max_iter
+        at_end = solving and not begun and self.max_iter is not None and results.enqueued >= self.max_iter
         if at_end and not self._shared:
             return False
         if self.comm is not None and (self._runner is None or self._segment.caller_had_control):
             self.comm.raise_if_failed()  # later on, the exchange's own calls tell
 
         # Take a batch.
-        if not passes.count:
+        if not (begun or passes.count):
             if not self._begin_step(at_end):
                 return False
-            if not has_rate:
-                self._start_step()
+            self._start_step()
         self._segment.refresh(not passes.count)  # a rank without a batch also takes in a callback's change
 
         # Run the passes, exchange and update. If an earlier step did just the same, that is one call.
@@ -243,7 +240,7 @@ class Solver:
     def _repeat_step(self, most: float) -> tuple[int, bool]:
         """After a steady step, take more without deciding anew, while only the batch and the rate change.
 
-        Returns how many, and whether one more has its rate already.
+        Returns how many, and whether it has begun one more, which has changed after all.
         """
         batches, steady, intake, hooks = self._peekable, self._steady, self._intake, self._hooks
         taken, quiet, most_pending, max_iter = 0, 0, self._results.depth - 1, self.max_iter
@@ -259,6 +256,7 @@ class Solver:
                     break
                 self._start_step()
                 if not steady.repeat_again(note):
+                    intake.begin_as_before()
                     return taken, True
                 taken, quiet = taken + 1, quiet - 1
                 if hooks.methods["on_step_end"]:
@@ -702,10 +700,10 @@ class Solver:
 
     def _take_steps(self, most: float, solving: bool) -> int:
         intake, steady, batches = self._intake, self._steady, self._peekable
-        taken, has_rate = 0, False
+        taken, begun = 0, False
         try:
-            while taken < most and self._step(solving, has_rate):
-                repeated, has_rate = self._repeat_step(most - taken - 1)
+            while taken < most and self._step(solving, begun):
+                repeated, begun = self._repeat_step(most - taken - 1)
                 taken += 1 + repeated
         except BaseException as error:
             with suppress(Error):  # it would only hide the cause

@@ -101,12 +101,8 @@ class Weighting:
     """
 
     def __init__(self, count: Buffer, model: Model, update: Update, runner: ExchangeRunner | None) -> None:
-        stream, device, parameters, iter_size = (
-            update.stream,
-            update.stream.device,
-            model.parameters,
-            update.iter_size,
-        )
+        stream, parameters, iter_size = update.stream, model.parameters, update.iter_size
+        device = stream.device
         self._count, self._grads, self._stream, self._iter_size = count, parameters.grads, stream, iter_size
         self._control = None if runner is None else runner.control
         self._counts = device.empty(2, "float64", stream)
