@@ -132,6 +132,18 @@ def test_nothing_is_enqueued_if_anything_has_ended(device, stream, other, closed
     assert stream.download(count)[0] == 1
 
 
+@pytest.mark.parametrize("replayed", [False, True])
+def test_an_operand_that_ends_after_a_repeat_is_refused(device, stream, unobserved, replayed):
+    with cb.Workspace(device, stream=stream) as workspace:
+        scratch = workspace.empty(1, "int32")
+        with stream.capture() as graph:
+            stream.fill(scratch, 0)
+        sequence = cb.PreparedSequence(*((stream.replay, graph) if replayed else (stream.fill, scratch, 0)))
+        sequence.enqueue()
+    with pytest.raises(cb.Closed):
+        sequence.enqueue()
+
+
 @pytest.mark.parametrize("call", ["gemm", "uniform", "normal"])
 @pytest.mark.parametrize("ended", ["library", "operand"])
 def test_nothing_is_enqueued_if_a_library_call_cannot_be_made_again(device, stream, call, ended):

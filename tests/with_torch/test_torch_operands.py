@@ -278,3 +278,13 @@ def test_a_repeat_reads_a_tensor_of_rows_anew(device, stream):
     rows += 3
     sequence.enqueue()
     assert stream.download(out).tolist() == [3, 4]
+
+
+def test_a_repeat_refuses_a_tensor_that_has_since_been_resized(device, stream):
+    tensor = torch.zeros(4, device="cpu" if device.kind == "host" else str(device))
+    sequence = cb.PreparedSequence(stream.fill, device.wrap(tensor, stream), 1)
+    sequence.enqueue()
+    stream.synchronize()
+    tensor.resize_(1 << 20)
+    with pytest.raises(cb.Closed, match="resize_"):
+        sequence.enqueue()

@@ -25,6 +25,7 @@ from cudabind import train
 from cudabind.torch import TorchModel
 from cudabind.torch.replay import guards, tracing
 from support import torch_programs as programs
+from support.repeats import counting_repeats, let_uploads_arrive
 from support.torch_programs import CONFIG, LOG, LR, Net, assert_close, long_run, loop, pairs, replays
 
 pytestmark = pytest.mark.usefixtures("repeatable")
@@ -607,3 +608,27 @@ def test_a_gan_discards_what_the_generators_step_leaves_in_the_critic(stream, pl
         assert critics.replaying
         assert generators.replaying
     assert_close(both, expected)
+
+
+def test_a_schedules_change_reaches_its_own_step_among_repeated_ones(stream, place, monkeypatch):
+    def before_step(module, step):
+        module.temperature = 1.0 + (step >= 25)
+
+    def rate(iteration):
+        let_uploads_arrive(batches)
+        before_step(module, iteration)
+        asked.append(iteration)
+        return LR
+
+    repeats, asked, module = counting_repeats(monkeypatch), [], Net()
+    expected = loop(place, copy.deepcopy(module), pairs(30), 50, before_step)
+    source = train.ArraySource(tuple(map(torch.cat, zip(*pairs(30), strict=True))), 8)
+    with (
+        train.Prefetcher(source, stream) as batches,
+        TorchModel(module, None, stream) as model,
+        train.Solver(model, batches, train.SGD(rate), stream=stream, max_iter=programs.LONG) as solver,
+    ):
+        solver.step(50)
+    assert_close(module, expected)
+    assert asked == list(range(50))
+    assert {24, 25, 48} & set(repeats) == {24, 48}

@@ -42,14 +42,15 @@ class Pace:
     def hold_back(self, timeout: float | None) -> None:
         """Before a step and its repeats. It leaves one queued at least, so that the device has work."""
         results = self._results
-        self._cautious = max(sorted(self._gaps)[1], 0.9 * self._cautious)
+        steps = max(results.enqueued - self._iteration, 1)
+        self._cautious = max(sorted(self._gaps)[1], 0.9**steps * self._cautious)
         if self._cautious * (results.depth - 1) > _MOST_SECONDS_QUEUED:
             results.wait_for(
                 results.enqueued - 1 - max(int(_MOST_SECONDS_QUEUED / self._cautious), 1), timeout
             )
         now = time.monotonic()
         if self._steps >= _STEPS_TO_WARM_UP:
-            self._gaps.append((now - self._last) / max(results.enqueued - self._iteration, 1))
+            self._gaps.append((now - self._last) / steps)
         self._last, self._iteration, self._steps = now, results.enqueued, self._steps + 1
 
 

@@ -6,6 +6,7 @@ import threading
 import time
 from collections import Counter
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from cudabind import train
 from cudabind.train import worker_group
 from cudabind.train.solver import steady as steady_steps
 from cudabind.train.worker_group import Barrier
+from support.repeats import counting_repeats, let_uploads_arrive
 from support.rules import samples
 from support.running import PATIENCE
 from support.sharing import EXCHANGES, At, Layered
@@ -102,26 +104,29 @@ def test_threads_meet_for_a_snapshot_and_not_for_steady_steps(threaded, meetings
 
 
 @pytest.mark.crews("stand-in", "threads")
-def test_a_worker_runs_ahead_of_another_as_far_as_that_has_promised(threaded):
-    """Rank 1 stands still before its 41st step. It has promised the two whose batches it has."""
-    iterations, streams = {}, {}
+def test_a_worker_runs_ahead_of_another_by_four_steps_at_most(threaded, monkeypatch):
+    """Rank 1 stands still before its 41st step, and rank 0 before its own until then."""
+    counting_repeats(monkeypatch)
+    iterations, solvers, standing = {}, {}, threading.Event()
 
     def rate(iteration):
         barrier = worker_group.this_thread.group.barrier
         iterations[rank := worker_group.this_thread.comm.rank] = iteration
-        if iteration < 40:  # so that the next batches are loaded, without which nothing is promised
-            streams[rank].synchronize()
-        elif rank and iteration == 40:
+        if iteration <= 40:
+            let_uploads_arrive(solvers[rank].batches)
+        if rank and iteration == 40:
+            standing.set()
             cb.wait_until(
-                lambda s: time.sleep(s) or (iterations[0] > 41 and 0 in barrier.promises._waiting), PATIENCE
+                lambda s: time.sleep(s) or (iterations[0] > 43 and 0 in barrier.counts._waiting), PATIENCE
             )
-            assert iterations[0] == 42
-            assert barrier.counts[0] == barrier.promises[1] > barrier.counts[1]
+            assert (iterations[0], barrier.counts[0] - barrier.counts[1]) == (44, 4 * 4)
+        elif iteration == 40:
+            assert standing.wait(PATIENCE)
         return 0.01
 
     def work(worker):
-        streams[worker.rank] = worker.stream
-        return trained(worker.comm, worker.stream, [60], rows=4000, optimizer=train.SGD(rate))[0]
+        settings = {"optimizer": train.SGD(rate), "during": partial(solvers.__setitem__, worker.rank)}
+        return trained(worker.comm, worker.stream, [0, 60], rows=4000, **settings)[0]
 
     first, second = threaded(2, lambda devices: train.run_workers(devices, work))
     assert first == second
