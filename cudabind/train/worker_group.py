@@ -24,9 +24,9 @@ class Late(Timeout):
 class Levels(dict[int, float]):
     """A number for each worker, by rank. A worker can wait until all are so high."""
 
-    def __init__(self, ranks: list[int]) -> None:
-        super().__init__(dict.fromkeys(ranks, 0.0))
-        self._wakeups = {rank: WakeupEvent() for rank in ranks}
+    def __init__(self, wakeups: dict[int, WakeupEvent]) -> None:
+        super().__init__(dict.fromkeys(wakeups, 0.0))
+        self._wakeups = wakeups
         self._waiting: dict[int, float] = {}
 
     def set(self, rank: int, level: float) -> None:
@@ -75,7 +75,8 @@ class Barrier:
     """
 
     def __init__(self, ranks: list[int]) -> None:
-        self.counts, self.promises = Levels(ranks), Levels(ranks)
+        self._wakeups = {rank: WakeupEvent() for rank in ranks}
+        self.counts, self.promises = Levels(self._wakeups), Levels(self._wakeups)
         self.claims = dict.fromkeys(ranks, 0.0)  # how far each has gone, or is about to, on promises
 
     def arrive(self, rank: int, count: float) -> None:

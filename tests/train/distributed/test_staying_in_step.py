@@ -28,7 +28,7 @@ from support.sharing import (
 
 def until_rank_0_is_held():
     held, barrier = threading.Event(), this_thread.group.barrier
-    wakeup, counts = barrier.counts._wakeups[0], barrier.counts
+    wakeup, counts = barrier._wakeups[0], barrier.counts
 
     def wait(seconds, wait=wakeup.wait):
         if barrier.promises[0] > counts[1]:
