@@ -155,6 +155,6 @@ cdef int note_marks(Executable it, StreamState state) except -1:
     for report in it.reports:
         note_use(state, <RowReport>report)
     for mark in it.marks:  # the graph's own collectives may come before it
-        mark.reports, mark.recorder = state.reports, None
+        mark.reports = state.reports
         mark.passed, mark.recordings, mark.work = False, mark.recordings + 1, state.work
     return 0

@@ -420,8 +420,14 @@ cdef int plan_operation(list planned, Operation operation) except -1:
 
 
 cdef int plan_poll(list planned, Event event) except -1:
-    if not (event.resource is None or event.work is None or event.capture is not None or event.passed):
-        plan(planned, POLL, event.home, None, event, event.open()).number = event.recordings
+    """And the collectives that it stands behind, which `done` would ask about."""
+    cdef WorkHandle handle
+    if event.resource is None or event.work is None or event.capture is not None or event.passed:
+        return 0
+    plan(planned, POLL, event.home, None, event, event.open()).number = event.recordings
+    for handle in event.work.values():
+        if (entry := handle.pending.entries.get(handle.number)) is not None:
+            plan(planned, POLL, handle.pending.home, None, handle, entry[0])
     return 0
 
 
@@ -505,12 +511,8 @@ cdef int note_made(list planned, Py_ssize_t made) except -1:
 
 
 cdef int note_passed(Planned it) except -1:
-    """And so have the collectives that it stands behind, which `done` would ask about."""
-    cdef Event event = <Event>it.subject
-    cdef WorkHandle handle
-    if event.recordings == it.number:
-        event.passed = True
-        if event.work and event.recorder is not None:  # or a replay or another library may have recorded it
-            for handle in event.work.values():
-                handle.pending.note_finished(handle.number)
+    if type(it.subject) is not Event:
+        (<WorkHandle>it.subject).pending.note_finished((<WorkHandle>it.subject).number)
+    elif (<Event>it.subject).recordings == it.number:
+        (<Event>it.subject).passed = True
     return 0

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import cudabind as cb
+from support.running import PATIENCE
 
 
 def test_they_are_made_again_alone_and_in_groups(crew):
@@ -69,3 +70,28 @@ def test_a_group_around_a_sequence_is_refused(device, stream):
         for call in (prepare, prepare().enqueue):
             with comm.group(), pytest.raises(cb.CaptureError, match="put the group in it"):
                 call()
+
+
+@pytest.mark.crews("stand-in", "processes")
+def test_polling_an_event_behind_a_mark_leaves_the_graphs_later_collective_its_deadline(crew):
+    def work(member):
+        comm, stream, other = member.join(), member.stream(), member.stream()
+        buffer = comm.device.zeros(2, "float32")
+        comm.all_reduce(buffer, stream=stream)
+        stream.synchronize()
+        with stream.capture() as graph:
+            mark = stream.mark()
+            comm.all_reduce(buffer, stream=stream)
+        member.meet()
+        if comm.rank == 0:
+            comm.timeout = 0.3
+            stream.replay(graph)
+            other.wait(mark)
+            event = other.record()
+            event.synchronize()
+            cb.PreparedSequence().enqueue(poll=[event])
+            with pytest.raises(cb.Timeout, match="on rank 0 did not finish"):
+                stream.synchronize(PATIENCE)
+        member.meet()
+
+    crew(2, work)

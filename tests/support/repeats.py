@@ -8,9 +8,9 @@ def counting_repeats(monkeypatch):
     """Gives a list of their iterations. No batch but the first is timed, since that would end them."""
     iterations, repeat = [], SteadySteps.repeat_again
 
-    def counted(steady, note):
+    def counted(steady):
         iteration = steady._results.enqueued
-        iterations.extend([iteration] * (repeated := repeat(steady, note)))
+        iterations.extend([iteration] * (repeated := repeat(steady)))
         return repeated
 
     monkeypatch.setattr(SteadySteps, "repeat_again", counted)

@@ -610,13 +610,15 @@ def test_a_gan_discards_what_the_generators_step_leaves_in_the_critic(stream, pl
     assert_close(both, expected)
 
 
-def test_a_schedules_change_reaches_its_own_step_among_repeated_ones(stream, place, monkeypatch):
+@pytest.mark.parametrize("graphs", ["auto", False])
+def test_a_schedules_change_reaches_its_own_step_and_no_earlier_one(stream, place, monkeypatch, graphs):
     def before_step(module, step):
         module.temperature = 1.0 + (step >= 25)
 
     def rate(iteration):
-        let_uploads_arrive(batches)
         before_step(module, iteration)
+        if graphs:
+            let_uploads_arrive(batches)
         asked.append(iteration)
         return LR
 
@@ -626,9 +628,11 @@ def test_a_schedules_change_reaches_its_own_step_among_repeated_ones(stream, pla
     with (
         train.Prefetcher(source, stream) as batches,
         TorchModel(module, None, stream) as model,
-        train.Solver(model, batches, train.SGD(rate), stream=stream, max_iter=programs.LONG) as solver,
+        train.Solver(
+            model, batches, train.SGD(rate), stream=stream, max_iter=programs.LONG, graphs=graphs
+        ) as solver,
     ):
         solver.step(50)
     assert_close(module, expected)
     assert asked == list(range(50))
-    assert {24, 25, 48} & set(repeats) == {24, 48}
+    assert {24, 25, 48} & set(repeats) == ({24, 48} if graphs else set())

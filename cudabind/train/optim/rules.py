@@ -61,10 +61,10 @@ class Optimizer:
         """The learning rate after `iteration` completed steps.
 
         Raises:
-            ValueError: The schedule gave a rate that is negative or not finite.
+            ValueError: The schedule gave no number, or one that is negative or not finite.
         """
         rate = self.lr(iteration) if callable(self.lr) else self.lr
-        if not 0 <= rate < math.inf:
+        if not (hasattr(rate, "__float__") and 0 <= rate < math.inf):
             raise ValueError(f"lr must be finite and not negative, but is {rate} at iteration {iteration}")
         return float(rate)
 

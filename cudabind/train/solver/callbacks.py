@@ -131,7 +131,7 @@ class Log(Callback):
 
     Args:
         every: The steps between two lines.
-        write: Takes a line, as `print`, `logger.info` and `tqdm.write` do.
+        write: Takes a line, as `print`, `logger.info` and `tqdm.write` do. It must leave the model alone.
     """
 
     def __init__(self, every: int = 100, *, write: Callable[[str], object] = print) -> None:

@@ -80,10 +80,11 @@ class ModelSegment(Segment):
         super().__init__(stream, guard=guard)
         self._model, self._timeout = model, timeout
         self._capturing: Any = model if hasattr(model, "needs_room") else None
-        self.framework, self.has_framework = framework_of(model), isinstance(model, FrameworkModel)
-        self.is_quiet = self._capturing is None or self.has_framework  # no `refresh` of the user's
+        self.framework, self._has_framework = framework_of(model), isinstance(model, FrameworkModel)
+        self.is_quiet = self._capturing is None or self._has_framework  # no `refresh` of the user's
         self._escapes = Checksums(stream) if stream.device.kind == "cuda" else None
         self._graphs_wanted: Graphs = False
+        self.may_change = True  # between two steps, without the solver's caller having had control
         self._can_capture = can_capture(stream)
         self._training = False  # whether the latest pass is
         self._staging = Staging(stream), Staging(stream)  # for evaluation, and for training
@@ -99,14 +100,14 @@ class ModelSegment(Segment):
 
     def use_graphs(self, wanted: Graphs) -> None:
         self.clear()
-        self._graphs_wanted = wanted
+        self._graphs_wanted, self.may_change = wanted, wanted is not True or self._has_framework
         self._refusals.clear()
         self.framework._use_graphs(promised=wanted is True)
 
     def give_control(self) -> None:
         """The user's code is about to run, and may use the model."""
         self.caller_had_control = True
-        if self.has_framework:
+        if self._has_framework:
             self.framework._give_control(self._timeout)
 
     def refresh(self, between_steps: bool) -> None:
@@ -168,7 +169,7 @@ class ModelSegment(Segment):
         if self._graphs_wanted == "auto":
             if not self._can_capture:
                 return "CUDA cannot capture the default stream"
-            if self.has_framework:
+            if self._has_framework:
                 self.framework._give_control(self._timeout)  # an earlier pass may change what guards read
                 return self.framework._judge(training, flat, self.passes_ahead)
             if not getattr(self._model, "replayable", False):
@@ -205,7 +206,7 @@ class ModelSegment(Segment):
         return f"there are {MOST_GRAPHS} graphs already, for batches of other shapes"
 
     def _capture(self, enqueue: Callable[..., object], args: tuple[Any, ...]) -> tuple[Graph, Any]:
-        promised = self._graphs_wanted is True or not self.has_framework
+        promised = self._graphs_wanted is True or not self._has_framework
         grads = {"": self._model.parameters.grads}
         if not (promised and self._training) or self._escapes is None or self._counts[True]:
             return self._try_capture(enqueue, args)
@@ -236,7 +237,7 @@ class ModelSegment(Segment):
             # Frameworks have no common type for a refused capture, but most of them say the word.
             refused = isinstance(error, CaptureError) or "captur" in str(error).lower()
             # A guarded pass has no state, so a fault that is not the capture's comes again at once.
-            if self._graphs_wanted == "auto" and (refused or self.has_framework):
+            if self._graphs_wanted == "auto" and (refused or self._has_framework):
                 raise _Refused(f"it cannot be captured: {_cause(error, ', ')}") from None
             if refused:
                 cause = _cause(error, "\n  ")

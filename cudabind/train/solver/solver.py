@@ -7,8 +7,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
-from functools import partial
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any, Final, Literal, Self
 
 from cudabind.comm import Comm
@@ -169,8 +168,9 @@ class Solver:
         self._in_lockstep = runner is not None and self._shared and runner.in_lockstep
         control = runner.control if runner is not None and self._shared else None
         self._intake = Intake(self._peekable, self._passes, self._stop_requests, control, self._peers)
-        quietly = partial(Solver._quiet_steps, this)
-        self._steady = SteadySteps(self._passes, self._peekable, update, runner, quietly)
+        self._steady = SteadySteps(
+            self._passes, self._peekable, update, runner, lambda after, most: this._quiet_steps(after, most)
+        )
         self.graphs = graphs
         settings = {
             "the optimizer": optimizer,
@@ -242,26 +242,32 @@ class Solver:
 
         Returns how many, and whether it has begun one more, which has changed after all.
         """
-        batches, steady, intake, hooks = self._peekable, self._steady, self._intake, self._hooks
-        taken, quiet, most_pending, max_iter = 0, 0, self._results.depth - 1, self.max_iter
+        batches, steady, hooks, taken = self._peekable, self._steady, self._hooks, 0
         if not (most and batches.prefetcher and steady.has_repeated and self._quiet_steps(0, 1)):
             return 0, False
-        with closing(batches.prefetcher._take_untouched(most)) as untouched:
-            while self.max_iter is max_iter:
-                self._collect(most_pending)
-                if not (intake.repeats() and (quiet := quiet or self._quiet_steps(1, most))):
-                    break
-                batches.held, note = next(untouched, (None, None))
-                if note is None:
-                    break
+        steps = zip(self._while_unchanged(most), batches.prefetcher._take_untouched(most), strict=False)
+        try:
+            for _, (batches.held, batches.note, batches.slot) in steps:
                 self._start_step()
-                if not steady.repeat_again(note):
-                    intake.begin_as_before()
+                if not steady.repeat_again():
                     return taken, True
-                taken, quiet = taken + 1, quiet - 1
+                taken += 1
                 if hooks.methods["on_step_end"]:
                     hooks.call_all("on_step_end", self)
+        finally:
+            if batches.held is not None:
+                self._intake.begin_as_before()
         return taken, False
+
+    def _while_unchanged(self, most: float) -> Iterator[None]:
+        """Stands in for `_begin_step`, for as long as that would decide just as it last did."""
+        quiet, most_pending, max_iter = 0, self._results.depth - 1, self.max_iter
+        while self.max_iter is max_iter:
+            self._collect(most_pending)
+            if not (self._intake.repeats() and (quiet := quiet or self._quiet_steps(1, most))):
+                return
+            quiet -= 1
+            yield
 
     def _start_step(self) -> None:
         hooks, results = self._hooks, self._results
@@ -269,6 +275,8 @@ class Solver:
             if not hooks.are_quiet(self, results.enqueued, at_start=True):
                 self._intake.flush()
             hooks.call("on_step_start", self)
+        if callable(self.optimizer.lr):  # a schedule may touch the module too
+            self._framework._give_control(self.timeout)
         results.post(self._update.rate(results.enqueued))
 
     def _passes_and_update(self) -> bool:
@@ -416,7 +424,7 @@ class Solver:
         After an exception from a source, a schedule or a callback, the next call goes on without losing a
         batch. One from an eager pass of the model, or from `on_gradients_ready`, discards that step's batches
         and gradient. Under NCCL, worker threads may also wait for each other and for their stream, with the
-        communicator's timeout.
+        communicator's timeout. All ranks must make as many calls that meet the end of the batches.
 
         Args:
             n: How many. `max_iter` does not limit them.
@@ -728,12 +736,12 @@ class Solver:
         """
         if self._closed:
             return
-        with ExitStack() as ending:
-            ending.callback(lambda: self._stop_requests.close(sys.exception()))
-            ending.callback(self._release)
-            ending.enter_context(self._framework._solver_call())
+        with ExitStack() as closing:
+            closing.callback(lambda: self._stop_requests.close(sys.exception()))
+            closing.callback(self._release)
+            closing.enter_context(self._framework._solver_call())
             for method in reversed(self._hooks.methods["on_close"]):
-                ending.callback(method, self)
+                closing.callback(method, self)
 
     def _release(self) -> None:
         self._closed = True

@@ -87,9 +87,8 @@ class SteadySteps:
 
     def repeat(self) -> bool:
         """Whether it has enqueued the step, with what its batch and its control all-reduce still needed."""
-        batches, self.has_repeated = self._batches, False
-        batch, is_familiar = batches.held, batches.note is not None
-        if (found := self._find(batch)) is None:
+        is_familiar, self.has_repeated = self._batches.note is not None, False
+        if (found := self._find(self._batches.held)) is None:
             return False
         note, step = found
         if self._guard is not None and not self._promise(self._guard, step.size):
@@ -97,38 +96,40 @@ class SteadySteps:
         if self._core is not None:
             self._core.share(is_familiar and step.size.is_short and self._quiet_steps(1, 1) > 0)
         is_whole = self._runner is None or self._runner.control.owed == self._has_control
-        self._enqueue(step)
-        if batches.slot is not None:
-            batches.slot.keep_untouched(batch, note)
-        self.has_repeated, batches.slot, batches.note = is_whole, None, None
+        self._enqueue(step, note)
+        self.has_repeated = is_whole
         return True
 
-    def repeat_again(self, note: _Note) -> bool:
+    def repeat_again(self) -> bool:
         """As `repeat`, straight after it, for a held batch that came back untouched."""
-        segment = self._segment
-        if self._paused or segment.caller_had_control:
+        segment, note = self._segment, self._batches.note
+        if self._paused or segment.caller_had_control or note is None:
             return False
-        if segment.has_framework:
+        if segment.may_change:
             segment.refresh(between_steps=True)
             segment.judge_ahead(self._batches.held, note.flat)
         step = segment.steps.get((segment.state, note.key, self._has_control))
         if step is None or (self._guard is not None and not self._promise(self._guard, step.size)):
             return False
-        self._enqueue(step)
+        self._enqueue(step, note)
         return True
 
-    def _enqueue(self, step: _Step) -> None:
-        runner, self._batches.held, self._segment.judged = self._runner, None, None
+    def _enqueue(self, step: _Step, note: _Note) -> None:
+        runner, batches = self._runner, self._batches
+        batch, slot = batches.held, batches.slot
+        batches.held = batches.note = batches.slot = self._segment.judged = None
         try:
             if runner is not None:
                 runner.control.owed, runner.unsettled = False, True
                 runner.traffic.bytes_sent += step.bytes_sent
-            self._results.add_after(self._batches.flush, step.sequence)
+            self._results.add_after(batches.flush, step.sequence)
         except BaseException as error:
             if runner is not None:
                 runner.abort_if_shared(error)
             self._passes.discard()
             raise
+        if slot is not None:
+            slot.keep_untouched(batch, note)
         if self._guard is not None:
             self._guard.keep_promise()
 

@@ -61,10 +61,11 @@ def test_bad_settings_are_refused_by_name(kind, arguments, name):
         getattr(schedules, kind)(*arguments)
 
 
-def test_a_bad_rate_is_refused_and_costs_no_batch(stream):
-    rates, parts, model = iter([0.01, float("nan"), 0.01]), [samples(3), samples(4)], Regression(stream)
+@pytest.mark.parametrize("bad", [float("nan"), None])
+def test_a_bad_rate_is_refused_and_costs_no_batch(stream, bad):
+    rates, parts, model = iter([0.01, bad, 0.01]), [samples(3), samples(4)], Regression(stream)
     solver = train.Solver(model, uploaded(stream, parts), train.SGD(lambda _: next(rates)), stream=stream)
-    with pytest.raises(ValueError, match="is nan at iteration 1"):
+    with pytest.raises(ValueError, match=f"is {bad} at iteration 1"):
         solver.solve()
     solver.solve()
     np.testing.assert_allclose(model.weights(stream), caffe(parts, "SGD", 0.01)[0])

@@ -10,7 +10,7 @@ from cudabind import train
 from cudabind.train.data.sources import rows as orders
 from support.repeats import counting_repeats, let_uploads_arrive
 from support.rules import samples
-from support.sharing import Layered
+from support.sharing import At, Layered
 
 
 @pytest.fixture
@@ -25,7 +25,7 @@ def solving(stream, asked, graphs, *, act=None, rows=400, depth=3, order=None, c
 
     def rate(iteration):
         let_uploads_arrive(batches)
-        asked.append((iteration, batches.position))
+        asked.append((iteration, batches.position, batches.stats().batches))
         if iteration == 30 and acts:
             acts.pop()(solver)
         return 0.01 / (1 + len(asked) % 5)
@@ -79,7 +79,18 @@ def fail(solver):
     raise ZeroDivisionError
 
 
+def take_batches(solver):
+    """So many that the held batch's slot gets new memory, and is used again."""
+    kept = []
+    for _ in range(5):
+        kept.append(next(solver.batches))
+        let_uploads_arrive(solver.batches)
+
+
 ACTS = {
+    "take batches": take_batches,
+    "seek": lambda solver: solver.batches.seek(3),
+    "not replayable": lambda solver: setattr(solver.model, "replayable", False),
     "stop": train.Solver.stop,
     "stop on the loss": stop_on_the_loss,
     "max_iter": lambda solver: setattr(solver, "max_iter", 30),
@@ -94,6 +105,7 @@ def test_what_comes_between_two_acts_at_the_same_step(stream, repeats, act):
     def run(graphs):
         asked = []
         with solving(stream, asked, graphs, act=ACTS[act], max_iter=50) as solver:
+            solver.model.replayable = True
             try:
                 solver.solve()
             except ZeroDivisionError:
@@ -102,17 +114,32 @@ def test_what_comes_between_two_acts_at_the_same_step(stream, repeats, act):
             solver.step(20)
             return first, outcome(solver), asked, [stream.download(x).tobytes() for x, _ in kept]
 
-    assert run(True) == run(False)
+    assert run("auto") == run(False)
     assert 29 in repeats
+    assert act != "not replayable" or repeats[-1] == 29
 
 
-def test_a_closed_prefetcher_ends_them(stream, repeats):
-    with (
-        solving(stream, [], True, act=lambda solver: solver.batches.close()) as solver,
-        pytest.raises(cb.Closed),
-    ):
+@pytest.mark.parametrize(("closed", "steps"), [("batches", 30), ("source", 33)])
+def test_closing_ends_them(stream, repeats, closed, steps):
+    """A closed source's batches that were loaded already still come."""
+
+    def close(solver):
+        (solver.batches if closed == "batches" else solver.batches._source).close()
+
+    with solving(stream, [], True, act=close) as solver, pytest.raises(cb.Closed):
         solver.step(50)
-    assert (repeats[-1], solver.iteration) == (29, 30)
+    assert (29 in repeats, solver.iteration) == (True, steps)
+
+
+def test_they_end_where_a_resumed_order_is_cut_anew(stream, repeats):
+    def run(graphs):
+        with solving(stream, [], graphs) as solver:
+            solver._peekable.seek(0, orders.Start(40, 0, 158))
+            solver.step(60)
+            return outcome(solver)
+
+    assert run(True) == run(False)
+    assert {30, 50} <= set(repeats)
 
 
 def test_a_requested_snapshot_follows_its_step(stream, repeats, tmp_path):
@@ -141,3 +168,19 @@ def test_workers_equal_eager_ones(threaded, repeats, act):
 
     assert run(True) == run(False)
     assert repeats.count(29) == 2
+
+
+@pytest.mark.crews("stand-in", "threads")
+def test_workers_stay_in_step_if_only_one_was_repeating_at_an_exception(threaded, repeats):
+    def work(worker):
+        settings = {"comm": worker.comm, "exchange": train.AverageGradients(), "act": fail, "rows": 800}
+        settings["callbacks"] = [At(0, None)] * worker.rank  # which keeps it from repeating
+        with solving(worker.stream, [], True, **settings) as solver:
+            with pytest.raises(ZeroDivisionError):
+                solver.step(50)
+            solver.snapshot()
+            solver.step(20)
+            return outcome(solver)
+
+    first, second = threaded(2, lambda devices: train.run_workers(devices, work))
+    assert (first, repeats.count(29)) == (second, 1)

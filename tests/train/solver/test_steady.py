@@ -202,7 +202,7 @@ def test_threads_meet_around_the_collectives_of_a_step_that_could_fill_their_que
 
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
 @pytest.mark.parametrize("workers", [1, 2])
-def test_threads_share_a_core_in_steady_steps_and_never_in_other_code(team, workers):
+def test_threads_share_a_core_in_steady_steps_and_never_in_other_code(team, workers, tmp_path):
     usual, elsewhere = os.sched_getaffinity(0), []
 
     def look(*_):
@@ -221,7 +221,7 @@ def test_threads_share_a_core_in_steady_steps_and_never_in_other_code(team, work
             "optimizer": train.SGD(rate),
             "during": look,
             "between": look,
-            "callbacks": [evaluate, log],
+            "callbacks": [evaluate, log, train.Snapshots(tmp_path / str(worker.rank))],
         }
         with pytest.raises(ZeroDivisionError):
             trained(None, worker.stream, [30, 30], rows=400, **settings)

@@ -8,12 +8,12 @@ import atexit
 import itertools
 import threading
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 from cudabind.core import span, wait_until
-from cudabind.train.data.prefetch.slots import Slots
+from cudabind.train.data.prefetch.slots import Slot, Slots
 from cudabind.train.data.sources.loaders import this_reader
 from cudabind.train.wakeup import WakeupEvent
 from cudabind.train.worker_group import yield_core
@@ -61,45 +61,39 @@ class Feed:
             except Exception as error:
                 self._fail(error)
 
-    def take_untouched(self, most: float) -> Generator[tuple[Any, Any], None, None]:
-        """Take full batches of arrays with their notes, for a consumer that flushes and touches none.
+    def take_untouched(self, most: float) -> Iterator[tuple[Any, Any, Slot]]:
+        """As `Prefetcher._take`, for full batches of arrays, while each comes back untouched.
 
         This is what taking comes to while the stream keeps up, and so the host sets the pace. It ends before
         any batch that needs more, such as a wait or timing.
         """
         slots, depth, first = self.slots, self.depth, self.taken
-        meter, queue = slots.meter, slots.queue
-        most = min(most, meter.stalls.due - meter.stalls.count, meter.link.due - meter.link.count - 1)
-        if not (
-            slots.arrays and slots.quick and self.filled + 1 == first + depth == self.returned + 1 + depth
-        ):
+        arrays, meter, queue = slots.arrays, slots.meter, slots.queue
+        if not (arrays and slots.quick and self.filled + 1 == first + depth == self.returned + 1 + depth):
             return
-        turns = []
+        cycle = []
         for number in range(first, first + depth):
             slot, last = self.ring[number % depth], self.ring[(number - 1) % depth]
             untouched, refill = slot.untouched_and_full(), slots.refill(last, slot)
             if not (untouched and refill and last.load and untouched.filled is slot.filled):
                 return
-            turns.append((last.arrived, last.load, refill, untouched[2:]))
-        seconds = 0.0
-        try:
-            for rows, (arrived, load, refill, taken) in zip(
-                slots.arrays.full_batches(self.start + self.filled, int(most)), itertools.cycle(turns)
-            ):
-                if not arrived.done():
-                    yield_core()  # to the worker threads that share it, if any has work
-                if self.stopped or not arrived.done():
+            cycle.append((last, last.load, refill, slot, (untouched.batch, untouched.note, slot)))
+        most = min(most, meter.stalls.due - meter.stalls.count, meter.link.due - meter.link.count - 1)
+        batches = enumerate(arrays.full_batches(self.start + self.filled, int(most)), first)
+        for (number, rows), (last, load, refill, slot, taken) in zip(batches, itertools.cycle(cycle)):
+            if self.taken != number or last.lent is not None or self.stopped or arrays.source._closed:
+                return
+            if not last.arrived.done():
+                yield_core()  # to the worker threads that share it, if any has work
+                if not last.arrived.done():
                     return
-                began = time.perf_counter()
-                load(rows)
-                queue.extend(refill)
-                seconds += time.perf_counter() - began
-                self.returned, self.filled, self.taken = self.taken, self.filled + 1, self.taken + 1
-                yield taken
-        finally:
-            meter.add_untimed(self.taken - first, seconds)
-            if queue and self.taken > first:  # the consumer has it still
-                self.ring[(self.taken - 1) % depth].batch()
+            asked = time.perf_counter()
+            load(rows)
+            queue.extend(refill)
+            self.returned, self.filled = number, number + depth
+            meter.add_untimed(asked)
+            slot.lent, self.taken = slot.layout.lender, number + 1
+            yield taken
 
     def stop(self) -> None:
         """Never waits."""

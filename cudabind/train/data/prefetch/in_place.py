@@ -39,7 +39,7 @@ class ArrayReader:
     """
 
     def __init__(self, source: ArraySource, placed: dict[int, Buffer]) -> None:
-        self._source, self.placed = source, placed
+        self.source, self.placed = source, placed
         staged = [number for number in range(len(source.fields)) if number not in placed]
         self._gather = RowGather([source._arrays[number] for number in staged]) if staged else None
         self.mapped = self._gather is not None and self._gather.mapped
@@ -62,33 +62,33 @@ class ArrayReader:
 
     def read(self, index: int, load: Load) -> Filled | None:
         """Past the end, None."""
-        if (rows := self._source._rows_of(index)) is None:
+        if (rows := self.source._rows_of(index)) is None:
             return None
         load(rows)
         full = self.full if len(rows) == self.most_rows else None
-        return full or filled_by(self._source, index, len(rows), self.most_rows)
+        return full or filled_by(self.source, index, len(rows), self.most_rows)
 
     def full_batches(self, index: int, most: int) -> Iterable[NDArray[np.int64]]:
         """The rows of each, for some that follow in a row."""
-        count = 0 if self._source._closed else min(most, self.order.full_batches_from(index))
+        count = min(most, self.order.full_batches_from(index))
         rows = self.order.rows_of(index, count) if count > 0 else None
         return () if rows is None else rows.reshape(-1, self.most_rows)
 
     def close(self) -> None:
         """Unlock the arrays, once no more gathers are launched. Waits for pending work, for a few seconds."""
-        _let_go(self._source, self.placed)
+        _let_go(self.source, self.placed)
 
     def complete(self, device: Device, landed: Sequence[Buffer]) -> list[Buffer]:
         """A buffer for each of the source's fields, given those for this one's."""
         staged = iter(landed[bool(self.placed) :])
-        fields = enumerate(self._source.fields)
+        fields = enumerate(self.source.fields)
         return [device.empty(*field) if number in self.placed else next(staged) for number, field in fields]
 
     def detour(self, device: Device, staged: Buffer, fields: Sequence[Buffer]) -> Detour:
         """For one slot, given its pinned bytes, which start with the rows' numbers, and its device fields."""
         numbers = staged.numpy().view(np.int64)
-        pinned = [device.pinned(*self._source.fields[number]) for number in self.placed]
-        arrays = [self._source._arrays[number] for number in self.placed]
+        pinned = [device.pinned(*self.source.fields[number]) for number in self.placed]
+        arrays = [self.source._arrays[number] for number in self.placed]
         gather = RowGather(arrays).into([each.numpy() for each in pinned])
         copies = [(fields[number], each) for number, each in zip(self.placed, pinned, strict=True)]
         return Detour(lambda rows: gather(numbers[:rows]), copies)

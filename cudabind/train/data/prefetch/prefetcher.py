@@ -4,7 +4,7 @@ import math
 import os
 import time
 import weakref
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import takewhile
 from typing import Any, Final, Self
 
@@ -167,7 +167,7 @@ class Prefetcher:
         full = feed.slots.arrays.order.full_batches_from(self.position) if feed.slots.arrays else 0
         return notes, full if len(notes) == feed.depth else min(full, len(notes))
 
-    def _take_untouched(self, most: float) -> Generator[tuple[Any, Any], None, None]:
+    def _take_untouched(self, most: float) -> Iterator[tuple[Any, Any, Slot]]:
         """A trace shows each batch, and so gets none of these."""
         return self._open().take_untouched(0 if span("prefetch wait") else most)
 

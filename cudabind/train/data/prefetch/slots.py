@@ -4,9 +4,10 @@ import itertools
 import operator
 import threading
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -86,13 +87,14 @@ class Layout:
         self.lender: Lender | None = None  # made on the consumer's thread, where its framework is at home
 
 
-class Untouched(NamedTuple):
-    """A batch that came back as it was, with what it was made for and its consumer's note on it."""
+@dataclass(slots=True)
+class Views:
+    """A batch as its consumer got it, with what it was made for. It has a note once it is back untouched."""
 
     layout: Layout
     filled: Filled
     batch: Any
-    note: Any
+    note: Any = None
 
 
 class Slot:
@@ -122,8 +124,8 @@ class Slot:
         self._pin(_bytes_for(fields))
         self.detour: in_place.Detour | None = None
         self.filled = Filled(None)
-        self._lent: Lender | None = None
-        self.untouched: Untouched | None = None
+        self.lent: Lender | None = None
+        self.views: Views | None = None
         self._is_kept = False  # whether the consumer has been seen to keep a batch
         self.renew()
         self.load = reader.into(self.layout.arrays) if reader else None
@@ -136,15 +138,15 @@ class Slot:
     def renew(self) -> None:
         """Leave the device memory to whoever holds it, and take new."""
         self._renewing = True  # so that a renewal which Ctrl-C cuts short is done again
-        if self._lent is not None:  # so what it keeps should be no larger than it needs to be
+        if self.lent is not None:  # so what it keeps should be no larger than it needs to be
             self._is_kept, self._sizes = True, {}
-        self._parts, self._layouts, self.untouched = dict[object, Buffer](), dict[object, Layout](), None
+        self._parts, self._layouts, self.views = dict[object, Buffer](), dict[object, Layout](), None
         self._lay_out(self._fields)
         if self.detour is not None and self.reader is not None:
             pairs = zip(self.reader.placed, self.detour.copies, strict=True)
             copies = [(self.layout.raw[number], pinned) for number, (_, pinned) in pairs]
             self.detour = self.detour._replace(copies=copies)
-        self._lent, self._renewing = None, False
+        self.lent, self._renewing = None, False
 
     def _part(self, name: object, nbytes: int) -> Buffer:
         if (part := self._parts.get(name)) is None or part.nbytes < nbytes:
@@ -159,7 +161,7 @@ class Slot:
     def grow(self, nbytes: int) -> None:
         """The old memory goes first, since both may not fit the pinned cap."""
         self._pin(0)
-        self.untouched = None
+        self.views = None
         self._layouts.clear()
         self._lay_out(())
         self._pin(nbytes)
@@ -194,34 +196,36 @@ class Slot:
 
     def batch(self) -> tuple[Any, Any]:
         """And the consumer's note, if it has had this very batch of views before."""
-        layout, untouched, self.untouched = self.layout, self.untouched, None
-        self._lent = layout.lender = lender = layout.lender or Lender(layout.buffers, self._wrap)
-        if untouched is not None and untouched.layout is layout and untouched.filled is self.filled:
-            return untouched[2:]
-        build, rows = self.filled
-        views = tuple(map(operator.call, lender.viewers))
-        if rows is not None:
-            views = tuple(view[:rows] for view in views)
-        return views if build is None else build(views), None
+        layout, known = self.layout, self.views
+        self.lent = layout.lender = lender = layout.lender or Lender(layout.buffers, self._wrap)
+        if known is None or known.layout is not layout or known.filled is not self.filled:
+            build, rows = self.filled
+            views = tuple(map(operator.call, lender.viewers))
+            if rows is not None:
+                views = tuple(view[:rows] for view in views)
+            self.views = known = Views(layout, self.filled, views if build is None else build(views))
+        return known.batch, known.note
 
     def keep_untouched(self, batch: Any, note: Any) -> None:
-        """The latest batch, to which nothing else refers. Its views will serve the next that is like it."""
-        self.untouched, self._lent = Untouched(self.layout, self.filled, batch, note), None
+        """Nothing else refers to the batch. If it is still the latest, it serves the next like it."""
+        if (known := self.views) is not None and known.batch is batch:
+            known.note, self.lent = note, None
 
-    def untouched_and_full(self) -> Untouched | None:
+    def untouched_and_full(self) -> Views | None:
         """The latest batch, if it serves every full one of arrays."""
-        untouched = self.untouched
-        return untouched if untouched and self.reader and untouched.filled is self.reader.full else None
+        known = self.views
+        return known if known and known.note and self.reader and known.filled is self.reader.full else None
 
     def is_held(self) -> bool:
         """Whether anything of the consumer's refers to the latest batch. Pending work and graphs do not."""
-        lent = self._lent
+        if (lent := self.lent) is not None:  # so it has not come back untouched
+            self.views = None
         return self._renewing or (lent is not None and sum(map(operator.call, lent.counters)) != lent.idle)
 
     def close(self) -> None:
         """Its prepared uploads would keep an array locked that is read in place."""
         self.stream.close()
-        self.untouched = None
+        self.views = None
         for layout in (self.layout, *self._layouts.copy().values()):
             layout.uploads.clear()
 

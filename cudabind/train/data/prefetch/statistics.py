@@ -126,15 +126,13 @@ class Meter:
         self.late_stalls = Stopwatch(device, pending, every=True)
         self._in_place = in_place
 
-    def add_untimed(self, batches: int, seconds: float) -> None:
-        """The consumer has loaded and taken so many, in so long."""
-        self.stalls.count += batches
-        self.link.count += batches
-        self.loading, self.waited, self.latest = (
-            self.loading + seconds,
-            self.waited + seconds,
-            time.perf_counter(),
-        )
+    def add_untimed(self, asked: float) -> None:
+        """A batch that the consumer has loaded and taken since then."""
+        self.latest = now = time.perf_counter()
+        self.loading += now - asked
+        self.waited += now - asked
+        self.stalls.count += 1
+        self.link.count += 1
 
     def read(self) -> PrefetchStats:
         batches = self.stalls.count + self.late_stalls.count

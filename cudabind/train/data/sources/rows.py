@@ -99,9 +99,10 @@ class Order:
         return epoch, first + step * self.stride
 
     def full_batches_from(self, index: int) -> int:
-        """How many in a row, as far as the end of that epoch, have all their rows on every rank."""
+        """How many in a row, up to the end of that epoch or `start`, have all their rows on every rank."""
         epoch, place = self.place_of(index)
-        return 0 if self.epochs is not None and epoch >= self.epochs else (self.rows - place) // self.stride
+        full = 0 if self.epochs is not None and epoch >= self.epochs else (self.rows - place) // self.stride
+        return min(full, self.start.batch - index) if self.start and index < self.start.batch else full
 
     def rows_of(self, index: int, batches: int = 1) -> NDArray[np.int64] | None:
         """With those of further `batches`, as far as they have been looked up together."""
