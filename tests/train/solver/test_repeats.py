@@ -1,6 +1,7 @@
 """Steady steps in a row, which are not decided anew, do all that eager steps do."""
 
 from contextlib import contextmanager
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -80,11 +81,8 @@ def fail(solver):
 
 
 def take_batches(solver):
-    """So many that the held batch's slot gets new memory, and is used again."""
-    kept = []
-    for _ in range(5):
-        kept.append(next(solver.batches))
-        let_uploads_arrive(solver.batches)
+    """So many that the held batch's slot gets new memory, and has the last of them."""
+    solver.kept = [next(solver.batches) for _ in range(4)]
 
 
 ACTS = {
@@ -110,7 +108,7 @@ def test_what_comes_between_two_acts_at_the_same_step(stream, repeats, act):
                 solver.solve()
             except ZeroDivisionError:
                 asked.append("failed")
-            first, kept = outcome(solver), [next(solver.batches) for _ in range(4)]
+            first, kept = outcome(solver), [*getattr(solver, "kept", ()), *islice(solver.batches, 4)]
             solver.step(20)
             return first, outcome(solver), asked, [stream.download(x).tobytes() for x, _ in kept]
 
