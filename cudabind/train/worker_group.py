@@ -26,19 +26,21 @@ class Levels(dict[int, float]):
 
     def __init__(self, wakeups: dict[int, WakeupEvent]) -> None:
         super().__init__(dict.fromkeys(wakeups, 0.0))
-        self._wakeups = wakeups
+        self._wakeups, self._lock, self.least = wakeups, threading.Lock(), 0.0
         self._waiting: dict[int, float] = {}
 
     def set(self, rank: int, level: float) -> None:
-        before, self[rank] = self[rank], level
-        if self._waiting and (least := min(self.values())) > before:  # so this worker was the last
+        with self._lock:
+            self[rank], before = level, self.least
+            self.least = least = min(self.values())
+        if least > before and self._waiting:
             for other, wanted in self._waiting.copy().items():
                 if least >= wanted:
                     self._waiting.pop(other, None)
                     self._wakeups[other].set()
 
     def wait(self, comm: Comm, wanted: float) -> None:
-        if min(self.values()) < wanted:
+        if self.least < wanted:
             try:
                 self._wait(comm, wanted)
             finally:
@@ -62,9 +64,9 @@ class Levels(dict[int, float]):
 
     def _sleep(self, rank: int, wanted: float, seconds: float) -> bool:
         self._waiting[rank] = wanted
-        if min(self.values()) < wanted:  # or the last came before this one was known to be waiting
+        if self.least < wanted:  # or the last came before this one was known to be waiting
             self._wakeups[rank].wait(seconds)
-        return min(self.values()) >= wanted
+        return self.least >= wanted
 
 
 class Barrier:
@@ -101,7 +103,6 @@ class CollectiveGuard:
 
     def __init__(self, barrier: Barrier, comm: Comm) -> None:
         self._barrier, self.comm, self._rank = barrier, comm, comm.rank
-        self._slowest = 0.0  # a count that all have reached
 
     def __enter__(self) -> None:
         self._barrier.wait(self.comm)
@@ -130,14 +131,12 @@ class CollectiveGuard:
         promises, start = barrier.promises, barrier.counts[rank]
         if promises[rank] <= (end := start + barriers):
             promises.set(rank, end + further())
-        if end - lead > self._slowest:
-            if end - lead > min(barrier.counts.values()):
-                barrier.counts.wait(self.comm, start)
-            self._slowest = min(barrier.counts.values())
-        if min(promises.values()) <= start:
+        if end - lead > barrier.counts.least:
+            barrier.counts.wait(self.comm, start)
+        if promises.least <= start:
             promises.wait(self.comm, start + 1)
         barrier.claims[rank] = end  # first, so that one who withdraws now sees it
-        if min(promises.values()) >= end:
+        if promises.least >= end:
             return True
         barrier.claims[rank] = start
         return False

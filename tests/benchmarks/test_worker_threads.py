@@ -104,11 +104,17 @@ class Idle(train.Callback):
         pass
 
 
-def by_size(score, contenders):
-    """Medians, by name and size. All take turns, since a shared host's speed drifts from second to second."""
-    with ExitStack() as stack:
-        loops = {(name, n): stack.enter_context(it(n)) for n in SIZES for name, it in contenders.items()}
-        rounds = [{key: loop() for key, loop in loops.items()} for _ in range(ROUNDS)]
+def by_size(score, contenders, heats):
+    """Medians, by name and size. Those of a heat take turns, since a shared host's speed drifts.
+
+    The others do not exist meanwhile, since even idle workers have a thread that takes the GIL now and then.
+    """
+    rounds = [{} for _ in range(ROUNDS)]
+    for sizes in heats:
+        with ExitStack() as stack:
+            loops = {(name, n): stack.enter_context(it(n)) for n in sizes for name, it in contenders.items()}
+            for each in rounds:
+                each |= {key: loop() for key, loop in loops.items()}
     medians = []
     for name in contenders:
         times = {size: [each[name, size] for each in rounds] for size in SIZES}
@@ -129,7 +135,7 @@ def test_beside_c_threads(score, device, tmp_path):
                 device, size, partial(promised, callbacks=[Idle()]), comms, 50
             ),
         }
-        floor, alone, sharing, _ = by_size(score, contenders)
+        floor, alone, sharing, _ = by_size(score, contenders, [(size,) for size in SIZES])
     assert min(floor.values()) > 0
     score.hold("one thread's step, against C", alone[1] / floor[1], at_most=3)
     score.hold("eight threads' step, against C", alone[8] / floor[8], at_most=8)
@@ -150,10 +156,10 @@ def test_the_steps_graph_alone(score, stream):
 def test_under_guards(score, device):
     with lone_ranks(device) as comms:
         contenders = {
-            "TorchModel": lambda size: workers(device, size, tiny_torch, steps=200),
-            "TorchModel with an exchange": lambda size: workers(device, size, tiny_torch, comms, 100),
+            "TorchModel": lambda size: workers(device, size, tiny_torch, steps=500),
+            "TorchModel with an exchange": lambda size: workers(device, size, tiny_torch, comms, 200),
         }
-        alone, _ = by_size(score, contenders)
+        alone, _ = by_size(score, contenders, [(1, 8), (2, 4)])
     score.hold("eight threads' step under graphs=\"auto\", against one's", alone[8] / alone[1], at_most=10)
     score.require_all_met()
 

@@ -611,7 +611,7 @@ def test_a_gan_discards_what_the_generators_step_leaves_in_the_critic(stream, pl
 
 
 @pytest.mark.parametrize("graphs", ["auto", False])
-def test_a_schedules_change_reaches_its_own_step_and_no_earlier_one(stream, place, monkeypatch, graphs):
+def test_a_schedules_change_reaches_its_own_step_and_no_earlier_one(stream, place, graphs):
     def before_step(module, step):
         module.temperature = 1.0 + (step >= 25)
 
@@ -622,10 +622,11 @@ def test_a_schedules_change_reaches_its_own_step_and_no_earlier_one(stream, plac
         asked.append(iteration)
         return LR
 
-    repeats, asked, module = counting_repeats(monkeypatch), [], Net()
+    asked, module = [], Net()
     expected = loop(place, copy.deepcopy(module), pairs(30), 50, before_step)
     source = train.ArraySource(tuple(map(torch.cat, zip(*pairs(30), strict=True))), 8)
     with (
+        counting_repeats() as repeats,
         train.Prefetcher(source, stream) as batches,
         TorchModel(module, None, stream) as model,
         train.Solver(

@@ -1,6 +1,7 @@
 """Steady steps in a row, which are not decided anew, do all that eager steps do."""
 
 from contextlib import contextmanager
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -9,14 +10,15 @@ import pytest
 import cudabind as cb
 from cudabind import train
 from cudabind.train.data.sources import rows as orders
-from support.repeats import counting_repeats, let_uploads_arrive
+from support.repeats import counting_repeats, let_uploads_arrive, with_repeats
 from support.rules import samples
 from support.sharing import At, Layered
 
 
 @pytest.fixture
-def repeats(monkeypatch):
-    return counting_repeats(monkeypatch)
+def repeats():
+    with counting_repeats() as iterations:
+        yield iterations
 
 
 @contextmanager
@@ -154,22 +156,22 @@ def test_a_requested_snapshot_follows_its_step(stream, repeats, tmp_path):
 
 @pytest.mark.crews("stand-in", "threads")
 @pytest.mark.parametrize("act", [None, "stop", "stop on the loss"])
-def test_workers_equal_eager_ones(threaded, repeats, act):
+def test_workers_equal_eager_ones(threaded, act):
     def work(worker, graphs):
         settings = {"comm": worker.comm, "exchange": train.AverageGradients(), "max_iter": 70, "rows": 322}
         with solving(worker.stream, [], graphs, act=ACTS.get(act), **settings) as solver:
             solver.solve()
             return outcome(solver)
 
-    def run(graphs):
-        return threaded(2, lambda devices: train.run_workers(devices, lambda worker: work(worker, graphs)))
-
-    assert run(True) == run(False)
+    (repeated, repeats), (eager, _) = (
+        threaded(2, partial(with_repeats, partial(work, graphs=it))) for it in (True, False)
+    )
+    assert repeated == eager
     assert repeats.count(29) == 2
 
 
 @pytest.mark.crews("stand-in", "threads")
-def test_workers_stay_in_step_if_only_one_was_repeating_at_an_exception(threaded, repeats):
+def test_workers_stay_in_step_if_only_one_was_repeating_at_an_exception(threaded):
     def work(worker):
         settings = {"comm": worker.comm, "exchange": train.AverageGradients(), "act": fail, "rows": 800}
         settings["callbacks"] = [At(0, None)] * worker.rank  # which keeps it from repeating
@@ -180,5 +182,5 @@ def test_workers_stay_in_step_if_only_one_was_repeating_at_an_exception(threaded
             solver.step(20)
             return outcome(solver)
 
-    first, second = threaded(2, lambda devices: train.run_workers(devices, work))
+    (first, second), repeats = threaded(2, partial(with_repeats, work))
     assert (first, repeats.count(29)) == (second, 1)

@@ -16,7 +16,7 @@ from cudabind import train
 from cudabind.train import worker_group
 from cudabind.train.solver import steady as steady_steps
 from cudabind.train.worker_group import Barrier
-from support.repeats import counting_repeats, let_uploads_arrive
+from support.repeats import let_uploads_arrive, with_repeats
 from support.rules import samples
 from support.running import PATIENCE
 from support.sharing import EXCHANGES, At, Layered
@@ -104,10 +104,9 @@ def test_threads_meet_for_a_snapshot_and_not_for_steady_steps(threaded, meetings
 
 
 @pytest.mark.crews("stand-in", "threads")
-def test_a_worker_runs_ahead_of_another_by_four_steps_at_most(threaded, monkeypatch):
+def test_a_worker_runs_ahead_of_another_by_four_steps_at_most(threaded):
     """Rank 1 stands still before its 41st step, and rank 0 before its own until then."""
-    counting_repeats(monkeypatch)
-    iterations, solvers, standing = {}, {}, threading.Event()
+    iterations, solvers = {}, {}
 
     def rate(iteration):
         barrier = worker_group.this_thread.group.barrier
@@ -115,20 +114,19 @@ def test_a_worker_runs_ahead_of_another_by_four_steps_at_most(threaded, monkeypa
         if iteration <= 40:
             let_uploads_arrive(solvers[rank].batches)
         if rank and iteration == 40:
-            standing.set()
             cb.wait_until(
                 lambda s: time.sleep(s) or (iterations[0] > 43 and 0 in barrier.counts._waiting), PATIENCE
             )
             assert (iterations[0], barrier.counts[0] - barrier.counts[1]) == (44, 4 * 4)
         elif iteration == 40:
-            assert standing.wait(PATIENCE)
+            cb.wait_until(lambda s: time.sleep(s) or iterations[1] == 40, PATIENCE)
         return 0.01
 
     def work(worker):
         settings = {"optimizer": train.SGD(rate), "during": partial(solvers.__setitem__, worker.rank)}
         return trained(worker.comm, worker.stream, [0, 60], rows=4000, **settings)[0]
 
-    first, second = threaded(2, lambda devices: train.run_workers(devices, work))
+    (first, second), _ = threaded(2, partial(with_repeats, work))
     assert first == second
 
 

@@ -15,7 +15,7 @@ from cudabind.train.checks import at_least
 from cudabind.train.data.sources.protocol import Field, Internals, Source, fill_of, is_built_in, new_arrays
 from cudabind.train.data.sources.shuffling import Shuffle
 
-_BLOCK_ROWS = 16384  # looked up at a time: enough to hide NumPy's overhead, and too few to stall a step
+_BLOCK_ROWS = 8192  # looked up at a time: enough to hide NumPy's overhead, and too few to stall a step
 
 
 class OrderSettings(TypedDict, total=False):
