@@ -160,7 +160,8 @@ class SteadySteps:
     def _further(self, size: StepSize) -> int:
         """The barriers of the steps after this one that are sure to repeat others of its size."""
         prefetcher, segment = self._batches.prefetcher, self._segment
-        if prefetcher is None or self._has_timeout:  # which would break a promise
+        # A timeout would break a promise.
+        if prefetcher is None or self._has_timeout or not self._quiet_steps(1, 1):
             return 0
         notes, count = prefetcher._notes_ahead()
         steps = [segment.steps.get((segment.state, note.key, True)) for note in notes]
