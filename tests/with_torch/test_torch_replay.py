@@ -637,3 +637,26 @@ def test_a_schedules_change_reaches_its_own_step_and_no_earlier_one(stream, plac
     assert_close(module, expected)
     assert asked == list(range(50))
     assert {24, 25, 48} & set(repeats) == ({24, 48} if graphs else set())
+
+
+@pytest.mark.parametrize("graphs", ["auto", False])
+def test_what_a_logs_writer_changes_reaches_the_next_step_and_no_earlier_one(stream, place, graphs):
+    def write(line):
+        changes.append(solver.iteration)
+        module.temperature = 1.0 + len(changes)
+
+    def before_step(module, step):
+        module.temperature = 1.0 + sum(at <= step for at in changes)
+
+    changes, module = [], Net()
+    untrained = copy.deepcopy(module)
+    source = train.ArraySource(tuple(map(torch.cat, zip(*pairs(30), strict=True))), 8)
+    settings = {"max_iter": programs.LONG, "graphs": graphs, "callbacks": [train.Log(20, write=write)]}
+    with (
+        train.Prefetcher(source, stream) as batches,
+        TorchModel(module, None, stream) as model,
+        train.Solver(model, batches, train.SGD(LR), stream=stream, **settings) as solver,
+    ):
+        solver.step(50)
+    assert len(changes) == 3
+    assert_close(module, loop(place, untrained, pairs(30), 50, before_step))

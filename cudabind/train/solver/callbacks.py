@@ -14,7 +14,7 @@ from cudabind.train.checks import at_least
 from cudabind.train.data.prefetch.prefetcher import Prefetcher
 from cudabind.train.optim.results import StepResult
 from cudabind.train.solver.evaluation import require_own
-from cudabind.train.solver.hooks import Callback, call_alone
+from cudabind.train.solver.hooks import Callback, call_alone, call_users
 from cudabind.train.solver.stopping import until
 
 if TYPE_CHECKING:
@@ -127,11 +127,11 @@ def _brief(value: Any) -> str:
 
 
 class Log(Callback):
-    """On rank 0, writes the smoothed loss and the rate, and each evaluation's metrics. Never waits.
+    """On rank 0, writes the smoothed loss and the rate, and each evaluation's metrics. Never waits for a GPU.
 
     Args:
         every: The steps between two lines.
-        write: Takes a line, as `print`, `logger.info` and `tqdm.write` do. It must leave the model alone.
+        write: Takes a line, as `print`, `logger.info` and `tqdm.write` do. It may use the model.
     """
 
     def __init__(self, every: int = 100, *, write: Callable[[str], object] = print) -> None:
@@ -142,11 +142,14 @@ class Log(Callback):
 
     def on_result(self, solver: Solver, result: StepResult) -> None:
         if not result.iteration % self._every and not solver.rank and result.smoothed_loss is not None:
-            self._write(f"iteration {result.iteration}: loss {result.smoothed_loss:.5g}, lr {result.rate:g}")
+            self._write_line(solver, result.iteration, f"loss {result.smoothed_loss:.5g}, lr {result.rate:g}")
 
     def on_metrics(self, solver: Solver, metrics: Mapping[str, Any]) -> None:
         if not solver.rank:
-            self._write(f"iteration {solver.iteration}: evaluated {_listed(metrics)}")
+            self._write_line(solver, solver.iteration, f"evaluated {_listed(metrics)}")
+
+    def _write_line(self, solver: Solver, iteration: int, text: str) -> None:
+        call_users(lambda solver: self._write(f"iteration {iteration}: {text}"), solver)
 
 
 class Progress(Callback):

@@ -107,7 +107,7 @@ class Hooks:
         self.want_results = bool(self.methods["on_result"])
 
     def users_have(self, hook: str) -> bool:
-        return any(getattr(method, "func", None) is _call_users for method in self.methods[hook])
+        return any(getattr(method, "func", None) is call_users for method in self.methods[hook])
 
     def are_quiet(self, solver: Solver, iteration: int, at_start: bool = False) -> bool:
         """As `Callback._is_quiet`, of all."""
@@ -147,13 +147,13 @@ def overrides(callback: Callback) -> dict[str, Callable[..., object]]:
     """By hook, as a solver calls them."""
     methods = {name: getattr(callback, name) for name in _NAMES}
     return {
-        name: partial(_call_users, method) if is_users(method) else method
+        name: partial(call_users, method) if is_users(method) else method
         for name, method in methods.items()
         if getattr(method, "__func__", None) is not getattr(Callback, name)
     }
 
 
-def _call_users(method: Callable[..., object], solver: Solver, *args: object) -> None:
+def call_users(method: Callable[..., object], solver: Solver, *args: object) -> None:
     segment = solver._segment
     segment.give_control()
     try:
