@@ -1,9 +1,12 @@
 """Batches, which nest: tuples, lists and mappings, with buffers or any other objects as their leaves."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from cudabind.core import Buffer
+
+layout_of = attrgetter("shape", "dtype")  # of a buffer
 
 
 def leaves(tree: object) -> Iterator[Any]:

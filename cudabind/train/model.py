@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from cudabind.core import Buffer, Stream
+from cudabind.core import Buffer, Graph, Stream
 from cudabind.train.batches import Batch, Flat
 from cudabind.train.optim.parameters import Parameters
 
@@ -123,6 +123,28 @@ class Model(Protocol):
 
         Returns:
             The loss, as a one-element float32 or float64 buffer.
+        """
+
+
+class Evaluating(Protocol):
+    def evaluate(self, stream: Stream, batch: Batch) -> Mapping[str, Buffer | Mean | Sum]:
+        """Enqueue a forward pass. Return the batch's means, such as its loss, as one-element buffers."""
+
+
+class Capturing(Protocol):
+    """A model whose framework must capture by itself. It has all three methods."""
+
+    def capture(self, stream: Stream) -> AbstractContextManager[Graph]:
+        """Stands in for `stream.capture()`."""
+
+    def needs_room(self) -> bool:
+        """Whether its graphs must be dropped before an eager pass, which would not fit beside them."""
+
+    def refresh(self, *, thorough: bool, between_steps: bool, timeout: float | None) -> bool:
+        """Take in what its user has changed, and return whether that outdates the graphs.
+
+        It is called before every pass and snapshot, and is `thorough` once after the solver's caller has had
+        control. `between_steps`, the gradient is meant to be clear.
         """
 
 

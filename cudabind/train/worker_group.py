@@ -259,6 +259,11 @@ _current_core = ctypes.PyDLL(None).sched_getcpu
 yield_core = ctypes.CDLL(None).sched_yield  # `os.sched_yield` keeps the GIL, in many versions
 
 
+def _confine(cores: set[int]) -> None:
+    with suppress(OSError):  # a sandbox may forbid it, which only costs speed
+        os.sched_setaffinity(0, cores)
+
+
 class SharedCore:
     """Keeps worker threads on one core while they take short, steady steps.
 
@@ -270,14 +275,16 @@ class SharedCore:
         self._core = 0
         self._threads: dict[int, set[int]] = {}  # by identity, with the cores that each had before
 
-    def share(self, wanted: bool) -> None:
-        """Move the calling thread there or back. The user's threads and processes would inherit the core."""
-        if wanted == (get_ident() in self._threads):
+    def join(self) -> None:
+        """Move the calling thread, unless it is there already or is kept off that core."""
+        if get_ident() in self._threads:
             return
         if not self._threads:
             self._core = _current_core()
-        cores = self._threads.setdefault(get_ident(), os.sched_getaffinity(0))
-        with suppress(OSError):  # a sandbox may forbid it, which only costs speed
-            os.sched_setaffinity(
-                0, (cores & {self._core} or cores) if wanted else self._threads.pop(get_ident())
-            )
+        self._threads[get_ident()] = allowed = os.sched_getaffinity(0)
+        _confine(allowed & {self._core} or allowed)
+
+    def leave(self) -> None:
+        """Before the user's code runs, whose threads and processes would inherit the one core."""
+        if (allowed := self._threads.pop(get_ident(), None)) is not None:
+            _confine(allowed)

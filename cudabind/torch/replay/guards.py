@@ -14,7 +14,7 @@ import torch
 from cudabind.torch.replay.effects import Unsafe
 from cudabind.torch.replay.tracing import Call, Inputs, Trace
 from cudabind.torch.weights.binding import Binding
-from cudabind.train.batches import Flat
+from cudabind.train.batches import Flat, layout_of
 
 Shapes = tuple[tuple[int, ...], ...]
 
@@ -31,7 +31,7 @@ _MOST_TRACES, _MOST_LAYOUTS = 4, 4096
 _TOO_FEW = "too few are known to be coming to repay tracing them, by `max_iter` or the length of the data"
 _ADVICE = "; tracing is put off while settings change this often, which a value in a buffer would not cause"
 
-_address, _layout_of = torch.Tensor.data_ptr, attrgetter("shape", "dtype")
+_address = torch.Tensor.data_ptr
 _hooks = attrgetter("_backward_hooks"), attrgetter("_post_accumulate_grad_hooks")
 _GLOBAL_HOOKS = [
     getattr(torch.nn.modules.module, f"_global_{name}_hooks")
@@ -141,7 +141,7 @@ class Guards:
         return case.why
 
     def _count(self, training: bool, batch: Flat) -> _Case:
-        key = training, batch.structure, tuple(map(_layout_of, batch.buffers))
+        key = training, batch.structure, tuple(map(layout_of, batch.buffers))
         if (case := self._cases.get(key)) is None:
             if len(self._cases) >= _MOST_LAYOUTS:
                 self._cases = {key: each for key, each in self._cases.items() if each.served > _STEADY}

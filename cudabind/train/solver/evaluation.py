@@ -13,7 +13,7 @@ from cudabind.train.checks import within
 from cudabind.train.data.peekable import require_delivery
 from cudabind.train.data.prefetch.prefetcher import Prefetcher
 from cudabind.train.data.sources.protocol import Source
-from cudabind.train.model import Mean, Sum
+from cudabind.train.model import Evaluating, Mean, Sum
 from cudabind.train.optim.pooling import COUNTS, SUMS, divisors
 from cudabind.train.optim.tally import add_mean, require_numbers, require_scalar
 from cudabind.train.solver.graphs import ModelSegment
@@ -42,7 +42,7 @@ def require_own(batches: object, training: object, stream: Stream) -> None:
 
 
 class Evaluation:
-    def __init__(self, model: Any, stream: Stream, segment: ModelSegment) -> None:
+    def __init__(self, model: Evaluating, stream: Stream, segment: ModelSegment) -> None:
         self._model, self._stream, self._segment, self._framework = model, stream, segment, segment.framework
         self._tallies: dict[str, tuple[Buffer, tuple[int, ...], bool]] = {}  # with the shape, and if a Sum
 

@@ -8,16 +8,16 @@ from typing import Any, Literal, TypeVar, cast
 
 from cudabind.core import Buffer, Graph, Stream
 from cudabind.errors import CaptureError
-from cudabind.train.batches import Batch, Flat, flatten, unflatten
+from cudabind.train.batches import Batch, Flat, flatten, layout_of, unflatten
 from cudabind.train.checksums import Checksums
-from cudabind.train.model import DEFAULT_STREAM, FrameworkModel, Model, framework_of
+from cudabind.train.model import DEFAULT_STREAM, Capturing, FrameworkModel, Model, framework_of
 from cudabind.train.segments import MOST_GRAPHS, Segment
 from cudabind.train.user_code import user_line
 from cudabind.train.worker_group import CollectiveGuard
 
 _MOST_ADDRESSES, _MOST_LAYOUTS = 8, 2  # that are replayed where they lie: some slots, full and short
 _MOST_REMEMBERED = 4096
-_layout_of, _address_of = attrgetter("shape", "dtype"), attrgetter("ptr", "strides")
+_address_of = attrgetter("ptr", "strides")
 
 
 class Staging:
@@ -33,7 +33,7 @@ class Staging:
 
     def key_for(self, buffers: Sequence[Buffer]) -> tuple[Hashable, Hashable | None]:
         """Their layout, and their addresses or else None if they are to be copied."""
-        layout = tuple(map(_layout_of, buffers))
+        layout = tuple(map(layout_of, buffers))
         if layout in self._copies:
             return layout, None
         if len(self._addresses) >= _MOST_REMEMBERED:
@@ -79,7 +79,7 @@ class ModelSegment(Segment):
     ) -> None:
         super().__init__(stream, guard=guard)
         self._model, self._timeout = model, timeout
-        self._capturing: Any = model if hasattr(model, "needs_room") else None
+        self._capturing = cast(Capturing, model) if hasattr(model, "needs_room") else None
         self.framework, self._has_framework = framework_of(model), isinstance(model, FrameworkModel)
         self.is_quiet = self._capturing is None or self._has_framework  # no `refresh` of the user's
         self._escapes = Checksums(stream) if stream.device.kind == "cuda" else None

@@ -114,11 +114,12 @@ class Hooks:
         askers = self._askers[at_start]
         return not askers or all(is_quiet(solver, iteration) for is_quiet in askers)
 
-    def quiet_steps(self, solver: Solver, iteration: int, most: int, most_asked: int) -> int:
+    def quiet_steps(self, solver: Solver, iteration: int, most: int) -> int:
         """For how many iterations from this one all are quiet."""
         if not self._askers[0]:
             return most
-        most = min(most, most_asked, _MOST_ASKED)
+        # Snapshots are known only as far ahead as steps may be pending.
+        most = min(most, solver._results.depth, _MOST_ASKED)
         return next((at for at in range(most) if not self.are_quiet(solver, iteration + at)), most)
 
     def call(self, hook: str, solver: Solver, *args: object) -> None:

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from typing import Any, Final, Literal, Self
+from typing import Any, Final, Literal, Self, cast
 
 from cudabind.comm import Comm
 from cudabind.core import Stream
@@ -22,7 +22,7 @@ from cudabind.train.distributed.exchanges.replica import Exchange, ExchangeRunne
 from cudabind.train.distributed.peers import Peers, aborting_at_timeout
 from cudabind.train.distributed.replicas import Replicas
 from cudabind.train.distributed.traffic import Traffic
-from cudabind.train.model import Model, framework_of
+from cudabind.train.model import Evaluating, Model, framework_of
 from cudabind.train.optim.results import Results
 from cudabind.train.optim.rules import Optimizer
 from cudabind.train.optim.update import Update
@@ -162,7 +162,7 @@ class Solver:
         )
         if comm is not None:
             self._replicas = Replicas(model, stream, comm, timeout)
-        self._evaluation = Evaluation(model, stream, self._segment)
+        self._evaluation = Evaluation(cast(Evaluating, model), stream, self._segment)
         self._state = State(model, update, runner, self._peekable, self._peers)
         self._state.extras.callbacks = callbacks
         self._in_lockstep = runner is not None and self._shared and runner.in_lockstep
@@ -331,8 +331,7 @@ class Solver:
         )
         if most <= 0 or not self._segment.is_quiet:
             return 0
-        # Snapshots are known only as far ahead as steps may be pending.
-        return self._hooks.quiet_steps(self, iteration, int(most), self._results.depth)
+        return self._hooks.quiet_steps(self, iteration, int(most))
 
     def _gradients_ready(self) -> None:
         try:

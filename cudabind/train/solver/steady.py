@@ -93,8 +93,10 @@ class SteadySteps:
         note, step = found
         if self._guard is not None and not self._promise(self._guard, step.size):
             return False
-        if self._core is not None:
-            self._core.share(is_familiar and step.size.is_short and self._quiet_steps(1, 1) > 0)
+        if self._core is not None and is_familiar and step.size.is_short and self._quiet_steps(1, 1):
+            self._core.join()
+        else:
+            self.leave_core()
         is_whole = self._runner is None or self._runner.control.owed == self._has_control
         self._enqueue(step, note)
         self.has_repeated = is_whole
@@ -203,4 +205,4 @@ class SteadySteps:
 
     def leave_core(self) -> None:
         if self._core is not None:
-            self._core.share(False)
+            self._core.leave()
