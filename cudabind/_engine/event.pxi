@@ -82,7 +82,9 @@ cdef class Event(Closeable):
         """
         cdef dict work = self.work
         done = observers.telling(partial(poll_event, self), self.clock)(0) if observed else self.poll(0)
-        if work:
+        if work and self.passed and self.work is work and done and spoils_nothing(work):
+            self.work = NO_WORK
+        elif work:
             check_work(work)
         return done and not raise_reported(self.reports)
 

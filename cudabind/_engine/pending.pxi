@@ -3,7 +3,7 @@
 # Pending work is a dict, with the latest WorkHandle of each PendingCollectives.
 # It is replaced rather than changed, so that streams and events can share it.
 
-cdef Py_ssize_t UNPOLLED = 64  # collectives whose events pile up before `add` looks at them
+cdef Py_ssize_t UNPOLLED = 32  # collectives whose events pile up before `add` looks at them
 cdef dict NO_WORK = {}
 
 
@@ -25,13 +25,15 @@ cdef class PendingCollectives:
     def __cinit__(self, StreamState stream):
         self.home, self.stream, self.entries, self.spare_events = stream.owner, stream.identity, {}, []
 
-    cdef Py_ssize_t add(self, Resource event, str operation) except -1:
+    cdef Py_ssize_t add(self, Resource event, str operation, Issuer issuer) except -1:
         """`event` has been recorded behind the collective. Returns its number."""
         cdef Py_ssize_t number = self.issued + 1
         self.entries[number] = event, operation
         self.issued = number
         if not number % UNPOLLED:
-            self.reach(number - 1, 0)
+            self.reach(number - UNPOLLED // 2, 0)  # which has likely finished, so that one query does
+            if issuer.is_sound():
+                self.succeeded = self.finished
         return number
 
     def oldest(self):
@@ -75,6 +77,10 @@ cdef class WorkHandle:
     cdef inline bint has_succeeded(self) except -1:
         return self.number <= self.pending.succeeded
 
+    cdef inline bint is_superseded(self) noexcept:
+        """Whether its stream has a later one, whose success will stand for this one's."""
+        return self.number < self.pending.issued and not self.reported
+
     cdef WorkHandle as_reported(self, bint reported):
         return new_handle(self.pending, self.number, self.issuer, self.operation, reported)
 
@@ -115,6 +121,25 @@ cpdef check_work(dict work, double waited=0.0):
     cdef WorkHandle handle
     for handle in work.values():
         handle.check(waited)
+
+
+cdef bint spoils_nothing(dict work) except -1:
+    """For an event that has passed: whether that is sure without a query for each collective."""
+    cdef WorkHandle handle
+    for handle in work.values():
+        if not (handle.has_succeeded() or (handle.is_superseded() and (<Issuer>handle.issuer).is_sound())):
+            return False
+    return True
+
+
+cdef bint covers(dict work, dict known) except -1:
+    """Whether merging the two would give `work`."""
+    cdef WorkHandle handle, newer
+    for handle in known.values():
+        newer = work.get(handle.pending)
+        if newer is None or newer.number <= handle.number or newer.reported:
+            return False
+    return True
 
 
 cdef bint adds_to(dict known, dict work) except -1:

@@ -345,6 +345,17 @@ cdef int make_calls(DriverCall* calls, Py_ssize_t count, Py_ssize_t* made) excep
     return 0
 
 
+cdef int make_calls_in_context(DriverCall* calls, Py_ssize_t count, Py_ssize_t* made) except -1 nogil:
+    """On a thread without the GPU's context, each copy and launch would push and pop it."""
+    cdef int mode
+    cdef bint entered = calls.table.enter != NULL and not calls.table.enter(calls.context, &mode)
+    try:
+        return make_calls(calls, count, made)
+    finally:
+        if entered:
+            calls.table.leave(mode)
+
+
 @cython.final
 @cython.no_gc
 @cython.freelist(32)
@@ -420,13 +431,13 @@ cdef int plan_operation(list planned, Operation operation) except -1:
 
 
 cdef int plan_poll(list planned, Event event) except -1:
-    """And the collectives that it stands behind, which `done` would ask about."""
+    """And those of the collectives before it that `done` would ask about."""
     cdef WorkHandle handle
     if event.resource is None or event.work is None or event.capture is not None or event.passed:
         return 0
     plan(planned, POLL, event.home, None, event, event.open()).number = event.recordings
     for handle in event.work.values():
-        if (entry := handle.pending.entries.get(handle.number)) is not None:
+        if not handle.is_superseded() and (entry := handle.pending.entries.get(handle.number)) is not None:
             plan(planned, POLL, handle.pending.home, None, handle, entry[0])
     return 0
 
@@ -451,7 +462,7 @@ cdef int enqueue_together(list operations, list streams, tuple events) except -1
         calls[at] = (<Planned>planned[at]).call
     try:
         with nogil:
-            make_calls(calls, count, &made)
+            make_calls_in_context(calls, count, &made)
     except WorkFailed:
         if calls[made - 1].kind != POLL:
             raise

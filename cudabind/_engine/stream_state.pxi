@@ -311,7 +311,7 @@ cdef class StreamState:
         try:
             if pending.issued != recorded_after:
                 self.owner.record(self.handle, event)
-            latest = new_handle(pending, pending.add(event, operation), issuer, operation, False)
+            latest = new_handle(pending, pending.add(event, operation, issuer), issuer, operation, False)
             work = {} if len(self.work) == 1 and pending in self.work else merge_work(self.work, NO_WORK)
             work[pending] = latest
             self.work = work
@@ -322,10 +322,13 @@ cdef class StreamState:
         cdef WorkHandle each
         if not adds_to(self.work, work):
             return
-        with self.lock:
+        self.lock.acquire()
+        try:
             if (told := self.told) is not None:
                 work = {it: each for it, each in work.items() if each.number > told.get(it, 0)}
-            self.work = merge_work(self.work, work) if self.work else work
+            self.work = work if covers(work, self.work) else merge_work(self.work, work)
+        finally:
+            self.lock.release()
 
     def report(self, dict at_start, double waited):
         """A stream tells its owner of a failed collective once, and is usable afterwards."""

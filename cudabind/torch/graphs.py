@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from cudabind.torch.streams import current
+from cudabind.torch.streams import Current
 
 # Emptying torch's cache waits for the whole GPU, so it is done only where it saves this much.
 _LEAST_RELEASED = 256 << 20
@@ -67,7 +67,7 @@ class TorchRecorder:
         self._stream, self._kept = torch.cuda.current_stream(), kept
         self._handle, place = self._stream.cuda_stream, self._stream.device
         self._state = torch.cuda.default_generators[place.index].graphsafe_get_state()
-        self._has_replayed = False
+        self._current, self._has_replayed = Current(self._stream), False
         self.executable: int | None = None
         self._family = _families.setdefault((place.index, self._handle), _Family())
         if _is_worth_releasing(self._family.spare_bytes(place), place):
@@ -86,8 +86,10 @@ class TorchRecorder:
         self._family.pool_bytes += max(torch.cuda.memory_reserved(self._stream.device) - self._reserved, 0)
 
     def replay(self, stream: int) -> None:
-        theirs = self._stream
-        with current(theirs if stream == self._handle else torch.cuda.ExternalStream(stream, theirs.device)):
+        current = self._current
+        if stream != self._handle:
+            current = Current(torch.cuda.ExternalStream(stream, self._stream.device))
+        with current.block():
             if self._has_replayed:
                 self._graph.replay()
             else:

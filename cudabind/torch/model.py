@@ -97,7 +97,7 @@ class TorchModel(FrameworkModel):
         self._stream = device.wrap_stream(stream)  # which stays open, whatever becomes of the caller's
         self._on_gpu = device.kind == "cuda"
         self._place = torch.device("cuda", device.index) if self._on_gpu else torch.device("cpu")
-        self._theirs = streams.as_torch_stream(stream, self._place) if self._on_gpu else None
+        self._theirs = streams.Current(streams.as_torch_stream(stream, self._place)) if self._on_gpu else None
         self._handover = torch.cuda.Event() if self._on_gpu else None
         if seed is None:  # processes that were seeded alike must not all drop the same units
             seed = int(torch.randint(2**62, ())) + (this_thread.comm.rank if this_thread.comm else 0)
@@ -142,11 +142,10 @@ class TorchModel(FrameworkModel):
             )
 
     def _on_stream(self) -> AbstractContextManager[object]:
-        return streams.current(self._theirs) if self._on_gpu else nullcontext()
+        return nullcontext() if self._theirs is None else self._theirs.block()
 
     def _solver_call(self) -> AbstractContextManager[object]:
-        on_gpu = self._on_gpu and not self._closed
-        return streams.current(self._theirs, self._handover) if on_gpu else nullcontext()
+        return nullcontext() if self._theirs is None or self._closed else self._theirs.block(self._handover)
 
     def _give_control(self, timeout: float | None) -> None:
         if not self._on_gpu and not self._closed:
@@ -382,7 +381,7 @@ class TorchModel(FrameworkModel):
 
     def needs_room(self) -> bool:
         """Whether the GPU is too full for an eager pass beside the graphs."""
-        return self._on_gpu and graphs.needs_room(self._theirs)
+        return self._theirs is not None and graphs.needs_room(self._theirs.stream)
 
     def _untrained(self) -> dict[str, Buffer]:
         self._wrapped = as_bytes(self._binding.untrained(), self._stream, self._place, self._wrapped)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from cudabind.torch.model import TorchModel
+from cudabind.torch.weights.binding import identity
 from cudabind.train import Optimizer, Parameters, Solver
 from cudabind.train.optim.kernels import STAMP
 from cudabind.train.optim.parameters import UNTOUCHED
@@ -229,7 +230,7 @@ def _require_steppable(optimizers: Sequence[object], trained: set[int]) -> None:
         closure = inspect.signature(each.step).parameters.get("closure")
         if closure is not None and closure.default is closure.empty:
             raise TypeError(f"{type(each).__name__} runs the model again in its step, which a solver cannot")
-        if any(it.requires_grad and id(it) not in trained for it in _parameters_of(each)):
+        if any(it.requires_grad and identity(it) not in trained for it in _parameters_of(each)):
             raise ValueError(
                 f"{type(each).__name__} has parameters that are not the model's: make it of the module that "
                 "`make` is given, since each worker has its own"

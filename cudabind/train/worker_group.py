@@ -6,10 +6,10 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from threading import get_ident
-from typing import Protocol
+from typing import NamedTuple, Protocol, Self
 
 from cudabind.comm import Comm
-from cudabind.core import running_time, wait_until
+from cudabind.core import Graph, running_time, wait_until
 from cudabind.errors import Timeout
 from cudabind.train.signals import Signals
 from cudabind.train.wakeup import WakeupEvent
@@ -31,9 +31,11 @@ class Levels(dict[int, float]):
 
     def set(self, rank: int, level: float) -> None:
         with self._lock:
-            self[rank], before = level, self.least
+            before, self[rank] = self[rank], level
+            if before > self.least < level:
+                return
             self.least = least = min(self.values())
-        if least > before and self._waiting:
+        if self._waiting:
             for other, wanted in self._waiting.copy().items():
                 if least >= wanted:
                     self._waiting.pop(other, None)
@@ -93,6 +95,27 @@ class Barrier:
         return number
 
 
+# A worker's queue must not fill up behind a collective that another has yet to enqueue: a graph with a host
+# node then waits in the driver and holds up all other threads. On an H100 that took 28 such graphs, about a
+# dozen of NCCL's, or about 1,000 entries in all. A run of kernels takes one entry, as does any other node.
+_MOST_BARRIERS_AHEAD = 16  # at two for each replay of collectives
+_MOST_ENTRIES_AHEAD, _KERNELS_AN_ENTRY = 600, 100
+_MOST_NODES_ON_ONE_CORE = 500  # a larger graph may take so long to launch that it should have its own
+
+
+class StepSize(NamedTuple):
+    barriers: int  # that it would pass without a promise
+    lead: int  # the barriers by which a worker may be ahead of another in such steps
+    is_short: bool
+
+    @classmethod
+    def of(cls, graph: Graph, barriers: int) -> Self:
+        nodes, kernels = sum(graph.nodes.values()), graph.nodes.get("kernel", 0)
+        entries = 1 + nodes - kernels + kernels // _KERNELS_AN_ENTRY
+        fitting = min(_MOST_BARRIERS_AHEAD // max(barriers, 1), _MOST_ENTRIES_AHEAD // entries)
+        return cls(barriers, fitting * barriers, nodes <= _MOST_NODES_ON_ONE_CORE)
+
+
 class CollectiveGuard:
     """A block in which all workers enqueue a collective, and do nothing else.
 
@@ -121,16 +144,18 @@ class CollectiveGuard:
         barrier = self._barrier
         return max(barrier.promises[self._rank], *barrier.claims.values()) > barrier.counts[self._rank]
 
-    def promise(self, barriers: int, lead: int, further: Callable[[], int]) -> bool:
-        """For blocks that would pass so many barriers, and `further()` after them. Waits for all to answer.
+    def promise(self, size: StepSize, further: Callable[[StepSize], int]) -> bool:
+        """For a step's blocks, and `further(size)` barriers after them. Waits for all to answer.
 
         If all have promised these blocks, enqueue their collectives and call `keep_promise`. If not, enter
-        the blocks one by one. A worker that would be over `lead` barriers ahead lets all catch up first.
+        the blocks one by one. A worker that would be over its lead lets all catch up first.
         """
-        barrier, rank = self._barrier, self._rank
+        barrier, rank, (barriers, lead, _) = self._barrier, self._rank, size
+        if not lead:
+            return False
         promises, start = barrier.promises, barrier.counts[rank]
         if promises[rank] <= (end := start + barriers):
-            promises.set(rank, end + further())
+            promises.set(rank, end + further(size))
         if end - lead > barrier.counts.least:
             barrier.counts.wait(self.comm, start)
         if promises.least <= start:

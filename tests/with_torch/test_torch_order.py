@@ -156,19 +156,18 @@ def test_torchs_stream_is_switched_only_while_its_gpu_is_current():
         yield
         state["device"] = before
 
-    def stream_on(index, handle):
-        return mock.Mock(device_index=index, cuda_stream=handle)
-
+    ours = mock.Mock(stream_id=77, device_index=1, device_type=1, cuda_stream=77)
     with (
         mock.patch("torch.cuda.device", device),
-        mock.patch("torch._C._cuda_getDevice", return_value=0, create=True),
-        mock.patch("torch._C._cuda_getCurrentStream", lambda at: (at, 0), create=True),
-        mock.patch.object(streams, "_stream_known_as", stream_on),
-        mock.patch(
-            "torch.cuda.set_stream",
-            lambda it: calls.append((state["device"], it.device_index, it.cuda_stream)),
+        mock.patch.multiple(
+            torch._C,
+            create=True,
+            _cuda_getDevice=lambda: state["device"],
+            _cuda_getCurrentRawStream=lambda index: 0,
+            _cuda_getCurrentStream=lambda index: (0, index, 1),
+            _cuda_setStream=lambda number, index, _: calls.append((state["device"], index, number)),
         ),
-        streams.current(stream_on(1, 77)),
+        streams.Current(ours).block(),
     ):
         assert state["device"] == 1
     assert (calls, state["device"]) == ([(1, 1, 77), (1, 1, 0)], 0)
@@ -201,6 +200,7 @@ def test_training_makes_no_call_that_goes_by_the_current_gpu_outside_its_own(str
         return observing
 
     monkeypatch.setattr(torch.cuda, "device", Device)
+    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: 0 if depth[0] else 1)
     for name in ("set_stream", "current_stream", "synchronize", "get_rng_state", "mem_get_info"):
         monkeypatch.setattr(torch.cuda, name, observed(name))
     module = normed()

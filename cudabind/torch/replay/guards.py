@@ -13,7 +13,7 @@ import torch
 
 from cudabind.torch.replay.effects import Unsafe
 from cudabind.torch.replay.tracing import Call, Inputs, Trace
-from cudabind.torch.weights.binding import Binding
+from cudabind.torch.weights.binding import Binding, identity
 from cudabind.train.batches import Flat, layout_of
 
 Shapes = tuple[tuple[int, ...], ...]
@@ -119,7 +119,7 @@ class Guards:
             "objects": batch.objects,
             "place": self._place,
         }
-        for each in dict.fromkeys(case.traces + family.traces):
+        for each in dict.fromkeys(case.traces + family.traces) if family.traces else case.traces:
             if (inputs := each.inputs(call)) is not None:
                 _put_first(case.traces, each)
                 case.served, case.resume_at = case.served + 1, None
@@ -206,11 +206,11 @@ class Guards:
             return "a parameter's autograd node has a hook, which runs Python in the backward pass"
         if any(_GLOBAL_HOOKS):
             return "there is a hook on all modules, which guards do not cover"
-        if not self._binding.trained.issuperset(map(id, inputs)):
+        if not self._binding.trained.issuperset(map(identity, inputs)):
             for each in inputs:
                 if (
                     each.requires_grad
-                    and id(each) not in self._binding.trained
+                    and identity(each) not in self._binding.trained
                     and not self._binding.is_anothers(each)
                 ):
                     return f"it leaves a gradient in a tensor of shape {tuple(each.shape)} outside the module"

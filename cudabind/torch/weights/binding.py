@@ -34,7 +34,8 @@ class Bound(NamedTuple):
     start: int  # in the flat buffers
 
 
-_owners: weakref.WeakValueDictionary[int, "Binding"] = weakref.WeakValueDictionary()  # by a parameter's id
+identity = object.__hash__  # as `id`, which would call every audit hook, such as filelock's
+_owners: weakref.WeakValueDictionary[int, "Binding"] = weakref.WeakValueDictionary()  # by `identity`
 _values_of = operator.methodcaller("values")  # a scripted module's registries are no dicts
 _address_of, _grad_of, _version_of = torch.Tensor.data_ptr, *map(operator.attrgetter, ("grad", "_version"))
 
@@ -68,7 +69,7 @@ class Binding:
         self._addresses, self._grad_addresses = (
             list(map(_address_of, it)) for it in (self.tensors, self._grads)
         )
-        self.trained = set(map(id, self.tensors))
+        self.trained = set(map(identity, self.tensors))
         _owners.update(dict.fromkeys(self.trained, self))
         self.gradients_count = False  # whether what the user adds to them does, as in on_gradients_ready
         self._grad_versions = 0
@@ -140,7 +141,7 @@ class Binding:
         }
 
     def _members(self) -> list[Any]:
-        return list(chain.from_iterable(map(_values_of, self._registries)))
+        return list(chain.from_iterable(map(_values_of, filter(None, self._registries))))
 
     def _look_through(self) -> None:
         named = self._named_parameters()
@@ -157,7 +158,7 @@ class Binding:
             for registry in (each._modules, each._parameters, each._buffers)
         ]
         self._known = self._members()
-        self._others = [it for it in self._known if torch.is_tensor(it) and id(it) not in self.trained]
+        self._others = [it for it in self._known if torch.is_tensor(it) and identity(it) not in self.trained]
 
     def look_again(self) -> None:
         """Take in assignments to weights, and refuse changes that the flat buffers cannot follow."""
@@ -174,7 +175,7 @@ class Binding:
         It goes by the members that `look_again` has found.
         """
         return (
-            [(id(each), each.training) for each in self.submodules.values()],
+            [(identity(each), each.training) for each in self.submodules.values()],
             [each.requires_grad for each in self.tensors],
             [(address(each), each.shape) for each in self._others],
         )
@@ -209,7 +210,7 @@ class Binding:
 
     def is_anothers(self, parameter: torch.Tensor) -> bool:
         """Whether another TorchModel trains it, and would drop a gradient that it is given now."""
-        return self._may_discard_for(_owners.get(id(parameter)))
+        return self._may_discard_for(_owners.get(identity(parameter)))
 
     @contextmanager
     def discarding_others(self) -> Iterator[None]:
@@ -267,7 +268,7 @@ class Binding:
             for module in self.submodules.values()
             for registry in (module._buffers, module._parameters)
             for name, tensor in registry.items()
-            if tensor is not None and id(tensor) not in self.trained
+            if tensor is not None and identity(tensor) not in self.trained
         ]
 
     def put_back(self, places: Sequence[Place] = ()) -> bool:
@@ -316,8 +317,8 @@ class Binding:
                 parameter.data = weight.clone()
             if parameter.grad is not None and address(parameter.grad) == grad.data_ptr():
                 parameter.grad = None
-            if _owners.get(id(parameter)) is self:
-                del _owners[id(parameter)]
+            if _owners.get(identity(parameter)) is self:
+                del _owners[identity(parameter)]
         for each in (self.bound, self.tensors, self._grads, self._aliases, self._mastered):
             each.clear()
         self.masters.close()

@@ -43,12 +43,10 @@ class Results:
         self._rates: Any = self.rates.numpy().data  # quicker than an array, for single numbers
         self._outcomes: Any = self.outcomes.numpy().data
         self._finished = [device.event() for _ in range(depth)]
-        self._endings = [
-            (PreparedSequence(stream.record, event), (self._finished[(slot + 1) % depth],))
-            for slot, event in enumerate(self._finished)
-        ]
+        self._records = [PreparedSequence(stream.record, event) for event in self._finished]
+        self._skipped = max(depth // 2 - 1, 0)  # steps that are not asked after, if a later one has finished
         self.window: deque[float] = deque(maxlen=average_loss)
-        self.enqueued = self.collected = 0
+        self.enqueued = self.collected = self._known_finished = 0
 
     def post(self, rate: float) -> None:
         self._rates[self.enqueued % self.depth] = rate
@@ -58,9 +56,10 @@ class Results:
         self.enqueued += 1
 
     def add_after(self, enqueue: Callable[..., None], step: PreparedSequence) -> None:
-        """As `add`, in one call with the step, which also asks after the one that is collected next."""
-        record, following = self._endings[self.enqueued % self.depth]
-        enqueue(step, record, poll=following)
+        """As `add`, in one call with the step, which also makes the query that `collect` needs next."""
+        depth, oldest = self.depth, self.enqueued + 1 - self.depth
+        poll = (self._finished[(oldest + self._skipped) % depth],) if oldest >= self._known_finished else ()
+        enqueue(step, self._records[self.enqueued % depth], poll=poll)
         self.enqueued += 1
 
     def _read(self, slot: int, window: deque[float]) -> tuple[float | None, float]:
@@ -82,8 +81,13 @@ class Results:
         """Wait for the oldest pending step. Unless it is `wanted`, only a skipped one has a result."""
         iteration, window = self.collected, self.window
         slot = iteration % self.depth
-        if not (finished := self._finished[slot]).done():  # which is quicker
-            finished.synchronize(timeout)
+        if iteration >= self._known_finished:
+            if (later := iteration + self._skipped) < self.enqueued and self._finished[
+                later % self.depth
+            ].done():
+                self._known_finished = later + 1
+            elif not self._finished[slot].done():  # which is quicker
+                self._finished[slot].synchronize(timeout)
         self.collected += 1
         loss, norm = self._read(slot, window)
         if wanted or not math.isfinite(norm):
@@ -101,12 +105,12 @@ class Results:
 
     def start_at(self, iteration: int, losses: list[float]) -> None:
         """The stream must be idle."""
-        self.enqueued = self.collected = iteration
+        self.enqueued = self.collected = self._known_finished = iteration
         self.window.clear()
         self.window.extend(losses)
 
     def close(self) -> None:
-        self.collected, self._endings = self.enqueued, []
+        self.collected, self._records = self.enqueued, []
         for each in (self.rates, self.outcomes, *self._finished):
             each.close()
         self._rates.release()

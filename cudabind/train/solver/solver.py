@@ -245,7 +245,7 @@ class Solver:
         batches, steady, hooks, taken = self._peekable, self._steady, self._hooks, 0
         if not (most and batches.prefetcher and steady.has_repeated and self._quiet_steps(0, 1)):
             return 0, False
-        steps = zip(self._while_unchanged(most), batches.prefetcher._take_untouched(most), strict=False)
+        steps = zip(self._while_unchanged(most), batches.prefetcher._open().untouched, strict=False)
         try:
             for _, (batches.held, batches.note, batches.slot) in steps:
                 self._start_step()

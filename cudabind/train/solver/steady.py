@@ -6,8 +6,7 @@ steps ahead. Threads that have all done so do not meet around its collectives.
 
 import operator
 from collections.abc import Callable, Hashable
-from functools import partial
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 from cudabind.core import Graph, PreparedSequence
 from cudabind.train.batches import Batch, Flat, flatten, rows_of
@@ -15,28 +14,7 @@ from cudabind.train.data.peekable import PeekableBatches
 from cudabind.train.distributed.exchanges.replica import ExchangeRunner
 from cudabind.train.optim.update import Update
 from cudabind.train.solver.passes import Passes
-from cudabind.train.worker_group import CollectiveGuard, this_thread
-
-# A worker's queue must not fill up behind a collective that another has yet to enqueue: a graph with a host
-# node then waits in the driver and holds up all other threads. On an H100 that took 28 such graphs, about a
-# dozen of NCCL's, or about 1,000 entries in all. A run of kernels takes one entry, as does any other node.
-_MOST_BARRIERS_AHEAD = 16  # at two for each replay of collectives
-_MOST_ENTRIES_AHEAD, _KERNELS_AN_ENTRY = 600, 100
-_MOST_NODES_ON_ONE_CORE = 500  # a larger graph may take so long to launch that it should have its own
-
-
-class StepSize(NamedTuple):
-    barriers: int  # that it would pass without a promise
-    lead: int  # the barriers by which a worker may be ahead of another in such steps
-    is_short: bool
-
-    @classmethod
-    def of(cls, graph: Graph, barriers: int) -> Self:
-        nodes, kernels = sum(graph.nodes.values()), graph.nodes.get("kernel", 0)
-        entries = 1 + nodes - kernels + kernels // _KERNELS_AN_ENTRY
-        fitting = min(_MOST_BARRIERS_AHEAD // max(barriers, 1), _MOST_ENTRIES_AHEAD // entries)
-        return cls(barriers, fitting * barriers, nodes <= _MOST_NODES_ON_ONE_CORE)
-
+from cudabind.train.worker_group import StepSize, this_thread
 
 _place_of = operator.attrgetter("shape", "dtype", "ptr", "strides")
 
@@ -91,7 +69,7 @@ class SteadySteps:
         if (found := self._find(self._batches.held)) is None:
             return False
         note, step = found
-        if self._guard is not None and not self._promise(self._guard, step.size):
+        if self._guard is not None and not self._guard.promise(step.size, self._further):
             return False
         if self._core is not None and is_familiar and step.size.is_short and self._quiet_steps(1, 1):
             self._core.join()
@@ -111,7 +89,7 @@ class SteadySteps:
             segment.refresh(between_steps=True)
             segment.judge_ahead(self._batches.held, note.flat)
         step = segment.steps.get((segment.state, note.key, self._has_control))
-        if step is None or (self._guard is not None and not self._promise(self._guard, step.size)):
+        if step is None or (self._guard is not None and not self._guard.promise(step.size, self._further)):
             return False
         self._enqueue(step, note)
         return True
@@ -154,10 +132,6 @@ class SteadySteps:
         if (graph := segment.graph_in_place()) is not None:
             self._preparable = key, graph
         return None
-
-    def _promise(self, guard: CollectiveGuard, size: StepSize) -> bool:
-        """Whether the step may be enqueued whole."""
-        return size.lead > 0 and guard.promise(size.barriers, size.lead, partial(self._further, size))
 
     def _further(self, size: StepSize) -> int:
         """The barriers of the steps after this one that are sure to repeat others of its size."""

@@ -14,7 +14,6 @@ import pytest
 import cudabind as cb
 from cudabind import train
 from cudabind.train import worker_group
-from cudabind.train.solver import steady as steady_steps
 from cudabind.train.worker_group import Barrier
 from support.repeats import let_uploads_arrive, with_repeats
 from support.rules import samples
@@ -186,7 +185,8 @@ def test_one_ranks_request_gives_one_snapshot_in_its_own_folder(on_ranks, tmp_pa
 def test_threads_meet_around_the_collectives_of_a_step_that_could_fill_their_queue(
     threaded, meetings, monkeypatch
 ):
-    monkeypatch.setattr(steady_steps, "_KERNELS_AN_ENTRY", 1)  # as which a host device counts its fills
+    # A host device counts its fills as kernels.
+    monkeypatch.setattr("cudabind.train.worker_group._KERNELS_AN_ENTRY", 1)
 
     def work(worker):
         seen, flag = [], worker.device.empty(1, "int32")

@@ -19,6 +19,7 @@ from cudabind.train.wakeup import WakeupEvent
 from cudabind.train.worker_group import yield_core
 
 _EXIT_SECONDS = 1.0
+NOTHING: Iterator[Any] = iter(())
 
 
 class Feed:
@@ -32,6 +33,8 @@ class Feed:
         self.last = False  # no feed will follow it
         self.failure: BaseException | None = None  # of the batch after those that are filled
         self.ring, self.depth = slots.ring, len(slots.ring)
+        # From `take_untouched`. It refers to batches, which would seem to be held by the consumer.
+        self.untouched: Iterator[tuple[Any, Any, Slot]] = NOTHING
 
     def begin(self) -> None:
         """Start loading ahead, where that needs no call to `wait`."""
@@ -61,7 +64,7 @@ class Feed:
             except Exception as error:
                 self._fail(error)
 
-    def take_untouched(self, most: float) -> Iterator[tuple[Any, Any, Slot]]:
+    def take_untouched(self) -> Iterator[tuple[Any, Any, Slot]]:
         """As `Prefetcher._take`, for full batches of arrays, while each comes back untouched.
 
         This is what taking comes to while the stream keeps up, and so the host sets the pace. It ends before
@@ -78,10 +81,12 @@ class Feed:
             if not (untouched and refill and last.load and untouched.filled is slot.filled):
                 return
             cycle.append((last, last.load, refill, slot, (untouched.batch, untouched.note, slot)))
-        most = min(most, meter.stalls.due - meter.stalls.count, meter.link.due - meter.link.count - 1)
-        batches = enumerate(arrays.full_batches(self.start + self.filled, int(most)), first)
+        most = min(meter.stalls.due - meter.stalls.count, meter.link.due - meter.link.count - 1)
+        batches = enumerate(arrays.full_batches(self.start + self.filled, most), first)
         for (number, rows), (last, load, refill, slot, taken) in zip(batches, itertools.cycle(cycle)):
             if self.taken != number or last.lent is not None or self.stopped or arrays.source._closed:
+                return
+            if span("prefetch wait"):  # a trace shows each batch
                 return
             if not last.arrived.done():
                 yield_core()  # to the worker threads that share it, if any has work
@@ -98,6 +103,7 @@ class Feed:
     def stop(self) -> None:
         """Never waits."""
         self.stopped, self.failure = True, None  # whose traceback refers to the slots
+        self.untouched = NOTHING
 
     def join(self, seconds: float) -> None:
         """Wait for the source to be left alone, after `stop`."""

@@ -11,7 +11,7 @@ from typing import Any, Final, Self
 from cudabind.core import Event, PreparedSequence, Stream, running_time, span
 from cudabind.errors import CaptureError, Closed, Timeout
 from cudabind.train.checks import at_least
-from cudabind.train.data.prefetch.feeds import Feed, ThreadFeed
+from cudabind.train.data.prefetch.feeds import NOTHING, Feed, ThreadFeed
 from cudabind.train.data.prefetch.lending import Wrap
 from cudabind.train.data.prefetch.slots import Slot, Slots
 from cudabind.train.data.prefetch.statistics import PrefetchStats
@@ -167,10 +167,6 @@ class Prefetcher:
         full = feed.slots.arrays.order.full_batches_from(self.position) if feed.slots.arrays else 0
         return notes, full if len(notes) == feed.depth else min(full, len(notes))
 
-    def _take_untouched(self, most: float) -> Iterator[tuple[Any, Any, Slot]]:
-        """A trace shows each batch, and so gets none of these."""
-        return self._open().take_untouched(0 if span("prefetch wait") else most)
-
     def __len__(self) -> int:
         """The batches of one epoch, as for a DataLoader. Raises TypeError if the source does not say."""
         if self._length is None:
@@ -210,9 +206,11 @@ class Prefetcher:
 
     def _take(self, check: Callable[[], object] | None, deferring: bool) -> tuple[Any, Any, Slot]:
         """As `Slot.batch`, and the slot. With `deferring`, the batch is ready only after `_flush`."""
-        meter, stream, asked = self._meter, self.stream, time.perf_counter()
-        deadline = running_time() + self._timeout if self._waits_on_host and self._timeout else 0
         feed = self._feeds[0] if self._feeds else self._open()
+        if deferring and (taken := next(feed.untouched, None)) is not None:
+            return taken
+        meter, stream, asked, feed.untouched = self._meter, self.stream, time.perf_counter(), NOTHING
+        deadline = running_time() + self._timeout if self._waits_on_host and self._timeout else 0
         if self._queue or not deferring:  # what an exception has left. It also refuses to be in a sequence.
             self._flush()
         slots = feed.slots
@@ -250,6 +248,8 @@ class Prefetcher:
         meter.waited += now - asked
         stalls.count += 1
         feed.taken += 1
+        if deferring and taken[1] is not None and not feed.stopped:
+            feed.untouched = feed.take_untouched()
         return taken
 
     def _give_up(self, error: BaseException, feed: Feed, asked: float) -> None:
@@ -320,6 +320,7 @@ class Prefetcher:
         """
         position, feed = at_least(0, "position", position), self._open_outside_capture()
         self._wait_for_writes()
+        feed.untouched = NOTHING
         feed.returned = feed.slots.take_back(feed.returned, feed.taken)
         self._flush()
         self._start(feed.slots, position, feed)
