@@ -4,7 +4,6 @@ import re
 import types
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Any, NoReturn, TypedDict
 
@@ -71,7 +70,6 @@ class Trace:
         # torch keeps every back end for good, so this one must hold neither the trace nor the pass.
         backend = partial(_backend, weakref.ref(self), call["place"], found)
         with tracer.judging(found):
-            self._entries = torch._C._dynamo.eval_frame._debug_get_cache_entry_list
             function = types.FunctionType(self._code, scope)
             try:
                 for field, axis in varying:
@@ -79,7 +77,8 @@ class Trace:
                 torch.compile(function, backend=backend, fullgraph=True)(**call)
                 why = "torch.compile is turned off, so there are no guards"
             except _Reached:
-                self._load_inputs = types.FunctionType(self._entries(self._code)[0].code, scope)
+                entry = torch._C._dynamo.eval_frame._debug_get_cache_entry_list(self._code)[0]
+                self._guards, self._load_inputs = entry.guard_manager, types.FunctionType(entry.code, scope)
                 # Without the wrapper that hides it from the tracer, and takes as long as the guards.
                 scope |= {name: _stop for name in scope if name.startswith("__compiled_fn")}
                 why = ""
@@ -100,18 +99,18 @@ class Trace:
         for kind, method in self._forwards.items():
             if kind.forward is not method:
                 return None
-        for entry in self._entries(self._code):  # none after `torch.compiler.reset()`
-            if (root := getattr(entry.guard_manager, "root", None)) and root.check(call):
-                try:
-                    self._load_inputs(**call)
-                except _Reached as reached:
-                    return list(map(reached.args.__getitem__, self._read))
+        # The entry goes with `torch.compiler.reset()`, and with any object that is guarded by its address.
+        if self._guards.cache_entry is not None and self._guards.root.check(call):
+            try:
+                self._load_inputs(**call)
+            except _Reached as reached:
+                return list(map(reached.args.__getitem__, self._read))
         return None
 
     def what_changed(self, call: Call) -> str:
-        with suppress(AttributeError, IndexError):  # what was guarded is gone, and the guards with it
-            guards = self._entries(self._code)[0].guard_manager
-            failed = guards.check_verbose(call).verbose_code_parts[0]
+        guards = self._guards
+        if guards.cache_entry is not None and (parts := guards.check_verbose(call).verbose_code_parts):
+            failed = parts[0]
             line = re.search(r"# (\S+:\d+) in ", failed)
             return f"`{_readable(failed.partition('  #')[0])}`" + (f", at {line[1]}" if line else "")
         return "something that its Python reads has changed"
