@@ -4,7 +4,7 @@ import ctypes
 import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from threading import get_ident
 from typing import NamedTuple, Protocol, Self
 
@@ -259,10 +259,6 @@ def apart_from_collectives(action: Callable[[float], object], timeout: float) ->
         postponed.append(action)
     else:
         action(timeout)
-
-
-def guarding(comm: Comm) -> AbstractContextManager[None]:
-    return guard_for(comm) or nullcontext()
 
 
 @contextmanager

@@ -38,7 +38,9 @@ def through_nccl(loop, device, *args, exchange, control=False):
 @contextmanager
 def as_among_several():
     """Makes a lone rank do all that one among several does. Two on one GPU would wait for each other."""
-    with mock.patch("cudabind.train.distributed.traffic.Traffic.shared", True):
+    with mock.patch(
+        "cudabind.train.distributed.peers.Peers.shared", property(lambda it: it.comm is not None)
+    ):
         yield
 
 

@@ -95,7 +95,7 @@ def lone_ranks(device):
 
     with ExitStack() as stack:
         stack.enter_context(as_among_several())
-        stack.enter_context(mock.patch("cudabind.train.distributed.traffic.guard_for", guard_for))
+        stack.enter_context(mock.patch("cudabind.train.distributed.peers.guard_for", guard_for))
         yield [stack.enter_context(*cb.Comm.init_all([device], transport="nccl")) for _ in range(max(SIZES))]
 
 

@@ -8,8 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cudabind.core import Stream
-from cudabind.train.distributed.peers import aborting_at_timeout
-from cudabind.train.distributed.traffic import Traffic
+from cudabind.train.distributed.peers import Peers
 from cudabind.train.optim.parameters import for_each_real
 from cudabind.train.optim.pooling import TOLD
 from cudabind.train.optim.update import Update
@@ -70,17 +69,17 @@ class ControlAllReduce:
     one, and the device always has a pass queued. A rank whose data has ended misses nothing.
     """
 
-    def __init__(self, traffic: Traffic, update: Update) -> None:
+    def __init__(self, peers: Peers, update: Update) -> None:
         stream, device, dtype = update.stream, update.stream.device, update.parameters.dtype
-        self._traffic, self._stream, self._timeout = traffic, stream, update.timeout
+        self._peers, self._stream, self._timeout = peers, stream, peers.timeout
         self._results, self._iteration = update.results, update.iteration
         self._lag = min(update.results.depth, _MOST_STEPS_TO_HEAR)
-        self.shared = traffic.shared
+        self.shared = peers.shared
         self._mine, self._told = device.zeros(_MOST_FIELDS, "int64", stream), [0] * _REQUESTS
         self._totals = device.empty(_MOST_FIELDS, "int64", stream) if self.shared else self._mine
         self.rows, self.all_rows = (each[_ROWS : _ROWS + 1] for each in (self._mine, self._totals))
         # All that a loss has counted, and then a table of its terms for each rank, which fills in its own.
-        self.counts = device.zeros(1 + traffic.comm.size * TOLD, "float64", stream)
+        self.counts = device.zeros(1 + peers.size * TOLD, "float64", stream)
         self.all_counts = device.zeros(self.counts.size, "float64", stream) if self.shared else self.counts
         self.counted, self.all_counted = self.counts[:1], self.all_counts[:1]
         self.share = stream.upload(np.ones(1, dtype))
@@ -90,7 +89,7 @@ class ControlAllReduce:
         self._heard[_NEXT_IN_DOUBT] = 1  # nothing is known of the first batches
         self._kernel = ANNOUNCE[dtype.name]
         self._kernel.load(device)
-        self.segment = Segment(stream, guard=traffic.guard)
+        self.segment = Segment(stream, guard=peers.guard)
         self._first = True  # since the start or the last end, when any request counts at once
         self._requested = self._unanswered = False
         self.owed = False  # whether the step's call, for which this rank need not wait, is yet to be enqueued
@@ -121,18 +120,18 @@ class ControlAllReduce:
             self._told[field] = value
 
     def _enqueue(self, stream: Stream, of_counts: bool) -> int:
-        sent, fields = self._traffic.bytes_sent, len(self._told)
+        sent, fields = self._peers.bytes_sent, len(self._told)
         told: tuple[Any, ...] = None, None, None, 0, None
         if not of_counts:
             told = self._mine[:fields], self._totals[:fields], self._pinned, fields, self._iteration
         own, total = (self.counts, self.all_counts) if of_counts else told[:2]
-        self._traffic.all_reduce(own, total, None, stream)
+        self._peers.all_reduce(own, total, None, stream)
         stream.launch(self._kernel, 1, 1, *told, self.counts, self.all_counts, self.share)
-        return self._traffic.bytes_sent - sent
+        return self._peers.bytes_sent - sent
 
     def _add_up(self, segment: Segment, stream: Stream, of_counts: bool) -> None:
-        before = self._traffic.bytes_sent
-        self._traffic.bytes_sent = before + segment.run("call", self._enqueue, stream, of_counts)
+        before = self._peers.bytes_sent
+        self._peers.bytes_sent = before + segment.run("call", self._enqueue, stream, of_counts)
 
     def _make_call(self) -> None:
         self._add_up(self.segment, self._stream, False)
@@ -169,7 +168,7 @@ class ControlAllReduce:
             self._unanswered = True
         first, lost = self._first, self._wait_for_answer()
         batches, _, stops = self._heard[:_MISSING]
-        self._first = lost or not batches or stops >= (1 if first else self._traffic.comm.size)
+        self._first = lost or not batches or stops >= (1 if first else self._peers.size)
         if not self._first:
             return True, False
         self._requested, self._heard[_STOPS] = False, 0
@@ -222,9 +221,11 @@ class ControlAllReduce:
     def require_rows(self, rows: int) -> None:
         """The shares stand once they are told, even if an exception then discards the step's batches."""
         if self.shared and rows != (told := self._told[_ROWS]):
-            cause = f"a step that an exception broke off had {told} rows, and cannot go on with {rows}"
-            self._traffic.comm.abort(timeout=0, reason=cause)
-            raise ValueError(cause)
+            error = ValueError(
+                f"a step that an exception broke off had {told} rows, and cannot go on with {rows}"
+            )
+            self._peers.abort(error)
+            raise error
 
     # Requests for a snapshot
 
@@ -240,7 +241,7 @@ class ControlAllReduce:
         """Whether all ranks are to act on a request after so many steps. All get the same answer."""
         heard_by = iteration - self._lag
         if heard_by > self._results.collected:
-            with aborting_at_timeout(self._traffic.comm):
+            with self._peers.aborting_at_timeout():
                 self._results.wait_for(heard_by - 1, self._timeout)
         if iteration == self._heard_by_all:
             heard_by = iteration
@@ -249,7 +250,7 @@ class ControlAllReduce:
 
     def withdraw(self, field: int) -> None:
         """On all ranks in the same step. Waits for the stream, whose calls would note the request again."""
-        with aborting_at_timeout(self._traffic.comm):
+        with self._peers.aborting_at_timeout():
             self._stream.synchronize(self._timeout)
         self._heard[field] = 0
 

@@ -1,9 +1,9 @@
-"""What the ranks' hosts tell each other outside a step. Every call is collective, and waits."""
+"""A solver's group of ranks: the collectives of its steps, and what the hosts tell each other in between."""
 
 import dataclasses
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from itertools import accumulate
 from numbers import Integral, Real
 from typing import Any
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from cudabind.comm import Comm
 from cudabind.core import Buffer, Stream
 from cudabind.errors import Aborted, OutOfMemory, SnapshotError, Timeout
-from cudabind.train.worker_group import guarding
+from cudabind.train.worker_group import guard_for
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -22,27 +22,56 @@ _MOST_BYTES_GATHERED = 32 << 20  # at a time, so that a snapshot needs little de
 _ALIGNMENT = 16  # of a row, so that it can be viewed in any dtype
 
 
-@contextmanager
-def aborting_at_timeout(comm: Comm | None) -> Iterator[None]:
-    """The other ranks go on with this block's collectives, which this rank's later ones would then meet."""
-    try:
-        yield
-    except Timeout as error:
-        if comm is not None and comm.size > 1:
-            comm.abort(timeout=0, reason=repr(error))
-        raise
-
-
 class Peers:
+    """A solver without a communicator is rank 0 of 1."""
+
     def __init__(self, comm: Comm | None, stream: Stream, timeout: float | None) -> None:
-        self.comm, self.stream, self.timeout = comm, stream, timeout
+        self.comm: Any = comm
+        self.stream, self.timeout, self.guard = stream, timeout, None if comm is None else guard_for(comm)
         self.rank, self.size = (0, 1) if comm is None else (comm.rank, comm.size)
+        self.bytes_sent = 0
+
+    @property
+    def shared(self) -> bool:
+        return self.size > 1
+
+    def require_own_thread(self) -> None:
+        if self.guard is not None and guard_for(self.comm) is None:
+            raise ValueError("under NCCL, a worker's solver must be used on that worker's own thread")
+
+    def abort(self, error: BaseException) -> None:
+        """The other ranks go on with collectives that this rank's later ones would meet."""
+        if self.shared:
+            self.comm.abort(timeout=0, reason=repr(error))
+
+    @contextmanager
+    def aborting_at_timeout(self) -> Iterator[None]:
+        try:
+            yield
+        except Timeout as error:
+            self.abort(error)
+            raise
+
+    # In a step
+
+    def together(self, stream: Stream | None = None) -> AbstractContextManager[None]:
+        return nullcontext() if self.guard is None or (stream or self.stream).capturing else self.guard
+
+    def count(self, whole: Buffer, rounds: int = 1) -> None:
+        """What one rank sends round a ring: all of a buffer but its own part, each way that it goes."""
+        self.bytes_sent += rounds * whole.nbytes * (self.size - 1) // self.size
+
+    def all_reduce(self, buffer: Buffer, out: Buffer, scale: Buffer | None, stream: Stream) -> None:
+        with self.together(stream):
+            self.comm.all_reduce(buffer, out=out, scale=scale, stream=stream)
+        self.count(buffer, 2)
+
+    # Between steps. Every call is collective, and waits.
 
     def _all_gather(self, own: Buffer) -> Buffer:
         """A row from each rank."""
-        assert self.comm is not None
         out = self.stream.device.empty((self.size, *own.shape), own.dtype, self.stream)
-        with guarding(self.comm):
+        with self.together():
             self.comm.all_gather(own, out=out, stream=self.stream)
         return out
 
@@ -108,7 +137,7 @@ class Peers:
     def barrier(self, ends_a_stop: bool = False) -> None:
         """After a stop, a rank that a signal then ends aborts the communicator. That can fail the others'
         wait for this barrier, but for nothing before it."""
-        with suppress(Aborted) if ends_a_stop else nullcontext(), aborting_at_timeout(self.comm):
+        with suppress(Aborted) if ends_a_stop else nullcontext(), self.aborting_at_timeout():
             self._on_every_host(np.zeros(1, np.uint8))
 
     def require_same(self, settings: Mapping[str, object]) -> None:

@@ -1,23 +1,21 @@
 """Keeps the ranks' copies of a model the same. Calls are collective, and wait, unless they say otherwise."""
 
+import copy
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from cudabind.comm import Comm
-from cudabind.core import Buffer, Stream
+from cudabind.core import Buffer
 from cudabind.train.checksums import Checksums
-from cudabind.train.distributed.peers import Peers, aborting_at_timeout
+from cudabind.train.distributed.peers import Peers
 from cudabind.train.model import Model, framework_of, untrained_of, weights_of
-from cudabind.train.worker_group import guarding
 
 
 class Replicas:
-    def __init__(self, model: Model, stream: Stream, comm: Comm, timeout: float | None) -> None:
-        self._model, self._stream, self._comm, self._timeout = model, stream, comm, timeout
-        self._peers, self._checksums = Peers(comm, stream, timeout), Checksums(stream)
-        # For comparisons in the middle of a run, which the communicator's timeout bounds, not the solver's.
-        self.patient = Peers(comm, stream, None)
+    def __init__(self, model: Model, peers: Peers) -> None:
+        self._model, self._peers, self._stream = model, peers, peers.stream
+        self._checksums, self.patient = Checksums(peers.stream), copy.copy(peers)
+        self.patient.timeout = None  # in the middle of a run, where only the communicator's bounds a wait
         self._drifted: str | None = None
         self.replaced: list[tuple[Buffer, Buffer]] = []  # a buffer, and what `settle` has replaced in it
 
@@ -42,19 +40,19 @@ class Replicas:
         self._peers.require_same({**settings, **layout, **factors})
         self._broadcast((parameters.weights, *extra.values()), 0)
         # The model's kernels load in the first step, which would wait for a pending collective.
-        self._stream.synchronize(self._timeout)
+        self._stream.synchronize(self._peers.timeout)
 
     def _broadcast(self, buffers: Iterable[Buffer], root: int) -> None:
         for buffer in buffers:
             if buffer.size:
-                with guarding(self._comm):
-                    self._comm.broadcast(buffer, root, stream=self._stream)
+                with self._peers.together():
+                    self._peers.comm.broadcast(buffer, root, stream=self._stream)
         framework_of(self._model)._weights_changed()
 
     def _differing(self, untrained: Mapping[str, Buffer], peers: Peers) -> dict[str, Buffer]:
         """Of the weights and of `untrained`. One whose size follows a rank's own batches is left out."""
         buffers = {**weights_of(self._model), **untrained}
-        with aborting_at_timeout(self._comm):
+        with peers.aborting_at_timeout():
             sums = self._checksums.of(buffers, peers.timeout)
             own = {name: (it.nbytes, sum) for (name, it), sum in zip(buffers.items(), sums, strict=True)}
             first, *others = peers.from_every_rank(own)
@@ -94,7 +92,7 @@ class Replicas:
             return False
         trained = self._peers.from_every_rank(had_rows)
         root = trained.index(any(trained))
-        if ending and had_rows and self._comm.rank != root:
+        if ending and had_rows and self._peers.rank != root:
             self.replaced = [(each, self._stream.upload(each)) for each in differing.values()]
         self._broadcast(differing.values(), root)
         return root != 0
@@ -106,7 +104,7 @@ class Replicas:
     def as_rank_0(self) -> Iterator[None]:
         """In the block, every rank has rank 0's weights and buffers. Then it gets its own back."""
         differing = self._differing(untrained_of(self._model), self.patient).values()
-        with self._restoring(differing if self._comm.rank else ()):
+        with self._restoring(differing if self._peers.rank else ()):
             self._broadcast(differing, 0)
             self._stream.synchronize()  # an evaluation may load kernels
             yield

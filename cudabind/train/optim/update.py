@@ -7,7 +7,6 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from cudabind.comm import Comm
 from cudabind.core import Buffer, Stream
 from cudabind.train.optim.kernels import (
     APPLY_RULE,
@@ -45,7 +44,8 @@ RESCALE = for_each_real(_RESCALE, _rescale)
 
 
 class Ranks(Protocol):
-    comm: Comm
+    rank: int
+    size: int
 
     def all_reduce(self, buffer: Buffer, out: Buffer, scale: Buffer | None, stream: Stream) -> None: ...
 
@@ -71,10 +71,10 @@ class Update:
     ) -> None:
         self.parameters, self.stream, self.iter_size, self.timeout = parameters, stream, iter_size, timeout
         self.rate: Callable[[int], float] = optimizer.rate  # of an iteration
-        self._lr, self.results, self._traffic = optimizer.lr, results, sharded_over
+        self._lr, self.results, self._ranks = optimizer.lr, results, sharded_over
         device, dtype = stream.device, parameters.dtype
         self.sharded = sharded_over is not None
-        rank, size = (0, 1) if sharded_over is None else (sharded_over.comm.rank, sharded_over.comm.size)
+        rank, size = (0, 1) if sharded_over is None else (sharded_over.rank, sharded_over.size)
         weights, grads = (each[rank] for each in parameters.in_parts(size))
         self.part = slice(rank * weights.size, (rank + 1) * weights.size)
         self._kernels = [each[dtype.name] for each in (MEASURE, APPLY_RULE, RESCALE)]
@@ -135,8 +135,8 @@ class Update:
         measure, stream = self._kernels[0], self.stream
         rest = *self._before_loss, *typed(loss), *typed(count), *self._after_loss
         stream.launch(measure, *self._over_gradient, *rest)
-        if self._traffic is not None and self._summary is not None:
-            self._traffic.all_reduce(self._summary, self._summary, None, stream)
+        if self._ranks is not None and self._summary is not None:
+            self._ranks.all_reduce(self._summary, self._summary, None, stream)
             stream.launch(measure, *self._over_summary, *rest)
         self._apply()
 

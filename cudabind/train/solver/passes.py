@@ -27,7 +27,7 @@ class Passes:
         self.repeats = self.iter_size == 1 and not watched and update.capturable  # a step may, whole
         self._direct = self.repeats and runner is None  # the update takes the one pass's loss and count
         self.fused = self._direct  # and is in its graph
-        guard = None if runner is None else runner.traffic.guard
+        guard = None if runner is None else runner.peers.guard
         self.of_model, self._ending = ModelSegment(stream, model, guard, update.timeout), Segment(stream)
         count = getattr(model, "loss_count", None)
         self._loss_count = None if count is None else require_scalar(count, "loss_count", whole=True)

@@ -19,9 +19,8 @@ from cudabind.train.data.peekable import PeekableBatches, require_delivery
 from cudabind.train.data.sources.same_rows import require_own_rows
 from cudabind.train.distributed.exchanges.gradients import AverageGradients
 from cudabind.train.distributed.exchanges.replica import Exchange, ExchangeRunner
-from cudabind.train.distributed.peers import Peers, aborting_at_timeout
+from cudabind.train.distributed.peers import Peers
 from cudabind.train.distributed.replicas import Replicas
-from cudabind.train.distributed.traffic import Traffic
 from cudabind.train.model import Evaluating, Model, framework_of
 from cudabind.train.optim.results import Results
 from cudabind.train.optim.rules import Optimizer
@@ -143,17 +142,14 @@ class Solver:
         )
         self._stop_requests = StopRequests(cancel, signals, Pace(self._results))
         exchange = AverageGradients() if exchange is None and comm is not None and comm.size > 1 else exchange
-        self._traffic = traffic = None if comm is None or exchange is None else Traffic(comm)
-        self._shared = traffic is not None and traffic.shared
-        sharded_over = traffic if getattr(exchange, "sharded", False) else None
+        self._peers = peers = Peers(comm, stream, timeout)
+        self._shared, sharded_over = peers.shared, peers if getattr(exchange, "sharded", False) else None
         make, watched = optimizer._update_for(model) or Update, self._hooks.watch_gradients
         update: Update = make(
             model.parameters, optimizer, stream, iter_size, self._results, sharded_over, timeout
         )
-        self._update, self._peers = update, Peers(comm, stream, timeout)
-        runner = None
-        if exchange is not None and traffic is not None:
-            runner = ExchangeRunner(exchange, traffic, update, bool(graphs) and can_capture(stream), watched)
+        self._update, capturing = update, bool(graphs) and can_capture(stream)
+        runner = None if exchange is None else ExchangeRunner(exchange, peers, update, capturing, watched)
         self._runner, self._passes = runner, Passes(model, update, runner, watched)
         self._segment = self._passes.of_model
         this = weakref.proxy(self)  # a cycle would keep a dropped solver's memory
@@ -161,7 +157,7 @@ class Solver:
             this.iteration, this.max_iter, this._call_ends_at or 0
         )
         if comm is not None:
-            self._replicas = Replicas(model, stream, comm, timeout)
+            self._replicas = Replicas(model, peers)
         self._evaluation = Evaluation(cast(Evaluating, model), stream, self._segment)
         self._state = State(model, update, runner, self._peekable, self._peers)
         self._state.extras.callbacks = callbacks
@@ -411,7 +407,7 @@ class Solver:
         Padding and each step's control all-reduce count. The start-up, snapshots, comparisons of the replicas
         and NCCL's own framing do not.
         """
-        return 0 if self._traffic is None else self._traffic.bytes_sent
+        return self._peers.bytes_sent
 
     def stop(self) -> None:
         """End the `step` or `solve` that is under way, or else the next. Never waits, and is thread-safe."""
@@ -460,7 +456,7 @@ class Solver:
         if (runner := self._runner) is None or not (asked or runner.unsettled):
             return
         with self._framework._solver_call():
-            with aborting_at_timeout(self.comm):
+            with self._peers.aborting_at_timeout():
                 self._state.wait_for_copy()
                 self._refresh_model()
                 for watch in self._watches:  # which know the cause of a difference between the ranks
@@ -587,7 +583,7 @@ class Solver:
         self._require_all_ranks("a snapshot")
         if self._passes.count:
             raise ValueError("a snapshot cannot be taken in the middle of a step")
-        with self._framework._solver_call(), unhurried(together=True), aborting_at_timeout(self.comm):
+        with self._framework._solver_call(), unhurried(together=True), self._peers.aborting_at_timeout():
             if self._hooks.users_have("on_result"):  # which may yet change the model
                 self.synchronize()
             self._refresh_model()
@@ -634,7 +630,7 @@ class Solver:
         self._require_all_ranks("restoring")
         if self._stepping and (self._passes.count or self._peekable.held is not None):
             raise ValueError("a snapshot cannot be restored in the middle of a step")
-        with self._framework._solver_call(), aborting_at_timeout(self.comm):
+        with self._framework._solver_call(), self._peers.aborting_at_timeout():
             self._refresh_model()
             self._state.restore(source, weights_only, seek)
             self._framework._weights_changed()
@@ -651,8 +647,7 @@ class Solver:
 
     def _require_usable(self) -> None:
         self._require_open()
-        if self._traffic is not None:
-            self._traffic.require_own_thread()
+        self._peers.require_own_thread()
 
     def _require_all_ranks(self, what: str) -> None:
         self._require_usable()

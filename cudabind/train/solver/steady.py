@@ -55,7 +55,7 @@ class SteadySteps:
     ) -> None:
         self._passes, self._batches, self._results, self._runner = passes, batches, update.results, runner
         self._segment, self._quiet_steps = passes.of_model, quiet_steps
-        self._guard = None if runner is None else runner.traffic.guard  # for workers that exchange by NCCL
+        self._guard = None if runner is None else runner.peers.guard  # for workers that exchange by NCCL
         self._core = group.core if (group := this_thread.group) is not None and group.size > 1 else None
         self._has_timeout = update.timeout is not None
         self._preparable: tuple[Hashable, Graph] | None = None  # of the step under way
@@ -101,11 +101,11 @@ class SteadySteps:
         try:
             if runner is not None:
                 runner.control.owed, runner.unsettled = False, True
-                runner.traffic.bytes_sent += step.bytes_sent
+                runner.peers.bytes_sent += step.bytes_sent
             self._results.add_after(batches.flush, step.sequence)
         except BaseException as error:
             if runner is not None:
-                runner.abort_if_shared(error)
+                runner.peers.abort(error)
             self._passes.discard()
             raise
         if slot is not None:
@@ -158,7 +158,7 @@ class SteadySteps:
         return True
 
     def _counts(self) -> tuple[int, int]:
-        sent = 0 if self._runner is None else self._runner.traffic.bytes_sent
+        sent = 0 if self._runner is None else self._runner.peers.bytes_sent
         return sent, 0 if self._guard is None else self._guard.barriers_passed
 
     @property
@@ -175,7 +175,7 @@ class SteadySteps:
     def break_promise(self, error: BaseException) -> None:
         """A collective that counts on this worker must not wait on its device while a handler runs."""
         if self._runner is not None and self._guard is not None and not self._guard.withdraw_promise():
-            self._runner.abort_if_shared(error)
+            self._runner.peers.abort(error)
 
     def leave_core(self) -> None:
         if self._core is not None:

@@ -106,8 +106,7 @@ class Weighting:
         self._count, self._grads, self._stream, self._iter_size = count, parameters.grads, stream, iter_size
         self._control = None if runner is None else runner.control
         self._counts = device.empty(2, "float64", stream)
-        comm = None if runner is None else runner.traffic.comm
-        self._ranks, self._rank = (1, 0) if comm is None else (comm.size, comm.rank)
+        self._ranks, self._rank = (1, 0) if runner is None else (runner.peers.size, runner.peers.rank)
         self._told = device.zeros(1 + TOLD, "float64", stream) if runner is None else runner.control.counts
         self._heard = self._told if runner is None else runner.control.all_counts
         self._own, self._everyones = (device.zeros(1 + MOST_TERMS, "float64", stream) for _ in range(2))
@@ -119,7 +118,7 @@ class Weighting:
         self._spans = _spans_by_group(parameters, runner.readiness.group_of if runner else {})
         self._weighed: dict[int, Event] = {it: device.event() for it in sorted(self._spans) if it >= 0}
         self._side = device.stream(_AHEAD, name="weighting") if self._weighed else stream
-        self._segment = Segment(self._side, guard=runner.traffic.guard if runner else None)
+        self._segment = Segment(self._side, guard=runner.peers.guard if runner else None)
         self._segment.enabled = self._control is not None and self._control.segment.enabled
         self.discard()
 

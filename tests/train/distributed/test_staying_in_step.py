@@ -127,7 +127,7 @@ def test_a_timeout_within_an_operation_of_all_ranks_aborts_them(crew, tmp_path, 
         solver.synchronize()
         member.meet()
         if member.rank == 0:
-            solver._peers.timeout = solver._replicas._peers.timeout = 0.01
+            solver._peers.timeout = 0.01
             with pytest.raises(cb.Timeout):
                 getattr(solver, operation)(*[tmp_path / "none"] * (operation == "restore"))
             with pytest.raises(cb.Aborted, match="Timeout"):

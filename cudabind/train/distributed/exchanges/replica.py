@@ -8,7 +8,7 @@ from typing import Final, Protocol
 from cudabind.comm import Comm
 from cudabind.core import Buffer, Event, Stream
 from cudabind.train.distributed.control import ControlAllReduce
-from cudabind.train.distributed.traffic import Traffic
+from cudabind.train.distributed.peers import Peers
 from cudabind.train.optim.parameters import Parameters
 from cudabind.train.optim.update import Update
 from cudabind.train.segments import STEPS_TO_CAPTURE, Segment
@@ -67,9 +67,9 @@ class Replica:
         share: `counted / all_counted`, in the parameters' dtype.
     """
 
-    def __init__(self, update: Update, control: ControlAllReduce, traffic: Traffic) -> None:
+    def __init__(self, update: Update, control: ControlAllReduce, peers: Peers) -> None:
         self.parameters: Final[Parameters] = update.parameters
-        self.comm: Final[Comm] = traffic.comm
+        self.comm: Final[Comm] = peers.comm
         self.stream: Final[Stream] = update.stream
         self.timeout: Final[float | None] = update.timeout
         self.rows: Final[Buffer] = control.rows
@@ -79,7 +79,7 @@ class Replica:
         self.share: Final[Buffer] = control.share
         self.optimizer_state: Final[Mapping[str, Buffer]] = update.state
         """Flat buffers, by slot."""
-        self._update, self._traffic, self._readiness = update, traffic, Readiness(update.stream)
+        self._update, self._peers, self._readiness = update, peers, Readiness(update.stream)
         self._segments: dict[Stream, Segment] = {}
         self._kept: dict[str, tuple[Buffer, bool]] = {}
         self._updates = 0  # in this step
@@ -110,29 +110,29 @@ class Replica:
         if not self._graphs:
             enqueue()
             return
-        stream, traffic = stream or self.stream, self._traffic
+        stream, peers = stream or self.stream, self._peers
         if (segment := self._segments.get(stream)) is None:
-            segment = self._segments[stream] = Segment(stream, guard=traffic.guard)
-        sent, updates = traffic.bytes_sent, self._updates
+            segment = self._segments[stream] = Segment(stream, guard=peers.guard)
+        sent, updates = peers.bytes_sent, self._updates
 
         def counted() -> tuple[int, int]:
             enqueue()
-            return traffic.bytes_sent - sent, self._updates - updates
+            return peers.bytes_sent - sent, self._updates - updates
 
         more_sent, more_updates = segment.run(key, counted)
-        traffic.bytes_sent, self._updates = sent + more_sent, updates + more_updates
+        peers.bytes_sent, self._updates = sent + more_sent, updates + more_updates
 
     def all_reduce(
         self, buffer: Buffer, *, scale: Buffer | None = None, stream: Stream | None = None
     ) -> None:
         """Enqueue the communicator's `all_reduce`, as a sum in place, and count it in `solver.bytes_sent`."""
-        self._traffic.all_reduce(buffer, buffer, self._needed(scale), stream or self.stream)
+        self._peers.all_reduce(buffer, buffer, self._needed(scale), stream or self.stream)
 
     def reduce_scatter(self, buffer: Buffer, *, out: Buffer, scale: Buffer | None = None) -> None:
         """Enqueue the communicator's `reduce_scatter`, as a sum, and count it in `solver.bytes_sent`."""
         with self.together():
             self.comm.reduce_scatter(buffer, out=out, scale=self._needed(scale), stream=self.stream)
-        self._traffic.count(buffer)
+        self._peers.count(buffer)
 
     def _needed(self, scale: Buffer | None) -> Buffer | None:
         """A lone rank's share is 1."""
@@ -142,15 +142,15 @@ class Replica:
         """Enqueue the communicator's `all_gather`, and count it in `solver.bytes_sent`."""
         with self.together():
             self.comm.all_gather(buffer, out=out, stream=self.stream)
-        self._traffic.count(out)
+        self._peers.count(out)
 
     def together(self, stream: Stream | None = None) -> AbstractContextManager[None]:
         """A block for a group or a call on `comm` itself, at which worker threads wait for each other."""
-        return self._traffic.around(stream or self.stream)
+        return self._peers.together(stream)
 
     def count_sent(self, nbytes: int) -> None:
         """Add to `solver.bytes_sent`, for a call that was made on `comm` itself."""
-        self._traffic.bytes_sent += nbytes
+        self._peers.bytes_sent += nbytes
 
     def watch(self, groups: Sequence[Sequence[str]]) -> None:
         """In `start`: ask to know when the gradients of each of these groups of parameters are complete."""
@@ -235,12 +235,10 @@ class Exchange(Protocol):
 class ExchangeRunner:
     """A solver's side of its exchange. `graphs` stays: all ranks must replay a collective, or none."""
 
-    def __init__(
-        self, exchange: Exchange, traffic: Traffic, update: Update, graphs: bool, watched: bool
-    ) -> None:
-        self.traffic, self.control = traffic, ControlAllReduce(traffic, update)
-        self.control.segment.enabled = graphs = graphs and traffic.comm.capturable
-        self._replica = Replica(update, self.control, traffic)
+    def __init__(self, exchange: Exchange, peers: Peers, update: Update, graphs: bool, watched: bool) -> None:
+        self.peers, self.control = peers, ControlAllReduce(peers, update)
+        self.control.segment.enabled = graphs = graphs and peers.comm.capturable
+        self._replica = Replica(update, self.control, peers)
         self.readiness, self.kept = self._replica._readiness, self._replica._kept
         self._sharing = exchange.start(self._replica)
         if not isinstance(self._sharing, Sharing):
@@ -259,7 +257,7 @@ class ExchangeRunner:
             if replica._updates != 1:
                 raise ValueError(f"an exchange must update once in a step, not {replica._updates} times")
         except BaseException as error:
-            self.abort_if_shared(error)
+            self.peers.abort(error)
             raise
         finally:
             replica._before_update = None
@@ -269,11 +267,6 @@ class ExchangeRunner:
         """Whether this step is going to enqueue what every other with so many rows does."""
         is_settled = self._sharing._is_uniform and self._steps >= STEPS_TO_CAPTURE
         return is_settled and self.control.has_told(rows)
-
-    def abort_if_shared(self, error: BaseException) -> None:
-        """The other ranks have part of this step, and cannot take it back."""
-        if self.control.shared:
-            self.traffic.comm.abort(timeout=0, reason=repr(error))
 
     def settle(self) -> bool:
         self.unsettled = False
