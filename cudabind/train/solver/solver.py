@@ -133,6 +133,7 @@ class Solver:
         """The iteration at which `solve` ends. Can be set, alike on all ranks."""
         self._hooks = Hooks(callbacks := list(callbacks))
         self._stepping = self._broken_off = self._closed = self._alone = self._had_rows = False
+        self._closing = False  # whether it is to be closed once the call under way has ended
         self._unfinished = False  # whether there have been steps since the last `on_finish`
         self._watches: list[Watch] = []
         self._call_ends_at: int | None = None  # for `step`
@@ -694,8 +695,10 @@ class Solver:
                 self._broken_off = False
             finally:
                 self._stepping = False
-                if self._shared and not self._closed:
+                if self._shared:
                     self._replicas.replaced.clear()
+                if self._closing:
+                    self.close()
         if intake.stopped:
             self._stop_requests.end_worker()
         return taken
@@ -709,9 +712,8 @@ class Solver:
                 taken += 1 + repeated
         except BaseException as error:
             with suppress(Error):  # it would only hide the cause
-                if not self._closed:
-                    steady.break_promise(error)
-                if not self._closed and isinstance(error, Exception):  # or it could wait for the others
+                steady.break_promise(error)
+                if isinstance(error, Exception):  # or it could wait for the others
                     intake.flush()
             raise
         finally:
@@ -723,12 +725,16 @@ class Solver:
     def close(self) -> None:
         """Release the graphs and the optimizer's state, but nothing that was passed in.
 
-        It waits only for a snapshot that is being written.
+        It waits only for a snapshot that is being written. During `step` or `solve`, as from a callback or
+        another thread, it stops that call as `stop` does, and takes effect at its end.
 
         Raises:
             SnapshotError: That write failed.
         """
-        if self._closed:
+        self._closing = True
+        if self._stepping:
+            self.stop()
+        if self._closed or self._stepping:
             return
         with ExitStack() as closing:
             closing.callback(lambda: self._stop_requests.close(sys.exception()))

@@ -41,6 +41,21 @@ class Midstep(train.Callback):
         self.finishes.append((solver.iteration, solver.stopped))
 
 
+@pytest.mark.parametrize("thread", ["its own", "another"])
+def test_closing_in_a_step_stops_the_call_and_takes_effect_at_its_end(stream, thread):
+    def close_from_another(solver):
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(solver.close).result(PATIENCE)
+
+    model = Regression(stream)
+    closing = Midstep(3, train.Solver.close if thread == "its own" else close_from_another)
+    solver = train.Solver(model, endless(stream), SGD, stream=stream, callbacks=[closing])
+    assert (solver.step(10), closing.finishes) == (4, [(4, True)])
+    np.testing.assert_allclose(model.weights(stream), after(4))
+    with pytest.raises(cb.Closed):
+        solver.step()
+
+
 def test_a_cancel_ends_the_step_and_holds_until_it_is_cleared(stream):
     cancel, model = threading.Event(), Regression(stream)
     callback = Midstep(4, lambda _: cancel.set())
