@@ -41,6 +41,7 @@ _STRICT = {
     "ignore_logger_methods": _LoggedOnce(),  # its name in torch 2.10
     "side_effect_replay_policy": "info",
     "record_runtime_overhead": False,
+    "use_lamba_guard_for_object_aliasing": False,  # so spelled. The same guard in C++ is quicker.
     "suppress_errors": False,
     "allow_rnn": True,
 }
