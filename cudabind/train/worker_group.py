@@ -42,13 +42,9 @@ class Levels(dict[int, float]):
                     self._wakeups[other].set()
 
     def wait(self, comm: Comm, wanted: float) -> None:
-        if self.least < wanted:
-            try:
-                self._wait(comm, wanted)
-            finally:
-                self._waiting.pop(comm.rank, None)
+        if self.least >= wanted:
+            return
 
-    def _wait(self, comm: Comm, wanted: float) -> None:
         def all_came(seconds: float) -> bool:
             if not (came := self._sleep(comm.rank, wanted, seconds)):
                 comm.raise_if_failed()
@@ -63,6 +59,8 @@ class Levels(dict[int, float]):
             cause = f"worker {late} was not ready in {comm.timeout:g} s"
             comm.abort(timeout=0, reason=cause)  # the counts are out of step from here on
             raise Late(cause) from None
+        finally:
+            self._waiting.pop(comm.rank, None)
 
     def _sleep(self, rank: int, wanted: float, seconds: float) -> bool:
         self._waiting[rank] = wanted

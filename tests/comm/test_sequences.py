@@ -73,7 +73,8 @@ def test_a_group_around_a_sequence_is_refused(device, stream):
 
 
 @pytest.mark.crews("stand-in", "processes")
-def test_polling_an_event_behind_a_mark_leaves_the_graphs_later_collective_its_deadline(crew):
+@pytest.mark.parametrize("followed", [False, True])
+def test_polling_an_event_behind_a_mark_leaves_the_graphs_later_collective_its_deadline(crew, followed):
     def work(member):
         comm, stream, other = member.join(), member.stream(), member.stream()
         buffer = comm.device.zeros(2, "float32")
@@ -89,9 +90,37 @@ def test_polling_an_event_behind_a_mark_leaves_the_graphs_later_collective_its_d
             other.wait(mark)
             event = other.record()
             event.synchronize()
+            if followed:
+                stream.replay(graph)
             cb.PreparedSequence().enqueue(poll=[event])
+            assert event.done()
             with pytest.raises(cb.Timeout, match="on rank 0 did not finish"):
                 stream.synchronize(PATIENCE)
         member.meet()
+
+    crew(2, work)
+
+
+@pytest.mark.crews("stand-in", "processes")
+def test_a_polled_event_that_an_abort_has_let_pass_reports_the_abort(crew):
+    """Also if its collective is not the stream's latest, and so is not asked after."""
+
+    def work(member):
+        comm, stream = member.join(), member.stream()
+        buffer = comm.device.zeros(2, "float32")
+        comm.all_reduce(buffer, stream=stream)
+        stream.synchronize()
+        member.meet()
+        if comm.rank == 0:
+            comm.all_reduce(buffer, stream=stream)
+            event = stream.record()
+            comm.all_reduce(buffer, stream=stream)
+            comm.abort()
+            with pytest.raises(cb.Aborted):
+                stream.synchronize(PATIENCE)
+            cb.PreparedSequence().enqueue(poll=[event])
+            with pytest.raises(cb.Aborted):
+                event.done()
+        member.part(comm)
 
     crew(2, work)

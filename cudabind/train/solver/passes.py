@@ -1,4 +1,4 @@
-"""Enqueues a step's forward and backward passes, and weights their gradients."""
+"""Enqueues a step's forward and backward passes, weights their gradients, and hands those on."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -22,7 +22,7 @@ class Passes:
 
     def __init__(self, model: Model, update: Update, runner: ExchangeRunner | None, watched: bool) -> None:
         stream, self.iter_size = update.stream, update.iter_size
-        self._model, self._update, self._stream, self._runner = model, update, stream, runner
+        self._model, self.update, self._stream, self.runner = model, update, stream, runner
         self._readiness = Readiness(stream) if runner is None else runner.readiness
         self.repeats = self.iter_size == 1 and not watched and update.capturable  # a step may, whole
         self._direct = self.repeats and runner is None  # the update takes the one pass's loss and count
@@ -47,7 +47,7 @@ class Passes:
 
     def use_graphs(self, wanted: Graphs) -> None:
         self.of_model.use_graphs(wanted)
-        self._ending.enabled = bool(wanted) and can_capture(self._stream) and self._update.capturable
+        self._ending.enabled = bool(wanted) and can_capture(self._stream) and self.update.capturable
         self._ending.clear()
 
     def unfuse(self) -> None:
@@ -71,18 +71,18 @@ class Passes:
 
     def _count(self, rows: int) -> None:
         """Ahead of the last pass, so that its gradients can be weighted as they come."""
-        if self._runner is None:
+        if self.runner is None:
             return
         if self.counted:
-            self._runner.control.require_rows(rows)
+            self.runner.control.require_rows(rows)
         else:
             self.counted, self._readiness.marks = True, {}
-            self._runner.control.count(rows)
+            self.runner.control.count(rows)
 
     def _change_unit(self, rows: float) -> None:
         """So that a short batch counts by its rows. Full batches need no pass for that."""
         if self._unit and self._unit != rows and self._weighting is None:
-            self._update.rescale(self._unit / rows)
+            self.update.rescale(self._unit / rows)
             self._readiness.marks = {}
         self._unit = rows
 
@@ -90,38 +90,35 @@ class Passes:
         parameters, marks = self._model.parameters, self._readiness.begin()
         try:
             parameters._listener = self._readiness.note if self._readiness.group_of else None
-            self._splitting._splits_loss = (
-                True  # only here: whoever else calls the model gets its whole gradient
-            )
+            # Only here: whoever else calls the model gets its whole gradient.
+            self._splitting._splits_loss = True
             loss = require_scalar(
                 self._model.forward_backward(self._stream, batch), "forward_backward's loss"
             )
         finally:
             parameters._listener, self._splitting._splits_loss = None, False
         if self.fused:
-            self._update.enqueue(loss, self._loss_count)
+            self.update.enqueue(loss, self._loss_count)
         else:
             weight = 1 if self._direct else self._loss_count or rows_of(batch)
-            add_mean(self._stream, self._update.loss_tally, loss, weight)
+            add_mean(self._stream, self.update.loss_tally, loss, weight)
         return marks
 
-    def finish(self) -> bool:
-        """Make the gradient `iter_size` times its mean. Return False if the update is enqueued too."""
+    def finish(self, gradients_ready: Callable[[], object] | None) -> None:
+        """Make the gradient `iter_size` times its mean, exchange it, and update."""
         if self._direct and self.rows:
             if not self.fused:
-                self._update.enqueue(self._update.loss_tally[:1], self._loss_count)
-            return False
+                self.update.enqueue(self.update.loss_tally[:1], self._loss_count)
+            return
         self._change_unit(self.rows / self.iter_size)
         self._count(self.rows)
         if self._weighting is not None:
-            self._weighting.finish(self._had_last_pass, self._readiness, self._update.loss_tally)
-        return True
-
-    def update(self, gradients_ready: Callable[[], object] | None) -> None:
-        """Without an exchange, which would do this itself."""
+            self._weighting.finish(self._had_last_pass, self._readiness, self.update.loss_tally)
+        if self.runner is not None:
+            return self.runner.step(gradients_ready)
         if gradients_ready is not None:
             gradients_ready()
-        self._ending.run("update", self._update.enqueue)
+        self._ending.run("update", self.update.enqueue)
 
     def reset(self) -> None:
         self.count = self.rows = self._unit = 0
@@ -129,15 +126,17 @@ class Passes:
 
     def discard(self) -> None:
         """What a broken step left behind must not be added into the next."""
-        counted = self.counted and self._runner is not None and self._runner.control.shared
+        counted = self.counted and self.runner is not None and self.runner.control.shared
         self.reset()
         self.counted = counted  # the other ranks do not count again
         with suppress(Error):
             if self._weighting is not None:
                 self._weighting.discard()
-            self._update.start_afresh(self._update.results.enqueued)
+            self.update.start_afresh(self.update.results.enqueued)
 
     def close(self) -> None:
         self.use_graphs(False)
         if self._weighting is not None:
             self._weighting.close()
+        if self.runner is not None:
+            self.runner.close()

@@ -163,11 +163,8 @@ class Solver:
         self._state = State(model, update, runner, self._peekable, self._peers)
         self._state.extras.callbacks = callbacks
         self._in_lockstep = runner is not None and self._shared and runner.in_lockstep
-        control = runner.control if runner is not None and self._shared else None
-        self._intake = Intake(self._peekable, self._passes, self._stop_requests, control, self._peers)
-        self._steady = SteadySteps(
-            self._passes, self._peekable, update, runner, lambda after, most: this._quiet_steps(after, most)
-        )
+        self._intake = Intake(self._peekable, self._passes, self._stop_requests, peers)
+        self._steady = SteadySteps(self._passes, self._peekable, lambda *ahead: this._quiet_steps(*ahead))
         self.graphs = graphs
         settings = {
             "the optimizer": optimizer,
@@ -289,12 +286,7 @@ class Solver:
             return False
         self._state.wait_for_copy()
         try:
-            if passes.finish():
-                gradients_ready = self._gradients_ready if self._hooks.watch_gradients else None
-                if self._runner is None:
-                    passes.update(gradients_ready)
-                else:
-                    self._runner.step(gradients_ready)
+            passes.finish(self._gradients_ready if self._hooks.watch_gradients else None)
             self._framework._weights_changed(self._update.finite)
         except BaseException:
             passes.discard()
@@ -746,8 +738,6 @@ class Solver:
     def _release(self) -> None:
         self._closed = True
         self._passes.close()
-        if self._runner is not None:
-            self._runner.close()
         self._results.close()
         self._intake.close()
         self._runner = None

@@ -11,8 +11,6 @@ from typing import NamedTuple
 from cudabind.core import Graph, PreparedSequence
 from cudabind.train.batches import Batch, Flat, flatten, rows_of
 from cudabind.train.data.peekable import PeekableBatches
-from cudabind.train.distributed.exchanges.replica import ExchangeRunner
-from cudabind.train.optim.update import Update
 from cudabind.train.solver.passes import Passes
 from cudabind.train.worker_group import StepSize, this_thread
 
@@ -46,13 +44,9 @@ class SteadySteps:
     """
 
     def __init__(
-        self,
-        passes: Passes,
-        batches: PeekableBatches,
-        update: Update,
-        runner: ExchangeRunner | None,
-        quiet_steps: Callable[[int, float], int],
+        self, passes: Passes, batches: PeekableBatches, quiet_steps: Callable[[int, float], int]
     ) -> None:
+        update, runner = passes.update, passes.runner
         self._passes, self._batches, self._results, self._runner = passes, batches, update.results, runner
         self._segment, self._quiet_steps = passes.of_model, quiet_steps
         self._guard = None if runner is None else runner.peers.guard  # for workers that exchange by NCCL

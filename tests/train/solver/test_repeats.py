@@ -3,12 +3,14 @@
 from contextlib import contextmanager
 from functools import partial
 from itertools import islice
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import cudabind as cb
 from cudabind import train
+from cudabind.train.data.prefetch.feeds import Feed
 from cudabind.train.data.sources import rows as orders
 from support.repeats import counting_repeats, let_uploads_arrive, with_repeats
 from support.rules import samples
@@ -70,7 +72,23 @@ def test_any_order_and_any_calls_equal_eager_steps(stream, repeats, monkeypatch,
             return outcome(solver), taken, asked, history.steps
 
     assert run(True) == run(False)
-    assert len(repeats) > 10
+    assert len(repeats) > 10 or given["depth"] == 1  # whose one upload may or may not have arrived
+
+
+def test_a_call_for_each_step_takes_its_batch_as_repeated_steps_do(stream, repeats):
+    def run(graphs):
+        with solving(stream, [], graphs) as solver:
+            solver.step(20)
+            with mock.patch.object(Feed, "wait", autospec=True, side_effect=Feed.wait) as anew:
+                for _ in range(20):
+                    solver.step()
+            kept = [next(solver.batches) for _ in range(2)]
+            for _ in range(20):
+                solver.step()
+            return anew.call_count, outcome(solver), [stream.download(x).tobytes() for x, _ in kept]
+
+    (repeated, *same), (eager, *expected) = run(True), run(False)
+    assert (repeated, eager, same) == (0, 20, expected)
 
 
 def stop_on_the_loss(solver):
