@@ -43,15 +43,18 @@ _turns = weakref.WeakValueDictionary[int, _Turns]()
 class Pass:
     """One pass over an iterable. An exception may cost it one batch, none, or all that are left.
 
-    Its batch 0 follows the `unwanted` ones, and begins at `place` in the epoch's order.
+    Its batch 0 follows the `unwanted` ones, and begins at `place` in the epoch's order. Where there are
+    epochs, it must have `length` batches from there on.
     """
 
-    def __init__(self, batches: Iterable[object], epoch: int, place: int = 0, unwanted: int = 0) -> None:
+    def __init__(
+        self, batches: Iterable[object], epoch: int, length: int | None, place: int, unwanted: int
+    ) -> None:
         self._batches = batches  # so that its id stays its own
         shared = isinstance(batches, Iterator) or getattr(batches, "persistent_workers", False)
         self._turns = _turns.setdefault(id(batches), _Turns()) if shared else _Turns()
         self._fails_by_the_batch = data_loaders.fails_by_the_batch(batches)
-        self.epoch, self.place, self.taken = epoch, place, -unwanted
+        self.epoch, self.length, self.place, self.taken = epoch, length, place, -unwanted
         self._unwanted = unwanted
         self.broken = False  # it has raised, and is known to have lost its place
         self._failed_at: int | None = None  # the latest value of `taken` that raised
@@ -188,10 +191,11 @@ class IterableSource(Internals):
             data_loaders.set_epoch(batches, epoch)
         if self._seeded:
             data_loaders.set_generators(batches, self.seed, self.rank, epoch)
-        if not place or self._order is None:
-            return Pass(batches, epoch)
-        rest, unwanted = data_loaders.rest_of(batches, self._order, place)
-        return Pass(rest, epoch, place, unwanted)
+        length, unwanted = self.batches_per_epoch, 0
+        if place and self._order is not None:
+            batches, unwanted = data_loaders.rest_of(batches, self._order, place)
+            length = length and self._order.batches_from(place)
+        return Pass(batches, epoch, length, place, unwanted)
 
     def _locate(self, index: int) -> tuple[int, int, int]:
         """As `Order.locate`."""
@@ -200,17 +204,12 @@ class IterableSource(Internals):
         epoch, step = divmod(index, self.batches_per_epoch) if self.batches_per_epoch else (0, index)
         return epoch, 0, step
 
-    def _batches_in(self, current: Pass) -> int | None:
-        if self.batches_per_epoch and current.place and self._order is not None:
-            return self._order.batches_from(current.place)
-        return self.batches_per_epoch
-
     def _batch(self, index: int) -> object:
         batches, current, length = self._batches, self._pass, self.batches_per_epoch
         if batches is None or current is None:
             raise Closed("the IterableSource is closed")
         epoch, place, step = self._locate(index)
-        if epoch > current.epoch and current.taken == self._batches_in(current) and not current.broken:
+        if epoch > current.epoch and current.taken == current.length and not current.broken:
             self._finish(current)
         if self._form is None or (self._epochs is not None and epoch >= self._epochs):
             return END
@@ -224,16 +223,12 @@ class IterableSource(Internals):
         batch = current.take() if self._skip_to(current, step) else END
         if batch is END and length:
             raise self._wrong_length(current)
-        if place and batch is not END and self._has_no_rows(index):
-            return self._form.without_rows(batch)
+        if place and batch is not END and (order := self._order) is not None:
+            first = order.place_of(index)[1]
+            # The rest of an epoch may leave a rank's last batch without rows.
+            if first + (order.rank - first) % order.size >= order.rows:
+                return self._form.without_rows(batch)
         return batch
-
-    def _has_no_rows(self, index: int) -> bool:
-        """As the rest of an epoch may leave a rank's last batch."""
-        if (order := self._order) is None:
-            return False
-        place = order.place_of(index)[1]
-        return place + (order.rank - place) % order.size >= order.rows
 
     def _pass_with(self, batches: Iterable[object], current: Pass, epoch: int, place: int, step: int) -> Pass:
         anew = (epoch, place) != (current.epoch, current.place) or step < current.taken or current.broken
@@ -269,7 +264,7 @@ class IterableSource(Internals):
         return True
 
     def _finish(self, current: Pass) -> None:
-        length = self._batches_in(current) or 0
+        length = current.length or 0
         if not self._skip_to(current, length) or (current.taken == length and current.take() is not END):
             raise self._wrong_length(current)
 
