@@ -9,11 +9,10 @@ import signal
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -113,20 +112,15 @@ def require_unchanged(files: Sequence[WatchedFile]) -> None:
 def _expose_mapped_writes(path: Path) -> None:
     """A write through a mapping sets the file's time only if its page is clean, so make all of them that."""
     with suppress(OSError), open(path, "rb") as file:
-        if _may_have_a_writer(file.fileno()):
-            os.fdatasync(file.fileno())
-
-
-def _may_have_a_writer(descriptor: int) -> bool:
-    """Linux grants a read lease only on a file that nobody has open or mapped for writing."""
-    try:
-        # A writer that comes in this instant would otherwise end this process with SIGIO.
-        fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)
-        fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)
-    except OSError:
-        return True
-    fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_UNLCK)
-    return False
+        try:
+            # A writer that comes in this instant would otherwise end this process with SIGIO.
+            fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)
+            # Linux grants a read lease only on a file that nobody has open or mapped for writing.
+            fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+        except OSError:
+            os.fdatasync(file)
+        else:
+            fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_UNLCK)
 
 
 def _descriptors_from(guess: int) -> Iterator[int]:
@@ -168,9 +162,6 @@ class MappedRows:
         self._raw = table.view(f"S{array.itemsize}")
         self._gather = RowGather([self._raw])
 
-    def __len__(self) -> int:
-        return len(self._array)
-
     def tasks(self, rows: Numbers, out: NDArray[Any], places: Numbers) -> list[Task]:
         return [partial(self._read, rows, out, places)]
 
@@ -202,8 +193,7 @@ class Reader(Protocol):
         """Functions that may run at once, and together set `out[places]` to these rows."""
 
 
-@dataclass(frozen=True)
-class Part:
+class Part(NamedTuple):
     """A field's rows in one file."""
 
     name: str
