@@ -3,7 +3,6 @@
 import os
 import threading
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
 from typing import Any, cast
 
 from cudabind.train.checks import at_least
@@ -136,7 +135,7 @@ class Feeding:
             order = self._shuffle, self._seed, rank, size, self._epochs_of(data)
             return ArraySource(data, self._rows, *order, drop_last=self._drop_last)
         if is_function(data):
-            return self._as_source(_own(data, worker), rank, size)
+            return self._as_source(_own(data(worker)), rank, size)
         if size == 1 or self._is_sharded:
             return self._as_source(data, rank, size)
         with self._lock:
@@ -148,7 +147,7 @@ class Feeding:
         if _are_arrays(data):
             return ArraySource(data, max(batch_size, 1), epochs=1)
         if is_function(data):
-            data = _own(partial(_or_empty, data), worker)
+            data = () if (given := data(worker)) is None and worker.rank else _own(given)
             with self._lock:  # one object that it gives to several threads is read by one
                 data = () if any(data is each for each in self._tests) else data
                 self._tests.append(data)
@@ -161,12 +160,9 @@ class Feeding:
             cast(IterableSource, self._sharder.source).close()
 
 
-def _or_empty(function: Callable[[Worker], object], worker: Worker) -> object:
-    return () if (data := function(worker)) is None and worker.rank else data
-
-
-def _own(function: Callable[[Worker], object], worker: Worker) -> object:
-    if _are_arrays(data := function(worker)) and (has_columns(data) or data):
+def _own(data: object) -> object:
+    """Checks what a function has given for one worker."""
+    if _are_arrays(data) and (has_columns(data) or data):
         raise TypeError("a worker's own data must be a source or batches: put arrays in an ArraySource")
     require_data("a worker's own data", data, "a source or an iterable of batches")
     return data
