@@ -27,15 +27,11 @@ class Collation(NamedTuple):
 
 def sequences_in(outline: Any, path: str = "") -> Iterator[tuple[str, Sequence[Any]]]:
     """The outermost ones, apart from the batch itself, by their paths."""
-    if isinstance(outline, dict):
-        for key, each in outline.items():
+    if path and isinstance(outline, tuple | list):
+        yield path, outline
+    elif isinstance(outline, dict | tuple | list):
+        for key, each in outline.items() if isinstance(outline, dict) else enumerate(outline):
             yield from sequences_in(each, f"{path}[{key!r}]")
-    elif isinstance(outline, tuple | list):
-        if path:
-            yield path, outline
-        else:
-            for number, each in enumerate(outline):
-                yield from sequences_in(each, f"[{number}]")
 
 
 def lists_of_rows(first: Parts, collation: Collation) -> dict[str, Sequence[Any]]:

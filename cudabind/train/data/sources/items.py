@@ -72,9 +72,9 @@ class Columns:
             )
 
     def _named(self, data: Any, path: str) -> object:
-        if not has_columns(data):
+        names = list(data) if isinstance(data, Mapping) else _names_of(data)
+        if names is None:
             return self._add(_column(data, path), path)
-        names = list(data) if isinstance(data, Mapping) else _names_of(data) or []
         if len(set(names)) < len(names):
             raise ValueError(f"a table's columns need names of their own, but it has {names}")
         return {name: self._named(data[name], f"{path}[{name!r}]") for name in names}

@@ -219,9 +219,6 @@ def for_one_reader(source: Source) -> Source:
     if not (isinstance(source, RowSource) and is_ours and is_built_in(source)):
         return source
     own = copy.copy(source)
-    own._order, own._original = (
-        copy.copy(source._order),
-        source if source._original is None else source._original,
-    )
+    own._order, own._original = copy.copy(source._order), source._original or source
     source._copies.add(own)
     return own

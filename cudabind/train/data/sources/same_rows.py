@@ -31,8 +31,8 @@ def require_own_rows(source: Source | None, rank: int, from_every_rank: Callable
     """
     share = data_loaders.share_of(getattr(source, "_batches", None))
     shares = from_every_rank(share)
-    for each, (_, ways) in ((at, it) for at, it in enumerate(shares) if it):
-        if ways != len(shares):
+    for each, its in enumerate(shares):
+        if its and (ways := its[1]) != len(shares):
             raise ValueError(
                 f"rank {each}'s sampler splits its data {ways} ways, but there are {len(shares)} rank(s), "
                 "so rows would be lost or repeated"
