@@ -14,10 +14,8 @@ from cudabind.core import Buffer, Stream
 from cudabind.errors import SnapshotError
 from cudabind.train.distributed.peers import Arrays, Peers
 from cudabind.train.snapshots.packing import pack, require_packable, unpack
-from cudabind.train.user_code import is_users
 
 MODEL, OPTIMIZER, CALLBACK = "model", "optimizer", "callback "
-_OURS = f"{CALLBACK}cudabind."  # whose state is a record that training does not depend on
 
 States = dict[str, Arrays]
 
@@ -50,8 +48,8 @@ class Extras:
         return holders | _of_callbacks(self.callbacks)
 
     @property
-    def has_users_callbacks(self) -> bool:
-        return any(not name.startswith(_OURS) for name in _of_callbacks(self.callbacks))
+    def has_callback_state(self) -> bool:
+        return bool(_of_callbacks(self.callbacks))
 
     def when_attached(self, call: Callable[[], object]) -> None:
         """Once every callback's `on_attach` has run, which is where many make their state."""
@@ -103,15 +101,12 @@ class Extras:
         states, holders = ranks[0] | own, self._holders()
         if not weights_only and rank < len(ranks):
             for name in sorted(own.keys() - holders.keys()):
-                if not name.startswith(_OURS):
-                    _warn(
-                        f"{source} has state for the {name}, which this solver lacks: new snapshots omit it"
-                    )
+                _warn(f"{source} has state for the {name}, which this solver lacks: new snapshots omit it")
         for name, holder in holders.items():
             if weights_only and name != MODEL:
                 continue
             if name not in states:
-                if name.startswith(CALLBACK) and not name.startswith(_OURS):
+                if name.startswith(CALLBACK):
                     _warn(f"{source} has no state for the {name}, which keeps the state that it has now")
             elif name.startswith(CALLBACK) and self._after_attaching is not None:
                 self.when_attached(partial(_assign, source, holder, states[name]))
@@ -130,9 +125,8 @@ def _of_callbacks(callbacks: Iterable[Any]) -> dict[str, _Holder]:
         each = each._unwrapped()
         if hasattr(each, "state_dict") and hasattr(each, "load_state_dict"):
             kind = type(each).__name__
-            name = (CALLBACK if is_users(each.state_dict) else _OURS) + kind
-            seen[name] += 1
-            name += f" {seen[name]}" * (seen[name] > 1)
+            seen[kind] += 1
+            name = CALLBACK + kind + f" {seen[kind]}" * (seen[kind] > 1)
             holders[name] = _Holder(f"{kind}.state_dict()", each.state_dict, each.load_state_dict)
     return holders
 

@@ -90,9 +90,9 @@ class Snapshot:
             KeyError: The snapshot has no such state.
         """
         states = _within(CALLBACK, self.ranks[0].states)
-        if (packed := states.get(name, states.get(f"cudabind.{name}"))) is None:
+        if name not in states:
             raise KeyError(f"the snapshot has no state for a callback {name!r}, only for {list(states)}")
-        return unpack(packed)
+        return unpack(states[name])
 
     def write(self, path: str | os.PathLike[str]) -> None:
         """Write a file, and wait until it is on the disk.

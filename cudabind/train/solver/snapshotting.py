@@ -128,7 +128,7 @@ class Snapshots(Callback):
             self._claim(solver)
             # Rank 0's, so that a rank which cannot see the folder fails, rather than start afresh.
             latest = self._files.to_resume() if self._resume and not solver.rank else None
-        ranks = peers.unless_refused({"latest": latest, "stateful": extras.has_users_callbacks}, "{cause}")
+        ranks = peers.unless_refused({"latest": latest, "stateful": extras.has_callback_state}, "{cause}")
         if any(each["stateful"] for each in ranks):  # or a later callback's state would be a step behind
             solver._hooks.call_last("on_step_end", self)
         if (latest := ranks[0]["latest"]) is not None:
