@@ -6,29 +6,27 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
+from zlib_ng.zlib_ng import crc32, crc32_combine  # several times as fast as zlib's
 
 from cudabind.core import Stream
 from cudabind.errors import BadFile, OutOfMemory, SnapshotError, Unavailable
 from cudabind.files import Saving, TensorList, list_tensors, load_tensors, save_tensors
 from cudabind.train.distributed.peers import Arrays
 from cudabind.train.optim.update import STEPS
-from cudabind.train.snapshots.digest import Digest, name_of
 from cudabind.train.snapshots.extras import CALLBACK, flattened, nested
-from cudabind.train.snapshots.packing import unpack
+from cudabind.train.snapshots.packing import DTYPES, unpack
 
 VERSION = 2
-DTYPES = (
-    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
-    *("bool", "bfloat16", "float16", "float32", "float64", "complex64"),
-)
 _PLAIN = ("position", "random_state", "batch_size", "batches_per_epoch", "data")  # of a rank, in the header
 _LARGE = ("weights/", "optimizer/")  # the tensors that may stay on a device
-_PROGRESS = ("iteration", "updates", "rule")  # in the header
-_NAMING = ("frozen", "aliases", "dtypes", "loss_prefix")  # in the header, but not in version 1
+# Version 1 has none of those after "ranks".
+_HEADER = ("iteration", "updates", "rule", "ranks", "frozen", "aliases", "dtypes", "loss_prefix")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -122,8 +120,7 @@ class Snapshot:
             losses = list(map(repr, own.losses))  # as text, since JSON has no NaN
             ranks.append({name: getattr(own, name) for name in _PLAIN} | {"losses": losses})
         require_storable({name: it.dtype for name, it in tensors.items()})
-        fields = {name: getattr(self, name) for name in _PROGRESS} | {"ranks": ranks}
-        fields |= {name: getattr(self, name) for name in _NAMING}
+        fields = {name: getattr(self, name) for name in _HEADER} | {"ranks": ranks}
         start = json.dumps(fields)[:-1]  # now, since the model may change its random state in place
         digest = Digest({name: (it.shape, it.dtype.newbyteorder("=")) for name, it in tensors.items()})
         # Masks and observers have infinities in frozen weights and in buffers.
@@ -177,7 +174,7 @@ class Snapshot:
         if metadata.get("checksum") != digest.checksum(header := metadata.get("header", "")):
             raise SnapshotError(f"{path} is corrupt: its checksum does not match")
         fields = json.loads(header)
-        ranks = [
+        fields["ranks"] = ranks = [
             RankState(
                 **{name: own.get(name) for name in _PLAIN},
                 losses=list(map(float, own["losses"])),
@@ -193,12 +190,45 @@ class Snapshot:
         return cls(
             weights=_within("weights/", tensors),
             optimizer=optimizer,
-            ranks=ranks,
-            **{name: fields[name] for name in (*_PROGRESS, *_NAMING) if name in fields},
+            **{name: fields[name] for name in _HEADER if name in fields},
         )
 
     def __repr__(self) -> str:
         return f"Snapshot(iteration {self.iteration}, {self.rule}, {len(self.ranks)} rank(s))"
+
+
+class Digest:
+    """A snapshot's checksum, and whether it is sound, from pieces of its tensors that come in any order.
+
+    `add` is the `inspect` of `load_tensors` and `save_tensors`.
+    """
+
+    def __init__(self, tensors: Mapping[str, tuple[tuple[int, ...], np.dtype[Any]]]) -> None:
+        self._tensors = tensors
+        self._pieces: dict[str, list[tuple[int, int, int]]] = {name: [] for name in tensors}
+        self.must_be_finite: set[str] = set()
+        self.must_be_numbers: set[str] = set()
+        self.sound = True
+
+    def add(self, name: str, offset: int, data: NDArray[np.uint8]) -> None:
+        self._pieces[name].append((offset, len(data), crc32(data.data)))
+        if name in self.must_be_finite or name in self.must_be_numbers:
+            values = data.view(self._tensors[name][1])
+            if not (np.isfinite(values) if name in self.must_be_finite else values == values).all():
+                self.sound = False
+
+    def checksum(self, header: str) -> str:
+        crc = crc32(header.encode())
+        for name, (shape, dtype) in sorted(self._tensors.items()):
+            crc = crc32(f"{name} {_name_of(dtype)} {list(shape)}".encode(), crc)
+            for _, nbytes, own in sorted(self._pieces[name]):
+                crc = crc32_combine(crc, own, nbytes)
+        return f"{crc:08x}"
+
+
+@lru_cache
+def _name_of(dtype: np.dtype[Any]) -> str:
+    return dtype.name  # which is slow to get
 
 
 def _read(path: str, listed: TensorList, stream: Stream | None) -> tuple[dict[str, Any], Digest]:
@@ -226,7 +256,7 @@ def writing(path: str | os.PathLike[str]) -> Iterator[None]:
 
 def require_storable(dtypes: Mapping[str, np.dtype[Any]]) -> None:
     for name, dtype in dtypes.items():
-        if name_of(dtype) not in DTYPES:
+        if _name_of(dtype) not in DTYPES:
             raise SnapshotError(
                 f"a snapshot cannot hold {name!r}, which is {dtype}: only {', '.join(DTYPES)}"
             )

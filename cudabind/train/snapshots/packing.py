@@ -16,14 +16,15 @@ from cudabind.train.distributed.peers import Arrays
 
 Download = Callable[[Buffer], NDArray[Any]]
 
+DTYPES = (  # that a snapshot's tensors may have
+    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
+    *("bool", "bfloat16", "float16", "float32", "float64", "complex64"),
+)
 _TREE = "tree"
 _MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
 _COLLECTIONS: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
 # Any other dtype is stored as its bytes, so that reading the file needs no further library.
-_STORED_AS_IS = {
-    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
-    *("bool", "float16", "float32", "float64"),
-}
+_STORED_AS_IS = set(DTYPES) - {"bfloat16", "complex64"}
 
 
 def pack(value: object, path: str, download: Download, in_place: Stream | None = None) -> Arrays:

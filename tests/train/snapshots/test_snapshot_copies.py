@@ -18,7 +18,6 @@ from cudabind.core.copy import strided
 from cudabind.files import saving
 from cudabind.train.distributed import peers
 from cudabind.train.snapshots import file
-from cudabind.train.snapshots.digest import Digest
 from support.rules import Regression, samples, uploaded
 from support.running import PATIENCE
 from support.sharing import EXCHANGES, Layered
@@ -27,7 +26,7 @@ from support.sharing import EXCHANGES, Layered
 @given(st.dictionaries(st.text(max_size=3), st.binary(max_size=300)), st.integers(1, 64), st.randoms())
 def test_the_checksum_of_pieces_is_that_of_the_whole(tensors, step, random):
     digest, crc = (
-        Digest({name: ((len(it),), np.dtype("u1")) for name, it in tensors.items()}),
+        file.Digest({name: ((len(it),), np.dtype("u1")) for name, it in tensors.items()}),
         zlib.crc32(b"head"),
     )
     pieces = [
