@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from cudabind.train.data.peekable import PeekableBatches
-from cudabind.train.data.sources import data_loaders
-from cudabind.train.data.sources.data_loaders import rows_sampled
+from cudabind.train.data.sources.data_loaders import fails_by_the_batch, rows_sampled, shuffles_anew
 from cudabind.train.data.sources.iterables import IterableSource
 from cudabind.train.data.sources.protocol import length_of
 from cudabind.train.data.sources.rows import Order, Start
@@ -47,10 +46,10 @@ def _of_ready_batches(source: IterableSource | None) -> dict[str, Any]:
         return {}
     batches: Any = source._batches
     known: dict[str, Any] = {"batches": length_of(batches)}
-    if data_loaders.fails_by_the_batch(batches):  # a DataLoader of numbered rows
+    if fails_by_the_batch(batches):  # a DataLoader of numbered rows
         known["rows"] = length_of(batches.dataset)
         sampler = batches.sampler if batches.batch_size else None
-        if data_loaders.shuffles_anew(batches):
+        if shuffles_anew(batches):
             seed = f"with seed {source.seed}" if source._seeded else "without a seed"
             known["order"] = f"shuffled by a DataLoader {seed}"
         elif (kind := type(sampler).__name__) == "SequentialSampler":
@@ -75,10 +74,10 @@ def resumed_position(
     positions = [each.position for each in saved if each.position is not None]
     if now["position"] is None or own.position is None:
         return None, None
-    if not any(positions) and not (own.data or {}).get("start"):
-        return 0, None
     old, new = own.data or {}, now["data"]
-    sizes = own.batch_size or now["batch_size"], now["batch_size"]  # early files do not say
+    if not any(positions) and not old.get("start"):
+        return 0, None
+    sizes = own.batch_size or now["batch_size"], now["batch_size"]  # not all batches tell theirs
     same_cut = (len(saved), sizes[0]) == (size, sizes[1]) and _agree(old, new, *_CUT)
     if len(saved) != size and max(positions) - min(positions) > 1:
         raise ValueError(
@@ -112,7 +111,7 @@ def _require_same_data(old: dict[str, Any], new: dict[str, Any], old_size: int, 
         for name in ("rows", "sampled"):
             if not _agree(old, new, name):
                 raise ValueError(f"its data had {old[name]} rows, and this has {new[name]}")
-    by_name = old.get("contents_by_name")  # which early files lack
+    by_name = old.get("contents_by_name")  # if its fields had names
     if not _agree(old, new, "contents") and (by_name is None or by_name != new.get("contents_by_name")):
         columns = " or its columns" if by_name is None else ""
         raise ValueError(f"its data had other rows than this, or had them{columns} in another order")
@@ -149,7 +148,7 @@ def _first_unseen(
 
 
 def _from_batch_counts(saved: Sequence[RankState], order: Order, is_loader: bool) -> tuple[int, int] | None:
-    """For a file from before rows were recorded."""
+    """For a file of version 1, which does not record rows."""
     batch_size, each_epoch = saved[0].batch_size, saved[0].batches_per_epoch
     if not (batch_size and each_epoch):
         return None

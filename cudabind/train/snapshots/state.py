@@ -134,15 +134,19 @@ class State:
             kept |= by_parameter(f"{name}/", buffer, parameters, axes) if split else whole({name: buffer}, {})
         return {"weight": weights, "state": optimizer, "buffer": buffers, "exchange state": kept}
 
-    def _download(self, section: Section) -> Arrays:
-        download = self._stream.download
-        return {name: it.as_stored(download(it.buffer, self._timeout)) for name, it in section.items()}
+    def _stored(self, section: Section, on_device: bool = False) -> Arrays:
+        """Downloaded or, `on_device`, as views of the buffers that can stay there."""
+        stream, arrays = self._stream, {}
+        for name, it in section.items():
+            stays = on_device and can_stay(it.buffer, stream)
+            arrays[name] = it.as_stored(it.buffer if stays else stream.download(it.buffer, self._timeout))
+        return arrays
 
     def spoiled_buffer(self) -> str | None:
         """A forward pass may have put its NaN into one, as batch norm does. Waits."""
         self._stream.synchronize(self._timeout)
         with suppress(ValueError):  # a model may have buffers that it cannot give, and need no snapshots
-            arrays = self._download(whole(self._optional("buffers"), {}))
+            arrays = self._stored(whole(self._optional("buffers"), {}))
             return next((name for name, array in arrays.items() if (array != array).any()), None)
         return None
 
@@ -222,8 +226,8 @@ class State:
             iteration=self._results.enqueued,
             updates=self._stream.download(update.updates, self._timeout).item(),
             rule=update.rule,
-            weights=self._with_frozen_on_host(outline) if in_place else self._download(sections["weight"]),
-            optimizer=optimizer if in_place or self._is_split else self._download(sections["state"]),
+            weights=self._with_frozen_on_host(outline) if in_place else self._stored(sections["weight"]),
+            optimizer=optimizer if in_place or self._is_split else self._stored(sections["state"]),
             ranks=[
                 RankState(**each, buffers=theirs, exchange=own, states=states)
                 for each, theirs, own, states in zip(fields, buffers, kept, extras, strict=True)
@@ -243,11 +247,7 @@ class State:
         """For rank 0. The others get none."""
         stream = self._stream
         if self._peers.size == 1:
-            own: dict[str, Any] = {}
-            for name, it in section.items():
-                stays = on_device and can_stay(it.buffer, stream)
-                own[name] = it.as_stored(it.buffer if stays else stream.download(it.buffer, self._timeout))
-            return [own]
+            return [self._stored(section, on_device)]
         names = sorted(section, key=lambda name: -section[name].buffer.dtype.itemsize)  # so all are aligned
         buffers = [section[name].buffer for name in names]
         parts = [(it if it.contiguous else stream.upload(it)).view(it.nbytes, np.uint8) for it in buffers]
@@ -261,8 +261,8 @@ class State:
 
     def _joined(self, section: Section, on_device: bool) -> Arrays:
         """On rank 0, the whole of an optimizer's state that is split among the ranks."""
-        parameters, steps = self._model.parameters, self._update.steps_by_name
-        arrays: dict[str, Any] = dict(steps) if on_device else self._download(whole(steps, {}))
+        parameters = self._model.parameters
+        arrays = self._stored(whole(self._update.steps_by_name, {}), on_device)
         for slot, part in self._update.state.items():
             if len(rows := self._peers.gather([part.view(-1, np.uint8)], on_device)):
                 flat = Piece(part, (part.size * len(rows),), range(1)).as_stored(rows)
