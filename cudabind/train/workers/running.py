@@ -219,7 +219,9 @@ class Run(Generic[_Result]):
                 try:
                     worker = Worker(comm, self._seed, self._cancel)
                     owned.enter_context(worker._owned)
-                    self._call(worker)
+                    result = self._work_to_do[0](worker)
+                    worker.stream.synchronize()
+                    self._results[worker.rank] = result
                 except BaseException as error:
                     self.report(error, given)
                 finally:
@@ -230,26 +232,19 @@ class Run(Generic[_Result]):
             self._ended.add(given.rank)
             self._news.set()
 
-    def _call(self, worker: Worker) -> None:
-        try:
-            result = self._work_to_do[0](worker)
-        except Interrupted:
-            return
-        worker.stream.synchronize()
-        self._results[worker.rank] = result
-
     @contextmanager
     def reporting(self, comm: Comm) -> Iterator[None]:
         """So that the other workers hear of an exception before this one has cleaned up."""
         try:
             yield
         except BaseException as error:
-            if not isinstance(error, Interrupted):
-                self.report(error, comm)
+            self.report(error, comm)
             raise
 
     def report(self, error: BaseException, comm: Comm) -> None:
-        """End all workers because of an exception."""
+        """End all workers because of an exception, unless that only ends one which has stopped in order."""
+        if isinstance(error, Interrupted):
+            return
         (self._effects if _is_effect(error, comm) else self._causes).append((error, comm))
         comm.abort(timeout=0, reason=repr(error))
         self._news.set()
