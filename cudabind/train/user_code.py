@@ -20,13 +20,12 @@ def _is_plumbing(path: PurePath) -> bool:
     )
 
 
+def _is_a_frameworks(filename: str) -> bool:
+    return "-packages" in filename and not _LIBRARIES.isdisjoint(PurePath(filename).parts)
+
+
 def user_line(stack: Iterable[FrameSummary]) -> str | None:
     """The innermost line that is not cudabind's, nor if possible a framework's."""
-    paths = [(frame, PurePath(frame.filename)) for frame in stack]
-    paths = [(it, path) for it, path in paths if not _is_plumbing(path)]
-    own = [
-        (it, path)
-        for it, path in paths
-        if "-packages" not in it.filename or _LIBRARIES.isdisjoint(path.parts)
-    ]
-    return next((f"{it.filename}:{it.lineno}: {it.line}" for it, _ in reversed(own or paths)), None)
+    frames = [it for it in stack if not _is_plumbing(PurePath(it.filename))]
+    own = [it for it in frames if not _is_a_frameworks(it.filename)]
+    return next((f"{it.filename}:{it.lineno}: {it.line}" for it in reversed(own or frames)), None)

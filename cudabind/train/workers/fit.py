@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, Self, TypedDict, TypeVar, Unpack, cast
@@ -12,8 +12,8 @@ from cudabind.comm import DEFAULT_TIMEOUT, Comm
 from cudabind.core import Device, Stream
 from cudabind.core import devices as all_devices
 from cudabind.errors import Unavailable
+from cudabind.train.batches import map_leaves
 from cudabind.train.checks import at_least
-from cudabind.train.checksums import Checksums
 from cudabind.train.data.prefetch.prefetcher import Prefetcher
 from cudabind.train.data.transform import Transforms
 from cudabind.train.distributed.exchanges.replica import Exchange
@@ -26,7 +26,7 @@ from cudabind.train.solver.snapshotting import Snapshots
 from cudabind.train.solver.solver import Solver
 from cudabind.train.worker_group import wait_for_workers
 from cudabind.train.workers.data import Data, Feeding, is_function, require_data
-from cudabind.train.workers.lone_callbacks import ChangeWatch, OnOneRank
+from cudabind.train.workers.lone_callbacks import OnOneRank
 from cudabind.train.workers.running import Run, Worker, join_threads
 
 _Model = TypeVar("_Model", bound=Model)
@@ -275,14 +275,10 @@ def _for_rank(worker: Worker, first: int, callbacks: Iterable[Callback]) -> list
         elif isinstance(each, History):
             own += [each] * (rank == first)
         elif not rank:
-            watch = ChangeWatch(each, Checksums(worker.stream)) if worker.size > 1 else None
-            own.append(OnOneRank(each, watch))
+            own.append(OnOneRank(each, worker.stream, has_peers=worker.size > 1))
     return own
 
 
 def _for_tests(transform: Transforms) -> Transforms:
-    if isinstance(transform, Mapping):
-        return {key: each and dataclasses.replace(each, training=False) for key, each in transform.items()}
-    if isinstance(transform, Sequence):
-        return [each and dataclasses.replace(each, training=False) for each in transform]
-    return transform and dataclasses.replace(transform, training=False)
+    tree = list(transform) if isinstance(transform, Sequence) else transform
+    return cast(Transforms, map_leaves(lambda each: each and dataclasses.replace(each, training=False), tree))

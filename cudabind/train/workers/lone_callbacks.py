@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
-from cudabind.core import Buffer
+from cudabind.core import Buffer, Stream
 from cudabind.train.checksums import Checksums
 from cudabind.train.model import FrameworkModel, untrained_of, weights_of
 from cudabind.train.settings import differing, settings_of
@@ -19,12 +19,13 @@ _AFTER_TRAINING = ("on_finish", "on_close")
 class OnOneRank(Callback):
     """Runs a callback that the other ranks lack."""
 
-    def __init__(self, callback: Callback, watch: "ChangeWatch | None") -> None:
+    def __init__(self, callback: Callback, stream: Stream, has_peers: bool) -> None:
         self._callback, methods = callback, overrides(callback)
-        self._watch = watch if any(is_users(getattr(callback, name)) for name in methods) else None
+        users = [name for name in methods if is_users(getattr(callback, name))]
+        self._watch = ChangeWatch(callback, stream) if has_peers and users else None
         for name, method in methods.items():
-            if watch is not None and is_users(getattr(callback, name)) and name not in _AFTER_TRAINING:
-                method = partial(watch.call, method)
+            if self._watch is not None and name in users and name not in _AFTER_TRAINING:
+                method = partial(self._watch.call, method)
             setattr(self, name, partial(call_alone, method))
 
     def _unwrapped(self) -> Callback:
@@ -42,8 +43,8 @@ class ChangeWatch:
     An attribute that the model's own passes write is no setting, since a callback may just have run a pass.
     """
 
-    def __init__(self, callback: Callback, checksums: Checksums) -> None:
-        self._name, self._checksums = type(callback).__name__, checksums
+    def __init__(self, callback: Callback, stream: Stream) -> None:
+        self._name, self._checksums = type(callback).__name__, Checksums(stream)
         self._weights: dict[str, Buffer] = {}
         self._before: dict[str, object] | None = None  # while the callback runs
         # The iteration and the settings when it last ended.
