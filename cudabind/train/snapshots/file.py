@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 from zlib_ng.zlib_ng import crc32, crc32_combine  # several times as fast as zlib's
 
-from cudabind.core import Stream
+from cudabind.core import Buffer, Stream
 from cudabind.errors import BadFile, OutOfMemory, SnapshotError, Unavailable
 from cudabind.files import Saving, TensorList, list_tensors, load_tensors, save_tensors
 from cudabind.train.distributed.peers import Arrays
@@ -119,7 +119,7 @@ class Snapshot:
             tensors |= _under(f"ranks/{rank}/states/", flattened(own.states))
             losses = list(map(repr, own.losses))  # as text, since JSON has no NaN
             ranks.append({name: getattr(own, name) for name in _PLAIN} | {"losses": losses})
-        require_storable({name: it.dtype for name, it in tensors.items()})
+        require_storable(tensors)
         fields = {name: getattr(self, name) for name in _HEADER} | {"ranks": ranks}
         start = json.dumps(fields)[:-1]  # now, since the model may change its random state in place
         digest = Digest({name: (it.shape, it.dtype.newbyteorder("=")) for name, it in tensors.items()})
@@ -254,9 +254,9 @@ def writing(path: str | os.PathLike[str]) -> Iterator[None]:
         raise SnapshotError(f"{os.path.expanduser(path)} could not be written: {error}") from error
 
 
-def require_storable(dtypes: Mapping[str, np.dtype[Any]]) -> None:
-    for name, dtype in dtypes.items():
-        if _name_of(dtype) not in DTYPES:
+def require_storable(tensors: Mapping[str, Buffer | NDArray[Any]]) -> None:
+    for name, tensor in tensors.items():
+        if _name_of(dtype := tensor.dtype) not in DTYPES:
             raise SnapshotError(
                 f"a snapshot cannot hold {name!r}, which is {dtype}: only {', '.join(DTYPES)}"
             )

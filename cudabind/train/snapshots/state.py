@@ -35,26 +35,22 @@ class Piece(NamedTuple):
 
     buffer: Buffer
     shape: tuple[int, ...]
-    axes: Sequence[int]
+    axes: Sequence[int] | None = None  # the transposition that gives the stored order
     cut: slice | None = None
 
     @property
     def stored_shape(self) -> tuple[int, ...]:
-        return tuple(self.shape[axis] for axis in self.axes)
-
-    @property
-    def is_turned(self) -> bool:
-        return not isinstance(self.axes, range)
+        return self.shape if self.axes is None else tuple(self.shape[axis] for axis in self.axes)
 
     def as_stored(self, values: Any) -> Any:
         """Of an array or a buffer, which has its elements or their bytes."""
         if (values.shape, values.dtype) != (self.shape, dtype := self.buffer.dtype):
             is_buffer = isinstance(values, Buffer)
             values = values.view(self.shape, dtype) if is_buffer else values.view(dtype).reshape(self.shape)
-        return values.transpose(self.axes) if self.is_turned else values
+        return values if self.axes is None else values.transpose(self.axes)
 
     def restore(self, stored: Any, stream: Stream, timeout: float | None) -> None:
-        values = stored.transpose(np.argsort(self.axes).tolist()) if self.is_turned else stored
+        values = stored if self.axes is None else stored.transpose(np.argsort(self.axes).tolist())
         if self.cut is not None and isinstance(values, Buffer):
             values = (values if values.contiguous else stream.upload(values)).view(-1)[self.cut]
         elif self.cut is not None:
@@ -67,18 +63,18 @@ Axes = Mapping[str, Sequence[int]]
 
 
 def whole(buffers: Mapping[str, Buffer], axes: Axes) -> Section:
-    return {name: Piece(it, it.shape, axes.get(name, range(len(it.shape)))) for name, it in buffers.items()}
+    return {name: Piece(it, it.shape, axes.get(name)) for name, it in buffers.items()}
 
 
 def by_parameter(prefix: str, flat: Buffer, parameters: Parameters, axes: Axes, start: int = 0) -> Section:
     """`flat` is laid out as the weights are from element `start` on, and may end before they do."""
     section = {}
     for name, shape in parameters.shapes.items():
-        span, order = parameters.span(name), axes.get(name, range(len(shape)))
+        span = parameters.span(name)
         first, last = (min(max(edge - start, 0), flat.size) for edge in (span.start, span.stop))
         skipped = first + start - span.start
         cut = None if last - first == span.stop - span.start else slice(skipped, skipped + last - first)
-        section[prefix + name] = Piece(flat[first:last], shape, order, cut)
+        section[prefix + name] = Piece(flat[first:last], shape, axes.get(name), cut)
     return section
 
 
@@ -265,7 +261,7 @@ class State:
         arrays = self._stored(whole(self._update.steps_by_name, {}), on_device)
         for slot, part in self._update.state.items():
             if len(rows := self._peers.gather([part.view(-1, np.uint8)], on_device)):
-                flat = Piece(part, (part.size * len(rows),), range(1)).as_stored(rows)
+                flat = Piece(part, (part.size * len(rows),)).as_stored(rows)
                 for name in parameters.shapes:
                     key = f"{slot}/{name}"
                     arrays[key] = section[key].as_stored(flat[parameters.span(name)])

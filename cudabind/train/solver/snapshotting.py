@@ -117,7 +117,7 @@ class Snapshots(Callback):
         self._field = 0 if control is None else control.add_request_field(lambda: self._requested)
         self._taken_at, self._checked, self._shared = None, False, control is not None
         for part in ("frozen", "buffers"):
-            require_storable({name: each.dtype for name, each in getattr(solver.model, part, {}).items()})
+            require_storable(getattr(solver.model, part, {}))
         extras = solver._state.extras
         extras.when_attached(extras.require_storable)
         self._let_write_end()
