@@ -29,7 +29,7 @@ class Detour(NamedTuple):
     """The CPU's way for fields that are placed. A copy takes less from a running step than a kernel does."""
 
     gather: Callable[[int], object]
-    copies: list[tuple[Buffer, Buffer]]
+    pinned: dict[int, Buffer]  # where it puts each of them
 
 
 class ArrayReader:
@@ -84,14 +84,12 @@ class ArrayReader:
         fields = enumerate(self.source.fields)
         return [device.empty(*field) if number in self.placed else next(staged) for number, field in fields]
 
-    def detour(self, device: Device, staged: Buffer, fields: Sequence[Buffer]) -> Detour:
-        """For one slot, given its pinned bytes, which start with the rows' numbers, and its device fields."""
-        numbers = staged.numpy().view(np.int64)
-        pinned = [device.pinned(*self.source.fields[number]) for number in self.placed]
+    def detour(self, device: Device, numbers: NDArray[np.int64]) -> Detour:
+        """For one slot, given its pinned array of the rows' numbers."""
+        pinned = {number: device.pinned(*self.source.fields[number]) for number in self.placed}
         arrays = [self.source._arrays[number] for number in self.placed]
-        gather = RowGather(arrays).into([each.numpy() for each in pinned])
-        copies = [(fields[number], each) for number, each in zip(self.placed, pinned, strict=True)]
-        return Detour(lambda rows: gather(numbers[:rows]), copies)
+        gather = RowGather(arrays).into([each.numpy() for each in pinned.values()])
+        return Detour(lambda rows: gather(numbers[:rows]), pinned)
 
     def gather(self, stream: Stream, fields: Sequence[Buffer], rows: Buffer) -> None:
         """Fill the first rows of the fields that are placed."""

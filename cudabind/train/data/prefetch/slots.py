@@ -142,10 +142,6 @@ class Slot:
             self._is_kept, self._sizes = True, {}
         self._parts, self._layouts, self.views = dict[object, Buffer](), dict[object, Layout](), None
         self._lay_out(self._fields)
-        if self.detour is not None and self.reader is not None:
-            pairs = zip(self.reader.placed, self.detour.copies, strict=True)
-            copies = [(self.layout.raw[number], pinned) for number, (_, pinned) in pairs]
-            self.detour = self.detour._replace(copies=copies)
         self.lent, self._renewing = None, False
 
     def _part(self, name: object, nbytes: int) -> Buffer:
@@ -275,7 +271,7 @@ class Slots:
             small = batch_bytes <= _MOST_DETOUR_BYTES
             if arrays and arrays.placed and self.quick and small and wanted_in_place is None and depth > 2:
                 for slot in self._all:
-                    slot.detour = arrays.detour(consumer.device, slot.pinned, slot.layout.raw)
+                    slot.detour = arrays.detour(consumer.device, slot.layout.arrays[0])
         except BaseException:  # there will be no prefetcher to close
             if arrays is not None:
                 arrays.close()
@@ -378,9 +374,12 @@ class Slots:
             stream.wait(self._latest)
         if stopwatch is not None:
             stopwatch.start(stream)
-        for target, pinned in layout.copies + detour.copies if detour else layout.copies:
+        for target, pinned in layout.copies:
             stream.copy(target, pinned)
-        if slot.reader is not None and slot.reader.placed and not detour:
+        if detour is not None:
+            for number, pinned in detour.pinned.items():
+                stream.copy(layout.raw[number], pinned)
+        elif slot.reader is not None and slot.reader.placed:
             slot.reader.gather(stream, layout.raw, layout.landed[0][:rows])
         if stopwatch is not None:
             stopwatch.stop(stream)
