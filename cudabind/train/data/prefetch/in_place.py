@@ -78,12 +78,6 @@ class ArrayReader:
         """Unlock the arrays, once no more gathers are launched. Waits for pending work, for a few seconds."""
         _let_go(self.source, self.placed)
 
-    def complete(self, device: Device, landed: Sequence[Buffer]) -> list[Buffer]:
-        """A buffer for each of the source's fields, given those for this one's."""
-        staged = iter(landed[bool(self.placed) :])
-        fields = enumerate(self.source.fields)
-        return [device.empty(*field) if number in self.placed else next(staged) for number, field in fields]
-
     def detour(self, device: Device, numbers: NDArray[np.int64]) -> Detour:
         """For one slot, given its pinned array of the rows' numbers."""
         pinned = {number: device.pinned(*self.source.fields[number]) for number in self.placed}

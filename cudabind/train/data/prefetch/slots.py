@@ -3,7 +3,7 @@
 import itertools
 import operator
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from time import perf_counter
@@ -37,17 +37,17 @@ _LEAST_ORDERED_BYTES = 1 << 20  # a shorter upload is over before the next could
 _SHARE_OF_ROOM = 0.75  # of what the pinned cap leaves, since blocks are rounded up by as much as a quarter
 
 
-def _starts(fields: Sequence[Field]) -> list[int]:
+def _starts(fields: Iterable[Field]) -> list[int]:
     return [0, *itertools.accumulate(-(-bytes_of(it) // _ALIGNMENT) * _ALIGNMENT for it in fields)]
 
 
-def _bytes_for(fields: Sequence[Field]) -> int:
+def _bytes_for(fields: Iterable[Field]) -> int:
     return _starts(fields)[-1]
 
 
-def _split(whole: Buffer, fields: Sequence[Field]) -> list[Buffer]:
-    parts = zip(_starts(fields), fields, strict=False)
-    return [whole[start : start + bytes_of(field)].view(*field) for start, field in parts]
+def _split(whole: Buffer, fields: dict[int, Field]) -> dict[int, Buffer]:
+    parts = zip(_starts(fields.values()), fields.items(), strict=False)
+    return {number: whole[start : start + bytes_of(it)].view(*it) for start, (number, it) in parts}
 
 
 class Layout:
@@ -57,33 +57,37 @@ class Layout:
     their own, or whoever keeps the labels would keep the images too.
     """
 
-    def __init__(
-        self,
-        pinned: Buffer,
-        on_host: NDArray[np.uint8],
-        part: Callable[[object, int], Buffer],
-        fields: Sequence[Field],
-        apart: list[int],
-        all_apart: bool,
-    ) -> None:
-        together = [number for number in range(len(fields)) if number not in apart]
-        order = together + apart  # in pinned memory, which stays as it is when the device's is renewed
-        together, apart = ([], order) if all_apart else (together, apart)
-        small = [fields[number] for number in together]
-        loaded = dict(zip(order, _split(pinned, [fields[number] for number in order]), strict=True))
-        self.pinned, self.on_device = pinned[: _bytes_for(small)], part("small", _bytes_for(small))
-        raw = dict(zip(together, _split(self.on_device, small), strict=True))
-        raw |= {number: part(number, bytes_of(fields[number])).view(*fields[number]) for number in apart}
-        self.loaded, self.raw = ([each[number] for number in range(len(fields))] for each in (loaded, raw))
-        self.copies = [(self.on_device, self.pinned)] * bool(small) + [(raw[n], loaded[n]) for n in apart]
+    def __init__(self, slot: "Slot", fields: Sequence[Field]) -> None:
+        def own(name: object, field: Field) -> Buffer:
+            return slot.part(name, bytes_of(field)).view(*field)
+
+        pinned, reader, numbered = slot.pinned, slot.reader, dict(enumerate(fields))
+        # Beside a gather, all that the CPU has loaded travels in one piece.
+        placed = reader.placed if reader else {}
+        small = {n: it for n, it in numbered.items() if placed or bytes_of(it) < _LEAST_APART_BYTES}
+        large = {n: it for n, it in numbered.items() if n not in small}
+        loaded = _split(pinned, small | large)  # which stays as it is when the device's memory is renewed
+        together, apart = ({}, small | large) if slot.is_kept and not placed else (small, large)
+        whole = slot.part("small", _bytes_for(together.values()))
+        landed = _split(whole, together) | {n: own(n, it) for n, it in apart.items()}
+        self.copies = [(whole, pinned[: whole.nbytes])] if together else []
+        self.copies += [(landed[n], loaded[n]) for n in apart]
         # Not through `numpy`, since a slot may be renewed while its upload is pending.
-        self.arrays = tuple(
-            np.ndarray(it.shape, it.dtype, on_host, it.ptr - pinned.ptr) for it in self.loaded
-        )
-        self.landed = self.raw  # what the CPU has loaded, on the device
-        self.uploads: dict[Hashable, PreparedSequence] = {}
-        self.buffers = self.raw  # which the consumer gets
+        views = (loaded[n] for n in numbered)
+        self.arrays = tuple(np.ndarray(it.shape, it.dtype, slot.on_host, it.ptr - pinned.ptr) for it in views)
+        self.raw = [landed[n] for n in numbered]  # the source's fields, on the device
+        if reader and placed:  # the CPU has loaded the rows' numbers in place of these fields
+            self.row_numbers = self.raw.pop(0)
+            for number in sorted(placed):
+                self.raw.insert(number, own(("placed", number), reader.source.fields[number]))
+        self.buffers = list(self.raw)  # which the consumer gets
         self.transforms: dict[int, FittedTransform] = {}
+        for number, first in slot.transforms.items() if fields else ():
+            raw = self.raw[number]
+            transform = self.transforms[number] = first.for_field(Field(raw.shape, raw.dtype))
+            output = slot.part(("transformed", number), transform.nbytes)
+            self.buffers[number] = output.view(transform.shape, transform.dtype)
+        self.uploads: dict[Hashable, PreparedSequence] = {}
         self.lender: Lender | None = None  # made on the consumer's thread, where its framework is at home
 
 
@@ -97,6 +101,7 @@ class Views:
     note: Any = None
 
 
+@dataclass(eq=False)
 class Slot:
     """It has a stream of its own. A transform then overlaps the next upload, and an export of the batch,
     which is ordered behind the streams that use its memory, does not wait for later batches.
@@ -105,53 +110,50 @@ class Slot:
     bytes that each part of their device memory has grown to.
     """
 
-    def __init__(
-        self,
-        consumer: Stream,
-        fields: tuple[Field, ...],
-        reader: in_place.ArrayReader | None,
-        transforms: dict[int, FittedTransform],
-        wrap: Wrap | None,
-        sizes: dict[object, int],
-    ) -> None:
-        self._consumer, self._transforms, self._wrap = consumer, transforms, wrap
-        self.reader, self._fields, self._sizes = reader, fields, sizes
-        self._device = device = consumer.device
+    consumer: Stream
+    fields: tuple[Field, ...]
+    reader: in_place.ArrayReader | None
+    transforms: dict[int, FittedTransform]
+    wrap: Wrap | None
+    sizes: dict[object, int]
+
+    def __post_init__(self) -> None:
+        self._device = device = self.consumer.device
         self.stream = device.stream(_FIRST, name="prefetch slot")
         self.ready, self.consumed = device.event(), device.event()
-        self.arrived = device.event() if transforms else self.ready
+        self.arrived = device.event() if self.transforms else self.ready
         self.sequences: dict[str, PreparedSequence] = {}  # of the consumer's stream
-        self._pin(_bytes_for(fields))
+        self._pin(_bytes_for(self.fields))
         self.detour: in_place.Detour | None = None
         self.filled = Filled(None)
         self.lent: Lender | None = None
         self.views: Views | None = None
-        self._is_kept = False  # whether the consumer has been seen to keep a batch
+        self.is_kept = False  # whether the consumer has been seen to keep a batch
         self.renew()
-        self.load = reader.into(self.layout.arrays) if reader else None
-        self.layout.lender = Lender(self.layout.buffers, wrap)
+        self.load = self.reader.into(self.layout.arrays) if self.reader else None
+        self.layout.lender = Lender(self.layout.buffers, self.wrap)
 
     def _pin(self, nbytes: int) -> None:
         self.pinned = self._device.pinned(nbytes, np.uint8)
-        self._on_host = self.pinned.numpy()
+        self.on_host = self.pinned.numpy()
 
     def renew(self) -> None:
         """Leave the device memory to whoever holds it, and take new."""
         self._renewing = True  # so that a renewal which Ctrl-C cuts short is done again
         if self.lent is not None:  # so what it keeps should be no larger than it needs to be
-            self._is_kept, self._sizes = True, {}
+            self.is_kept, self.sizes = True, {}
         self._parts, self._layouts, self.views = dict[object, Buffer](), dict[object, Layout](), None
-        self._lay_out(self._fields)
+        self.room(self.fields)
         self.lent, self._renewing = None, False
 
-    def _part(self, name: object, nbytes: int) -> Buffer:
+    def part(self, name: object, nbytes: int) -> Buffer:
         if (part := self._parts.get(name)) is None or part.nbytes < nbytes:
-            size = self._sizes.get(name, 0)
+            size = self.sizes.get(name, 0)
             size = size if size >= nbytes else max(nbytes, 2 * size)
             part = self._device.empty(size, np.uint8)
-            part.used_on(self._consumer)  # where another framework's kernels may outlast the slot's use of it
+            part.used_on(self.consumer)  # where another framework's kernels may outlast the slot's use of it
             self._layouts.clear()  # which would keep the old memory
-            self._parts[name], self._sizes[name] = part, size
+            self._parts[name], self.sizes[name] = part, size
         return part[:nbytes]
 
     def grow(self, nbytes: int) -> None:
@@ -159,41 +161,22 @@ class Slot:
         self._pin(0)
         self.views = None
         self._layouts.clear()
-        self._lay_out(())
+        self.room(())
         self._pin(nbytes)
 
     def room(self, fields: tuple[Field, ...]) -> Sequence[NDArray[Any]]:
         """Pinned arrays for the next batch, which must fit."""
         if (layout := self._layouts.get(fields)) is None:
-            self._lay_out(fields)
-        else:
-            self._fields, self.layout = fields, layout
-        return self.layout.arrays
-
-    def _lay_out(self, fields: tuple[Field, ...]) -> None:
-        reader = self.reader
-        large = [number for number, it in enumerate(fields) if bytes_of(it) >= _LEAST_APART_BYTES]
-        # Beside a gather, all that the CPU has loaded travels in one piece.
-        apart, all_apart = ([], False) if reader and reader.placed else (large, self._is_kept)
-        layout = Layout(self.pinned, self._on_host, self._part, fields, apart, all_apart)
-        if reader is not None:
-            layout.raw = reader.complete(self._device, layout.raw)
-            for buffer in layout.raw:
-                buffer.used_on(self._consumer)
-        layout.buffers = list(layout.raw)
-        for number, first in self._transforms.items() if fields else ():
-            raw = layout.raw[number]
-            transform = layout.transforms[number] = first.for_field(Field(raw.shape, raw.dtype))
-            output = self._part(("transformed", number), transform.nbytes)
-            layout.buffers[number] = output.view(transform.shape, transform.dtype)
-        if len(self._layouts) >= _MOST_LAYOUTS:
-            del self._layouts[next(iter(self._layouts))]
-        self._fields, self.layout, self._layouts[fields] = fields, layout, layout
+            layout = self._layouts[fields] = Layout(self, fields)
+            if len(self._layouts) > _MOST_LAYOUTS:
+                del self._layouts[next(iter(self._layouts))]
+        self.fields, self.layout = fields, layout
+        return layout.arrays
 
     def batch(self) -> tuple[Any, Any]:
         """And the consumer's note, if it has had this very batch of views before."""
         layout, known = self.layout, self.views
-        self.lent = layout.lender = lender = layout.lender or Lender(layout.buffers, self._wrap)
+        self.lent = layout.lender = lender = layout.lender or Lender(layout.buffers, self.wrap)
         if known is None or known.layout is not layout or known.filled is not self.filled:
             build, rows = self.filled
             views = tuple(map(operator.call, lender.viewers))
@@ -380,7 +363,7 @@ class Slots:
             for number, pinned in detour.pinned.items():
                 stream.copy(layout.raw[number], pinned)
         elif slot.reader is not None and slot.reader.placed:
-            slot.reader.gather(stream, layout.raw, layout.landed[0][:rows])
+            slot.reader.gather(stream, layout.raw, layout.row_numbers[:rows])
         if stopwatch is not None:
             stopwatch.stop(stream)
         stream.record(slot.arrived)
