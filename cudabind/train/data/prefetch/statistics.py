@@ -43,16 +43,16 @@ class PrefetchStats:
 
 
 class Stopwatch:
-    """Times a random sample of a series of spans on the device, or `every` one, and never waits.
+    """Times a random sample of a series of spans on the device, `interval` seconds apart, and never waits.
 
     One thread counts the spans, and starts and stops it once `count` has reached `due`. The clock must not
-    pick them: where batches come in bursts, it would always pick the one after the stall.
+    pick them: where batches come in bursts, it would always pick the one after the stall. With an interval
+    of 0, every span is timed.
     """
 
-    def __init__(self, device: Device, most_pending: int, every: bool = False) -> None:
-        self._every = every
+    def __init__(self, device: Device, most_pending: int, interval: float = _SECONDS_BETWEEN_LAPS) -> None:
         # Worker threads share the GIL, and so the time that timing may take.
-        self._interval = _SECONDS_BETWEEN_LAPS * (this_thread.group.size if this_thread.group else 1)
+        self._interval = interval * (this_thread.group.size if this_thread.group else 1)
         self._laps = [(device.event(timing=True), device.event(timing=True)) for _ in range(most_pending)]
         self._weights = [0.0] * most_pending  # how many spans each lap stands for
         self._stopped = self._collected = 0
@@ -76,17 +76,13 @@ class Stopwatch:
             stream.record(self._laps[lap][1])
             self._weights[lap] = self._weight
             self.running, self._stopped = False, self._stopped + 1
-        if not self._every:
-            self._follow_pace()
-        self.due = self.count + self._random.randint(1, round(2 * self._weight) - 1)
-
-    def _follow_pace(self) -> None:
-        """That since the last lap, by a factor of two at most, so that a pause or a burst soon wears off."""
+        # Follow the pace since the last lap, by a factor of two at most, so that a pause or burst wears off.
         (count, then), now, weight = self._latest, time.perf_counter(), self._weight
         self._latest = self.count, now
         if self.count >= _ALWAYS_TIMED:
             fitting = self._interval * (self.count - count) / max(now - then, 1e-9)
             self._weight = max(min(fitting, 2 * weight), weight / 2, 1)
+        self.due = self.count + self._random.randint(1, round(2 * self._weight) - 1)
 
     def _collect(self) -> None:
         if self._lock.locked():  # perhaps by the very code that a signal handler has interrupted
@@ -123,7 +119,7 @@ class Meter:
         pending = 2 * depth + 1  # as far as the consumer can be ahead of its stream
         self.stalls, self.link = Stopwatch(device, pending), Stopwatch(device, pending)
         # For batches that were not loaded when asked for. A sample would miss a rare, long stall.
-        self.late_stalls = Stopwatch(device, pending, every=True)
+        self.late_stalls = Stopwatch(device, pending, interval=0)
         self._in_place = in_place
 
     def add_untimed(self, asked: float) -> None:
