@@ -111,7 +111,6 @@ class Prefetcher:
         self._wait_for_writes()
         slots = Slots(source, stream, depth, fitted(transform, source), in_place, wrap)
         self._meter, self._queue = slots.meter, slots.queue
-        self._last_position = position
         self._feeds: list[Feed] = []  # the one in use, until `close`. A list, for the finalizer to share.
         weakref.finalize(self, _stop_each, self._feeds)
         self._start(slots, position, None)

@@ -229,7 +229,6 @@ class Slots:
     ) -> None:
         arrays = in_place.reader_for(source, consumer.device, depth, wanted_in_place)
         try:
-            self._source: Source | None = source
             self._fill, self._device, self._consumer = fill_of(source), consumer.device, consumer
             self.queue = PreparedSequence()
             self.begins_epoch: Callable[[int], bool] = internals_of(source)._begins_epoch
@@ -370,7 +369,7 @@ class Slots:
 
     def let_go_of_source(self) -> None:
         """Which may block: the end of a DataLoader waits for its workers."""
-        self._source, self._fill = None, lambda index, room: None
+        self._fill = lambda index, room: None
         self.begins_epoch = internals_of(None)._begins_epoch
         for slot in self._all:
             slot.load = slot.reader = slot.detour = None
