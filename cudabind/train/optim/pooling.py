@@ -63,9 +63,8 @@ def divisors(tables: NDArray[Any], only: int | None = None) -> NDArray[Any]:
     counts, beside, places = [0.0] * _MOST_SIGNATURES, [0] * _MOST_SIGNATURES, []
     for rank, table in enumerate(tables.tolist()):
         signatures = [each for i, each in enumerate(table[SIGNATURES]) if each or not i]
-        places.append(
-            at := [known.setdefault(it, min(len(known), _MOST_SIGNATURES - 1)) for it in signatures]
-        )
+        at = [known.setdefault(it, min(len(known), _MOST_SIGNATURES - 1)) for it in signatures]
+        places.append(at)
         for k, companions, count in zip(at, table[COMPANIONS], table[COUNTS], strict=False):
             counts[k] += count if only in (None, rank) else 0
             for j, other in enumerate(at):
