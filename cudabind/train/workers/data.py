@@ -10,7 +10,7 @@ from cudabind.train.data.sources.arrays import ArraySource
 from cudabind.train.data.sources.data_loaders import share_of
 from cudabind.train.data.sources.items import has_columns, is_table
 from cudabind.train.data.sources.iterables import IterableSource
-from cudabind.train.data.sources.protocol import Source
+from cudabind.train.data.sources.protocol import Source, length_of
 from cudabind.train.data.sources.sharding import Shard, Sharder
 from cudabind.train.workers.running import Worker
 
@@ -116,11 +116,8 @@ class Feeding:
     def _epochs_of(self, data: Any) -> int | None:
         if self._epochs is not None:
             return self._epochs
-        try:
-            len(data)
-        except TypeError:  # a stream of batches, which a DataLoader may be too
-            return 1
-        return None if self._endless else 1
+        # A stream of batches, which a DataLoader may be too, has no length.
+        return None if self._endless and length_of(data) is not None else 1
 
     def _as_source(self, data: Any, rank: int, size: int) -> Source:
         if not isinstance(data, Source):

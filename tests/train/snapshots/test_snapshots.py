@@ -319,3 +319,15 @@ def test_a_version_1_file_opens_whole_and_resumes(stream):
         solver.restore(VERSION_1)
         solver.solve()
     np.testing.assert_allclose(model.weights(stream), caffe(batches, "Adam", **reference)[0])
+
+
+@pytest.mark.parametrize("axes", [(1, 0), [1, 0], range(1, -1, -1)], ids=repr)
+def test_axes_may_be_any_sequence(stream, axes):
+    model = Noisy(stream)
+    model.axes, table = {"table": axes}, stream.download(model.frozen["table"])
+    with solver_for(model, stream) as solver, solver.batches:
+        snapshot = solver.snapshot()
+        stream.fill(model.frozen["table"], 0)
+        solver.restore(snapshot)
+    np.testing.assert_array_equal(snapshot.weights["table"], table.T)
+    np.testing.assert_array_equal(stream.download(model.frozen["table"]), table)

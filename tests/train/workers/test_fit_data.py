@@ -73,3 +73,15 @@ def test_columns_and_dealt_mappings_keep_their_keys(team):
 
     for data, settings in [(named(DATA), {"batch_size": 8, "shuffle": False}), (list(map(named, PARTS)), {})]:
         np.testing.assert_allclose(weights_of(data, SGD, team(2), model=Named, **settings), after_rounds(2))
+
+
+@pytest.mark.parametrize("error", [TypeError, NotImplementedError])
+def test_batches_that_cannot_tell_their_length_are_gone_through_once(team, error):
+    class Stream:
+        def __iter__(self):
+            return iter(PARTS)
+
+        def __len__(self):
+            raise error
+
+    np.testing.assert_allclose(weights_of(Stream(), SGD, team(1), max_iter=100), after_rounds(1))
