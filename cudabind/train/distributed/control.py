@@ -12,7 +12,6 @@ from cudabind.train.distributed.peers import Peers
 from cudabind.train.optim.parameters import for_each_real
 from cudabind.train.optim.pooling import TOLD
 from cudabind.train.optim.update import Update
-from cudabind.train.segments import Segment
 
 # Each field is summed over the ranks. The last is followed by one more for each further `Snapshots`.
 _BATCHES, _ROWS, _STOPS, _MISSING, _NEXT_IN_DOUBT, _REQUESTS = range(6)
@@ -83,13 +82,13 @@ class ControlAllReduce:
         self.all_counts = device.zeros(self.counts.size, "float64", stream) if self.shared else self.counts
         self.counted, self.all_counted = self.counts[:1], self.all_counts[:1]
         self.share = stream.upload(np.ones(1, dtype))
+        self._shares = self.counts, self.all_counts, self.share  # the kernel's last arguments
         self._pinned, self._called = device.pinned(_MOST_FIELDS, "int64"), device.event()
         self._pinned.numpy()[...] = 0
         self._heard: Any = self._pinned.numpy().data
         self._heard[_NEXT_IN_DOUBT] = 1  # nothing is known of the first batches
         self._kernel = ANNOUNCE[dtype.name]
         self._kernel.load(device)
-        self.segment = Segment(stream, guard=peers.guard)
         self._first = True  # since the start or the last end, when any request counts at once
         self._requested = self._unanswered = False
         self.owed = False  # whether the step's call, for which this rank need not wait, is yet to be enqueued
@@ -119,22 +118,14 @@ class ControlAllReduce:
             self._stream.fill(self._mine[field], value)
             self._told[field] = value
 
-    def _enqueue(self, stream: Stream, of_counts: bool) -> int:
-        sent, fields = self._peers.bytes_sent, len(self._told)
-        told: tuple[Any, ...] = None, None, None, 0, None
-        if not of_counts:
-            told = self._mine[:fields], self._totals[:fields], self._pinned, fields, self._iteration
-        own, total = (self.counts, self.all_counts) if of_counts else told[:2]
-        self._peers.all_reduce(own, total, None, stream)
-        stream.launch(self._kernel, 1, 1, *told, self.counts, self.all_counts, self.share)
-        return self._peers.bytes_sent - sent
-
-    def _add_up(self, segment: Segment, stream: Stream, of_counts: bool) -> None:
-        before = self._peers.bytes_sent
-        self._peers.bytes_sent = before + segment.run("call", self._enqueue, stream, of_counts)
+    def _add_up(self) -> None:
+        stream, fields = self._stream, len(self._told)
+        mine, totals = self._mine[:fields], self._totals[:fields]
+        self._peers.all_reduce(mine, totals, None, stream)
+        stream.launch(self._kernel, 1, 1, mine, totals, self._pinned, fields, self._iteration, *self._shares)
 
     def _make_call(self) -> None:
-        self._add_up(self.segment, self._stream, False)
+        self._peers.run("call", self._add_up, self._stream)
         self.owed = False
         if self.next_is_safe is not None:
             self._stream.record(self._called)
@@ -211,12 +202,17 @@ class ControlAllReduce:
             self._stream.fill(self.counted, rows)
         self._tell(_ROWS, rows)
         if self.shared:
-            self._add_up(self.segment, self._stream, False)
+            self._peers.run("call", self._add_up, self._stream)
 
-    def share_by_counts(self, segment: Segment, stream: Stream) -> None:
+    def share_by_counts(self, stream: Stream) -> None:
         """Work the shares out again, once `counts` holds what the loss counts and not the rows."""
+
+        def add_up() -> None:
+            self._peers.all_reduce(self.counts, self.all_counts, None, stream)
+            stream.launch(self._kernel, 1, 1, None, None, None, 0, None, *self._shares)
+
         if self.shared:
-            self._add_up(segment, stream, True)
+            self._peers.run("counts", add_up, stream)
 
     def require_rows(self, rows: int) -> None:
         """The shares stand once they are told, even if an exception then discards the step's batches."""
@@ -255,7 +251,6 @@ class ControlAllReduce:
         self._heard[field] = 0
 
     def close(self) -> None:
-        self.segment.clear()
         self._heard.release()
         self._pinned.close()
         self._called.close()

@@ -2,11 +2,11 @@
 
 import dataclasses
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from itertools import accumulate
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,9 +14,11 @@ from numpy.typing import NDArray
 from cudabind.comm import Comm
 from cudabind.core import Buffer, Stream
 from cudabind.errors import Aborted, OutOfMemory, SnapshotError, Timeout
+from cudabind.train.segments import Segment
 from cudabind.train.worker_group import guard_for
 
 Arrays = dict[str, NDArray[Any]]
+_Result = TypeVar("_Result")
 
 _MOST_BYTES_GATHERED = 32 << 20  # at a time, so that a snapshot needs little device memory
 _ALIGNMENT = 16  # of a row, so that it can be viewed in any dtype
@@ -30,6 +32,8 @@ class Peers:
         self.stream, self.timeout, self.guard = stream, timeout, None if comm is None else guard_for(comm)
         self.rank, self.size = (0, 1) if comm is None else (comm.rank, comm.size)
         self.bytes_sent = 0
+        self.graphs = False  # whether `run` may replay. It is set once, since all ranks must, or none.
+        self._segments: dict[Stream, Segment] = {}
 
     @property
     def shared(self) -> bool:
@@ -65,6 +69,21 @@ class Peers:
         with self.together(stream):
             self.comm.all_reduce(buffer, out=out, scale=scale, stream=stream)
         self.count(buffer, 2)
+
+    def run(self, key: Hashable, enqueue: Callable[[], _Result], stream: Stream) -> _Result:
+        """As `Segment.run`, for work with collectives. A replay counts the bytes that its capture did."""
+        if not self.graphs:
+            return enqueue()
+        if (segment := self._segments.get(stream)) is None:
+            segment = self._segments[stream] = Segment(stream, guard=self.guard)
+        before = self.bytes_sent
+        result, sent = segment.run(key, lambda: (enqueue(), self.bytes_sent - before))
+        self.bytes_sent = before + sent
+        return result
+
+    def close_graphs(self) -> None:
+        while self._segments:
+            self._segments.popitem()[1].clear()
 
     # Between steps. Every call is collective, and waits.
 

@@ -737,6 +737,7 @@ class Solver:
 
     def _release(self) -> None:
         self._closed = True
+        self._peers.close_graphs()
         self._passes.close()
         self._results.close()
         self._intake.close()

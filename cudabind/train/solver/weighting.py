@@ -14,7 +14,6 @@ from cudabind.train.optim.parameters import UNTOUCHED, Parameters, for_each_real
 from cudabind.train.optim.pooling import COUNTS, MOST_TERMS, POOL, TOLD
 from cudabind.train.optim.tally import READ_SCALAR, typed
 from cudabind.train.optim.update import Update
-from cudabind.train.segments import Segment
 
 _THREADS, _MOST_BLOCKS = 256, 2048
 _AHEAD = -1  # a priority, so that a group does not queue behind the backward pass
@@ -118,8 +117,6 @@ class Weighting:
         self._spans = _spans_by_group(parameters, runner.readiness.group_of if runner else {})
         self._weighed: dict[int, Event] = {it: device.event() for it in sorted(self._spans) if it >= 0}
         self._side = device.stream(_AHEAD, name="weighting") if self._weighed else stream
-        self._segment = Segment(self._side, guard=runner.peers.guard if runner else None)
-        self._segment.enabled = self._control is not None and self._control.segment.enabled
         self.discard()
 
     def discard(self) -> None:
@@ -144,7 +141,7 @@ class Weighting:
         count = typed(self._count if had_last_pass else None)
         side.launch(ADD_COUNT, 1, 1, self._counts, *count, model._term_table, self._told, self._rank)
         if control is not None:
-            control.share_by_counts(self._segment, side)
+            control.share_by_counts(side)
         side.launch(POOL, 1, 1, self._told, self._heard, self._ranks, self._rank, self._own, self._everyones)
         if side is not stream:
             readiness.marks = self._weigh_groups(marks)
@@ -171,7 +168,6 @@ class Weighting:
         stream.launch(self._kernel, blocks, _THREADS, grads, sums, vectors, *counts, passes)
 
     def close(self) -> None:
-        self._segment.clear()
         for event in self._weighed.values():
             event.close()
         if self._side is not self._stream:

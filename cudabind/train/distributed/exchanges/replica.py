@@ -11,7 +11,7 @@ from cudabind.train.distributed.control import ControlAllReduce
 from cudabind.train.distributed.peers import Peers
 from cudabind.train.optim.parameters import Parameters
 from cudabind.train.optim.update import Update
-from cudabind.train.segments import STEPS_TO_CAPTURE, Segment
+from cudabind.train.segments import STEPS_TO_CAPTURE
 
 Marks = Mapping[int, Event]
 
@@ -80,7 +80,6 @@ class Replica:
         self.optimizer_state: Final[Mapping[str, Buffer]] = update.state
         """Flat buffers, by slot."""
         self._update, self._peers, self._readiness = update, peers, Readiness(update.stream)
-        self._segments: dict[Stream, Segment] = {}
         self._kept: dict[str, tuple[Buffer, bool]] = {}
         self._updates = 0  # in this step
         self._graphs, self._lone = False, not control.shared
@@ -110,17 +109,13 @@ class Replica:
         if not self._graphs:
             enqueue()
             return
-        stream, peers = stream or self.stream, self._peers
-        if (segment := self._segments.get(stream)) is None:
-            segment = self._segments[stream] = Segment(stream, guard=peers.guard)
-        sent, updates = peers.bytes_sent, self._updates
+        before = self._updates
 
-        def counted() -> tuple[int, int]:
+        def counting_updates() -> int:
             enqueue()
-            return peers.bytes_sent - sent, self._updates - updates
+            return self._updates - before
 
-        more_sent, more_updates = segment.run(key, counted)
-        peers.bytes_sent, self._updates = sent + more_sent, updates + more_updates
+        self._updates = before + self._peers.run(("exchange", key), counting_updates, stream or self.stream)
 
     def all_reduce(
         self, buffer: Buffer, *, scale: Buffer | None = None, stream: Stream | None = None
@@ -233,17 +228,17 @@ class Exchange(Protocol):
 
 
 class ExchangeRunner:
-    """A solver's side of its exchange. `graphs` stays: all ranks must replay a collective, or none."""
+    """A solver's side of its exchange."""
 
     def __init__(self, exchange: Exchange, peers: Peers, update: Update, graphs: bool, watched: bool) -> None:
         self.peers, self.control = peers, ControlAllReduce(peers, update)
-        self.control.segment.enabled = graphs = graphs and peers.comm.capturable
+        peers.graphs = graphs and peers.comm.capturable
         self._replica = Replica(update, self.control, peers)
         self.readiness, self.kept = self._replica._readiness, self._replica._kept
         self._sharing = exchange.start(self._replica)
         if not isinstance(self._sharing, Sharing):
             raise TypeError(f"an exchange's start must return a train.Sharing, not {self._sharing!r}")
-        self._replica._graphs = graphs and update.capturable and not watched
+        self._replica._graphs = peers.graphs and update.capturable and not watched
         self.unsettled = False
         self._steps = 0
         # With nothing to settle, the ranks' weights are the same after every step.
@@ -277,7 +272,5 @@ class ExchangeRunner:
         self.unsettled = pending
 
     def close(self) -> None:
-        while self._replica._segments:
-            self._replica._segments.popitem()[1].clear()
         self.control.close()
         self._sharing.close()
