@@ -14,6 +14,7 @@ STEPS_TO_CAPTURE = 2
 _MOST_REMEMBERED = 4096
 
 _Result = TypeVar("_Result")
+Captured = tuple[Graph, Any]  # with what the captured call returned
 
 
 class Segment:
@@ -27,12 +28,12 @@ class Segment:
         self.enabled = True
         self._stream, self._guard = stream, guard
         self._seen: set[Hashable] = set()
-        self._graphs: dict[tuple[Hashable, Any], tuple[Graph, Any]] = {}
+        self._graphs: dict[tuple[Hashable, Any], Captured] = {}
         self._counts = Counter[Hashable]()
 
-    def run(self, kind: Hashable, enqueue: Callable[..., _Result], *args: Any) -> _Result:
-        if not self.enabled or (made := self._graph_for(kind, None, enqueue, args)) is None:
-            return enqueue(*args)
+    def run(self, kind: Hashable, enqueue: Callable[[], _Result]) -> _Result:
+        if not self.enabled or (made := self._graph_for(kind, None, enqueue)) is None:
+            return enqueue()
         with self._guard or nullcontext():
             self._stream.replay(made[0])
         return cast(_Result, made[1])
@@ -41,9 +42,7 @@ class Segment:
         key = kind, detail
         return key in self._graphs or (key in self._seen and self._counts[kind] < MOST_GRAPHS)
 
-    def _graph_for(
-        self, kind: Hashable, detail: Hashable, enqueue: Callable[..., object], args: tuple[Any, ...]
-    ) -> tuple[Graph, Any] | None:
+    def _graph_for(self, kind: Hashable, detail: Hashable, enqueue: Callable[[], object]) -> Captured | None:
         if (made := self._graphs.get(key := (kind, detail))) is not None:
             return made
         if not self._will_replay(kind, detail):
@@ -53,13 +52,13 @@ class Segment:
             return None
         if self._guard is not None:  # the end of a capture can hold up the threads that a collective needs
             self._stream.synchronize(self._guard.comm.timeout)
-        made = self._graphs[key] = self._capture(enqueue, args)
+        made = self._graphs[key] = self._capture(kind, enqueue)
         self._counts[kind] += 1
         return made
 
-    def _capture(self, enqueue: Callable[..., object], args: tuple[Any, ...]) -> tuple[Graph, Any]:
+    def _capture(self, kind: Hashable, enqueue: Callable[[], object]) -> Captured:
         with self._stream.capture() as graph:
-            result = enqueue(*args)
+            result = enqueue()
         return graph, result
 
     def _close_graphs(self) -> None:

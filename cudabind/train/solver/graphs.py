@@ -11,7 +11,7 @@ from cudabind.errors import CaptureError
 from cudabind.train.batches import Batch, Flat, flatten, layout_of, unflatten
 from cudabind.train.checksums import Checksums
 from cudabind.train.model import DEFAULT_STREAM, Capturing, FrameworkModel, Model, framework_of
-from cudabind.train.segments import MOST_GRAPHS, Segment
+from cudabind.train.segments import MOST_GRAPHS, Captured, Segment
 from cudabind.train.user_code import user_line
 from cudabind.train.worker_group import CollectiveGuard
 
@@ -86,7 +86,6 @@ class ModelSegment(Segment):
         self._graphs_wanted: Graphs = False
         self.may_change = True  # between two steps, without the solver's caller having had control
         self._can_capture = can_capture(stream)
-        self._training = False  # whether the latest pass is
         self._staging = Staging(stream), Staging(stream)  # for evaluation, and for training
         self._refusals: dict[Hashable, str] = {}
         self._misses, self.misses_in_a_row, self._most_misses = 0, 0, _LEAST_MISSES
@@ -136,7 +135,7 @@ class ModelSegment(Segment):
         return None if made is None or addresses is None else made[0]
 
     def run_pass(self, training: bool, batch: Batch, enqueue: Callable[[Batch], _Result]) -> _Result:
-        self.began, self._training, judged, self.judged = False, training, self.judged, None
+        self.began, judged, self.judged = False, self.judged, None
         if training and judged is not None and judged[0] is batch:
             flat, state = judged[1], self.state
         else:
@@ -178,7 +177,7 @@ class ModelSegment(Segment):
 
     def _graph_of(
         self, training: bool, state: Hashable, batch: Batch, flat: Flat, enqueue: Callable[[Batch], object]
-    ) -> tuple[Graph, Any] | None:
+    ) -> Captured | None:
         staging = self._staging[training]
         layout, addresses = staging.key_for(flat.buffers)
         detail = state, (flat.structure, layout, addresses)
@@ -186,7 +185,7 @@ class ModelSegment(Segment):
             if (copies := staging.copies_of(layout, flat.buffers)) is None:
                 return None
             batch = unflatten(flat.structure, copies, flat.objects)
-        return self._graph_for(training, detail, enqueue, (batch,))
+        return self._graph_for(training, detail, lambda: enqueue(batch))
 
     def _close_graphs(self) -> None:
         super()._close_graphs()
@@ -205,17 +204,17 @@ class ModelSegment(Segment):
             self._misses, self.misses_in_a_row, self._most_misses = 0, 0, 2 * self._most_misses
         return f"there are {MOST_GRAPHS} graphs already, for batches of other shapes"
 
-    def _capture(self, enqueue: Callable[..., object], args: tuple[Any, ...]) -> tuple[Graph, Any]:
+    def _capture(self, training: Hashable, enqueue: Callable[[], object]) -> Captured:
         promised = self._graphs_wanted is True or not self._has_framework
         grads = {"": self._model.parameters.grads}
-        if not (promised and self._training) or self._escapes is None or self._counts[True]:
-            return self._try_capture(enqueue, args)
+        if not (promised and training) or self._escapes is None or self._counts[True]:
+            return self._try_capture(enqueue)
         # A capture runs nothing. So a gradient that changes meanwhile was written from outside it.
         with self._stream.device.wrap_stream(DEFAULT_STREAM) as default:
             self._escapes.add(grads)
             default.wait(self._stream)
             try:
-                return self._try_capture(enqueue, args)
+                return self._try_capture(enqueue)
             finally:
                 self._stream.wait(default)
                 self._escapes.subtract(grads)
@@ -227,11 +226,11 @@ class ModelSegment(Segment):
                 "Put all its work on the stream that `forward_backward` is given, and train anew."
             )
 
-    def _try_capture(self, enqueue: Callable[..., object], args: tuple[Any, ...]) -> tuple[Graph, Any]:
+    def _try_capture(self, enqueue: Callable[[], object]) -> Captured:
         try:
             model, stream = self._capturing, self._stream
             with stream.capture(strict=True) if model is None else model.capture(stream) as graph:
-                result = enqueue(*args)
+                result = enqueue()
             return graph, result
         except Exception as error:
             # Frameworks have no common type for a refused capture, but most of them say the word.
