@@ -5,7 +5,6 @@ import math
 from cudabind.core import running_time
 from cudabind.train.batches import Batch, rows_of
 from cudabind.train.data.peekable import PeekableBatches
-from cudabind.train.distributed.peers import Peers
 from cudabind.train.solver.passes import Passes
 from cudabind.train.solver.stopping import Stopped, StopRequests
 
@@ -20,11 +19,9 @@ class Intake:
     `control` is None unless there are other ranks.
     """
 
-    def __init__(
-        self, batches: PeekableBatches, passes: Passes, stop_requests: StopRequests, peers: Peers
-    ) -> None:
-        self._batches, self._passes, self._stop_requests, self._peers = batches, passes, stop_requests, peers
-        self.control = passes.runner.control if passes.runner is not None and peers.shared else None
+    def __init__(self, batches: PeekableBatches, passes: Passes, stop_requests: StopRequests) -> None:
+        self._batches, self._passes, self._stop_requests = batches, passes, stop_requests
+        self._peers, self.control = passes.peers, passes.control
         self._has_batch: bool | None = None  # as the other ranks have been told for this step
         self._missing = False  # whether this rank has given a batch up, and would have the step called off
         self._idle_since: float | None = None

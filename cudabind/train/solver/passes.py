@@ -6,6 +6,7 @@ from contextlib import suppress
 from cudabind.errors import Error
 from cudabind.train.batches import Batch, rows_of
 from cudabind.train.distributed.exchanges.replica import ExchangeRunner, Marks, Readiness
+from cudabind.train.distributed.peers import Peers
 from cudabind.train.model import Model, framework_of
 from cudabind.train.optim.tally import add_mean, require_scalar
 from cudabind.train.optim.update import Update
@@ -20,20 +21,23 @@ class Passes:
     The gradients are `watched` if a callback has `on_gradients_ready`.
     """
 
-    def __init__(self, model: Model, update: Update, runner: ExchangeRunner | None, watched: bool) -> None:
+    def __init__(
+        self, model: Model, update: Update, peers: Peers, runner: ExchangeRunner | None, watched: bool
+    ) -> None:
         stream, self.iter_size = update.stream, update.iter_size
-        self._model, self.update, self._stream, self.runner = model, update, stream, runner
+        self._model, self.update, self._stream, self.peers, self.runner = model, update, stream, peers, runner
         self._readiness = Readiness(stream) if runner is None else runner.readiness
         self.repeats = self.iter_size == 1 and not watched and update.capturable  # a step may, whole
         self._direct = self.repeats and runner is None  # the update takes the one pass's loss and count
         self.fused = self._direct  # and is in its graph
-        guard = None if runner is None else runner.peers.guard
-        self.of_model, self._ending = ModelSegment(stream, model, guard, update.timeout), Segment(stream)
+        # The all-reduce by which the ranks agree on each step, if there are several.
+        self.control = runner.control if runner is not None and peers.shared else None
+        self.of_model, self._ending = ModelSegment(stream, model, peers.guard, peers.timeout), Segment(stream)
         count = getattr(model, "loss_count", None)
         self._loss_count = None if count is None else require_scalar(count, "loss_count", whole=True)
         self._weighting = None
         if self._loss_count is not None and not self._direct:
-            self._weighting = Weighting(self._loss_count, model, update, runner)
+            self._weighting = Weighting(self._loss_count, model, update, peers, runner)
         self._splitting = self._weighting.splitting if self._weighting else framework_of(None)
         self._had_last_pass = False  # whether the gradient is that of the step's last pass, not put aside
         self.count = self.rows = 0  # of this step so far
@@ -126,7 +130,7 @@ class Passes:
 
     def discard(self) -> None:
         """What a broken step left behind must not be added into the next."""
-        counted = self.counted and self.runner is not None and self.runner.control.shared
+        counted = self.counted and self.control is not None
         self.reset()
         self.counted = counted  # the other ranks do not count again
         with suppress(Error):

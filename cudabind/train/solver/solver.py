@@ -151,7 +151,7 @@ class Solver:
         )
         self._update, capturing = update, bool(graphs) and can_capture(stream)
         runner = None if exchange is None else ExchangeRunner(exchange, peers, update, capturing, watched)
-        self._runner, self._passes = runner, Passes(model, update, runner, watched)
+        self._runner, self._passes = runner, Passes(model, update, peers, runner, watched)
         self._segment = self._passes.of_model
         this = weakref.proxy(self)  # a cycle would keep a dropped solver's memory
         self._segment.passes_ahead = lambda: this._intake.passes_ahead(
@@ -163,7 +163,7 @@ class Solver:
         self._state = State(model, update, runner, self._peekable, self._peers)
         self._state.extras.callbacks = callbacks
         self._in_lockstep = runner is not None and self._shared and runner.in_lockstep
-        self._intake = Intake(self._peekable, self._passes, self._stop_requests, peers)
+        self._intake = Intake(self._peekable, self._passes, self._stop_requests)
         self._steady = SteadySteps(self._passes, self._peekable, lambda *ahead: this._quiet_steps(*ahead))
         self.graphs = graphs
         settings = {

@@ -46,21 +46,20 @@ class SteadySteps:
     def __init__(
         self, passes: Passes, batches: PeekableBatches, quiet_steps: Callable[[int, float], int]
     ) -> None:
-        update, runner = passes.update, passes.runner
-        self._passes, self._batches, self._results, self._runner = passes, batches, update.results, runner
+        self._passes, self._batches, self._results = passes, batches, passes.update.results
+        self._peers, self._runner, self._control = passes.peers, passes.runner, passes.control
         self._segment, self._quiet_steps = passes.of_model, quiet_steps
-        self._guard = None if runner is None else runner.peers.guard  # for workers that exchange by NCCL
+        self._guard = self._peers.guard  # for workers that exchange by NCCL
         self._core = group.core if (group := this_thread.group) is not None and group.size > 1 else None
-        self._has_timeout = update.timeout is not None
         self._preparable: tuple[Hashable, Graph] | None = None  # of the step under way
         self._paused = False
-        self._has_control = runner is not None and runner.control.shared
         self.has_repeated = False  # the latest step, with its control all-reduce if there is one
 
     def repeat(self) -> bool:
         """Whether it has enqueued the step, with what its batch and its control all-reduce still needed."""
         is_familiar, self.has_repeated = self._batches.note is not None, False
-        if (found := self._find(self._batches.held)) is None:
+        is_whole = self._control is None or self._control.owed
+        if (found := self._find(self._batches.held, is_whole)) is None:
             return False
         note, step = found
         if self._guard is not None and not self._guard.promise(step.size, self._further):
@@ -69,7 +68,6 @@ class SteadySteps:
             self._core.join()
         else:
             self.leave_core()
-        is_whole = self._runner is None or self._runner.control.owed == self._has_control
         self._enqueue(step, note)
         self.has_repeated = is_whole
         return True
@@ -82,7 +80,7 @@ class SteadySteps:
         if segment.may_change:
             segment.refresh(between_steps=True)
             segment.judge_ahead(self._batches.held, note.flat)
-        step = segment.steps.get((segment.state, note.key, self._has_control))
+        step = segment.steps.get((segment.state, note.key, True))
         if step is None or (self._guard is not None and not self._guard.promise(step.size, self._further)):
             return False
         self._enqueue(step, note)
@@ -95,11 +93,10 @@ class SteadySteps:
         try:
             if runner is not None:
                 runner.control.owed, runner.unsettled = False, True
-                runner.peers.bytes_sent += step.bytes_sent
+                self._peers.bytes_sent += step.bytes_sent
             self._results.add_after(batches.flush, step.sequence)
         except BaseException as error:
-            if runner is not None:
-                runner.peers.abort(error)
+            self._peers.abort(error)
             self._passes.discard()
             raise
         if slot is not None:
@@ -107,7 +104,7 @@ class SteadySteps:
         if self._guard is not None:
             self._guard.keep_promise()
 
-    def _find(self, batch: Batch | None) -> tuple[_Note, _Step] | None:
+    def _find(self, batch: Batch | None, is_whole: bool) -> tuple[_Note, _Step] | None:
         """If there is none yet, it notes whether this step can be prepared."""
         passes, runner, segment = self._passes, self._runner, self._segment
         self._preparable, paused, self._paused = None, self._paused, False
@@ -119,7 +116,7 @@ class SteadySteps:
             note = _note_on(batch)
         if not note.rows or (runner is not None and (not runner.repeats_with(note.rows) or passes.has_terms)):
             return None
-        key = segment.judge_ahead(batch, note.flat), note.key, runner is not None and runner.control.owed
+        key = segment.judge_ahead(batch, note.flat), note.key, is_whole
         if (step := segment.steps.get(key)) is not None:
             segment.misses_in_a_row = 0
             return note, step
@@ -131,7 +128,7 @@ class SteadySteps:
         """The barriers of the steps after this one that are sure to repeat others of its size."""
         prefetcher, segment = self._batches.prefetcher, self._segment
         # A timeout would break a promise.
-        if prefetcher is None or self._has_timeout or not self._quiet_steps(1, 1):
+        if prefetcher is None or self._peers.timeout is not None or not self._quiet_steps(1, 1):
             return 0
         notes, count = prefetcher._notes_ahead()
         steps = [segment.steps.get((segment.state, note.key, True)) for note in notes]
@@ -152,8 +149,7 @@ class SteadySteps:
         return True
 
     def _counts(self) -> tuple[int, int]:
-        sent = 0 if self._runner is None else self._runner.peers.bytes_sent
-        return sent, 0 if self._guard is None else self._guard.barriers_passed
+        return self._peers.bytes_sent, 0 if self._guard is None else self._guard.barriers_passed
 
     @property
     def has_promised(self) -> bool:
@@ -168,8 +164,8 @@ class SteadySteps:
 
     def break_promise(self, error: BaseException) -> None:
         """A collective that counts on this worker must not wait on its device while a handler runs."""
-        if self._runner is not None and self._guard is not None and not self._guard.withdraw_promise():
-            self._runner.peers.abort(error)
+        if self._guard is not None and not self._guard.withdraw_promise():
+            self._peers.abort(error)
 
     def leave_core(self) -> None:
         if self._core is not None:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from cudabind.core import Buffer, Event, Kernel, Stream
 from cudabind.train.distributed.exchanges.replica import ExchangeRunner, Marks, Readiness
+from cudabind.train.distributed.peers import Peers
 from cudabind.train.model import Model, framework_of
 from cudabind.train.optim.parameters import UNTOUCHED, Parameters, for_each_real
 from cudabind.train.optim.pooling import COUNTS, MOST_TERMS, POOL, TOLD
@@ -99,13 +100,15 @@ class Weighting:
     and by this rank's share of the sum of the counts.
     """
 
-    def __init__(self, count: Buffer, model: Model, update: Update, runner: ExchangeRunner | None) -> None:
+    def __init__(
+        self, count: Buffer, model: Model, update: Update, peers: Peers, runner: ExchangeRunner | None
+    ) -> None:
         stream, parameters, iter_size = update.stream, model.parameters, update.iter_size
         device = stream.device
         self._count, self._grads, self._stream, self._iter_size = count, parameters.grads, stream, iter_size
         self._control = None if runner is None else runner.control
         self._counts = device.empty(2, "float64", stream)
-        self._ranks, self._rank = (1, 0) if runner is None else (runner.peers.size, runner.peers.rank)
+        self._ranks, self._rank = peers.size, peers.rank
         self._told = device.zeros(1 + TOLD, "float64", stream) if runner is None else runner.control.counts
         self._heard = self._told if runner is None else runner.control.all_counts
         self._own, self._everyones = (device.zeros(1 + MOST_TERMS, "float64", stream) for _ in range(2))

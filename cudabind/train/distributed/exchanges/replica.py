@@ -231,7 +231,7 @@ class ExchangeRunner:
     """A solver's side of its exchange."""
 
     def __init__(self, exchange: Exchange, peers: Peers, update: Update, graphs: bool, watched: bool) -> None:
-        self.peers, self.control = peers, ControlAllReduce(peers, update)
+        self._peers, self.control = peers, ControlAllReduce(peers, update)
         peers.graphs = graphs and peers.comm.capturable
         self._replica = Replica(update, self.control, peers)
         self.readiness, self.kept = self._replica._readiness, self._replica._kept
@@ -252,7 +252,7 @@ class ExchangeRunner:
             if replica._updates != 1:
                 raise ValueError(f"an exchange must update once in a step, not {replica._updates} times")
         except BaseException as error:
-            self.peers.abort(error)
+            self._peers.abort(error)
             raise
         finally:
             replica._before_update = None
