@@ -13,9 +13,8 @@ from cudabind.train.batches import Batch
 from cudabind.train.checks import at_least
 from cudabind.train.data.prefetch.prefetcher import Prefetcher
 from cudabind.train.optim.results import StepResult
-from cudabind.train.solver.evaluation import require_own
+from cudabind.train.solver.evaluation import require_own, until
 from cudabind.train.solver.hooks import Callback, call_alone, call_users
-from cudabind.train.solver.stopping import until
 
 if TYPE_CHECKING:
     from cudabind.train.solver.solver import Solver

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from cudabind.train.model import Evaluating, Mean, Sum
 from cudabind.train.optim.pooling import COUNTS, SUMS, divisors
 from cudabind.train.optim.tally import add_mean, require_numbers, require_scalar
 from cudabind.train.solver.graphs import ModelSegment
+from cudabind.train.solver.stopping import Stopped
 
 # By name: the tally, the table of terms if there is one, the shape, and whether it is a Sum.
 Totals = Mapping[str, tuple[list[float], list[list[float]] | None, Sequence[int], bool]]
@@ -24,13 +25,24 @@ Totals = Mapping[str, tuple[list[float], list[list[float]] | None, Sequence[int]
 _MOST_QUEUED = 2  # batches, so that a stop soon abandons an evaluation
 
 
-def first_epoch(batches: Iterable[Batch], check: Callable[[], object] | None = None) -> Iterable[Batch]:
-    """A prefetcher's source is endless, unless it was told otherwise."""
-    if not isinstance(batches, Prefetcher):
-        return batches
-    if batches.position:
-        batches.seek(0)
-    return batches.epoch(check=check)
+def until(stopping: Callable[[], bool], batches: Iterable[Batch]) -> Iterator[Batch]:
+    """An evaluation's batches, which end early at a stop, even while their source is stalled."""
+
+    def check() -> None:
+        if stopping():
+            raise Stopped
+
+    try:
+        if isinstance(batches, Prefetcher):  # whose source is endless, unless it was told otherwise
+            if batches.position:
+                batches.seek(0)
+            batches = batches.epoch(check=check)
+        for batch in batches:
+            check()
+            yield batch
+    except Exception:
+        if not stopping():  # a signal may have ended the source's workers too
+            raise
 
 
 def require_own(batches: object, training: object, stream: Stream) -> None:

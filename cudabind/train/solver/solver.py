@@ -27,14 +27,14 @@ from cudabind.train.optim.rules import Optimizer
 from cudabind.train.optim.update import Update
 from cudabind.train.snapshots.file import Snapshot, writing
 from cudabind.train.snapshots.state import Outline, State
-from cudabind.train.solver.evaluation import Evaluation, Totals, require_own
+from cudabind.train.solver.evaluation import Evaluation, Totals, require_own, until
 from cudabind.train.solver.graphs import Graphs, can_capture
 from cudabind.train.solver.hooks import EACH_ITS_OWN, Callback, Hooks, Watch
 from cudabind.train.solver.intake import Intake
 from cudabind.train.solver.passes import Passes
 from cudabind.train.solver.skipping import Skips
 from cudabind.train.solver.steady import SteadySteps
-from cudabind.train.solver.stopping import Pace, StopRequests, until
+from cudabind.train.solver.stopping import Pace, StopRequests
 from cudabind.train.worker_group import unhurried, wait_for_workers
 
 _STEPS_BETWEEN_COMPARISONS = 500  # of the ranks' weights

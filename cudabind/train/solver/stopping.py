@@ -3,14 +3,11 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 
 from cudabind.core import running_time
-from cudabind.train.batches import Batch
 from cudabind.train.optim.results import Results
 from cudabind.train.signals import Signals, announce
-from cudabind.train.solver.evaluation import first_epoch
 from cudabind.train.worker_group import this_thread
 
 _MOST_SECONDS_QUEUED = 0.25
@@ -63,22 +60,6 @@ class Stopped(Exception):
 
 class Interrupted(KeyboardInterrupt):
     """Ends a worker whose solver has stopped for a signal. The main thread raises the real thing."""
-
-
-def until(stopping: Callable[[], bool], batches: Iterable[Batch]) -> Iterator[Batch]:
-    """An evaluation's batches, which end early at a stop, even while their source is stalled."""
-
-    def check() -> None:
-        if stopping():
-            raise Stopped
-
-    try:
-        for batch in first_epoch(batches, check):
-            check()
-            yield batch
-    except Exception:
-        if not stopping():  # a signal may have ended the source's workers too
-            raise
 
 
 class StopRequests:
