@@ -28,6 +28,8 @@ class Callback:
     loads the state after every `on_attach`.
     """
 
+    _change_watch: Watch | None = None  # which is attached before any callback is
+
     def on_attach(self, solver: Solver) -> None:
         """The solver has been built."""
 
@@ -55,9 +57,6 @@ class Callback:
     def on_close(self, solver: Solver) -> None:
         """The solver is being closed."""
 
-    def _prepare(self, solver: Solver) -> None:
-        """Before any callback's `on_attach`."""
-
     def _common_settings(self) -> tuple[object, ...]:
         """What all ranks must have alike, since it makes collectives."""
         return ()
@@ -74,6 +73,7 @@ class Callback:
 class Watch(Protocol):
     """Looks out for a callback's changes to the model, on a rank that alone has that callback."""
 
+    def attach(self, solver: Solver) -> None: ...
     def paused(self, solver: Solver) -> AbstractContextManager[None]: ...
     def raise_if_changed(self, solver: Solver) -> None: ...
 
@@ -102,7 +102,6 @@ class Hooks:
                     askers.append(lambda solver, iteration: False)
                 elif type(own)._is_quiet is not Callback._is_quiet and overrides(own).keys() & set(names):
                     askers.append(own._is_quiet)
-        self.methods["on_attach"].append(lambda solver: solver._state.extras.attached())
         self.watch_gradients = bool(self.methods["on_gradients_ready"])
         self.want_results = bool(self.methods["on_result"])
 
@@ -139,9 +138,6 @@ class Hooks:
     def call_last(self, hook: str, callback: Callback) -> None:
         method = getattr(callback, hook)
         self.methods[hook].sort(key=lambda each: method in (each, *getattr(each, "args", ())))
-
-    def drop(self) -> None:
-        self.methods, self._askers = {name: [] for name in _NAMES}, ([], [])
 
 
 def overrides(callback: Callback) -> dict[str, Callable[..., object]]:

@@ -29,7 +29,7 @@ from cudabind.train.snapshots.file import Snapshot, writing
 from cudabind.train.snapshots.state import Outline, State
 from cudabind.train.solver.evaluation import Evaluation, Totals, require_own, until
 from cudabind.train.solver.graphs import Graphs, can_capture
-from cudabind.train.solver.hooks import EACH_ITS_OWN, Callback, Hooks, Watch
+from cudabind.train.solver.hooks import EACH_ITS_OWN, Callback, Hooks
 from cudabind.train.solver.intake import Intake
 from cudabind.train.solver.passes import Passes
 from cudabind.train.solver.skipping import Skips
@@ -135,7 +135,7 @@ class Solver:
         self._stepping = self._broken_off = self._closed = self._alone = self._had_rows = False
         self._closing = False  # whether it is to be closed once the call under way has ended
         self._unfinished = False  # whether there have been steps since the last `on_finish`
-        self._watches: list[Watch] = []
+        self._watches = [each._change_watch for each in callbacks if each._change_watch is not None]
         self._call_ends_at: int | None = None  # for `step`
         self._peekable = PeekableBatches(batches)
         self._results = Results(
@@ -188,9 +188,10 @@ class Solver:
                     self._replicas.start(settings)
                     require_own_rows(self._peekable.source, comm.rank, self._peers.from_every_rank)
                     self._intake.join_ranks()
-                for each in callbacks:
-                    each._prepare(self)
+                for watch in self._watches:
+                    watch.attach(self)
                 self._hooks.call("on_attach", self)
+                self._state.extras.attached()
         except BaseException:
             self.close()
             raise
@@ -745,8 +746,7 @@ class Solver:
         del self._passes, self._update, self._segment, self._evaluation, self._state, self._peekable
         del self._steady
         vars(self).pop("_replicas", None)
-        self._watches.clear()
-        self._hooks.drop()
+        self._watches, self._hooks = [], Hooks(())
 
     def __enter__(self) -> Self:
         return self

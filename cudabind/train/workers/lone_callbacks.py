@@ -22,18 +22,14 @@ class OnOneRank(Callback):
     def __init__(self, callback: Callback, stream: Stream, has_peers: bool) -> None:
         self._callback, methods = callback, overrides(callback)
         users = [name for name in methods if is_users(getattr(callback, name))]
-        self._watch = ChangeWatch(callback, stream) if has_peers and users else None
+        self._change_watch = watch = ChangeWatch(callback, stream) if has_peers and users else None
         for name, method in methods.items():
-            if self._watch is not None and name in users and name not in _AFTER_TRAINING:
-                method = partial(self._watch.call, method)
+            if watch is not None and name in users and name not in _AFTER_TRAINING:
+                method = partial(watch.call, method)
             setattr(self, name, partial(call_alone, method))
 
     def _unwrapped(self) -> Callback:
         return self._callback
-
-    def _prepare(self, solver: Solver) -> None:
-        if self._watch is not None:
-            self._watch.attach(solver)
 
 
 class ChangeWatch:
@@ -53,7 +49,6 @@ class ChangeWatch:
         self._written_by_passes: set[str] = set()
 
     def attach(self, solver: Solver) -> None:
-        solver._watches.append(self)
         self._latest = solver.iteration, self._look(solver)[0]
 
     def call(self, method: Callable[..., object], solver: Solver, *args: object) -> None:
