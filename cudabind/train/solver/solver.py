@@ -1,4 +1,4 @@
-"""The solver: its set-up, one step from top to bottom, its calls and its end."""
+"""The solver: its set-up, a call of `step` from top to bottom, its other calls and its end."""
 
 import math
 import os
@@ -196,157 +196,6 @@ class Solver:
             self.close()
             raise
 
-    def _step(self, solving: bool, begun: bool) -> bool:
-        """Return whether there was one. One that an exception broke off goes on, if its gradient is sound."""
-        intake, passes, results, hooks = self._intake, self._passes, self._results, self._hooks
-        at_end = solving and not begun and self.max_iter is not None and results.enqueued >= self.max_iter
-        if at_end and not self._shared:
-            return False
-        if self.comm is not None and (self._runner is None or self._segment.caller_had_control):
-            self.comm.raise_if_failed()  # later on, the exchange's own calls tell
-
-        # Take a batch.
-        if not (begun or passes.count):
-            if not self._begin_step(at_end):
-                return False
-            self._start_step()
-        self._segment.refresh(not passes.count)  # a rank without a batch also takes in a callback's change
-
-        # Run the passes, exchange and update. If an earlier step did just the same, that is one call.
-        if self._state.copying is not None:
-            self._steady.pause()
-        if self._steady.repeat():
-            self._had_rows = True
-        elif self._steady.take_as_usual(self._passes_and_update):
-            results.add()
-            self._had_rows |= passes.rows > 0
-            passes.reset()
-        else:
-            return not intake.stopped and self._begin_step(at_end)  # in which the ranks agree to stop
-        intake.reset()
-
-        # Report. The step's result follows in `_collect`, once the device has it.
-        if self._in_lockstep and not results.enqueued % _STEPS_BETWEEN_COMPARISONS:
-            self._replicas.require_same_weights()
-        if hooks.methods["on_step_end"]:
-            hooks.call_all("on_step_end", self)
-        return True
-
-    def _repeat_step(self, most: float) -> tuple[int, bool]:
-        """After a steady step, take more without deciding anew, while only the batch and the rate change.
-
-        Returns how many, and whether it has begun one more, which has changed after all.
-        """
-        batches, steady, hooks, taken = self._peekable, self._steady, self._hooks, 0
-        if not (most and batches.prefetcher and steady.has_repeated and self._quiet_steps(0, 1)):
-            return 0, False
-        steps = zip(self._while_unchanged(most), batches.prefetcher._open().untouched, strict=False)
-        try:
-            for _, (batches.held, batches.note, batches.slot) in steps:
-                self._start_step()
-                if not steady.repeat_again():
-                    return taken, True
-                taken += 1
-                if hooks.methods["on_step_end"]:
-                    hooks.call_all("on_step_end", self)
-        finally:
-            if batches.held is not None:
-                self._intake.begin_as_before()
-        return taken, False
-
-    def _while_unchanged(self, most: float) -> Iterator[None]:
-        """Stands in for `_begin_step`, for as long as that would decide just as it last did."""
-        quiet, most_pending, max_iter = 0, self._results.depth - 1, self.max_iter
-        while self.max_iter is max_iter:
-            self._collect(most_pending)
-            if not (self._intake.repeats() and (quiet := quiet or self._quiet_steps(1, most))):
-                return
-            quiet -= 1
-            yield
-
-    def _start_step(self) -> None:
-        hooks, results = self._hooks, self._results
-        if hooks.methods["on_step_start"]:
-            if not hooks.are_quiet(self, results.enqueued, at_start=True):
-                self._intake.flush()
-            hooks.call("on_step_start", self)
-        if callable(self.optimizer.lr):  # a schedule may touch the module too
-            self._framework._give_control(self.timeout)
-        results.post(self._update.rate(results.enqueued))
-
-    def _passes_and_update(self) -> bool:
-        """Return False if the step was given up for want of a batch."""
-        intake, passes = self._intake, self._passes
-        if passes.fused and self._state.copying is not None and not self._state.copying.done():
-            passes.unfuse()  # or the whole step would wait for a snapshot
-        if passes.fused:
-            self._state.wait_for_copy()
-        while (batch := intake.next_batch()) is not None:
-            self._run_pass(batch)
-        if not intake.confirm():
-            return False
-        self._state.wait_for_copy()
-        try:
-            passes.finish(self._gradients_ready if self._hooks.watch_gradients else None)
-            self._framework._weights_changed(self._update.finite)
-        except BaseException:
-            passes.discard()
-            raise
-        return True
-
-    def _begin_step(self, at_end: bool) -> bool:
-        if self._shared or self._stop_requests.group is not None:
-            self._stop_requests.pace.hold_back(self.timeout)
-        self._collect(self._results.depth - 1)
-        return self._intake.begin(at_end)
-
-    def _run_pass(self, batch: Batch) -> None:
-        passes, segment = self._passes, self._segment
-        if passes.count or segment.caller_had_control:
-            segment.refresh(not passes.count)
-        try:
-            passes.add(batch)
-        except BaseException:
-            if segment.began:
-                self._peekable.held = None
-                passes.discard()
-            raise
-        self._peekable.held = None
-
-    def _quiet_steps(self, after: int, most: float) -> int:
-        """How many steps this call is sure to take `after` so many, with only quiet callbacks before each."""
-        iteration, end = self._results.enqueued + after, self._call_ends_at or self.max_iter
-        most = min(
-            most, -iteration % _STEPS_BETWEEN_COMPARISONS, math.inf if end is None else end - iteration
-        )
-        if most <= 0 or not self._segment.is_quiet:
-            return 0
-        return self._hooks.quiet_steps(self, iteration, int(most))
-
-    def _gradients_ready(self) -> None:
-        try:
-            self._framework._gradients_count(True)
-            self._hooks.call("on_gradients_ready", self)
-        finally:
-            self._framework._gradients_count(False)
-        self._segment.refresh(between_steps=False)
-
-    def _collect(self, most_pending: int) -> None:
-        """Pass on results, and wait for them, until no more than so many steps are pending."""
-        results, skips = self._results, self._skips
-        # Ahead of a raise all are collected, so that one exception tells of them all.
-        while results.enqueued - results.collected > (0 if skips.pending else most_pending):
-            result = results.collect(self.timeout, self._hooks.want_results)
-            if result is not None and result.skipped:
-                skips.unnoted.append(result)
-            while skips.unnoted and self._steady.pause():
-                skips.note(skips.unnoted.pop(0), self._state.spoiled_buffer)
-            if result is not None:
-                self._hooks.call("on_result", self, result)
-        self._segment.raise_if_work_escaped()
-        if skips.pending:
-            skips.raise_pending(self._state.spoiled_buffer)
-
     @property
     def iteration(self) -> int:
         """How many steps have been enqueued, those of a restored snapshot included."""
@@ -403,6 +252,8 @@ class Solver:
         """
         return self._peers.bytes_sent
 
+    # Stepping
+
     def stop(self) -> None:
         """End the `step` or `solve` that is under way, or else the next. Never waits, and is thread-safe."""
         self._stop_requests.asked = True
@@ -431,6 +282,220 @@ class Solver:
     def solve(self) -> None:
         """Step until `max_iter`, the end of the batches or a stop, and wait. Raises as `step` does."""
         self._run(math.inf, solving=True)
+
+    def _run(self, most: float, solving: bool) -> int:
+        self._require_open()
+        self._peers.require_own_thread()
+        if self._stepping:
+            raise ValueError("the solver is stepping already: neither a callback nor a second thread may")
+        if self.stream.capturing:
+            raise CaptureError("a solver cannot step during a capture: it captures its steps by itself")
+        self._peekable.flush()  # which refuses to be in a sequence
+        intake = self._intake
+        self._call_ends_at = None if solving else self.iteration + int(most)
+        with self._stop_requests.listening(), self._framework._solver_call():
+            self._stepping = self._broken_off = self._segment.caller_had_control = True
+            intake.stopped = False
+            try:
+                taken = self._take_steps(most, solving)
+                # A lone rank can act at once on a stop request that came during the last step.
+                intake.stopped |= not self._shared and intake.stopping
+                if taken < most or intake.stopped:
+                    self._settle()
+                self._unfinished = not (solving or intake.stopped)
+                if solving or intake.stopped:
+                    self._stop_requests.grant()
+                    self.synchronize()
+                    if intake.stopped:
+                        self._peers.barrier(ends_a_stop=True)
+                    self._hooks.call_all("on_finish", self)
+                else:  # the other ranks have yet to hear of it
+                    self._stop_requests.signals.deferred = self._shared
+                    self._segment.give_control()
+                if self._shared:  # only now, so that the last snapshot is written
+                    self._replicas.raise_if_drifted()
+                self._broken_off = False
+            finally:
+                self._stepping = False
+                if self._shared:
+                    self._replicas.replaced.clear()
+                if self._closing:
+                    self.close()
+        if intake.stopped:
+            self._stop_requests.end_worker()
+        return taken
+
+    def _take_steps(self, most: float, solving: bool) -> int:
+        intake, steady, batches = self._intake, self._steady, self._peekable
+        taken, begun = 0, False
+        try:
+            while taken < most and self._step(solving, begun):
+                repeated, begun = self._repeat_step(most - taken - 1)
+                taken += 1 + repeated
+        except BaseException as error:
+            with suppress(Error):  # it would only hide the cause
+                steady.break_promise(error)
+                if isinstance(error, Exception):  # or it could wait for the others
+                    intake.flush()
+            raise
+        finally:
+            batches.slot = batches.note = None
+            steady.leave_core()
+        intake.flush()
+        return taken
+
+    def _step(self, solving: bool, begun: bool) -> bool:
+        """Return whether there was one. One that an exception broke off goes on, if its gradient is sound."""
+        intake, passes, results, hooks = self._intake, self._passes, self._results, self._hooks
+        at_end = solving and not begun and self.max_iter is not None and results.enqueued >= self.max_iter
+        if at_end and not self._shared:
+            return False
+        if self.comm is not None and (self._runner is None or self._segment.caller_had_control):
+            self.comm.raise_if_failed()  # later on, the exchange's own calls tell
+
+        # Take a batch.
+        if not (begun or passes.count):
+            if not self._begin_step(at_end):
+                return False
+            self._start_step()
+        self._segment.refresh(not passes.count)  # a rank without a batch also takes in a callback's change
+
+        # Run the passes, exchange and update. If an earlier step did just the same, that is one call.
+        if self._state.copying is not None:
+            self._steady.pause()
+        if self._steady.repeat():
+            self._had_rows = True
+        elif self._steady.take_as_usual(self._passes_and_update):
+            results.add()
+            self._had_rows |= passes.rows > 0
+            passes.reset()
+        else:
+            return not intake.stopped and self._begin_step(at_end)  # in which the ranks agree to stop
+        intake.reset()
+
+        # Report. The step's result follows in `_collect`, once the device has it.
+        if self._in_lockstep and not results.enqueued % _STEPS_BETWEEN_COMPARISONS:
+            self._replicas.require_same_weights()
+        if hooks.methods["on_step_end"]:
+            hooks.call_all("on_step_end", self)
+        return True
+
+    def _begin_step(self, at_end: bool) -> bool:
+        if self._shared or self._stop_requests.group is not None:
+            self._stop_requests.pace.hold_back(self.timeout)
+        self._collect(self._results.depth - 1)
+        return self._intake.begin(at_end)
+
+    def _start_step(self) -> None:
+        hooks, results = self._hooks, self._results
+        if hooks.methods["on_step_start"]:
+            if not hooks.are_quiet(self, results.enqueued, at_start=True):
+                self._intake.flush()
+            hooks.call("on_step_start", self)
+        if callable(self.optimizer.lr):  # a schedule may touch the module too
+            self._framework._give_control(self.timeout)
+        results.post(self._update.rate(results.enqueued))
+
+    def _passes_and_update(self) -> bool:
+        """Return False if the step was given up for want of a batch."""
+        intake, passes = self._intake, self._passes
+        if passes.fused and self._state.copying is not None and not self._state.copying.done():
+            passes.unfuse()  # or the whole step would wait for a snapshot
+        if passes.fused:
+            self._state.wait_for_copy()
+        while (batch := intake.next_batch()) is not None:
+            self._run_pass(batch)
+        if not intake.confirm():
+            return False
+        self._state.wait_for_copy()
+        try:
+            passes.finish(self._gradients_ready if self._hooks.watch_gradients else None)
+            self._framework._weights_changed(self._update.finite)
+        except BaseException:
+            passes.discard()
+            raise
+        return True
+
+    def _run_pass(self, batch: Batch) -> None:
+        passes, segment = self._passes, self._segment
+        if passes.count or segment.caller_had_control:
+            segment.refresh(not passes.count)
+        try:
+            passes.add(batch)
+        except BaseException:
+            if segment.began:
+                self._peekable.held = None
+                passes.discard()
+            raise
+        self._peekable.held = None
+
+    def _gradients_ready(self) -> None:
+        try:
+            self._framework._gradients_count(True)
+            self._hooks.call("on_gradients_ready", self)
+        finally:
+            self._framework._gradients_count(False)
+        self._segment.refresh(between_steps=False)
+
+    def _collect(self, most_pending: int) -> None:
+        """Pass on results, and wait for them, until no more than so many steps are pending."""
+        results, skips = self._results, self._skips
+        # Ahead of a raise all are collected, so that one exception tells of them all.
+        while results.enqueued - results.collected > (0 if skips.pending else most_pending):
+            result = results.collect(self.timeout, self._hooks.want_results)
+            if result is not None and result.skipped:
+                skips.unnoted.append(result)
+            while skips.unnoted and self._steady.pause():
+                skips.note(skips.unnoted.pop(0), self._state.spoiled_buffer)
+            if result is not None:
+                self._hooks.call("on_result", self, result)
+        self._segment.raise_if_work_escaped()
+        if skips.pending:
+            skips.raise_pending(self._state.spoiled_buffer)
+
+    def _repeat_step(self, most: float) -> tuple[int, bool]:
+        """After a steady step, take more without deciding anew, while only the batch and the rate change.
+
+        Returns how many, and whether it has begun one more, which has changed after all.
+        """
+        batches, steady, hooks, taken = self._peekable, self._steady, self._hooks, 0
+        if not (most and batches.prefetcher and steady.has_repeated and self._quiet_steps(0, 1)):
+            return 0, False
+        steps = zip(self._while_unchanged(most), batches.prefetcher._open().untouched, strict=False)
+        try:
+            for _, (batches.held, batches.note, batches.slot) in steps:
+                self._start_step()
+                if not steady.repeat_again():
+                    return taken, True
+                taken += 1
+                if hooks.methods["on_step_end"]:
+                    hooks.call_all("on_step_end", self)
+        finally:
+            if batches.held is not None:
+                self._intake.begin_as_before()
+        return taken, False
+
+    def _while_unchanged(self, most: float) -> Iterator[None]:
+        """Stands in for `_begin_step`, for as long as that would decide just as it last did."""
+        quiet, most_pending, max_iter = 0, self._results.depth - 1, self.max_iter
+        while self.max_iter is max_iter:
+            self._collect(most_pending)
+            if not (self._intake.repeats() and (quiet := quiet or self._quiet_steps(1, most))):
+                return
+            quiet -= 1
+            yield
+
+    def _quiet_steps(self, after: int, most: float) -> int:
+        """How many steps this call is sure to take `after` so many, with only quiet callbacks before each."""
+        iteration, end = self._results.enqueued + after, self._call_ends_at or self.max_iter
+        most = min(
+            most, -iteration % _STEPS_BETWEEN_COMPARISONS, math.inf if end is None else end - iteration
+        )
+        if most <= 0 or not self._segment.is_quiet:
+            return 0
+        return self._hooks.quiet_steps(self, iteration, int(most))
+
+    # Between steps
 
     def settle(self) -> None:
         """Give all ranks the same weights and buffers. Every rank calls it, and waits for the others.
@@ -529,28 +594,13 @@ class Solver:
         """Whether a signal is going to raise out of the call between steps that is under way."""
         return self._stop_requests.signals.fatal and not (self._stepping or self._shared)
 
-    @contextmanager
-    def _holding_signals(self) -> Iterator[None]:
-        """A signal during a long call between steps stops the solver, as one during a step does."""
-        if self._stepping or not self._unfinished or self._passes.count:
-            yield
-            return
-        signals = self._stop_requests.signals
-        self._unfinished = False  # so that a callback's call does not nest
-        with self._stop_requests.listening():
-            try:
-                yield
-            finally:
-                self._unfinished = True
-            signals.deferred = self._shared
-            if signals.caught is not None and not self._shared:
-                self._run(0, solving=False)
-
     def report(self, metrics: Mapping[str, Any]) -> None:
         """Pass metrics of this iteration to the callbacks' `on_metrics`, for the log, bar and history."""
         if not self._closed:
             with self._framework._solver_call():
                 self._hooks.call("on_metrics", self, metrics)
+
+    # Snapshots
 
     def snapshot(self) -> Snapshot | None:
         """Wait, and copy all that resuming needs to the host. Every rank calls it.
@@ -564,6 +614,22 @@ class Solver:
         """
         with self._between_steps() as outline:
             return self._state.take(outline)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Take a snapshot, and wait until it is written. Every rank calls it, and rank 0 writes.
+
+        Args:
+            path: Whatever goes wrong, this holds the old file or the new one.
+
+        Raises:
+            SnapshotError: Some state cannot be stored, or the file cannot be written.
+            ValueError: As for `snapshot`.
+        """
+        self._require_open()
+        with self._holding_signals():
+            if (saving := self._start_saving(path)) is not None:
+                with unhurried(), writing(path):
+                    saving.result()
 
     def _start_saving(
         self, path: str | os.PathLike[str], allow_unsound: Callable[[], object] = lambda: None
@@ -585,22 +651,6 @@ class Solver:
             self.synchronize()
             with self._replicas.as_before_settling() if self._shared else nullcontext():
                 yield outline
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Take a snapshot, and wait until it is written. Every rank calls it, and rank 0 writes.
-
-        Args:
-            path: Whatever goes wrong, this holds the old file or the new one.
-
-        Raises:
-            SnapshotError: Some state cannot be stored, or the file cannot be written.
-            ValueError: As for `snapshot`.
-        """
-        self._require_open()
-        with self._holding_signals():
-            if (saving := self._start_saving(path)) is not None:
-                with unhurried(), writing(path):
-                    saving.result()
 
     def restore(
         self, source: str | os.PathLike[str] | Snapshot, *, weights_only: bool = False, seek: bool = True
@@ -635,16 +685,15 @@ class Solver:
             self._skips.pending, self._skips.unnoted = [], []
             self._had_rows = bool(self._results.window)
 
+    # What the calls share
+
     def _require_open(self) -> None:
         if self._closed:
             raise Closed("the Solver is closed")
 
-    def _require_usable(self) -> None:
+    def _require_all_ranks(self, what: str) -> None:
         self._require_open()
         self._peers.require_own_thread()
-
-    def _require_all_ranks(self, what: str) -> None:
-        self._require_usable()
         if self._alone and self._shared:
             raise ValueError(
                 f"{what} takes every rank, but this callback runs on one. Call a Snapshots' `request`, "
@@ -655,65 +704,24 @@ class Solver:
         self._segment.caller_had_control = True
         self._segment.refresh(not self._passes.count)
 
-    def _run(self, most: float, solving: bool) -> int:
-        self._require_usable()
-        if self._stepping:
-            raise ValueError("the solver is stepping already: neither a callback nor a second thread may")
-        if self.stream.capturing:
-            raise CaptureError("a solver cannot step during a capture: it captures its steps by itself")
-        self._peekable.flush()  # which refuses to be in a sequence
-        intake = self._intake
-        self._call_ends_at = None if solving else self.iteration + int(most)
-        with self._stop_requests.listening(), self._framework._solver_call():
-            self._stepping = self._broken_off = self._segment.caller_had_control = True
-            intake.stopped = False
+    @contextmanager
+    def _holding_signals(self) -> Iterator[None]:
+        """A signal during a long call between steps stops the solver, as one during a step does."""
+        if self._stepping or not self._unfinished or self._passes.count:
+            yield
+            return
+        signals = self._stop_requests.signals
+        self._unfinished = False  # so that a callback's call does not nest
+        with self._stop_requests.listening():
             try:
-                taken = self._take_steps(most, solving)
-                # A lone rank can act at once on a stop request that came during the last step.
-                intake.stopped |= not self._shared and intake.stopping
-                if taken < most or intake.stopped:
-                    self._settle()
-                self._unfinished = not (solving or intake.stopped)
-                if solving or intake.stopped:
-                    self._stop_requests.grant()
-                    self.synchronize()
-                    if intake.stopped:
-                        self._peers.barrier(ends_a_stop=True)
-                    self._hooks.call_all("on_finish", self)
-                else:  # the other ranks have yet to hear of it
-                    self._stop_requests.signals.deferred = self._shared
-                    self._segment.give_control()
-                if self._shared:  # only now, so that the last snapshot is written
-                    self._replicas.raise_if_drifted()
-                self._broken_off = False
+                yield
             finally:
-                self._stepping = False
-                if self._shared:
-                    self._replicas.replaced.clear()
-                if self._closing:
-                    self.close()
-        if intake.stopped:
-            self._stop_requests.end_worker()
-        return taken
+                self._unfinished = True
+            signals.deferred = self._shared
+            if signals.caught is not None and not self._shared:
+                self._run(0, solving=False)
 
-    def _take_steps(self, most: float, solving: bool) -> int:
-        intake, steady, batches = self._intake, self._steady, self._peekable
-        taken, begun = 0, False
-        try:
-            while taken < most and self._step(solving, begun):
-                repeated, begun = self._repeat_step(most - taken - 1)
-                taken += 1 + repeated
-        except BaseException as error:
-            with suppress(Error):  # it would only hide the cause
-                steady.break_promise(error)
-                if isinstance(error, Exception):  # or it could wait for the others
-                    intake.flush()
-            raise
-        finally:
-            batches.slot = batches.note = None
-            steady.leave_core()
-        intake.flush()
-        return taken
+    # The end
 
     def close(self) -> None:
         """Release the graphs and the optimizer's state, but nothing that was passed in.
