@@ -53,12 +53,12 @@ class SteadySteps:
         self._core = group.core if (group := this_thread.group) is not None and group.size > 1 else None
         self._preparable: tuple[Hashable, Graph] | None = None  # of the step under way
         self._paused = False
-        self.has_repeated = False  # the latest step, with its control all-reduce if there is one
+        self.has_repeated = False  # the latest step, and whole
 
     def repeat(self) -> bool:
         """Whether it has enqueued the step, with what its batch and its control all-reduce still needed."""
         is_familiar, self.has_repeated = self._batches.note is not None, False
-        is_whole = self._control is None or self._control.owed
+        is_whole = self._control is None or self._control.owed  # with its control all-reduce, if any
         if (found := self._find(self._batches.held, is_whole)) is None:
             return False
         note, step = found
