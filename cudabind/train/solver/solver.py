@@ -191,6 +191,7 @@ class Solver:
                 for watch in self._watches:
                     watch.attach(self)
                 self._hooks.call("on_attach", self)
+                self._require_open()
                 self._state.extras.attached()
         except BaseException:
             self.close()

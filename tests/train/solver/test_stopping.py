@@ -56,6 +56,13 @@ def test_closing_in_a_step_stops_the_call_and_takes_effect_at_its_end(stream, th
         solver.step()
 
 
+def test_a_solver_that_is_closed_while_it_is_built_is_refused(stream):
+    closing = train.Callback()
+    closing.on_attach = train.Solver.close
+    with pytest.raises(cb.Closed):
+        train.Solver(Regression(stream), endless(stream), SGD, stream=stream, callbacks=[closing])
+
+
 def test_a_cancel_ends_the_step_and_holds_until_it_is_cleared(stream):
     cancel, model = threading.Event(), Regression(stream)
     callback = Midstep(4, lambda _: cancel.set())
