@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from cudabind.core import PreparedSequence, Stream
+from cudabind.errors import WorkFailed
 
 _OUTCOME = struct.Struct("3d8x")  # the loss, the gradient's norm, and what the loss counted
 
@@ -81,13 +82,14 @@ class Results:
         """Wait for the oldest pending step. Unless it is `wanted`, only a skipped one has a result."""
         iteration, window = self.collected, self.window
         slot = iteration % self.depth
-        if iteration >= self._known_finished:
-            if (later := iteration + self._skipped) < self.enqueued and self._finished[
-                later % self.depth
-            ].done():
-                self._known_finished = later + 1
-            elif not self._finished[slot].done():  # which is quicker
-                self._finished[slot].synchronize(timeout)
+        if iteration >= self._known_finished and (later := iteration + self._skipped) < self.enqueued:
+            try:
+                if self._finished[later % self.depth].done():
+                    self._known_finished = later + 1
+            except WorkFailed:  # which must not hide the results of the steps before it
+                pass
+        if iteration >= self._known_finished and not self._finished[slot].done():  # which is quicker
+            self._finished[slot].synchronize(timeout)
         self.collected += 1
         loss, norm = self._read(slot, window)
         if wanted or not math.isfinite(norm):

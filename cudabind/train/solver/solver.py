@@ -133,7 +133,8 @@ class Solver:
         """The iteration at which `solve` ends. Can be set, alike on all ranks."""
         self._hooks = Hooks(callbacks := list(callbacks))
         self._stepping = self._broken_off = self._closed = self._alone = self._had_rows = False
-        self._closing = False  # whether it is to be closed once the call under way has ended
+        self._calls = 0  # under way, the last of which ends with a `close` that came meanwhile
+        self._closing = False
         self._unfinished = False  # whether there have been steps since the last `on_finish`
         self._watches = [each._change_watch for each in callbacks if each._change_watch is not None]
         self._call_ends_at: int | None = None  # for `step`
@@ -181,7 +182,7 @@ class Solver:
         }
         try:
             self._stop_requests.open()
-            with self._framework._solver_call():
+            with self._call():
                 update.start_afresh(0)
                 if comm is not None:
                     self._stop_requests.built_at = wait_for_workers(comm)
@@ -191,8 +192,8 @@ class Solver:
                 for watch in self._watches:
                     watch.attach(self)
                 self._hooks.call("on_attach", self)
-                self._require_open()
                 self._state.extras.attached()
+            self._require_open()
         except BaseException:
             self.close()
             raise
@@ -285,7 +286,18 @@ class Solver:
         self._run(math.inf, solving=True)
 
     def _run(self, most: float, solving: bool) -> int:
-        self._require_open()
+        """As in `_call`, which would show in a short step."""
+        self._calls += 1
+        try:
+            if self._closing:
+                raise Closed("the Solver is closed")
+            return self._run_steps(most, solving)
+        finally:
+            self._calls -= 1
+            if self._closing:
+                self.close()
+
+    def _run_steps(self, most: float, solving: bool) -> int:
         self._peers.require_own_thread()
         if self._stepping:
             raise ValueError("the solver is stepping already: neither a callback nor a second thread may")
@@ -320,8 +332,6 @@ class Solver:
                 self._stepping = False
                 if self._shared:
                     self._replicas.replaced.clear()
-                if self._closing:
-                    self.close()
         if intake.stopped:
             self._stop_requests.end_worker()
         return taken
@@ -515,7 +525,7 @@ class Solver:
             raise ValueError("the ranks cannot settle in the middle of a step")
         if (runner := self._runner) is None or not (asked or runner.unsettled):
             return
-        with self._framework._solver_call():
+        with self._call():
             with self._peers.aborting_at_timeout():
                 self._state.wait_for_copy()
                 self._refresh_model()
@@ -529,12 +539,6 @@ class Solver:
             if changed:
                 self._hooks.call("on_settle", self)
 
-    def _take_rank_0s(self) -> None:
-        """What its last callbacks have changed."""
-        with self._framework._solver_call():
-            self._refresh_model()
-            self._replicas.take_rank_0s()
-
     def synchronize(self, timeout: float | None = None) -> None:
         """Wait for the stream, and pass the results of all steps to the callbacks.
 
@@ -545,9 +549,8 @@ class Solver:
             NonFiniteGradient: A step was skipped for its gradient.
             Timeout: The stream took too long.
         """
-        self._require_open()
-        self._steady.leave_core()
-        with self._framework._solver_call():
+        with self._call():
+            self._steady.leave_core()
             self.stream.synchronize(self.timeout if timeout is None else timeout)
             self._segment.caller_had_control = True
             self._collect(0)
@@ -577,14 +580,14 @@ class Solver:
             ValueError: `batches` is the prefetcher that the solver trains on.
         """
         self._require_open()
-        with self._holding_signals(), self._framework._solver_call():
+        with self._holding_signals(), self._call():
             return self._evaluation.metrics([self._totals_of(batches)], None)
 
     def _totals_of(self, batches: Iterable[Batch]) -> Totals:
         if not hasattr(self.model, "evaluate"):
             raise TypeError(f"{type(self.model).__name__} has no method evaluate(stream, batch)")
         require_own(batches, self.batches, self.stream)
-        with self._framework._solver_call(), ExitStack() as stack:
+        with self._call(), ExitStack() as stack:
             for watch in self._watches:
                 stack.enter_context(watch.paused(self))
             self.synchronize()
@@ -598,7 +601,7 @@ class Solver:
     def report(self, metrics: Mapping[str, Any]) -> None:
         """Pass metrics of this iteration to the callbacks' `on_metrics`, for the log, bar and history."""
         if not self._closed:
-            with self._framework._solver_call():
+            with self._call():
                 self._hooks.call("on_metrics", self, metrics)
 
     # Snapshots
@@ -644,7 +647,7 @@ class Solver:
         self._require_all_ranks("a snapshot")
         if self._passes.count:
             raise ValueError("a snapshot cannot be taken in the middle of a step")
-        with self._framework._solver_call(), unhurried(together=True), self._peers.aborting_at_timeout():
+        with self._call(), unhurried(together=True), self._peers.aborting_at_timeout():
             if self._hooks.users_have("on_result"):  # which may yet change the model
                 self.synchronize()
             self._refresh_model()
@@ -675,7 +678,7 @@ class Solver:
         self._require_all_ranks("restoring")
         if self._stepping and (self._passes.count or self._peekable.held is not None):
             raise ValueError("a snapshot cannot be restored in the middle of a step")
-        with self._framework._solver_call(), self._peers.aborting_at_timeout():
+        with self._call(), self._peers.aborting_at_timeout():
             self._refresh_model()
             self._state.restore(source, weights_only, seek)
             self._framework._weights_changed()
@@ -687,6 +690,18 @@ class Solver:
             self._had_rows = bool(self._results.window)
 
     # What the calls share
+
+    @contextmanager
+    def _call(self) -> Iterator[None]:
+        self._calls += 1
+        try:
+            self._require_open()
+            with self._framework._solver_call():
+                yield
+        finally:
+            self._calls -= 1
+            if self._closing:
+                self.close()
 
     def _require_open(self) -> None:
         if self._closed:
@@ -727,17 +742,17 @@ class Solver:
     def close(self) -> None:
         """Release the graphs and the optimizer's state, but nothing that was passed in.
 
-        It waits only for a snapshot that is being written. During `step` or `solve`, as from a callback or
-        another thread, it stops that call as `stop` does, and takes effect at its end.
+        It waits only for a snapshot that is being written. During another call, as from a callback or another
+        thread, it acts as `stop` does, and takes effect at that call's end.
 
         Raises:
             SnapshotError: That write failed.
         """
         self._closing = True
-        if self._stepping:
-            self.stop()
-        if self._closed or self._stepping:
+        if self._calls:
+            self._stop_requests.asked |= not self._closed
             return
+        self._calls += 1  # for good, so that only one thread gets here
         with ExitStack() as closing:
             closing.callback(lambda: self._stop_requests.close(sys.exception()))
             closing.callback(self._release)
@@ -766,8 +781,9 @@ class Solver:
             if kind is None and not (self._broken_off or self._closed):
                 unsettled = self._runner is not None and self._runner.unsettled
                 if unsettled or self._results.enqueued > self._results.collected:
-                    self._settle()
-                    self.synchronize()
+                    with self._call():
+                        self._settle()
+                        self.synchronize()
         finally:
             self.close()
 

@@ -207,10 +207,12 @@ def fit(
                 model = _build_in_turn(build, worker, ranks, kept)
                 solver, history = solver_for(worker, model, stack)
                 solver.max_iter = max_iter if steps is None else solver.iteration + steps
-                solver.solve()
-                stopped = solver.stopped or solver.stopping  # which may have cut the last test short
-                if size > 1:  # it also keeps any process from leaving during rank 0's last test
-                    solver._take_rank_0s()
+                with solver._call():  # after which a callback's `close` takes effect
+                    solver.solve()
+                    stopped = solver.stopped or solver.stopping  # which may have cut the last test short
+                    if size > 1:  # it also keeps any process from leaving during rank 0's last test
+                        solver._refresh_model()
+                        solver._replicas.take_rank_0s()  # which its last callbacks may have changed
                 worker.stream.synchronize()
             if worker.rank != ranks[0]:
                 return None

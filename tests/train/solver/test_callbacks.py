@@ -3,6 +3,7 @@
 import io
 import itertools
 import re
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -211,3 +212,23 @@ def test_one_ranks_non_finite_gradient_is_skipped_by_all(team):
 
     for weights in train.run_workers(team(2), work):
         np.testing.assert_allclose(weights, reference(PARTS[:3] + PARTS[4:])[0])
+
+
+@pytest.mark.only("host")
+@pytest.mark.parametrize("failing", [8, 9, 10, 11])
+def test_the_results_before_a_failed_step_are_passed_on(stream, failing):
+    def fail():
+        raise ZeroDivisionError
+
+    def wait_for_the_stream(solver):
+        with suppress(cb.WorkFailed):
+            stream.record().synchronize()
+
+    history, failure = train.History(), train.Callback()
+    failure.on_step_start = lambda solver: solver.iteration == failing and stream.submit(fail)
+    failure.on_step_end = wait_for_the_stream
+    batches, callbacks = uploaded(stream, [samples(4)]) * 40, [failure, history]
+    solver = train.Solver(Regression(stream), batches, train.SGD(0.01), stream=stream, callbacks=callbacks)
+    with pytest.raises(cb.WorkFailed):
+        solver.solve()
+    assert len(history.steps) == failing

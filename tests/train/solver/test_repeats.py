@@ -1,6 +1,7 @@
 """Steady steps in a row, which are not decided anew, do all that eager steps do."""
 
-from contextlib import contextmanager
+import sys
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import islice
 from unittest import mock
@@ -89,6 +90,31 @@ def test_a_call_for_each_step_takes_its_batch_as_repeated_steps_do(stream, repea
 
     (repeated, *same), (eager, *expected) = run(True), run(False)
     assert (repeated, eager, same) == (0, 20, expected)
+
+
+@pytest.mark.parametrize("number", range(8))
+def test_ctrl_c_after_any_builtin_in_taking_loses_no_batch(stream, repeats, number):
+    """That is where Python runs a signal's handler."""
+    returns = []
+
+    def interrupt(frame, event, function):
+        if event == "c_return" and frame.f_code.co_name in ("_take", "take_untouched"):
+            returns.append(function)
+            if len(returns) == number + 1:
+                raise KeyboardInterrupt
+
+    def run(graphs, profile):
+        with solving(stream, [], graphs, signals=False) as solver:
+            solver.step(20)
+            sys.setprofile(profile)
+            while solver.iteration < 40:
+                with suppress(KeyboardInterrupt):
+                    solver.step()
+            sys.setprofile(None)
+            return outcome(solver)[:3]
+
+    assert run(True, interrupt) == run(False, None)
+    assert len(returns) == number + 1
 
 
 def stop_on_the_loss(solver):

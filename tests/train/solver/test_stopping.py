@@ -56,6 +56,37 @@ def test_closing_in_a_step_stops_the_call_and_takes_effect_at_its_end(stream, th
         solver.step()
 
 
+@pytest.mark.parametrize("call", ["synchronize", "read_loss", "snapshot", "__exit__"])
+def test_closing_on_a_result_takes_effect_after_the_call_that_collects_it(stream, call):
+    closing, seen = train.Callback(), []
+    closing.on_result = lambda solver, result: seen.append(result.iteration) or solver.close()
+    closing.on_close = lambda solver: seen.append("closed") or solver.close()
+    solver = train.Solver(Regression(stream), endless(stream), SGD, stream=stream, callbacks=[closing])
+    solver.step(3)
+    getattr(solver, call)(*[None] * (call == "__exit__"))
+    assert seen == [0, 1, 2, "closed"]
+
+
+def test_a_step_that_begins_while_another_thread_closes_is_refused(stream):
+    def step_from_another(solver):
+        with ThreadPoolExecutor(1) as pool, pytest.raises(cb.Closed):
+            pool.submit(solver.step).result(PATIENCE)
+
+    closing = train.Callback()
+    closing.on_close = step_from_another
+    solver = train.Solver(Regression(stream), endless(stream), SGD, stream=stream, callbacks=[closing])
+    solver.close()
+    assert solver.iteration == 0
+
+
+def test_closing_stops_the_workers_of_fit(team):
+    closing = train.Callback()
+    closing.on_step_end = lambda solver: solver.iteration == 5 and solver.close()
+    settings = {"batch_size": 4, "steps": 10**6, "callbacks": [closing]}
+    with train.fit(lambda worker: Regression(worker.stream), samples(40), SGD, team(2), **settings) as fitted:
+        assert fitted.stopped
+
+
 def test_a_solver_that_is_closed_while_it_is_built_is_refused(stream):
     closing = train.Callback()
     closing.on_attach = train.Solver.close

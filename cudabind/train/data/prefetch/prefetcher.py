@@ -206,7 +206,7 @@ class Prefetcher:
     def _take(self, check: Callable[[], object] | None, deferring: bool) -> tuple[Any, Any, Slot]:
         """As `Slot.batch`, and the slot. With `deferring`, the batch is ready only after `_flush`."""
         feed = self._feeds[0] if self._feeds else self._open()
-        if deferring and (taken := next(feed.untouched, None)) is not None:
+        for taken in feed.untouched if deferring else ():  # Ctrl-C at the end of a `next` would lose it
             return taken
         meter, stream, asked, feed.untouched = self._meter, self.stream, time.perf_counter(), NOTHING
         deadline = running_time() + self._timeout if self._waits_on_host and self._timeout else 0
