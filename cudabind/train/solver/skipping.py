@@ -35,7 +35,7 @@ class Skips:
 
     def raise_pending(self, spoiled_buffer: Callable[[], str | None]) -> None:
         skipped, self.pending = self.pending, []
-        advice = 'To skip such steps and go on, use Solver(..., nonfinite="warn").'
+        advice = 'To skip such steps and go on, give the solver or fit nonfinite="warn".'
         if spoiled := spoiled_buffer():
             advice = f"But the model's buffer {spoiled!r} now holds NaN: restore a snapshot, or reset it."
         raise NonFiniteGradient(f"{_skipping(skipped)}. {advice}", skipped[0])

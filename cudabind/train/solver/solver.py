@@ -272,7 +272,8 @@ class Solver:
             n: How many. `max_iter` does not limit them.
 
         Returns:
-            The number of steps, which is less than `n` if the batches ended or the solver was stopped.
+            The number of steps, which is less than `n` if the batches ended or a stop came before the last.
+            A stop during the last step shows only in `stopped`.
 
         Raises:
             NonFiniteGradient: An earlier step was skipped for its gradient. The solver can go on.
@@ -662,7 +663,8 @@ class Solver:
         """Go on from a snapshot. Every rank calls it, and waits until it is loaded.
 
         All of the snapshot is read and checked before anything changes, in device memory if there is room.
-        The rate, the decay and other settings stay this solver's own.
+        The rate, the decay and other settings stay this solver's own. The steps that it undoes report no
+        further result and no non-finite gradient, so `synchronize` first if you want those.
 
         Args:
             source: A file or a `Snapshot`.
