@@ -12,6 +12,7 @@ import re
 import threading
 import time
 import weakref
+from functools import partial
 
 import numpy as np
 import pytest
@@ -523,23 +524,19 @@ def test_tracing_does_not_keep_the_module_alive(stream, extra):
     assert weight() is None
 
 
-def test_a_trace_ends_with_an_object_that_it_guards_by_address(stream, monkeypatch):
-    """Or another object at that address would pass for it."""
+def test_a_trace_ends_with_an_object_that_it_guards_by_address(stream, place, monkeypatch):
+    """torch then leaves an empty set of guards, which anything passes."""
     monkeypatch.setattr(logging.getLogger("torch.__trace"), "disabled", True)  # pytest keeps what it logs
-    settings = {"kind": type("Kind", (), {"factor": 2})()}
-    model = TorchModel(nn.Linear(3, 1), lambda output, _: output.mean() * settings["kind"].factor, stream)
-    batches = itertools.repeat((stream.upload(torch.ones(4, 3)),) * 2)
-    with model, train.Solver(model, batches, train.SGD(0.1), stream=stream, max_iter=10**6) as solver:
-        solver.step(8)
-        solver.synchronize()
-        trace = solver._segment.state[0]
-        assert trace._guards.cache_entry is not None
-        settings["kind"] = type("Kind", (), {"factor": 3})()
-        for _ in range(2):
-            gc.collect()
-        assert trace._guards.cache_entry is None
-        solver.step()
-        assert "something that its Python reads has changed" in solver.replay_status
+
+    def change(net, step):
+        if step in (0, 12):
+            net.settings = type("Settings", (), {"factor": 1.0 + step})()
+            for _ in range(2):
+                gc.collect()
+
+    make = partial(Net, lambda net, logits: logits * net.settings.factor)
+    _, replayed = trained_alike(stream, place, make, 20, change)
+    assert (replayed[11], replayed[12]) == (True, False)
 
 
 def test_a_reset_of_torchs_compiler_does_no_harm(stream, place):
