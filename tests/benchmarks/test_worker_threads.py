@@ -130,7 +130,7 @@ def test_beside_c_threads(score, device, tmp_path):
         contenders = {
             "in C": lambda size: nullcontext(partial(in_c, device.index, size, 2000)),
             "graphs=True": lambda size: workers(device, size, promised),
-            "with an exchange": lambda size: workers(device, size, promised, comms, 500),
+            "with an exchange": lambda size: workers(device, size, promised, comms),
             "with an exchange and a callback": lambda size: workers(
                 device, size, partial(promised, callbacks=[Idle()]), comms, 50
             ),
