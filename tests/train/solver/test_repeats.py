@@ -61,6 +61,8 @@ def outcome(solver):
 def test_any_order_and_any_calls_equal_eager_steps(stream, repeats, monkeypatch, seed):
     random = np.random.default_rng(seed)
     monkeypatch.setattr(orders, "_BLOCK_ROWS", int(random.choice([40, 4096])))
+    # With a depth of 1, the upload that is asked after was enqueued after the schedule's wait.
+    monkeypatch.setattr("cudabind.train.data.prefetch.feeds.yield_core", stream.device.synchronize)
     order = {"epochs": 3, "drop_last": seed % 2 == 0, "seed": seed}
     given = {"rows": int(random.integers(100, 140)), "depth": 1 + seed % 4, "order": order}
     given["run_ahead"], calls = int(random.choice([1, 3, 8])), random.integers(0, 30, 3).tolist()
@@ -73,7 +75,7 @@ def test_any_order_and_any_calls_equal_eager_steps(stream, repeats, monkeypatch,
             return outcome(solver), taken, asked, history.steps
 
     assert run(True) == run(False)
-    assert len(repeats) > 10 or given["depth"] == 1  # whose one upload may or may not have arrived
+    assert len(repeats) > 10
 
 
 def test_a_call_for_each_step_takes_its_batch_as_repeated_steps_do(stream, repeats):
