@@ -32,7 +32,7 @@ class Levels(dict[int, float]):
     def set(self, rank: int, level: float) -> None:
         with self._lock:
             before, self[rank] = self[rank], level
-            if before > self.least < level:
+            if before > self.least and level > self.least:  # another worker is the least, and stays so
                 return
             self.least = least = min(self.values())
         if self._waiting:

@@ -29,7 +29,8 @@ class Peers:
 
     def __init__(self, comm: Comm | None, stream: Stream, timeout: float | None) -> None:
         self.comm: Any = comm
-        self.stream, self.timeout, self.guard = stream, timeout, None if comm is None else guard_for(comm)
+        self.stream, self.timeout = stream, timeout
+        self.guard = None if comm is None else guard_for(comm)
         self.rank, self.size = (0, 1) if comm is None else (comm.rank, comm.size)
         self.bytes_sent = 0
         self.graphs = False  # whether `run` may replay. It is set once, since all ranks must, or none.

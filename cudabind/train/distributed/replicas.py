@@ -1,6 +1,5 @@
 """Keeps the ranks' copies of a model the same. Calls are collective, and wait, unless they say otherwise."""
 
-import copy
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -14,8 +13,9 @@ from cudabind.train.model import Model, framework_of, untrained_of, weights_of
 class Replicas:
     def __init__(self, model: Model, peers: Peers) -> None:
         self._model, self._peers, self._stream = model, peers, peers.stream
-        self._checksums, self.patient = Checksums(peers.stream), copy.copy(peers)
-        self.patient.timeout = None  # in the middle of a run, where only the communicator's bounds a wait
+        self._checksums = Checksums(peers.stream)
+        # For comparisons in the middle of a run, which the communicator's timeout bounds, not the solver's.
+        self.patient = Peers(peers.comm, peers.stream, None)
         self._drifted: str | None = None
         self.replaced: list[tuple[Buffer, Buffer]] = []  # a buffer, and what `settle` has replaced in it
 

@@ -45,7 +45,7 @@ class Results:
         self._outcomes: Any = self.outcomes.numpy().data
         self._finished = [device.event() for _ in range(depth)]
         self._records = [PreparedSequence(stream.record, event) for event in self._finished]
-        self._skipped = max(depth // 2 - 1, 0)  # steps that are not asked after, if a later one has finished
+        self._lookahead = max(depth // 2 - 1, 0)  # steps to a later one, whose query stands for those before
         self.window: deque[float] = deque(maxlen=average_loss)
         self.enqueued = self.collected = self._known_finished = 0
 
@@ -59,7 +59,7 @@ class Results:
     def add_after(self, enqueue: Callable[..., None], step: PreparedSequence) -> None:
         """As `add`, in one call with the step, which also makes the query that `collect` needs next."""
         depth, oldest = self.depth, self.enqueued + 1 - self.depth
-        poll = (self._finished[(oldest + self._skipped) % depth],) if oldest >= self._known_finished else ()
+        poll = (self._finished[(oldest + self._lookahead) % depth],) if oldest >= self._known_finished else ()
         enqueue(step, self._records[self.enqueued % depth], poll=poll)
         self.enqueued += 1
 
@@ -81,8 +81,8 @@ class Results:
     def collect(self, timeout: float | None, wanted: bool) -> StepResult | None:
         """Wait for the oldest pending step. Unless it is `wanted`, only a skipped one has a result."""
         iteration, window = self.collected, self.window
-        slot = iteration % self.depth
-        if iteration >= self._known_finished and (later := iteration + self._skipped) < self.enqueued:
+        slot, later = iteration % self.depth, iteration + self._lookahead
+        if self._known_finished <= iteration < later < self.enqueued:
             try:
                 if self._finished[later % self.depth].done():
                     self._known_finished = later + 1

@@ -145,12 +145,14 @@ class Solver:
         self._stop_requests = StopRequests(cancel, signals, Pace(self._results))
         exchange = AverageGradients() if exchange is None and comm is not None and comm.size > 1 else exchange
         self._peers = peers = Peers(comm, stream, timeout)
-        self._shared, sharded_over = peers.shared, peers if getattr(exchange, "sharded", False) else None
+        self._shared = peers.shared
+        sharded_over = peers if getattr(exchange, "sharded", False) else None
         make, watched = optimizer._update_for(model) or Update, self._hooks.watch_gradients
         update: Update = make(
             model.parameters, optimizer, stream, iter_size, self._results, sharded_over, timeout
         )
-        self._update, capturing = update, bool(graphs) and can_capture(stream)
+        self._update = update
+        capturing = bool(graphs) and can_capture(stream)
         runner = None if exchange is None else ExchangeRunner(exchange, peers, update, capturing, watched)
         self._runner, self._passes = runner, Passes(model, update, peers, runner, watched)
         self._segment = self._passes.of_model
