@@ -687,11 +687,11 @@ class Solver:
             self._state.restore(source, weights_only, seek)
             self._framework._weights_changed()
             self._segment.give_control()
-        if not weights_only:
-            self._passes.reset()
-            self._intake.reset()
-            self._skips.pending, self._skips.unnoted = [], []
-            self._had_rows = bool(self._results.window)
+            if not weights_only:
+                self._passes.reset()
+                self._intake.reset()
+                self._skips.pending, self._skips.unnoted = [], []
+                self._had_rows = bool(self._results.window)
 
     # What the calls share
 

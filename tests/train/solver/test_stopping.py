@@ -67,6 +67,18 @@ def test_closing_on_a_result_takes_effect_after_the_call_that_collects_it(stream
     assert seen == [0, 1, 2, "closed"]
 
 
+def test_closing_while_restoring_takes_effect_at_its_end(stream):
+    closing = train.Callback()
+    closing.state_dict, closing.load_state_dict = dict, lambda state: solver.close()
+    solver = train.Solver(Regression(stream), endless(stream), SGD, stream=stream, callbacks=[closing])
+    snapshot = solver.snapshot()
+    solver.step(3)
+    solver.restore(snapshot)
+    assert solver.iteration == 0
+    with pytest.raises(cb.Closed):
+        solver.step()
+
+
 def test_a_step_that_begins_while_another_thread_closes_is_refused(stream):
     def step_from_another(solver):
         with ThreadPoolExecutor(1) as pool, pytest.raises(cb.Closed):
