@@ -176,7 +176,7 @@ def test_torchs_stream_is_switched_only_while_its_gpu_is_current():
 @pytest.mark.only("cuda")
 def test_training_makes_no_call_that_goes_by_the_current_gpu_outside_its_own(stream, monkeypatch):
     """With one GPU, a call that names none is the sign of one that would go to GPU 0."""
-    depth, stray = [0], []
+    depth, stray, seen = [0], [], set()
 
     class Device(torch.cuda.device):
         def __enter__(self):
@@ -187,22 +187,23 @@ def test_training_makes_no_call_that_goes_by_the_current_gpu_outside_its_own(str
             depth[0] -= 1
             return super().__exit__(*exception)
 
-    def observed(name):
-        call = getattr(torch.cuda, name)
+    def observe(owner, name):
+        call = getattr(owner, name)
 
         def observing(*args, **named):
-            if not depth[0] and (
-                name == "set_stream" or not any(it is not None for it in (*args, *named.values()))
-            ):
+            seen.add(name)
+            names_none = not any(it is not None for it in (*args, *named.values()))
+            if not depth[0] and (name == "_cuda_setStream" or names_none):
                 stray.append(name)
             return call(*args, **named)
 
-        return observing
+        monkeypatch.setattr(owner, name, observing)
 
     monkeypatch.setattr(torch.cuda, "device", Device)
     monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: 0 if depth[0] else 1)
-    for name in ("set_stream", "current_stream", "synchronize", "get_rng_state", "mem_get_info"):
-        monkeypatch.setattr(torch.cuda, name, observed(name))
+    observe(torch._C, "_cuda_setStream")
+    for name in ("current_stream", "synchronize", "get_rng_state", "mem_get_info"):
+        observe(torch.cuda, name)
     module = normed()
     module.first.requires_grad_(False)
     with long_run(stream, module, pairs()) as solver:
@@ -210,6 +211,7 @@ def test_training_makes_no_call_that_goes_by_the_current_gpu_outside_its_own(str
         assert solver.replaying
         solver.evaluate([tuple(map(stream.upload, pairs()[0]))])
         solver.restore(solver.snapshot())
+    assert "_cuda_setStream" in seen
     assert not stray
 
 
