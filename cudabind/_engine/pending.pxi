@@ -18,17 +18,19 @@ cdef class PendingCollectives:
     cdef object stream  # its identity
     cdef Py_ssize_t issued, finished, succeeded
     cdef double moved  # when one was last seen to finish
-    cdef dict entries  # by number: the event behind it, and its name
+    cdef list events, operations  # of those after `finished`: the event behind each, and its name
     cdef list spare_events
     cdef object __weakref__
 
     def __cinit__(self, StreamState stream):
-        self.home, self.stream, self.entries, self.spare_events = stream.owner, stream.identity, {}, []
+        self.home, self.stream = stream.owner, stream.identity
+        self.events, self.operations, self.spare_events = [], [], []
 
     cdef Py_ssize_t add(self, Resource event, str operation, Issuer issuer) except -1:
         """`event` has been recorded behind the collective. Returns its number."""
         cdef Py_ssize_t number = self.issued + 1
-        self.entries[number] = event, operation
+        self.events.append(event)
+        self.operations.append(operation)
         self.issued = number
         if not number % UNPOLLED:
             self.reach(number - UNPOLLED // 2, 0)  # which has likely finished, so that one query does
@@ -38,8 +40,11 @@ cdef class PendingCollectives:
 
     def oldest(self):
         """The number and name of the first that has not been seen to finish. Asks nothing of the device."""
-        entry = self.entries.get(self.finished + 1)
-        return entry and (self.finished + 1, entry[1])
+        return (self.finished + 1, self.operations[0]) if self.operations else None
+
+    cdef inline Resource event_behind(self, Py_ssize_t number):
+        """None once that one has been seen to finish."""
+        return self.events[number - self.finished - 1] if number > self.finished else None
 
     cdef bint reach(self, Py_ssize_t number, double seconds) except -1:
         """Whether the stream has passed this one. Takes note of the earlier ones too."""
@@ -50,21 +55,23 @@ cdef class PendingCollectives:
         return self.finished >= number
 
     cdef int note_finished(self, Py_ssize_t last) except -1:
-        cdef Py_ssize_t known = self.finished, each
-        if last > known:
+        if last > self.finished:
             self.moved = running_time()
-            self.finished = max(self.finished, last)  # another thread may have been quicker
-            for each in range(known, last):
-                if (entry := self.entries.pop(each + 1, None)) is not None:
-                    self.spare_events.append(entry[0])
+        cdef Py_ssize_t count = last - self.finished, at  # only now, since another thread may be quicker
+        if count > 0:
+            for at in range(count):
+                self.spare_events.append(self.events[at])
+            del self.events[:count], self.operations[:count]
+            self.finished = last
         return 0
 
     cdef bint has_passed(self, Py_ssize_t number, double seconds) except -1:
-        entry = self.entries.get(number)
-        return entry is None or self.home.has_passed(entry[0], seconds)
+        cdef Resource event = self.event_behind(number)
+        return event is None or self.home.has_passed(event, seconds)
 
 
 @cython.final
+@cython.freelist(16)
 cdef class WorkHandle:
     """One collective. It travels to the events and streams that are ordered after it."""
 

@@ -437,8 +437,8 @@ cdef int plan_poll(list planned, Event event) except -1:
         return 0
     plan(planned, POLL, event.home, None, event, event.open()).number = event.recordings
     for handle in event.work.values():
-        if not handle.is_superseded() and (entry := handle.pending.entries.get(handle.number)) is not None:
-            plan(planned, POLL, handle.pending.home, None, handle, entry[0])
+        if not handle.is_superseded() and (behind := handle.pending.event_behind(handle.number)) is not None:
+            plan(planned, POLL, handle.pending.home, None, handle, behind)
     return 0
 
 

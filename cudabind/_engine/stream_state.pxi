@@ -47,6 +47,9 @@ cdef struct HostWrite:  # by an operation, to memory that the host can read
     uintptr_t start, end
     Py_ssize_t number
 
+cdef enum:
+    RECENT_WRITES = 4  # places, which a loop can write over and over without a list that grows
+
 
 @cython.final
 cdef class StreamState:
@@ -78,8 +81,8 @@ cdef class StreamState:
     cdef int until_reclaim
     cdef bint retired
     cdef Fence before_capture
-    cdef HostWrite latest_write
-    cdef list earlier_writes
+    cdef HostWrite recent_writes[RECENT_WRITES]
+    cdef list earlier_writes  # in the order of their numbers
     cdef Py_ssize_t seen_finished  # by the program's waits for events, which release nothing
 
     def __repr__(self):
@@ -126,23 +129,38 @@ cdef class StreamState:
         return 0
 
     cdef int note_write(self, uintptr_t start, uintptr_t end) except -1:
-        cdef HostWrite before = self.latest_write
-        if before.number > self.released and (before.start != start or before.end != end):
-            self.earlier_writes.append((before.start, before.end, before.number))
-        self.latest_write = HostWrite(start, end, self.sequence_number())
+        """It takes the place of an earlier write to the same bytes, or else that of the oldest."""
+        cdef HostWrite* place = self.recent_writes
+        cdef int at
+        for at in range(RECENT_WRITES):
+            if self.recent_writes[at].start == start and self.recent_writes[at].end == end:
+                self.recent_writes[at].number = self.sequence_number()
+                return 0
+            if self.recent_writes[at].number < place.number:
+                place = self.recent_writes + at
+        cdef HostWrite oldest = place[0]
+        if oldest.number > self.released:
+            entry = oldest.start, oldest.end, oldest.number
+            if memcmp(place, &oldest, sizeof(HostWrite)):  # making it may run the collector, and so any code
+                return self.note_write(start, end)
+            self.earlier_writes.append(entry)
+        place[0] = HostWrite(start, end, self.sequence_number())
         return 0
 
     cdef bint may_write(self, uintptr_t start, uintptr_t end) except -1:
         """Whether work that is not known to have finished writes any of this host memory."""
-        cdef HostWrite it = self.latest_write
-        cdef Py_ssize_t at = len(self.earlier_writes)
-        while it.number > max(self.released, self.seen_finished):
+        cdef HostWrite it
+        cdef Py_ssize_t finished = max(self.released, self.seen_finished), at
+        for at in range(RECENT_WRITES):
+            it = self.recent_writes[at]
+            if it.number > finished and max(it.start, start) < min(it.end, end):
+                return True
+        for at in range(len(self.earlier_writes) - 1, -1, -1):
+            it.start, it.end, it.number = <tuple>self.earlier_writes[at]
+            if it.number <= finished:
+                break
             if max(it.start, start) < min(it.end, end):
                 return True
-            if not at:
-                break
-            at -= 1
-            it.start, it.end, it.number = <tuple>self.earlier_writes[at]
         return False
 
     cdef inline int count_operation(self) except -1:

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 import cudabind as cb
 from cudabind import train
 from support.checking import checking
+from support.gate import Gate
 from support.kernels import AXPY, axpy
 from support.ledger import live_bytes
 from support.running import GLANCE, PATIENCE
@@ -283,6 +284,31 @@ def test_an_upload_waits_for_work_that_writes_the_arrays_memory_and_for_no_other
             stream.copy(target, written, timeout=0.01)
     gate.open()
     assert stream.download(stream.upload(array)).tolist() == [2, 2, 3, 3, 1, 1, 4, 4]
+
+
+PLACES = st.lists(st.integers(0, 6), max_size=12)
+
+
+@given(PLACES, PLACES)
+def test_an_upload_waits_just_for_the_places_with_a_pending_write(device, stream, finished, pending):
+    pinned, target = device.pinned((7, 2), "int32"), device.empty(2, "int32")
+    stream.copy(target, (array := pinned.numpy())[0])  # which allocates
+    for place in finished:
+        stream.fill(pinned[place], 1)
+    stream.record().synchronize()
+    with Gate(device) as gate:
+        gate.stall(stream)
+        for place in pending:
+            stream.fill(pinned[place], 2)
+        waiting = set()
+        for place, row in enumerate(array):
+            try:
+                stream.copy(target, row, timeout=0.001)
+            except cb.Timeout:
+                waiting.add(place)
+        gate.open()
+        stream.synchronize()
+    assert waiting == set(pending)
 
 
 def test_an_upload_also_waits_for_another_streams_write(device, stream, other, gate, unobserved):
