@@ -1,8 +1,12 @@
-"""Checks of numeric settings."""
+"""Checks of settings, and of the optional libraries that they need."""
 
+import importlib
 import math
 import operator
 from numbers import Real
+from typing import Any
+
+from cudabind.errors import Unavailable
 
 
 def at_least(least: int, name: str, value: int) -> int:
@@ -25,3 +29,10 @@ def within(low: float, high: float, name: str, value: object) -> float:
     if not low <= (number := finite(name, value)) < high:
         raise ValueError(f"{name} must be in [{low:g}, {high:g}), not {value}")
     return number
+
+
+def library(name: str, need: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise Unavailable(f"{need}: install cudabind's {extra} extra") from error

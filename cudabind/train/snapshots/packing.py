@@ -1,6 +1,5 @@
 """Nested Python state as plain arrays, without pickle: a JSON tree, and an array for each of its leaves."""
 
-import importlib
 import json
 import sys
 from collections import Counter, OrderedDict
@@ -11,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cudabind.core import Buffer, Stream
-from cudabind.errors import SnapshotError, Unavailable
+from cudabind.errors import SnapshotError
+from cudabind.train.checks import library
 from cudabind.train.distributed.peers import Arrays
 
 Download = Callable[[Buffer], NDArray[Any]]
@@ -148,21 +148,14 @@ def _value(node: Any, arrays: Arrays) -> Any:
     if kind == "tensor":
         return tensor_from(raw, dtype, shape)
     if dtype == "bfloat16":
-        _library("ml_dtypes", "bfloat16", "bfloat16")  # which tells NumPy of it
+        library("ml_dtypes", "this snapshot holds bfloat16", "bfloat16")  # which tells NumPy of it
     array = raw.copy().view(dtype).reshape(shape)
     return array[()] if kind == "scalar" else array
 
 
-def _library(name: str, what: str, extra: str) -> Any:
-    try:
-        return importlib.import_module(name)
-    except ImportError as error:
-        raise Unavailable(f"this snapshot holds {what}: install cudabind's {extra} extra") from error
-
-
 def tensor_from(raw: NDArray[np.uint8], dtype: str, shape: tuple[int, ...]) -> Any:
     """A new CPU tensor with these bytes. torch takes no bfloat16 from NumPy in any other way."""
-    torch = _library("torch", "torch's tensors", "torch")
+    torch = library("torch", "this snapshot holds torch's tensors", "torch")
     tensor = torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
     if raw.size:
         tensor.view(-1).view(torch.uint8).numpy()[:] = raw

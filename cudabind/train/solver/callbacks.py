@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from cudabind.errors import Unavailable
 from cudabind.train.batches import Batch
-from cudabind.train.checks import at_least
+from cudabind.train.checks import at_least, library
 from cudabind.train.data.prefetch.prefetcher import Prefetcher
 from cudabind.train.optim.results import StepResult
 from cudabind.train.solver.evaluation import require_own, until
@@ -162,11 +161,7 @@ class Progress(Callback):
     """
 
     def __init__(self, **settings: Any) -> None:
-        try:
-            from tqdm.auto import tqdm
-        except ImportError as error:
-            raise Unavailable("Progress needs tqdm: install cudabind's progress extra") from error
-        self._new_bar, self._settings = tqdm, settings
+        self._new_bar, self._settings = library("tqdm.auto", "Progress needs tqdm", "progress").tqdm, settings
         self._bar: Any = None
         self._metrics = ""
 

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from zlib_ng import zlib_ng
 
-from cudabind.errors import Unavailable
+from cudabind.train.checks import library
 from cudabind.train.data.sources import hdf5_checks as checks
 from cudabind.train.data.sources.files import (
     FileSource,
@@ -100,11 +100,7 @@ class _Opener:
     """A file stays open in h5py only as long as a reader refers to one of its objects."""
 
     def __init__(self) -> None:
-        try:
-            import h5py
-        except ImportError as error:
-            raise Unavailable("HDF5Source needs h5py: install cudabind's hdf5 extra") from error
-        self._h5py = h5py
+        self._h5py = library("h5py", "HDF5Source needs h5py", "hdf5")
         self._room = _MOST_BYTES_DECODED
         self._map = cache(lambda name: MappedFile(Path(name)))
 
