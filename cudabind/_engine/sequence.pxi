@@ -169,7 +169,7 @@ cdef class PreparedSequence(Closeable):
         """
         refuse_in_sequence(ANOTHER)
         cdef list operations = self.open()[:], streams = self.streams[:]
-        cdef tuple events = (poll,) if type(poll) is Event else tuple(poll)
+        cdef tuple events = tuple(poll) if type(poll) is tuple or hasattr(poll, "__iter__") else (poll,)
         for other in others:
             if type(other) is not PreparedSequence:
                 raise TypeError(f"enqueue takes PreparedSequences, not {type(other).__name__}")

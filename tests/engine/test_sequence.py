@@ -194,6 +194,8 @@ def test_it_cannot_be_captured_and_takes_only_its_own_kinds(device, stream):
         sequence.enqueue(stream)
     with pytest.raises(TypeError, match="takes Events, not Stream"):
         sequence.enqueue(poll=[stream])
+    with pytest.raises(TypeError, match="poll takes Events, not NoneType"):
+        sequence.enqueue(poll=None)
     for work in (None, lambda: (yield)):
         with pytest.raises(TypeError, match="a PreparedSequence takes a"):
             cb.PreparedSequence(work)
