@@ -1,5 +1,4 @@
 import threading
-from contextlib import suppress
 
 
 class WakeupEvent:
@@ -13,9 +12,11 @@ class WakeupEvent:
         self._unset.acquire()
 
     def set(self) -> None:
-        if self._unset.locked():
-            with suppress(RuntimeError):  # another thread has just set it
+        try:
+            if self._unset.locked():
                 self._unset.release()
+        except RuntimeError:  # another thread has just set it
+            pass
 
     def wait(self, seconds: float | None) -> None:
         self._unset.acquire(timeout=-1 if seconds is None else max(seconds, 0))
