@@ -15,7 +15,7 @@ import cudabind as cb
 from cudabind import train
 from cudabind.train import worker_group
 from cudabind.train.worker_group import Barrier
-from support.repeats import let_uploads_arrive, with_repeats
+from support.repeats import counting_repeats, let_uploads_arrive, with_repeats
 from support.rules import samples
 from support.running import PATIENCE
 from support.sharing import EXCHANGES, At, Layered
@@ -59,6 +59,22 @@ def test_ranks_equal_eager_ones_bit_for_bit(on_ranks, exchange, ranks):
 
     for eager, repeated in on_ranks(ranks, work):
         assert repeated == eager
+
+
+def test_a_prefetcher_that_is_closed_under_a_steady_step_is_named(stream, unobserved):
+    def rate(iteration):
+        let_uploads_arrive(batches)
+        if repeats:  # so this step has an upload to enqueue, on a slot's stream
+            batches.close()
+        return 0.01
+
+    with (
+        counting_repeats() as repeats,
+        train.Prefetcher(train.ArraySource(samples(4000), 4), stream) as batches,
+        train.Solver(Layered(stream), batches, train.SGD(rate), stream=stream) as solver,
+        pytest.raises(cb.Closed, match="the Prefetcher is closed"),
+    ):
+        solver.step(100)
 
 
 def test_a_steady_step_is_one_call_of_its_sequences(stream, unobserved):

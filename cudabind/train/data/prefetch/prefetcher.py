@@ -24,6 +24,7 @@ from cudabind.train.data.sources.sharding import Shard
 from cudabind.train.data.transform import Transforms, fitted
 
 _STOP_SECONDS = 0.25  # after which a thread that is stuck in its source is abandoned
+_CLOSED = "the Prefetcher is closed"
 
 
 class Prefetcher:
@@ -138,7 +139,7 @@ class Prefetcher:
         try:
             return self._feeds[0]
         except IndexError:
-            raise Closed("the Prefetcher is closed") from None
+            raise Closed(_CLOSED) from None
 
     def _open_outside_capture(self) -> Feed:
         feed = self._open()
@@ -153,7 +154,12 @@ class Prefetcher:
         feed = self._feeds[0] if self._feeds else None
         if others and feed is not None and feed.slots.quick:  # the next fill asks after this one
             poll += (feed.ring[feed.filled % feed.depth].arrived,)
-        self._queue.enqueue(*others, poll=poll)
+        try:
+            self._queue.enqueue(*others, poll=poll)
+        except Closed:
+            if self._source is None:  # by another thread, and with it the slots' streams
+                raise Closed(_CLOSED) from None
+            raise
         self._queue.clear()
         if feed is not None and not feed.slots.quick:
             feed.release()
@@ -372,7 +378,7 @@ def _require_empty(feed: Feed) -> None:
 def _end_of(feed: Feed) -> BaseException:
     failure, feed.failure = feed.failure, None
     if feed.stopped:
-        return Closed("the Prefetcher is closed")
+        return Closed(_CLOSED)
     if isinstance(failure, StopIteration):  # which would pass for a clean end
         error = RuntimeError("the source raised StopIteration")
         error.__cause__ = failure
