@@ -1,8 +1,10 @@
 """Tells a user's code from cudabind's own and from frameworks'."""
 
+import sys
+import warnings
 from collections.abc import Callable, Iterable
 from pathlib import PurePath
-from traceback import FrameSummary
+from traceback import FrameSummary, walk_stack
 
 _PACKAGE = PurePath(__file__).parents[1]
 _LIBRARIES = {"torch", "cupy", "cupyx", "cupy_backends"}
@@ -29,3 +31,11 @@ def user_line(stack: Iterable[FrameSummary]) -> str | None:
     frames = [it for it in stack if not _is_plumbing(PurePath(it.filename))]
     own = [it for it in frames if not _is_a_frameworks(it.filename)]
     return next((f"{it.filename}:{it.lineno}: {it.line}" for it in reversed(own or frames)), None)
+
+
+def warn(message: str) -> None:
+    """At the user's line that led here, if this thread has one."""
+    packages = (it.f_globals.get("__name__", "").partition(".")[0] for it, _ in walk_stack(sys._getframe()))
+    passed = {"cudabind", *sys.stdlib_module_names}
+    level = next((level for level, name in enumerate(packages, 1) if name not in passed), 2)
+    warnings.warn(message, RuntimeWarning, stacklevel=level)

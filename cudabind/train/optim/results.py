@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from cudabind.core import PreparedSequence, Stream
-from cudabind.errors import WorkFailed
+from cudabind.errors import Timeout, WorkFailed
 
 _OUTCOME = struct.Struct("3d8x")  # the loss, the gradient's norm, and what the loss counted
 
@@ -75,8 +75,12 @@ class Results:
         return float(self._outcomes[self.enqueued % self.depth, 1])
 
     def wait_for(self, iteration: int, timeout: float | None) -> None:
-        if iteration >= self.collected:
-            self._finished[iteration % self.depth].synchronize(timeout)
+        try:
+            if iteration >= self.collected:
+                self._finished[iteration % self.depth].synchronize(timeout)
+        except Timeout as error:
+            error.add_note(f"The solver was waiting for {self._stream} to finish iteration {iteration}.")
+            raise
 
     def collect(self, timeout: float | None, wanted: bool) -> StepResult | None:
         """Wait for the oldest pending step. Unless it is `wanted`, only a skipped one has a result."""
@@ -89,7 +93,7 @@ class Results:
             except WorkFailed:  # which must not hide the results of the steps before it
                 pass
         if iteration >= self._known_finished and not self._finished[slot].done():  # which is quicker
-            self._finished[slot].synchronize(timeout)
+            self.wait_for(iteration, timeout)
         self.collected += 1
         loss, norm = self._read(slot, window)
         if wanted or not math.isfinite(norm):

@@ -1,7 +1,6 @@
 """The state that is no buffer of the solver's: the model's and the optimizer's extra, and the callbacks'."""
 
 import hashlib
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
@@ -14,6 +13,7 @@ from cudabind.core import Buffer, Stream
 from cudabind.errors import SnapshotError
 from cudabind.train.distributed.peers import Arrays, Peers
 from cudabind.train.snapshots.packing import pack, require_packable, unpack
+from cudabind.train.user_code import warn
 
 MODEL, OPTIMIZER, CALLBACK = "model", "optimizer", "callback "
 
@@ -101,13 +101,13 @@ class Extras:
         states, holders = ranks[0] | own, self._holders()
         if not weights_only and rank < len(ranks):
             for name in sorted(own.keys() - holders.keys()):
-                _warn(f"{source} has state for the {name}, which this solver lacks: new snapshots omit it")
+                warn(f"{source} has state for the {name}, which this solver lacks: new snapshots omit it")
         for name, holder in holders.items():
             if weights_only and name != MODEL:
                 continue
             if name not in states:
                 if name.startswith(CALLBACK):
-                    _warn(f"{source} has no state for the {name}, which keeps the state that it has now")
+                    warn(f"{source} has no state for the {name}, which keeps the state that it has now")
             elif name.startswith(CALLBACK) and self._after_attaching is not None:
                 self.when_attached(partial(_assign, source, holder, states[name]))
             else:
@@ -138,10 +138,6 @@ def _assign(source: object, holder: _Holder, packed: Arrays) -> None:
         raise SnapshotError(
             f"{source} does not match this solver in {holder.path}: {type(error).__name__}: {error}"
         ) from error
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, RuntimeWarning, stacklevel=3)
 
 
 def _digest(packed: Arrays) -> str:

@@ -6,7 +6,6 @@ import gc
 import os
 import re
 import shutil
-import warnings
 import weakref
 from concurrent.futures import Future
 from contextlib import suppress
@@ -14,6 +13,7 @@ from pathlib import Path
 
 from cudabind.errors import SnapshotError
 from cudabind.train.snapshots.file import is_marked_unsound, writing
+from cudabind.train.user_code import warn
 
 # The system's lock is the process's, so runs within one process are told apart here.
 _held: dict[Path, "Lock"] = {}
@@ -61,8 +61,7 @@ class Lock:
             if error.errno in (errno.EACCES, errno.EAGAIN):
                 holder = os.read(descriptor, 200).decode(errors="replace")
                 raise self._in_use(holder or "another process", "Let that run end") from None
-            message = f"{self._path} cannot be locked, so a second run there would go unnoticed: {error}"
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
+            warn(f"{self._path} cannot be locked, so a second run there would go unnoticed: {error}")
 
     def _in_use(self, holder: str, remedy: str) -> SnapshotError:
         return SnapshotError(
@@ -116,16 +115,14 @@ class Folder:
             if re.fullmatch(rf"{self._name}\.[0-9a-f]{{8}}\.partial", path.name):
                 with suppress(OSError):
                     (shutil.rmtree if path.is_dir() else os.unlink)(path)  # version 0.1 left folders
-                message = f"an earlier run was killed while it wrote {path}, which has been removed"
-                warnings.warn(message, RuntimeWarning, stacklevel=2)
+                warn(f"an earlier run was killed while it wrote {path}, which has been removed")
         return lock
 
     def to_resume(self) -> int | None:
         """The iteration of the latest sound snapshot or, failing that, of the latest."""
         paths = self.by_iteration()
         if (chosen := max(self.sound() or paths, default=None)) is not None and chosen != max(paths):
-            message = f"{paths[max(paths)]} has non-finite values, so the run resumes from {paths[chosen]}"
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
+            warn(f"{paths[max(paths)]} has non-finite values, so the run resumes from {paths[chosen]}")
         return chosen
 
     def allow_unsound(self, iteration: int) -> None:
@@ -139,7 +136,7 @@ class Folder:
             with writing(self.path_of(iteration)):
                 saving.result()
         except _NotReplaced as refusal:
-            warnings.warn(str(refusal), RuntimeWarning, stacklevel=1)
+            warn(str(refusal))
             return
         if (keep := self._keep) is None:
             return

@@ -1,6 +1,5 @@
 """What a snapshot records of a source, and where a rank's batches go on from that."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ from cudabind.train.data.sources.protocol import length_of
 from cudabind.train.data.sources.rows import Order, Start
 from cudabind.train.data.sources.same_rows import contents_of
 from cudabind.train.snapshots.file import RankState
+from cudabind.train.user_code import warn
 
 _IN_ORDER = "not shuffled"
 
@@ -142,8 +142,7 @@ def _first_unseen(
     # Of a Sharder's batches, the first ranks may have had one more without leaving a gap.
     in_turn = own.data["dealt"] and positions == sorted(positions, reverse=True)
     if max(positions) - min(positions) > in_turn:
-        message = f"the snapshot's ranks were at batches {positions}, so the rows of those ahead come again"
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
+        warn(f"the snapshot's ranks were at batches {positions}, so the rows of those ahead come again")
     return min(rows)
 
 

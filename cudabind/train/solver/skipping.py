@@ -1,11 +1,11 @@
 """Tells of the steps that were skipped, since their gradient was not finite."""
 
 import math
-import warnings
 from collections.abc import Callable
 
 from cudabind.errors import NonFiniteGradient
 from cudabind.train.optim.results import StepResult
+from cudabind.train.user_code import warn
 
 _MOST_OVERFLOWS = 24  # in a row, under loss scaling, by when the scale has fallen too far to be their cause
 
@@ -31,7 +31,7 @@ class Skips:
         if (self._raises and not overflow) or spoiled_buffer():
             self.pending.append(iteration)
         else:
-            warnings.warn(_skipping([iteration]), RuntimeWarning, stacklevel=3)
+            warn(_skipping([iteration]))
 
     def raise_pending(self, spoiled_buffer: Callable[[], str | None]) -> None:
         skipped, self.pending = self.pending, []

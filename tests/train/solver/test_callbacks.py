@@ -186,8 +186,9 @@ def test_a_non_finite_gradient_may_only_warn(stream):
     solver = train.Solver(
         Regression(stream), batches, SGD, stream=stream, nonfinite="warn", callbacks=[history]
     )
-    with pytest.warns(RuntimeWarning, match="iteration 11 was not finite"):
+    with pytest.warns(RuntimeWarning, match="iteration 11 was not finite") as warned:
         solver.solve()
+    assert [each.filename for each in warned] == [__file__]
     assert [it.iteration for it in history.steps if it.skipped] == [11]
     assert solver.loss == pytest.approx(reference(PARTS)[1][10])
 

@@ -53,7 +53,7 @@ def test_steps_do_not_wait_until_run_ahead_is_used_up(stream, gate):
         solver.step(2)
         stream.synchronize()
         gate.stall(stream)
-        with pytest.raises(cb.Timeout):
+        with pytest.raises(cb.Timeout, match="solver was waiting for Stream.* to finish iteration 2"):
             solver.step(100)
         assert solver.iteration == 6
         with pytest.raises(cb.Timeout):

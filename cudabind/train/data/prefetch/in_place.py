@@ -1,6 +1,5 @@
 """Lets the GPU gather an ArraySource's rows itself, where that is faster and safe."""
 
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -13,6 +12,7 @@ from cudabind.core import Buffer, Device, RowGather, Stream
 from cudabind.errors import CudaError, OutOfMemory, Timeout
 from cudabind.train.data.sources.arrays import ArraySource
 from cudabind.train.data.sources.protocol import Field, Filled, Source, bytes_of, filled_by
+from cudabind.train.user_code import warn
 from cudabind.train.worker_group import apart_from_collectives
 
 # For shorter rows, the GPU's misses in its page tables make it no faster than the CPU.
@@ -140,8 +140,7 @@ def _unlock(device: Device, arrays: Sequence[NDArray[Any]], timeout: float) -> N
             for array in arrays:
                 device.unregister(array, timeout=timeout)
     except Timeout as error:
-        message = f"a Prefetcher's arrays stay page-locked until device.trim(), since {error}"
-        warnings.warn(message, RuntimeWarning, stacklevel=1)
+        warn(f"a Prefetcher's arrays stay page-locked until device.trim(), since {error}")
 
 
 def has_a_link(device: Device) -> bool:

@@ -1,6 +1,5 @@
 """Tells whether two ranks' sources would give the same rows."""
 
-import warnings
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -13,6 +12,7 @@ from cudabind.train.data.sources import data_loaders
 from cudabind.train.data.sources.datasets import DatasetSource
 from cudabind.train.data.sources.protocol import Source, bytes_of, is_built_in
 from cudabind.train.data.sources.rows import RowSource
+from cudabind.train.user_code import warn
 
 _MOST_BYTES, _MOST_ROWS, _LEAST_ROWS = 1 << 20, 1024, 4
 
@@ -63,8 +63,7 @@ def require_own_rows(source: Source | None, rank: int, from_every_rank: Callable
     if groups := alike(marks):
         raise ValueError(f"ranks {groups[0][0]} and {groups[0][1]} would {remedy}")
     if (groups := alike(doubts)) and rank == groups[0][0]:
-        message = f"ranks {rank} and {groups[0][1]} have equal datasets of random samples, and may {remedy}"
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
+        warn(f"ranks {rank} and {groups[0][1]} have equal datasets of random samples, and may {remedy}")
 
 
 def _settings_of(source: Source | None) -> list[int] | None:
