@@ -22,12 +22,10 @@ from libc.string cimport memcmp, memcpy, memset
 import itertools
 import threading
 import weakref
-from bisect import bisect_right
 from collections import Counter, deque
 from copy import copy as copied
 from functools import partial
 from math import prod as product
-from operator import itemgetter
 from types import CoroutineType, GeneratorType
 
 import numpy as np
@@ -49,6 +47,7 @@ cdef extern from "Python.h":
     bint Py_IsInitialized() nogil
     int PyFloat_Pack2(double, char*, int) except -1
     int PyFloat_Pack4(double, char*, int) except -1
+    int PyList_SetSlice(object, Py_ssize_t, Py_ssize_t, PyObject*) except -1
 
 
 cdef object policy = None

@@ -7,6 +7,11 @@ cdef Py_ssize_t UNPOLLED = 32  # collectives whose events pile up before `add` l
 cdef dict NO_WORK = {}
 
 
+cdef inline int drop_first(list items, Py_ssize_t count) except -1:
+    """`del items[:count]` makes a slice, which may run the collector, and so code that changes the list."""
+    return PyList_SetSlice(items, 0, count, NULL)
+
+
 @cython.final
 cdef class PendingCollectives:
     """One issuer's collectives on one stream, which finish in the order of their numbers.
@@ -61,7 +66,8 @@ cdef class PendingCollectives:
         if count > 0:
             for at in range(count):
                 self.spare_events.append(self.events[at])
-            del self.events[:count], self.operations[:count]
+            drop_first(self.events, count)
+            drop_first(self.operations, count)
             self.finished = last
         return 0
 

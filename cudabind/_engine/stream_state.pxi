@@ -7,7 +7,6 @@ cdef int BATCH = 256  # operations that one marker event covers
 cdef list all_streams = []
 cdef object stream_numbers = itertools.count(1)
 cdef dict borrowed_numbers = {}
-cdef object NUMBER_OF_WRITE = itemgetter(2)
 
 
 def streams(DeviceState owner=None):
@@ -147,6 +146,12 @@ cdef class StreamState:
         place[0] = HostWrite(start, end, self.sequence_number())
         return 0
 
+    cdef Py_ssize_t writes_up_to(self, Py_ssize_t number) except -1:
+        cdef Py_ssize_t count = 0
+        while count < len(self.earlier_writes) and <Py_ssize_t>self.earlier_writes[count][2] <= number:
+            count += 1
+        return count
+
     cdef bint may_write(self, uintptr_t start, uintptr_t end) except -1:
         """Whether work that is not known to have finished writes any of this host memory."""
         cdef HostWrite it
@@ -176,10 +181,10 @@ cdef class StreamState:
         with self.lock:
             finished = self.held[: max(number - self.released, 0)]
             if number > self.released:
-                del self.held[: number - self.released]
+                drop_first(self.held, number - self.released)
                 self.released = number
                 if self.earlier_writes:
-                    del self.earlier_writes[: bisect_right(self.earlier_writes, number, key=NUMBER_OF_WRITE)]
+                    drop_first(self.earlier_writes, self.writes_up_to(number))
         del finished  # users' destructors run outside the lock
 
     cpdef reclaim(self):

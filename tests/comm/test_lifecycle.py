@@ -8,6 +8,7 @@ import pytest
 import cudabind as cb
 from cudabind._engine import waits
 from support.collectives import check
+from support.gate import Gate
 from support.internals import state_of
 from support.running import GLANCE, PATIENCE, all_succeed, in_threads
 
@@ -238,3 +239,36 @@ def test_a_stream_lets_go_of_a_failure_that_it_has_reported(device, stream):
     del comm
     gc.collect()
     assert transport() is None
+
+
+@pytest.mark.only("host")
+@pytest.mark.parametrize("allocations", range(8))
+def test_a_finalizer_may_poll_collectives_in_the_middle_of_a_poll(device, stream, gate, allocations):
+    """The collector runs after so many allocations of the outer poll."""
+
+    class Garbage:
+        def __del__(self):
+            last.done()
+
+    with cb.Comm.init_all([device], transport="in-process")[0] as comm, Gate(device) as later:
+        value, events = stream.upload([1.0]), []
+        for each in (gate, later):
+            each.stall(stream)
+            comm.all_reduce(value, stream=stream)
+            stream.submit((passed := threading.Event()).set)
+            events.append(passed)
+        last, usual = stream.record(), gc.get_threshold()
+        gate.open()
+        assert events[0].wait(PATIENCE)
+        gc.collect()
+        cycle, _kept = [Garbage()], slice(1)  # which uses up Python's spare slice
+        cycle.append(cycle)
+        del cycle
+        gc.set_threshold(gc.get_count()[0] + allocations)
+        try:
+            assert not last.done()
+        finally:
+            gc.set_threshold(*usual)
+        gc.collect()
+        later.open()
+        last.synchronize(PATIENCE)
