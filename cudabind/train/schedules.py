@@ -21,23 +21,8 @@ __all__ = ["Cosine", "Exp", "Fixed", "Inv", "MultiStep", "Poly", "Schedule", "Si
 Schedule = Callable[[int], float]
 
 
-class _Checked:
-    """A setting's name says what it may be."""
-
-    _signed = ""  # one that may be negative
-
-    def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            if name == self._signed:
-                finite(name, value)
-            elif name in ("lr", "final_lr", "gamma", "power"):
-                within(0, math.inf, name, value)
-            elif name in ("stepsize", "max_iter"):
-                at_least(1, name, value)
-
-
 @dataclass(frozen=True)
-class Fixed(_Checked):
+class Fixed:
     """A constant rate.
 
     Args:
@@ -46,14 +31,21 @@ class Fixed(_Checked):
 
     lr: float
 
+    def __post_init__(self) -> None:
+        within(0, math.inf, "lr", self.lr)
+
     def __call__(self, i: int, /) -> float:
         return self.lr
 
 
 @dataclass(frozen=True)
-class _Geometric(_Checked):
+class _Geometric:
     lr: float
     gamma: float
+
+    def __post_init__(self) -> None:
+        within(0, math.inf, "lr", self.lr)
+        within(0, math.inf, "gamma", self.gamma)
 
 
 @dataclass(frozen=True)
@@ -67,6 +59,10 @@ class Step(_Geometric):
     """
 
     stepsize: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        at_least(1, "stepsize", self.stepsize)
 
     def __call__(self, i: int, /) -> float:
         return self.lr * self.gamma ** (i // self.stepsize)
@@ -97,7 +93,9 @@ class Inv(_Geometric):
 
     power: float
 
-    _signed = "power"
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        finite("power", self.power)
 
     def __call__(self, i: int, /) -> float:
         return self.lr * math.pow(1 + self.gamma * i, -self.power)
@@ -127,7 +125,7 @@ class MultiStep(_Geometric):
 
 
 @dataclass(frozen=True)
-class Poly(_Checked):
+class Poly:
     """`lr * (1 - i / max_iter) ** power`.
 
     Args:
@@ -140,12 +138,17 @@ class Poly(_Checked):
     power: float
     max_iter: int
 
+    def __post_init__(self) -> None:
+        within(0, math.inf, "lr", self.lr)
+        within(0, math.inf, "power", self.power)
+        at_least(1, "max_iter", self.max_iter)
+
     def __call__(self, i: int, /) -> float:
         return self.lr * math.pow(max(1 - i / self.max_iter, 0), self.power)
 
 
 @dataclass(frozen=True)
-class Sigmoid(_Checked):
+class Sigmoid:
     """`lr / (1 + exp(-gamma * (i - stepsize)))`.
 
     Args:
@@ -158,7 +161,10 @@ class Sigmoid(_Checked):
     gamma: float
     stepsize: int
 
-    _signed = "gamma"
+    def __post_init__(self) -> None:
+        within(0, math.inf, "lr", self.lr)
+        finite("gamma", self.gamma)
+        at_least(1, "stepsize", self.stepsize)
 
     def __call__(self, i: int, /) -> float:
         x = self.gamma * (i - self.stepsize)
@@ -166,7 +172,7 @@ class Sigmoid(_Checked):
 
 
 @dataclass(frozen=True)
-class Cosine(_Checked):
+class Cosine:
     """Half a cosine, from `lr` down to `final_lr`.
 
     Args:
@@ -179,6 +185,11 @@ class Cosine(_Checked):
     max_iter: int
     _: KW_ONLY
     final_lr: float = 0.0
+
+    def __post_init__(self) -> None:
+        within(0, math.inf, "lr", self.lr)
+        within(0, math.inf, "final_lr", self.final_lr)
+        at_least(1, "max_iter", self.max_iter)
 
     def __call__(self, i: int, /) -> float:
         left = (1 + math.cos(math.pi * min(i / self.max_iter, 1))) / 2
