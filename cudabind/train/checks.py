@@ -36,3 +36,9 @@ def library(name: str, need: str, extra: str) -> Any:
         return importlib.import_module(name)
     except ImportError as error:
         raise Unavailable(f"{need}: install cudabind's {extra} extra") from error
+
+
+def checked_timeout(timeout: float | None) -> float | None:
+    if timeout is not None and not (isinstance(timeout, Real) and timeout >= 0):
+        raise ValueError(f"timeout must be None or a number of seconds, not {timeout!r}")
+    return timeout

@@ -8,6 +8,7 @@ from traceback import FrameSummary, walk_stack
 
 _PACKAGE = PurePath(__file__).parents[1]
 _LIBRARIES = {"torch", "cupy", "cupyx", "cupy_backends"}
+_THREADING = "threading", "thread"  # the files in which a thread of cudabind's begins
 
 
 def is_users(method: Callable[..., object]) -> bool:
@@ -35,7 +36,6 @@ def user_line(stack: Iterable[FrameSummary]) -> str | None:
 
 def warn(message: str) -> None:
     """At the user's line that led here, if this thread has one."""
-    packages = (it.f_globals.get("__name__", "").partition(".")[0] for it, _ in walk_stack(sys._getframe()))
-    passed = {"cudabind", *sys.stdlib_module_names}
-    level = next((level for level, name in enumerate(packages, 1) if name not in passed), 2)
-    warnings.warn(message, RuntimeWarning, stacklevel=level)
+    paths = (PurePath(frame.f_code.co_filename) for frame, _ in walk_stack(sys._getframe()))
+    users = (level for level, it in enumerate(paths, 1) if not (_is_plumbing(it) or it.stem in _THREADING))
+    warnings.warn(message, RuntimeWarning, stacklevel=next(users, 2))

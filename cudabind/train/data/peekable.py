@@ -68,12 +68,12 @@ class PeekableBatches:
     def source(self) -> Source | None:
         return self.prefetcher._source if self.prefetcher else None
 
-    def peek(self, check: Callable[[], object]) -> Batch | None:
+    def peek(self, check: Callable[[], object], stream_timeout: float | None) -> Batch | None:
         """The next batch, or None at the end. `check` may raise while a prefetcher's source is late."""
         if self.held is None:
             try:
                 if self.prefetcher is not None:
-                    batch, self.note, self.slot = self.prefetcher._take(check, True)
+                    batch, self.note, self.slot = self.prefetcher._take(check, True, stream_timeout)
                 else:
                     batch = next(self._iterator)
             except StopIteration:

@@ -65,7 +65,7 @@ class Optimizer:
         """
         rate = self.lr(iteration) if callable(self.lr) else self.lr
         if not (hasattr(rate, "__float__") and 0 <= rate < math.inf):
-            raise ValueError(f"lr must be finite and not negative, but is {rate} at iteration {iteration}")
+            raise ValueError(f"lr must be finite and not negative, but is {rate!r} at iteration {iteration}")
         return float(rate)
 
     def _update_for(self, model: object) -> Any:

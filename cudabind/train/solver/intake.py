@@ -123,7 +123,7 @@ class Intake:
         if batches.prefetcher is None and batches.held is None:  # a generator is the user's code too
             self._passes.of_model.give_control()
         try:
-            batch = batches.peek(self._check_wait)
+            batch = batches.peek(self._check_wait, self._peers.timeout)
         except Exception as error:
             # A signal to the whole process group also ends a source's workers.
             lag = _SIGNAL_LAG_SECONDS if batches.has_processes else 0

@@ -14,7 +14,7 @@ from cudabind.comm import Comm
 from cudabind.core import Stream
 from cudabind.errors import CaptureError, Closed, Error
 from cudabind.train.batches import Batch
-from cudabind.train.checks import at_least
+from cudabind.train.checks import at_least, checked_timeout
 from cudabind.train.data.peekable import PeekableBatches, require_delivery
 from cudabind.train.data.sources.same_rows import require_own_rows
 from cudabind.train.distributed.exchanges.gradients import AverageGradients
@@ -69,7 +69,8 @@ class Solver:
             your promise of that for any model, and False keeps every step eager.
         run_ahead: A step waits for the device only if this many are pending, or on a worker if steps are
             slow.
-        timeout: The most seconds for each of those waits. A `Prefetcher` has its own for batches.
+        timeout: The most seconds for each wait for the device, also behind a `Prefetcher` whose slots are all
+            in use. The prefetcher has its own timeout for its source.
 
     Attributes:
         rank: The communicator's rank, or 0 without one.
@@ -128,7 +129,7 @@ class Solver:
         self.comm: Final[Comm | None] = comm
         self.rank: Final[int] = 0 if comm is None else comm.rank
         self.iter_size: Final[int] = at_least(1, "iter_size", iter_size)
-        self.timeout: Final[float | None] = timeout
+        self.timeout: Final[float | None] = checked_timeout(timeout)
         self.max_iter: int | None = None if max_iter is None else at_least(0, "max_iter", max_iter)
         """The iteration at which `solve` ends. Can be set, alike on all ranks."""
         self._hooks = Hooks(callbacks := list(callbacks))

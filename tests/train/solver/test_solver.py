@@ -1,4 +1,6 @@
 import itertools
+import re
+import time
 
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ import cudabind as cb
 from cudabind import train
 from cudabind.train.segments import MOST_GRAPHS
 from support.least_squares import LeastSquares, data, reference
+from support.running import PATIENCE
 
 
 def resident(stream, rows=8):
@@ -61,6 +64,53 @@ def test_steps_do_not_wait_until_run_ahead_is_used_up(stream, gate):
         gate.open()
         solver.step()
     np.testing.assert_allclose(model.weights(stream), reference([data(8)] * 7, 0.1)[0], atol=1e-5)
+
+
+@pytest.mark.parametrize("own_timeout", [None, PATIENCE])
+@pytest.mark.parametrize("iter_size", [1, 9])
+@pytest.mark.parametrize("on_a_thread", [False, True])
+def test_the_timeout_ends_a_wait_for_the_stream_behind_a_prefetcher(
+    stream, gate, on_a_thread, iter_size, own_timeout
+):
+    """Its slots are used up before `run_ahead` is."""
+    source = train.ArraySource(data(8 * 4 * iter_size), 8, epochs=5)
+    weights = []
+    for stalled in (False, True):
+        model, given = LeastSquares(stream), list(source) if on_a_thread else source
+        settings = {"iter_size": iter_size, "timeout": 1}
+        with (
+            train.Prefetcher(given, stream, timeout=own_timeout) as batches,
+            train.Solver(model, batches, train.SGD(0.1), stream=stream, **settings) as solver,
+        ):
+            solver.step(10)
+            solver.synchronize()
+            if stalled:
+                gate.stall(stream)
+                with pytest.raises(cb.Timeout, match=re.escape(f"{stream} was still busy")):
+                    solver.solve()
+                gate.open()
+            solver.solve()
+        weights.append(model.weights(stream).tobytes())
+    assert weights[0] == weights[1]
+
+
+def test_the_timeout_leaves_a_slow_source_its_time(stream):
+    def slowly():
+        yield from [data(8)] * 2
+        time.sleep(1)  # the slowness itself
+        yield data(8)
+
+    with (
+        train.Prefetcher(slowly(), stream) as batches,
+        train.Solver(LeastSquares(stream), batches, train.SGD(0.1), stream=stream, timeout=0.5) as solver,
+    ):
+        assert solver.step(5) == 3
+
+
+@pytest.mark.parametrize("timeout", [-1, float("nan"), "1"])
+def test_a_bad_timeout_is_refused_at_once(stream, timeout):
+    with pytest.raises(ValueError, match="timeout must be None or a number of seconds"):
+        train.Solver(LeastSquares(stream), (), train.SGD(0.1), stream=stream, timeout=timeout)
 
 
 def test_batches_that_never_settle_share_one_graph(stream):

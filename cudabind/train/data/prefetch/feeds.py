@@ -9,10 +9,12 @@ import itertools
 import threading
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from cudabind.core import span, wait_until
+from cudabind.core import running_time, span, wait_until
+from cudabind.errors import Timeout
 from cudabind.train.data.prefetch.slots import Slot, Slots
 from cudabind.train.data.sources.loaders import this_reader
 from cudabind.train.wakeup import WakeupEvent
@@ -63,6 +65,25 @@ class Feed:
                 self.filled += not self.ended
             except Exception as error:
                 self._fail(error)
+
+    def wait_for_stream(self, timeout: float, check: Callable[[], object] | None) -> float:
+        """Until the consumer's earlier work no longer holds up the next batch. Returns the seconds."""
+        slot, began = self.ring[self.taken % self.depth], running_time()
+
+        def is_free(seconds: float) -> bool:
+            if check is not None:
+                check()
+            with suppress(Timeout):  # a collective's comes again from `done`
+                slot.arrived.synchronize(seconds)
+            return self._has_news() or slot.arrived.done()
+
+        if not (self._has_news() or slot.arrived.done()):
+            self._was_held_up = True
+            wait_until(is_free, timeout, what=slot.consumer)
+        return running_time() - began
+
+    def _has_news(self) -> bool:
+        return self.filled != self.taken or self.ended or self.stopped
 
     def take_untouched(self) -> Iterator[tuple[Any, Any, Slot]]:
         """As `Prefetcher._take`, for full batches of arrays, while each comes back untouched.
@@ -177,9 +198,6 @@ class ThreadFeed(Feed):
         self._asked = self.taken
         if not self._has_news():
             wait_until(partial(self._poll, check), timeout, what="the source")
-
-    def _has_news(self) -> bool:
-        return self.filled != self.taken or self.ended or self.stopped
 
     def _poll(self, check: Callable[[], object] | None, seconds: float) -> bool:
         self._room.set()  # for an epoch's first batch, or should Ctrl-C have cut `release` short

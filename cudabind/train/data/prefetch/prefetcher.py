@@ -10,7 +10,7 @@ from typing import Any, Final, Self
 
 from cudabind.core import Event, PreparedSequence, Stream, running_time, span
 from cudabind.errors import CaptureError, Closed, Timeout
-from cudabind.train.checks import at_least
+from cudabind.train.checks import at_least, checked_timeout
 from cudabind.train.data.prefetch.feeds import NOTHING, Feed, ThreadFeed
 from cudabind.train.data.prefetch.lending import Wrap
 from cudabind.train.data.prefetch.slots import Slot, Slots
@@ -89,15 +89,13 @@ class Prefetcher:
             raise TypeError(
                 f"stream must be a cudabind Stream, not {type(stream).__name__}. See wrap_stream."
             )
-        if timeout is not None and not timeout >= 0:
-            raise ValueError(f"timeout must be None or a number of seconds, not {timeout!r}")
+        self._timeout = checked_timeout(timeout)
         depth, position = at_least(1, "depth", depth), at_least(0, "position", position)
         # Such as a DataLoader, which a second loop would go through again.
         self._was_repeatable = not isinstance(source, Source | Iterator)
         source = for_one_reader(_as_source(source))
         self._source: Source | None = source
         self.stream: Final[Stream] = stream
-        self._timeout = timeout
         self.batches_per_epoch: Final[int | None] = getattr(source, "batches_per_epoch", None)
         self._total_batches = internals_of(source)._total_batches
         self._ranks: int = getattr(source, "size", 1)  # among which the data is split
@@ -209,8 +207,13 @@ class Prefetcher:
 
     __next__ = take
 
-    def _take(self, check: Callable[[], object] | None, deferring: bool) -> tuple[Any, Any, Slot]:
-        """As `Slot.batch`, and the slot. With `deferring`, the batch is ready only after `_flush`."""
+    def _take(
+        self, check: Callable[[], object] | None, deferring: bool, stream_timeout: float | None = None
+    ) -> tuple[Any, Any, Slot]:
+        """As `Slot.batch`, and the slot. With `deferring`, the batch is ready only after `_flush`.
+
+        `stream_timeout` bounds the part of the wait that is for the stream, and not for the source.
+        """
         feed = self._feeds[0] if self._feeds else self._open()
         for taken in feed.untouched if deferring else ():  # Ctrl-C at the end of a `next` would lose it
             return taken
@@ -230,7 +233,11 @@ class Prefetcher:
             if timed:
                 stalls.start(stream)
             with tracing:
-                feed.wait(self._timeout, check)
+                left = self._timeout
+                if stream_timeout is not None and (left is None or left > stream_timeout):
+                    waited = feed.wait_for_stream(stream_timeout, check)
+                    left = left and max(left - waited, 0)
+                feed.wait(left, check)
                 if came := feed.filled > feed.taken and not feed.stopped:
                     slot = feed.ring[feed.taken % feed.depth]
                     if self._waits_on_host:
