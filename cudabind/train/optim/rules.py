@@ -13,6 +13,7 @@ from cudabind.train.checks import within
 from cudabind.train.schedules import Schedule
 
 _LEAST_EPS = float(np.finfo(np.float32).tiny)  # less would round to 0, and 0 / 0 would reach the weights
+_RATE_LIMIT = float(np.finfo(np.float32).max)  # more would round to infinity, and reach the weights too
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Optimizer:
         if not hasattr(self, "_rule"):
             raise TypeError("Optimizer is only the base of the rules: take SGD, Adam or another")
         if not callable(self.lr):
-            within(0, math.inf, "lr", self.lr)
+            within(0, _RATE_LIMIT, "lr", self.lr)
         within(0, math.inf, "weight_decay", self.weight_decay)
         if self.regularization not in ("L1", "L2"):
             raise ValueError(f'regularization must be "L1" or "L2", not {self.regularization!r}')
@@ -61,11 +62,11 @@ class Optimizer:
         """The learning rate after `iteration` completed steps.
 
         Raises:
-            ValueError: The schedule gave no number, or one that is negative or not finite.
+            ValueError: The schedule gave no number, or one that is negative or not finite as a float32.
         """
         rate = self.lr(iteration) if callable(self.lr) else self.lr
-        if not (hasattr(rate, "__float__") and 0 <= rate < math.inf):
-            raise ValueError(f"lr must be finite and not negative, but is {rate!r} at iteration {iteration}")
+        if not (hasattr(rate, "__float__") and 0 <= float(rate) < _RATE_LIMIT):
+            raise ValueError(f"lr must be in [0, {_RATE_LIMIT:g}), but is {rate!r} at iteration {iteration}")
         return float(rate)
 
     def _update_for(self, model: object) -> Any:

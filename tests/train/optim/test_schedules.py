@@ -1,4 +1,5 @@
 import pickle
+import re
 
 import numpy as np
 import pytest
@@ -61,11 +62,16 @@ def test_bad_settings_are_refused_by_name(kind, arguments, name):
         getattr(schedules, kind)(*arguments)
 
 
-@pytest.mark.parametrize("bad", [float("nan"), None])
+@pytest.mark.parametrize("bad", [float("nan"), None, -0.5, 1e39])
 def test_a_bad_rate_is_refused_and_costs_no_batch(stream, bad):
     rates, parts, model = iter([0.01, bad, 0.01]), [samples(3), samples(4)], Regression(stream)
     solver = train.Solver(model, uploaded(stream, parts), train.SGD(lambda _: next(rates)), stream=stream)
-    with pytest.raises(ValueError, match=f"is {bad} at iteration 1"):
+    with pytest.raises(ValueError, match=re.escape(f"is {bad} at iteration 1")):
         solver.solve()
     solver.solve()
     np.testing.assert_allclose(model.weights(stream), caffe(parts, "SGD", 0.01)[0])
+
+
+def test_a_constant_rate_that_float32_cannot_hold_is_refused():
+    with pytest.raises(ValueError, match="lr must be in"):
+        train.SGD(1e39)
