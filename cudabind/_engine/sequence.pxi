@@ -168,7 +168,9 @@ cdef class PreparedSequence(Closeable):
             CaptureError: One of the streams is capturing.
         """
         refuse_in_sequence(ANOTHER)
-        cdef list operations = self.open()[:], streams = self.streams[:]
+        cdef list operations = [], streams = []  # no slices, under which a finalizer could free the originals
+        operations.extend(self.open())
+        streams.extend(self.streams)
         cdef tuple events = tuple(poll) if type(poll) is tuple or hasattr(poll, "__iter__") else (poll,)
         for other in others:
             if type(other) is not PreparedSequence:

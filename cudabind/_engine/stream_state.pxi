@@ -178,9 +178,12 @@ cdef class StreamState:
         """Let go of the operations up to a sequence number."""
         if number <= self.released:
             return
+        cdef list finished = []  # first, since a slice may run the collector between its look and its copy
+        cdef Py_ssize_t at
         with self.lock:
-            finished = self.held[: max(number - self.released, 0)]
             if number > self.released:
+                for at in range(min(number - self.released, len(self.held))):
+                    finished.append(self.held[at])
                 drop_first(self.held, number - self.released)
                 self.released = number
                 if self.earlier_writes:

@@ -245,3 +245,52 @@ def test_the_leak_check_sees_a_leak(device, ledger, make):
     assert ledger.leaks_since(before, patience=0)
     del kept
     assert not ledger.leaks_since(before)
+
+
+FINALIZED_MIDWAY = """
+import gc
+import cudabind as cb
+
+device = cb.Device("host")
+stream, buffer = device.stream(), device.zeros(4, "int32")
+fill, sequence = cb.PreparedSequence(stream.fill, buffer, 1), cb.PreparedSequence()
+
+class Garbage:
+    "Each leaves the next, and uses up the spare lists, so that any allocation runs the collector."
+
+    def __init__(self, left):
+        self.left, self.cycle = left, self
+
+    def __del__(self):
+        if self.left:
+            Garbage(self.left - 1)
+            kept.extend([] for _ in range(100))
+        else:
+            {inner}
+
+for allocations in range(12):
+    for _ in range(100):
+        stream.fill(buffer, 1)
+        sequence.extend(fill)
+    stream.record().synchronize()
+    kept = []
+    gc.collect()
+    Garbage(allocations)
+    kept.extend([] for _ in range(100))
+    gc.set_threshold(1, 10**6, 10**6)
+    {outer}
+    gc.set_threshold(700, 10, 10)
+    for _ in range(allocations + 1):
+        gc.collect(1)
+print(stream.download(buffer).tolist())
+"""
+
+
+@pytest.mark.only("host")
+@pytest.mark.parametrize(
+    ("outer", "inner"),
+    [("stream.synchronize()", "stream.synchronize()"), ("sequence.enqueue()", "sequence.clear()")],
+)
+def test_a_finalizer_may_change_a_list_that_the_engine_is_copying(outer, inner):
+    program = FINALIZED_MIDWAY.format(outer=outer, inner=inner)
+    assert run_python(program, PYTHONMALLOC="debug").strip() == "[1, 1, 1, 1]"
