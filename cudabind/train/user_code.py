@@ -1,14 +1,16 @@
 """Tells a user's code from cudabind's own and from frameworks'."""
 
 import sys
+import threading
 import warnings
 from collections.abc import Callable, Iterable
+from concurrent.futures import thread
 from pathlib import PurePath
 from traceback import FrameSummary, walk_stack
 
 _PACKAGE = PurePath(__file__).parents[1]
 _LIBRARIES = {"torch", "cupy", "cupyx", "cupy_backends"}
-_THREADING = "threading", "thread"  # the files in which a thread of cudabind's begins
+_THREADING = PurePath(threading.__file__), PurePath(thread.__file__)  # where a thread of cudabind's begins
 
 
 def is_users(method: Callable[..., object]) -> bool:
@@ -37,5 +39,5 @@ def user_line(stack: Iterable[FrameSummary]) -> str | None:
 def warn(message: str) -> None:
     """At the user's line that led here, if this thread has one."""
     paths = (PurePath(frame.f_code.co_filename) for frame, _ in walk_stack(sys._getframe()))
-    users = (level for level, it in enumerate(paths, 1) if not (_is_plumbing(it) or it.stem in _THREADING))
+    users = (level for level, it in enumerate(paths, 1) if not (_is_plumbing(it) or it in _THREADING))
     warnings.warn(message, RuntimeWarning, stacklevel=next(users, 2))

@@ -181,14 +181,15 @@ def test_a_non_finite_gradient_is_skipped_and_raised_with_its_iteration(stream, 
     np.testing.assert_allclose(model.weights(stream), caffe(sound, "Adam", 0.01, mu=0.9, decay=0.1)[0])
 
 
-def test_a_non_finite_gradient_may_only_warn(stream):
+@pytest.mark.parametrize("filename", ["main.py", "thread.py"])
+def test_a_non_finite_gradient_may_only_warn(stream, filename):
     history, batches = train.History(), uploaded(stream, poisoned(np.nan, 11))
     solver = train.Solver(
         Regression(stream), batches, SGD, stream=stream, nonfinite="warn", callbacks=[history]
     )
     with pytest.warns(RuntimeWarning, match="iteration 11 was not finite") as warned:
-        solver.solve()
-    assert [each.filename for each in warned] == [__file__]
+        exec(compile("solver.solve()", filename, "exec"), {"solver": solver})
+    assert [each.filename for each in warned] == [filename]
     assert [it.iteration for it in history.steps if it.skipped] == [11]
     assert solver.loss == pytest.approx(reference(PARTS)[1][10])
 

@@ -7,6 +7,7 @@ import pytest
 
 import cudabind as cb
 from cudabind import train
+from cudabind.train.data.transform import FittedTransform
 from cudabind.train.segments import MOST_GRAPHS
 from support.least_squares import LeastSquares, data, reference
 from support.running import PATIENCE
@@ -92,6 +93,47 @@ def test_the_timeout_ends_a_wait_for_the_stream_behind_a_prefetcher(
             solver.solve()
         weights.append(model.weights(stream).tobytes())
     assert weights[0] == weights[1]
+
+
+@pytest.mark.only("host")
+@pytest.mark.parametrize("on_a_thread", [False, True])
+def test_the_timeout_ends_a_wait_for_a_stalled_transform(stream, gate, monkeypatch, on_a_thread):
+    """As when a stuck kernel holds the GPU, and copies go on."""
+    launch = FittedTransform.launch
+
+    def stalling(self, slot_stream, out, images, index, rows):
+        if index == 20:
+            gate.stall(slot_stream)
+        launch(self, slot_stream, out, images, index, rows)
+
+    monkeypatch.setattr(FittedTransform, "launch", stalling)
+    source = train.ArraySource(data(64), 8, epochs=5)
+    given, halve = list(source) if on_a_thread else source, train.Transform(scale=0.5)
+    with (
+        train.Prefetcher(given, stream, transform=halve) as batches,
+        train.Solver(LeastSquares(stream), batches, train.SGD(0.1), stream=stream, timeout=1) as solver,
+    ):
+        with pytest.raises(cb.Timeout):
+            solver.solve()
+        gate.open()
+        solver.solve()
+        assert solver.iteration == 40
+
+
+@pytest.mark.only("host")
+def test_the_timeout_ends_a_wait_for_a_wrapped_batch(stream, gate):
+    with (
+        train.Prefetcher(train.ArraySource(data(64), 8, epochs=5), stream, wrap=lambda it: it) as batches,
+        train.Solver(LeastSquares(stream), batches, train.SGD(0.1), stream=stream, timeout=1) as solver,
+    ):
+        solver.step(10)
+        solver.synchronize()
+        gate.stall(stream)
+        with pytest.raises(cb.Timeout):
+            solver.solve()
+        gate.open()
+        solver.solve()
+        assert solver.iteration == 40
 
 
 def test_the_timeout_leaves_a_slow_source_its_time(stream):

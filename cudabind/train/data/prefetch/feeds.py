@@ -69,15 +69,16 @@ class Feed:
     def wait_for_stream(self, timeout: float, check: Callable[[], object] | None) -> float:
         """Until the consumer's earlier work no longer holds up the next batch. Returns the seconds."""
         slot, began = self.ring[self.taken % self.depth], running_time()
+        event = slot.arrived if self.slots.quick else slot.ready  # a thread waits for the transform too
 
         def is_free(seconds: float) -> bool:
             if check is not None:
                 check()
             with suppress(Timeout):  # a collective's comes again from `done`
-                slot.arrived.synchronize(seconds)
-            return self._has_news() or slot.arrived.done()
+                event.synchronize(seconds)
+            return self._has_news() or event.done()
 
-        if not (self._has_news() or slot.arrived.done()):
+        if not (self._has_news() or event.done()):
             self._was_held_up = True
             wait_until(is_free, timeout, what=slot.consumer)
         return running_time() - began

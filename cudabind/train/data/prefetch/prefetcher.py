@@ -242,7 +242,8 @@ class Prefetcher:
                     slot = feed.ring[feed.taken % feed.depth]
                     if self._waits_on_host:
                         self._flush()
-                        slot.ready.synchronize(self._timeout and max(deadline - running_time(), 0))
+                        limits = self._timeout and max(deadline - running_time(), 0), stream_timeout
+                        slot.ready.synchronize(min((it for it in limits if it is not None), default=None))
                     wait = slot.sequences.get("take") or slots.prepare(slot, "take", stream.wait, slot.ready)
                     self._queue.extend(wait)
                 if not (came and deferring):
