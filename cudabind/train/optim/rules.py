@@ -65,9 +65,9 @@ class Optimizer:
             ValueError: The schedule gave no number, or one that is negative or not finite as a float32.
         """
         rate = self.lr(iteration) if callable(self.lr) else self.lr
-        if not (hasattr(rate, "__float__") and 0 <= float(rate) < _RATE_LIMIT):
+        if not (hasattr(rate, "__float__") and 0 <= (number := float(rate)) < _RATE_LIMIT):
             raise ValueError(f"lr must be in [0, {_RATE_LIMIT:g}), but is {rate!r} at iteration {iteration}")
-        return float(rate)
+        return number
 
     def _update_for(self, model: object) -> Any:
         """What a solver calls in place of `Update`, if anything."""
